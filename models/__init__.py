@@ -1,0 +1,1 @@
+"""Loading a checkpoint, cutting it into stages, tokenising, and the kernels."""

@@ -1,0 +1,39 @@
+"""Memory for the kernels. A page fault costs as much as thousands of multiplications, so buffers are kept."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import platform
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_scratch: dict[str, np.ndarray] = {}
+
+
+def aligned(shape: Sequence[int], dtype: DTypeLike = np.float32) -> np.ndarray:
+    """Zeros that start on a cache line, take memory only once written, and give it back when dropped."""
+    count = math.prod(shape)
+    memory = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype, count).reshape(shape)
+
+
+def scratch(name: str, rows: int, columns: int) -> np.ndarray:
+    """A float32 matrix whose contents last until the next call with this name."""
+    size = rows * columns
+    if name not in _scratch or len(_scratch[name]) < size:
+        _scratch[name] = aligned([2 * size])
+    return _scratch[name][:size].reshape(rows, columns)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the large tensors that transformers' own modules make and drop in every step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
+        libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its maximum

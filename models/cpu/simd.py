@@ -1,0 +1,210 @@
+"""A 16-lane float32 vector for Numba code.
+
+LLVM lowers it to one AVX-512 register, two AVX2 ones or four of SSE or NEON. Memory is named by byte
+address, since array views would cost a reference count in the inner loops.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, config, types
+from numba.core.codegen import get_host_cpu_features
+from numba.core.datamodel.models import PrimitiveModel
+from numba.extending import intrinsic, overload, register_model
+
+LANES = 16
+LINE = 64  # bytes in a vector, and in a cache line
+
+_flags = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES  # pyright: ignore
+FEATURES = frozenset(flag[1:] for flag in _flags.split(",") if flag.startswith("+"))
+
+F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
+serial: Any = numba.njit(**_OPTIONS)
+parallel: Any = numba.njit(parallel=True, **_OPTIONS)
+
+
+class Vector(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Vector")
+
+
+@register_model(Vector)
+class _VectorModel(PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+vector = Vector()
+
+
+def instruction(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make a function that writes LLVM IR callable from Numba code, with the given types."""
+
+    def register(emit: Callable[..., Any]) -> Any:
+        @functools.wraps(emit)
+        def typer(*_: Any) -> Any:
+            return result(*arguments), lambda _context, builder, _signature, values: emit(builder, *values)
+
+        return intrinsic(typer)
+
+    return register
+
+
+def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def emit_load(builder: Any, address: Any, kind: Any = FLOATS) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def emit_store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+def emit_splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, INTS([0] * LANES))
+
+
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))  # read, into L2
+
+
+def _constant(value: float) -> Any:
+    return FLOATS([value] * LANES)
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _fold(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    for half in (8, 4, 2, 1):
+        swapped = builder.shuffle_vector(value, value, INTS([lane ^ half for lane in range(LANES)]))
+        value = combine(value, swapped)
+    return builder.extract_element(value, I32(0))
+
+
+@instruction(vector, types.int64)
+def load(builder: Any, address: Any) -> Any:
+    return emit_load(builder, address)
+
+
+@instruction(types.void, types.int64, vector)
+def store(builder: Any, address: Any, value: Any) -> Any:
+    emit_store(builder, address, value)
+
+
+@instruction(types.void, types.int64, vector, types.int64)
+def store_first(builder: Any, address: Any, value: Any, count: Any) -> Any:
+    """Store the first `count` lanes, and touch no memory beyond them."""
+    mask = builder.icmp_signed("<", INTS(list(range(LANES))), emit_splat(builder, builder.trunc(count, I32)))
+    pointer = builder.inttoptr(address, FLOATS.as_pointer())
+    call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), value, pointer, I32(4), mask)
+
+
+@instruction(vector, types.int64, types.int64, types.float32)
+def load_first(builder: Any, address: Any, count: Any, fill: Any) -> Any:
+    """Load the first `count` lanes, and touch no memory beyond them."""
+    mask = builder.icmp_signed("<", INTS(list(range(LANES))), emit_splat(builder, builder.trunc(count, I32)))
+    pointer = builder.inttoptr(address, FLOATS.as_pointer())
+    return call(
+        builder, "llvm.masked.load.v16f32.p0", FLOATS, pointer, I32(4), mask, emit_splat(builder, fill)
+    )
+
+
+@instruction(types.void, types.int64)
+def prefetch(builder: Any, address: Any) -> Any:
+    emit_prefetch(builder, address)
+
+
+@instruction(vector, types.float32)
+def splat(builder: Any, value: Any) -> Any:
+    return emit_splat(builder, value)
+
+
+@instruction(vector, vector, vector, vector)
+def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return emit_fma(builder, a, b, c)
+
+
+@instruction(vector, vector, vector)
+def maximum(builder: Any, a: Any, b: Any) -> Any:
+    return _larger(builder, a, b)
+
+
+@instruction(types.float32, vector)
+def sum_lanes(builder: Any, value: Any) -> Any:
+    return _fold(builder, value, builder.fadd)
+
+
+@instruction(types.float32, vector)
+def max_lane(builder: Any, value: Any) -> Any:
+    return _fold(builder, value, functools.partial(_larger, builder))
+
+
+@instruction(vector, vector, vector, vector)
+def where_at_least(builder: Any, value: Any, floor: Any, chosen: Any) -> Any:
+    """`chosen` in the lanes where value >= floor, and zero in the others."""
+    return builder.select(builder.fcmp_ordered(">=", value, floor), chosen, _constant(0))
+
+
+@instruction(vector, vector)
+def exp(builder: Any, x: Any) -> Any:
+    """e**x to float32 precision. Exactly zero below -80, which keeps slow denormals out of later sums."""
+    tiny = builder.fcmp_ordered("<", x, _constant(-80))
+    x = builder.select(builder.fcmp_ordered(">", x, _constant(80)), _constant(80), x)
+    # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits.
+    shifted = emit_fma(builder, x, _constant(1 / math.log(2)), _constant(1.5 * 2**23))
+    power = builder.fsub(shifted, _constant(1.5 * 2**23))
+    short_log2 = 355 / 512  # few enough bits that power * short_log2 is exact
+    rest = emit_fma(builder, power, _constant(-short_log2), x)
+    rest = emit_fma(builder, power, _constant(short_log2 - math.log(2)), rest)
+    series = _constant(1 / math.factorial(7))
+    for degree in range(6, -1, -1):
+        series = emit_fma(builder, series, rest, _constant(1 / math.factorial(degree)))
+    exponent = builder.add(builder.bitcast(shifted, INTS), INTS([127] * LANES))
+    scale = builder.bitcast(builder.shl(exponent, INTS([23] * LANES)), FLOATS)
+    return builder.select(tiny, _constant(0), builder.fmul(series, scale))
+
+
+@instruction(types.int64, types.int64)
+def take_ticket(builder: Any, counter: Any) -> Any:
+    """Atomically raise the int64 at an address, and return its old value."""
+    return builder.atomic_rmw("add", builder.inttoptr(counter, I64.as_pointer()), I64(1), "monotonic")
+
+
+@intrinsic
+def address(_context: Any, array: Any) -> Any:
+    """Where an array starts. Numba frees an array after its last use by name, so the caller must own it."""
+
+    def codegen(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, I64)
+
+    return types.int64(array), codegen
+
+
+def _arithmetic(operation: Any, opcode: str) -> None:
+    apply = instruction(vector, vector, vector)(lambda builder, a, b: getattr(builder, opcode)(a, b))
+    overload(operation)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == vector else None)
+
+
+_arithmetic(operator.add, "fadd")
+_arithmetic(operator.sub, "fsub")
+_arithmetic(operator.mul, "fmul")
+_arithmetic(operator.truediv, "fdiv")

@@ -1,0 +1,82 @@
+"""Loading a transformers model with only one stage's weights."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from .errors import ModelError, NotPageable
+
+
+class Absent(nn.Module):
+    """Stands where another stage's module would."""
+
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+        # Some families take element 0 of what a layer returns, so there must always be one more axis.
+        return hidden.reshape(1, 1, -1)
+
+
+def find_trunk(model: Any) -> tuple[str, nn.ModuleList]:
+    """The name of the module that runs the decoder layers, and the layers."""
+    count = model.config.get_text_config().num_hidden_layers
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count and "vision" not in name:
+            return name.rpartition(".")[0], module
+    raise NotPageable("it has no plain list of decoder layers")
+
+
+def replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    model.set_submodule(next(name for name, module in model.named_modules() if module is old), new)
+
+
+def checked(loaded: tuple[Any, dict[str, Any]]) -> Any:
+    """transformers fills what a checkpoint lacks with random numbers; refuse that."""
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(f"its checkpoint lacks {len(missing)} of the weights, such as {missing[0]}")
+    return model.eval().requires_grad_(False)
+
+
+def _stored_dtype(folder: Path) -> torch.dtype:
+    """The type of the checkpoint's matrices. Its config may name another."""
+    found = set()
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            slices = [file.get_slice(key) for key in file.keys()]  # noqa: SIM118
+            found |= {part.get_dtype() for part in slices if len(part.get_shape()) == 2}
+    return {"BF16": torch.bfloat16, "F16": torch.float16}.get("+".join(found), torch.float32)
+
+
+def load_layers(folder: Path, config: Any, keep: range, attention: str, trust_remote_code: bool) -> Any:
+    """The causal model with the layers in `keep`. Matrices stay in their stored type, mapped from the file."""
+    if config.is_encoder_decoder:
+        raise NotPageable("it has an encoder")
+    with torch.device("meta"):
+        family: Any = type(AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code))
+    if not family._supports_attention_backend and not family._can_set_attn_implementation():
+        raise NotPageable("transformers does not let its attention be replaced")
+    stored = _stored_dtype(folder)
+
+    def build(self: Any, config: Any) -> None:
+        family.__init__(self, config)
+        _, layers = find_trunk(self)
+        first, last = keep.start == 0, keep.stop == len(layers)
+        for index in range(len(layers)):
+            if index not in keep:
+                layers[index] = Absent()
+        if not (self.all_tied_weights_keys and (first or last)):
+            self.all_tied_weights_keys = {}
+            for needed, end in ((first, self.get_input_embeddings()), (last, self.get_output_embeddings())):
+                if not needed:
+                    replace(self, end, Absent())
+        for parameter in self.parameters():
+            if parameter.ndim == 2:
+                parameter.data = parameter.data.to(stored)
+
+    # transformers converts a checkpoint's key names only for classes that look like its own.
+    pruned: Any = type(family.__name__, (family,), {"__init__": build, "__module__": family.__module__})
+    options = {"dtype": torch.float32, "attn_implementation": attention, "output_loading_info": True}
+    return checked(pruned.from_pretrained(folder, config=config, **options))

@@ -1,0 +1,126 @@
+"""A run of a model's layers, driven through the model's own forward pass with paged attention."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
+
+from .config import sliding_window
+from .cpu.attention import PagedAttention
+from .cpu.swap import swap_modules
+from .errors import NotPageable
+from .loading import Absent, find_trunk, load_layers, replace
+from .step import Step
+
+ATTENTION = "batchline"
+
+
+class _EndOfStage(Exception):
+    """Carries the activations out of the model's loop over its layers."""
+
+
+class _GivenHidden(nn.Module):
+    """Stands in for the trunk, so that calling the model runs its head alone, with its scaling and capping."""
+
+    def forward(self, *_: Any, inputs_embeds: Any, **__: Any) -> Any:
+        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=inputs_embeds)
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """transformers' attention interface; the tensors are [1, heads, tokens, size]."""
+    if "step" not in options or options.get("s_aux") is not None or key.shape != value.shape:
+        raise NotPageable("its attention is not plain causal attention")
+    _, heads, tokens, size = query.shape
+    attentions, layer = options["attentions"], module.layer_idx
+    if layer not in attentions:
+        window = sliding_window(module.config, layer)
+        scale = options.get("scaling") or size**-0.5
+        attentions[layer] = PagedAttention(heads, key.shape[1], size, scale, window, options.get("softcap"))
+    qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1).reshape(tokens, -1)
+    out = attentions[layer](qkv.numpy(), options["step"], np.empty((tokens, heads * size), np.float32))
+    return torch.from_numpy(out).view(1, tokens, heads, size), None
+
+
+AttentionInterface.register(ATTENTION, _attend)
+
+
+class Stage:
+    def __init__(self, folder: Path, config: Any, layers: range, trust_remote_code: bool = False) -> None:
+        text = config.get_text_config()
+        for layer in range(text.num_hidden_layers):
+            sliding_window(text, layer)  # refuses other kinds of layer before any weight is read
+        self.layers, self.vocabulary, self._width = layers, text.vocab_size, text.hidden_size
+        self.first, self.last = layers.start == 0, layers.stop == text.num_hidden_layers
+        self._model = load_layers(folder, config, layers, ATTENTION, trust_remote_code)
+        name, modules = find_trunk(self._model)
+        self._trunk = self._model.get_submodule(name)
+        self._embedding_width = getattr(text, "word_embed_proj_dim", self._width)
+        if not self.last:
+            replace(self._model, self._model.get_output_embeddings(), Absent())
+        if not self.first:
+            replace(self._model, self._model.get_input_embeddings(), Absent())
+        self._attentions = swap_modules(self._model, modules)
+        self._model.set_submodule(name, _GivenHidden())
+
+        # Activations enter at the layer itself: `inputs_embeds` would be scaled or given positions again.
+        incoming = self._incoming = []
+        if not self.first:
+            modules[layers.start].register_forward_pre_hook(lambda _, given: (incoming.pop(), *given[1:]))
+        if not self.last:
+            modules[layers.stop].register_forward_pre_hook(_leave)
+        self._check_packing()
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(attention.page_bytes for attention in self._attentions.values())
+
+    def allocate(self, pages: int) -> None:
+        for attention in self._attentions.values():
+            attention.allocate(pages)
+
+    @torch.inference_mode()
+    def forward(self, step: Step, hidden: Tensor | None) -> Tensor:
+        """Activations [tokens, width] for the next stage or, from the last, [wanted, width] for `logits`."""
+        if hidden is None:
+            inputs = {"input_ids": torch.from_numpy(step.token_ids).long()[None]}
+        else:
+            self._incoming[:] = [hidden[None]]
+            inputs = {"inputs_embeds": torch.zeros(1, len(hidden), self._embedding_width)}
+        positions = torch.from_numpy(step.positions).long()[None]
+        try:
+            output = self._trunk(
+                **inputs, position_ids=positions, use_cache=False, step=step, attentions=self._attentions
+            )
+        except _EndOfStage as end:
+            return end.args[0][0]
+        return output.last_hidden_state[0][torch.from_numpy(step.wanted)]
+
+    @torch.inference_mode()
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary], valid until the next call."""
+        return self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
+
+    def _check_packing(self) -> None:
+        """A sequence run in two steps must give what it gives in one, or tokens mix outside our attention."""
+        hidden = torch.randn(6, self._width, generator=torch.Generator().manual_seed(0))
+
+        def run(begin: int, end: int) -> Tensor:
+            step = Step.pack(list(range(begin, end)), [[begin, end - begin]], [0], list(range(end - begin)))
+            return self.forward(step, None if self.first else hidden[begin:end].clone())
+
+        try:
+            whole, _, second = run(0, 6), run(0, 3), run(3, 6)
+        except (AttributeError, TypeError) as error:
+            raise NotPageable(f"its layers do not take packed steps ({error})") from error
+        if len(self._attentions) != len(self.layers) or (whole[3:] - second).norm() > 1e-2 * second.norm():
+            raise NotPageable("it mixes tokens outside transformers' attention interface")
+
+
+def _leave(_module: nn.Module, given: tuple[Tensor, ...]) -> None:
+    raise _EndOfStage(given[0])

@@ -1,0 +1,92 @@
+"""Text to tokens, and tokens to the exact bytes that they add to a text."""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer
+
+from .errors import ModelError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+@cache
+def _byte_of_character() -> dict[str, int]:
+    """Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, config: Any, trust_remote_code: bool = False) -> None:
+        self.inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        self._anchor = self.inner.encode("a", add_special_tokens=False)
+        if not self._anchor:
+            raise ModelError("it has no tokenizer files")
+        self._size = len(self.inner)
+        self.special = {token for token, added in self.inner.added_tokens_decoder.items() if added.special}
+        self.special.update(self.inner.all_special_ids)
+        self._pieces: dict[tuple[int, bool], bytes] = {}
+
+        generation = folder / "generation_config.json"
+        stated = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
+        self.end_tokens: set[int] = set()
+        for ends in (
+            stated,
+            getattr(config.get_text_config(), "eos_token_id", None),
+            self.inner.eos_token_id,
+        ):
+            self.end_tokens.update([ends] if isinstance(ends, int) else ends or [])
+
+    def encode(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
+        options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}
+        return self.inner(texts, **options)["input_ids"] if texts else []
+
+    def offsets(self, text: str) -> list[int]:
+        """Where in the text each token of `encode` starts."""
+        spans = self.inner(text, return_offsets_mapping=True, verbose=False)["offset_mapping"]
+        starts, reached = [], 0
+        for start, end in spans:
+            # Some tokenizers trim a token's leading space from its span, and added tokens have no span.
+            starts.append(min(start, reached) if end > start else reached)
+            reached = max(reached, end)
+        return starts
+
+    def chat(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
+        """The prompt for a conversation. It holds its own special tokens, so encode it without more."""
+        if not self.inner.chat_template:
+            raise ValueError(
+                "the model has no chat template. Send a prompt, or use an instruction-tuned model"
+            )
+        try:
+            return self.inner.apply_chat_template(
+                messages, tokenize=False, **{"add_generation_prompt": True} | options
+            )
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"the model's chat template refused the messages: {error}") from error
+
+    def piece(self, token: int, opening: bool = False) -> bytes:
+        """A token's bytes, which may be part of a character. Some tokenizers drop an opening token's space."""
+        if (known := self._pieces.get((token, opening))) is None:
+            known = self._pieces[token, opening] = self._spell(token, opening)
+        return known
+
+    def _spell(self, token: int, opening: bool) -> bytes:
+        if token >= self._size:  # the model's vocabulary may be padded beyond the tokenizer's
+            return b""
+        before = [] if opening else self._anchor
+        lead, text = (
+            self.inner.decode(ids, clean_up_tokenization_spaces=False) for ids in (before, [*before, token])
+        )
+        name = self.inner.convert_ids_to_tokens(token)
+        if "\ufffd" in text and "\ufffd" not in name:
+            if match := _BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(match[1])
+            if set(name) <= _byte_of_character().keys():
+                return bytes(_byte_of_character()[character] for character in name)
+        return text[len(lead) :].encode()
