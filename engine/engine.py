@@ -1,0 +1,162 @@
+"""The engine as rank 0 offers it: add requests, abort them, and step for results."""
+
+import itertools
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..models.errors import ModelError
+from .options import EngineOptions
+from .paged import PagedRunner
+from .prompts import Prompt, Prompter
+from .requests import Refusal, Request, Result
+from .sample import Sample
+from .sampler import NO_TOKEN, sampling_settings
+from .scheduler import Sequence
+from .station import Station
+
+
+@dataclass(eq=False, slots=True)
+class _Row:
+    request: Request
+    samples: dict[Sequence, Sample] = field(default_factory=dict)  # best_of for each prompt in turn
+    open: int = 0
+    started: float | None = None
+
+
+class Engine:
+    def __init__(self, station: Station, name: str, folder: Path, options: EngineOptions) -> None:
+        """Load the model on every rank, in place of any other."""
+        self._station = station
+        self._round({"do": "load", "folder": str(folder), "options": asdict(options)})
+        reports = [report for report in self._round({"do": "report", "ranks": []})["ranks"] if report]
+        for report in reports:
+            if "error" in report:
+                raise ModelError(report["error"])
+        self.layers: list[list[int]] = [report["layers"] for report in reports]
+        pages = min(report["pages"] for report in reports)
+        if not pages:
+            raise ModelError("--kv-cache is too small for a single page of it")
+        self._round({"do": "allocate", "pages": pages})
+        self._runner = PagedRunner(station, pages, len(reports), options)
+        self._prompter = Prompter(name, folder, options)
+        self._prompter.restrict(self._runner.capacity, "the KV cache", "raise --kv-cache")
+
+        self.generated = 0  # tokens, since loading
+        self._rows: dict[int, _Row] = {}
+        self._row_of: dict[Sequence, _Row] = {}
+        self._results: list[Result] = []
+        self._sequence_ids = itertools.count()
+        self.run([Request(prompts=[[0]], max_tokens=1)])  # compiles the kernels, and proves every rank
+
+    def _round(self, message: dict[str, Any]) -> dict[str, Any]:
+        self._station.handle(message)
+        return self._station.ring.receive()[0]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._rows or self._results)
+
+    def add(self, requests: list[Request]) -> None:
+        sequences = []
+        for request, prompts in zip(requests, self._prompter.prepare(requests), strict=True):
+            if isinstance(prompts, Refusal):
+                self._results.append(Result(id=request.id, error=prompts.error))
+            else:
+                sequences += self._open(request, prompts)
+        self._runner.add(sequences)
+
+    def _open(self, request: Request, prompts: list[Prompt]) -> list[tuple[Sequence, dict[str, Any]]]:
+        row = self._rows[request.id] = _Row(request)
+        scoring = request.logprobs if request.echo else None
+        sequences = []
+        for index, prompt in enumerate(prompts):
+            for number in range(max(request.n, request.best_of)):
+                tokens = list(prompt.tokens)
+                sequence = Sequence(
+                    next(self._sequence_ids),
+                    tokens,
+                    len(tokens),
+                    prompt.max_tokens,
+                    request.priority,
+                    scoring,
+                )
+                row.samples[sequence] = Sample(
+                    request, prompt, self._prompter.tokenizer, request.messages is not None
+                )
+                self._row_of[sequence] = row
+                sequences.append((sequence, sampling_settings(request, tokens, index, number)))
+        row.open = len(sequences)
+        return sequences
+
+    def abort(self, ids: Iterable[int]) -> None:
+        for request_id in ids:
+            if row := self._rows.pop(request_id, None):
+                for sequence in row.samples:
+                    self._close(sequence)
+
+    def _close(self, sequence: Sequence) -> None:
+        if row := self._row_of.pop(sequence, None):
+            row.open -= 1
+            self._runner.finish(sequence)
+
+    def step(self) -> list[Result]:
+        """Run one step, and return the rows that have finished."""
+        began = time.monotonic()
+        advances = self._runner.step()
+        for advance in advances:
+            sequence = advance.sequence
+            if not (row := self._row_of.get(sequence)):
+                continue  # aborted while its step was in flight
+            row.started = row.started or began
+            sample = row.samples[sequence]
+            if advance.token == NO_TOKEN:
+                refusal = Refusal("the model gave no finite logit for this row.", code="server_error")
+                self._results.append(Result(id=row.request.id, error=refusal.error))
+                self.abort([row.request.id])
+                continue
+            sample.prompt_scores = advance.prompt_scores or sample.prompt_scores
+            if advance.token is not None:
+                self.generated += 1
+                sequence.tokens.append(advance.token)
+                sample.append(advance.token, advance.score)
+            if sample.finish_reason:
+                self._close(sequence)
+            if not row.open:
+                self._results.append(_result(self._rows.pop(row.request.id), len(advances)))
+        results, self._results = self._results, []
+        return results
+
+    def run(self, requests: list[Request]) -> list[Result]:
+        """Finish some requests, and return their results in the same order."""
+        self.add(requests)
+        results = {}
+        while self.busy:
+            results.update((result["id"], result) for result in self.step())
+        return [results[request.id] for request in requests]
+
+    def close(self) -> None:
+        """Leave the ring empty, for the next model."""
+        self._runner.close()
+
+
+def _result(row: _Row, batch_size: int) -> Result:
+    request, sequences, samples = row.request, list(row.samples), list(row.samples.values())
+    drawn = max(request.n, request.best_of)
+    choices = []
+    for first in range(0, len(samples), drawn):
+        own = samples[first : first + drawn]
+        if drawn > request.n:
+            own.sort(key=lambda sample: -sample.mean_logprob)
+        choices += [sample.choice() for sample in own[: request.n]]
+    return Result(
+        id=request.id,
+        choices=choices,
+        prompt_tokens=sum(sequence.prompt_length for sequence in sequences[::drawn]),
+        cached_tokens=sum(sequence.cached or 0 for sequence in sequences[::drawn]),
+        completion_tokens=sum(len(sample.tokens) for sample in samples),
+        batch_time=round(time.monotonic() - (row.started or 0), 4),
+        batch_size=batch_size,
+    )

@@ -1,0 +1,16 @@
+"""How to run the engine, and on which model."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    device: str = "auto"
+    dtype: str = "auto"
+    threads: int | None = None  # for each rank; None shares the machine's cores among the ranks
+    pipeline: int = 1
+    kv_cache: int | None = None  # bytes for each rank; None takes a share of the free memory
+    max_batch_tokens: int = 512
+    max_context: int | None = None
+    trust_remote_code: bool = False
+    halvings: int = 0  # of the batch and of an automatic KV cache, after running out of memory

@@ -1,0 +1,105 @@
+"""Rank 0's side of the paged pipeline: turning the scheduler's plans into steps, and keeping them in flight."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from ..models.step import PAGE
+from .options import EngineOptions
+from .requests import Score
+from .scheduler import Chunk, Scheduler, Sequence
+from .station import Station
+
+
+@dataclass(frozen=True, slots=True)
+class Advance:
+    """What a step did for one sequence."""
+
+    sequence: Sequence
+    token: int | None  # None for a sequence that only scores its prompt
+    score: Score | None = None
+    prompt_scores: list[Score] | None = None  # of every prompt token but the first, once
+
+
+class PagedRunner:
+    def __init__(self, station: Station, pages: int, stages: int, options: EngineOptions) -> None:
+        self.capacity = pages * PAGE
+        self._station = station
+        tokens = max(options.max_batch_tokens >> options.halvings, 1)
+        self._scheduler = Scheduler(pages, tokens, max(tokens // 2, 1) * stages, micro_batches=stages)
+        self._in_flight: deque[list[Chunk]] = deque()
+        self._settings: dict[int, dict[str, Any]] = {}  # of sequences that the sampler has not heard of
+        self._ended: list[int] = []
+
+    def add(self, sequences: list[tuple[Sequence, dict[str, Any]]]) -> None:
+        self._settings.update((sequence.id, settings) for sequence, settings in sequences)
+        self._scheduler.add(sequence for sequence, _ in sequences)
+
+    def finish(self, sequence: Sequence) -> None:
+        self._scheduler.finish(sequence)
+        if self._settings.pop(sequence.id, None) is None:
+            self._ended.append(sequence.id)
+
+    def step(self) -> list[Advance]:
+        """Fill the pipeline, and wait for its oldest step."""
+        while len(self._in_flight) < self._scheduler.micro_batches and (chunks := self._scheduler.plan()):
+            self._in_flight.append(chunks)
+            self._station.handle(self._describe(chunks))
+        return self._collect() if self._in_flight else []
+
+    def close(self) -> None:
+        while self._in_flight:
+            self._collect()
+
+    def _describe(self, chunks: list[Chunk]) -> dict[str, Any]:
+        names = (
+            "tokens",
+            "chunks",
+            "pages",
+            "wanted",
+            "scored",
+            "targets",
+            "alternatives",
+            "sampled",
+            "begun",
+        )
+        step: dict[str, Any] = {name: [] for name in names}
+        for chunk in chunks:
+            sequence, offset = chunk.sequence, len(step["tokens"])
+            step["tokens"] += sequence.tokens[chunk.start : chunk.end]
+            step["chunks"].append([chunk.start, chunk.end - chunk.start])
+            step["pages"] += [page.number for page in chunk.pages]
+            if chunk.scoring is not None:
+                targets = sequence.tokens[chunk.start + 1 : chunk.end + 1]
+                step["wanted"] += range(offset, offset + len(targets))
+                step["scored"] += [True] * len(targets)
+                step["targets"] += targets
+                step["alternatives"] += [chunk.scoring] * len(targets)
+            if chunk.last and sequence.max_tokens:
+                step["wanted"].append(len(step["tokens"]) - 1)
+                step["scored"].append(False)
+                step["sampled"].append(sequence.id)
+                if settings := self._settings.pop(sequence.id, None):
+                    step["begun"].append([sequence.id, settings])
+        ended, self._ended = self._ended, []
+        return step | {"do": "step", "ended": ended}
+
+    def _collect(self) -> list[Advance]:
+        chunks = self._in_flight.popleft()
+        reply, _ = self._station.ring.receive()
+        self._scheduler.returned(chunks)
+        scores, samples = iter(reply["scores"]), iter(reply["samples"])
+        advances = []
+        for chunk in chunks:
+            prompt_scores = None
+            if chunk.scoring is not None:
+                # Even for a sequence that was aborted: others may already share its pages.
+                for position in range(chunk.start, chunk.end - chunk.last):
+                    chunk.pages[position // PAGE].scores.append(next(scores))
+                if chunk.last:
+                    prompt_scores = [score for page in chunk.pages for score in page.scores]
+                    chunk.sequence.scoring = None
+            if chunk.last:
+                token, score = next(samples) if chunk.sequence.max_tokens else (None, None)
+                advances.append(Advance(chunk.sequence, token, score, prompt_scores))
+        return advances

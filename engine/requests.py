@@ -1,0 +1,80 @@
+"""What goes into the engine and what comes out. All of it is plain JSON, and none of it needs torch."""
+
+from dataclasses import dataclass, field
+from typing import Any, NotRequired, TypedDict
+
+# A token's logprob, and the likeliest tokens in its place with theirs.
+Score = tuple[float, list[tuple[int, float]]]
+
+
+@dataclass
+class Request:
+    """One row. It has either prompts or messages."""
+
+    id: int = 0
+    prompts: list[str] | list[list[int]] = field(default_factory=list)
+    messages: list[dict[str, Any]] | None = None
+    template_options: dict[str, Any] = field(default_factory=dict)
+    max_tokens: int | None = 16  # None: until the context is full
+    fit_context: bool = False  # max_tokens is only a default, and shrinks to the room that the prompt leaves
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[str, float] = field(default_factory=dict)
+    seed: int = 0
+    n: int = 1
+    best_of: int = 1  # samples drawn, of which the n likeliest are returned
+    echo: bool = False
+    logprobs: int | None = None  # how many alternatives to list beside each token's own
+    stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+    grammar: tuple[str, Any] | None = None  # ("json", schema), ("regex", pattern) or ("choice", texts)
+    embed: bool = False
+    priority: int = 0
+
+
+class Token(TypedDict):
+    piece: str  # its bytes, one Latin-1 character each, since they may be part of a UTF-8 character
+    offset: int  # where it starts in the prompt followed by the completion, in characters
+    logprob: float | None
+    top: list[tuple[str, float]] | None
+
+
+class Choice(TypedDict):
+    text: str
+    finish_reason: str
+    token_ids: list[int]
+    tokens: NotRequired[list[Token]]
+
+
+class RowError(TypedDict):
+    code: str
+    message: str
+    param: str | None
+
+
+class Result(TypedDict):
+    """The answer to a request: an error, or all the rest."""
+
+    id: int
+    error: NotRequired[RowError]
+    choices: NotRequired[list[Choice]]
+    embeddings: NotRequired[list[list[float]]]
+    prompt_tokens: NotRequired[int]
+    cached_tokens: NotRequired[int]
+    completion_tokens: NotRequired[int]
+    batch_time: NotRequired[float]
+    batch_size: NotRequired[int]
+
+
+class Refusal(Exception):
+    """This row cannot run. The others are not affected."""
+
+    def __init__(self, message: str, param: str | None = None, code: str = "invalid_request") -> None:
+        super().__init__(message)
+        self.error = RowError(code=code, message=message, param=param)

@@ -1,0 +1,118 @@
+"""The last stage's work: from logits to tokens and logprobs."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..models.cpu.memory import scratch
+from ..models.cpu.sampling import choose
+from .requests import Request, Score
+
+LOWEST_LOGPROB = -9999.0  # as OpenAI has it; JSON has no infinity
+NO_TOKEN = -1  # no logit was finite
+
+_FIELDS = ("temperature", "top_k", "top_p", "min_p", "logprobs", "logit_bias")
+_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+
+
+def sampling_settings(request: Request, prompt: list[int], prompt_index: int, sample: int) -> dict[str, Any]:
+    """What the sampler must be told of a sequence before its first token."""
+    settings = {name: getattr(request, name) for name in _FIELDS + _PENALTIES}
+    if request.best_of > request.n:
+        settings["logprobs"] = request.logprobs or 0
+    repeated = sorted(set(prompt)) if request.repetition_penalty != 1 else []
+    return settings | {"seed": f"{request.seed}/{prompt_index}/{sample}", "prompt_tokens": repeated}
+
+
+@dataclass(slots=True)
+class _State:
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    logprobs: int | None
+    logit_bias: dict[str, float]
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    seed: str
+    prompt_tokens: list[int]
+    position: int = 0
+    generated: Counter[int] = field(default_factory=Counter)
+
+    def draw_seed(self) -> int:
+        """Randomness belongs to the row, the sample and the position, so batching cannot change it."""
+        return int.from_bytes(
+            hashlib.blake2b(f"{self.seed}/{self.position}".encode(), digest_size=8).digest()
+        )
+
+    def adjust(self, logits: np.ndarray) -> None:
+        if self.logit_bias:
+            logits[[int(token) for token in self.logit_bias]] += list(self.logit_bias.values())
+        if self.repetition_penalty != 1:
+            seen = [*self.prompt_tokens, *self.generated]
+            values = logits[seen]
+            logits[seen] = np.where(
+                values > 0, values / self.repetition_penalty, values * self.repetition_penalty
+            )
+        if self.generated and (self.presence_penalty or self.frequency_penalty):
+            counts = np.fromiter(self.generated.values(), np.float32)
+            logits[list(self.generated)] -= self.presence_penalty + self.frequency_penalty * counts
+
+
+def _scores(logprobs: Tensor, tokens: list[int], alternatives: list[int]) -> list[Score]:
+    def finite(values: Tensor) -> Any:
+        return values.nan_to_num(LOWEST_LOGPROB).clamp(min=LOWEST_LOGPROB).tolist()
+
+    own = finite(logprobs[torch.arange(len(tokens)), tokens])
+    top = logprobs.topk(min(max(alternatives), logprobs.shape[1]))
+    rows = zip(own, top.indices.tolist(), finite(top.values), alternatives, strict=True)
+    return [(logprob, list(zip(ids, values, strict=True))[:count]) for logprob, ids, values, count in rows]
+
+
+def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Score]:
+    """The logprobs of given tokens. The logits are overwritten."""
+    return _scores(torch.log_softmax(logits, 1, out=logits), tokens, alternatives)
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self._states: dict[int, _State] = {}
+
+    def begin(self, sequence: int, settings: dict[str, Any]) -> None:
+        self._states[sequence] = _State(**settings)
+
+    def forget(self, sequence: int) -> None:
+        self._states.pop(sequence, None)
+
+    def sample(self, logits: Tensor, sequences: list[int]) -> list[tuple[int, Score | None]]:
+        """A token for each row of logits, which are overwritten. Logprobs are the model's, before any setting."""
+        states = [self._states[sequence] for sequence in sequences]
+        scored = [row for row, state in enumerate(states) if state.logprobs is not None]
+        logprobs = logits[scored].log_softmax(1)
+        values = logits.numpy()
+        for row, state in enumerate(states):
+            state.adjust(values[row])
+        settings = np.array([(s.temperature, s.top_k, s.top_p, s.min_p) for s in states], np.float64)
+        seeds = np.array([state.draw_seed() if state.temperature else 0 for state in states], np.uint64)
+        chosen = np.empty(len(states), np.int64)
+        choose(
+            values, settings, seeds, scratch("sampling", torch.get_num_threads(), values.shape[1] + 1), chosen
+        )
+
+        tokens = chosen.tolist()
+        for state, token in zip(states, tokens, strict=True):
+            state.position += 1
+            state.generated[token] += 1
+        scores: dict[int, Score] = {}
+        if scored:
+            found = _scores(
+                logprobs, [tokens[row] for row in scored], [states[row].logprobs or 0 for row in scored]
+            )
+            scores = dict(zip(scored, found, strict=True))
+        return [(token, scores.get(row)) for row, token in enumerate(tokens)]

@@ -1,0 +1,97 @@
+"""What each rank does with the messages that go round the ring."""
+
+import gc
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from ..models.config import load_config
+from ..models.errors import ModelError, NotPageable, out_of_memory
+from ..models.split import split_layers
+from ..models.stage import Stage
+from ..models.step import Step
+from .options import EngineOptions
+from .ring import Ring
+from .sampler import Sampler, score
+
+LOGIT_BYTES = 32 << 20  # computed at a time, so that scoring a long prompt takes bounded memory
+KV_MEMORY_SHARE = 0.3  # of the free memory, for all the ranks together
+
+
+class Station:
+    """One rank's stage. Ranks beyond the model's last stage only pass messages on."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+        self._stage: Stage | None = None
+        self._sampler = Sampler()
+        self._report: dict[str, Any] = {}
+
+    def follow(self) -> None:
+        """The life of every rank but the first."""
+        while True:
+            self.handle(*self.ring.receive())
+
+    def handle(self, message: dict[str, Any], hidden: Tensor | None = None) -> None:
+        """Do this rank's part, and send the next rank its own."""
+        match message["do"]:
+            case "load":
+                self.ring.send(message)  # first, so that all the ranks load at once
+                self._load(message["folder"], EngineOptions(**message["options"]))
+            case "report":
+                self.ring.send(message | {"ranks": [*message["ranks"], self._report]})
+            case "allocate" if self._stage:
+                self._stage.allocate(message["pages"])
+                self.ring.send(message)
+            case "step" if self._stage:
+                step = Step.pack(message["tokens"], message["chunks"], message["pages"], message["wanted"])
+                hidden = self._stage.forward(step, hidden)
+                if self._stage.last:
+                    self.ring.send(self._conclude(self._stage, message, hidden))
+                else:
+                    self.ring.send(message, hidden)
+            case _:
+                self.ring.send(message)
+
+    def _load(self, folder: str | None, options: EngineOptions) -> None:
+        """Drop the stage that this rank holds, and load its share of the model in `folder`, if any."""
+        self._stage, self._sampler, self._report = None, Sampler(), {}
+        gc.collect()
+        if folder is None:
+            return
+        try:
+            config = load_config(Path(folder), options.trust_remote_code)
+            stages = split_layers(config, self.ring.size)
+            if self.ring.rank < len(stages):
+                self._stage = Stage(Path(folder), config, stages[self.ring.rank], options.trust_remote_code)
+        except Exception as error:
+            if out_of_memory(error):
+                raise
+            cause = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
+            self._report = {"error": cause, "pageable": not isinstance(error, NotPageable)}
+        if self._stage:
+            share = int(psutil.virtual_memory().available * KV_MEMORY_SHARE / len(stages)) >> options.halvings
+            layers = self._stage.layers
+            pages = (options.kv_cache or share) // self._stage.page_bytes
+            self._report = {"layers": [layers.start, layers.stop], "pages": pages}
+
+    def _conclude(self, stage: Stage, step: dict[str, Any], hidden: Tensor) -> dict[str, Any]:
+        for sequence, settings in step["begun"]:
+            self._sampler.begin(sequence, settings)
+        # A wanted token is either scored against a known next token, or sampled from for a sequence.
+        scoring = torch.tensor(step["scored"], dtype=torch.bool)
+        rows = max(LOGIT_BYTES // (4 * stage.vocabulary), 32)
+        scores, samples = [], []
+        for block in hidden[scoring].split(rows) if step["targets"] else ():
+            span = slice(len(scores), len(scores) + len(block))
+            scores += score(stage.logits(block), step["targets"][span], step["alternatives"][span])
+        for block in hidden[~scoring].split(rows) if step["sampled"] else ():
+            samples += self._sampler.sample(
+                stage.logits(block), step["sampled"][len(samples) :][: len(block)]
+            )
+        for sequence in step["ended"]:
+            self._sampler.forget(sequence)
+        return {"do": "return", "scores": scores, "samples": samples}
