@@ -1,0 +1,1 @@
+"""Database tables and connections, and the object store."""

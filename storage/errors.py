@@ -1,0 +1,21 @@
+"""Errors that are shown to the user as they are, with no traceback."""
+
+
+class BatchlineError(Exception):
+    pass
+
+
+class Unavailable(BatchlineError):
+    """The database or the store cannot be used just now. Trying again may work."""
+
+
+class Missing(BatchlineError):
+    """There is no such object."""
+
+
+class Refused(BatchlineError):
+    """The file, the options or the job named are wrong, and nothing was changed."""
+
+
+class Damaged(BatchlineError):
+    """A stored object is gone, or is not what was written."""

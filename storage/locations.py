@@ -1,0 +1,83 @@
+"""The user's own files: a path, `s3://bucket/key`, or `-` for standard input and output."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from .errors import BatchlineError, Missing, Refused
+from .objects import ObjectStore, open_store, replacing
+
+
+def is_s3(location: str) -> bool:
+    return location.startswith("s3://")
+
+
+def _split(location: str) -> tuple[ObjectStore, str]:
+    bucket, _, key = location.removeprefix("s3://").partition("/")
+    return open_store(f"s3://{bucket}"), key
+
+
+@contextmanager
+def open_input(location: str) -> Iterator[IO[bytes]]:
+    if location == "-":
+        yield sys.stdin.buffer
+    elif is_s3(location):
+        store, key = _split(location)
+        with store.reader(key) as file:
+            yield file
+    else:
+        try:
+            file = Path(location).expanduser().open("rb")
+        except OSError as error:
+            raise Missing(f"cannot read {location}: {error.strerror}") from error
+        with file:
+            yield file
+
+
+def check_output(location: str, input_location: str) -> None:
+    """Refuse now what would otherwise go wrong only after all the work."""
+    if location == "-":
+        return
+    path = Path(location).expanduser().resolve()
+    if location == input_location or (
+        not is_s3(location) and path == Path(input_location).expanduser().resolve()
+    ):
+        raise Refused(f"{location} is the input, and would be overwritten. Give the results another name.")
+    if is_s3(location):
+        return
+    if os.path.isdir(path):
+        raise Refused(f"{location} is a folder. Name a file.")
+    nearest = next(folder for folder in path.parents if os.path.exists(folder))
+    special = os.path.exists(location) and not os.path.isfile(location)
+    if not special and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise Refused(f"cannot write {location}: {nearest} is not a folder that you can write to.")
+
+
+@contextmanager
+def open_output(location: str) -> Iterator[IO[bytes]]:
+    """A file or an object appears only once it is whole."""
+    path = Path(location).expanduser()
+    try:
+        if location == "-":
+            yield sys.stdout.buffer
+            sys.stdout.buffer.flush()
+        elif is_s3(location):
+            store, key = _split(location)
+            with tempfile.TemporaryFile() as file:
+                yield file
+                file.seek(0)
+                store.put_file(key, file)
+        elif path.exists() and not path.is_file():  # a device or a pipe cannot be replaced
+            with path.open("wb") as file:
+                yield file
+        else:
+            with replacing(path.resolve()) as file:
+                yield file
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise BatchlineError(f"cannot write {location}: {error.strerror}") from error

@@ -1,0 +1,116 @@
+"""The object store: a folder or an S3 prefix. An object appears whole or not at all."""
+
+import io
+import os
+import secrets
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from .errors import BatchlineError, Missing, Unavailable
+
+
+class ObjectStore(ABC):
+    @abstractmethod
+    def create(self) -> None:
+        """Make the bucket or folder, if it is missing."""
+
+    @abstractmethod
+    def reader(self, key: str) -> AbstractContextManager[IO[bytes]]: ...
+
+    @abstractmethod
+    def put_file(self, key: str, file: IO[bytes]) -> None: ...
+
+    @abstractmethod
+    def keys(self, prefix: str) -> list[str]:
+        """Every key that starts with a prefix, which is empty or ends in a slash."""
+
+    @abstractmethod
+    def delete(self, keys: list[str]) -> None: ...
+
+    def get(self, key: str) -> bytes:
+        with self.reader(key) as file:
+            return file.read()
+
+    def put(self, key: str, data: bytes) -> None:
+        self.put_file(key, io.BytesIO(data))
+
+    def clear(self, prefix: str) -> None:
+        self.delete(self.keys(prefix))
+
+
+def open_store(url: str) -> ObjectStore:
+    if url.startswith("s3://"):
+        from .s3 import S3Store
+
+        return S3Store(url)
+    if "://" in url.removeprefix("file://"):
+        raise BatchlineError("the store URL must be s3://bucket/prefix or a folder")
+    return FolderStore(Path(url.removeprefix("file://")).expanduser())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file that takes the place of `path` only when it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{secrets.token_hex(6)}.partial")
+    try:
+        with partial.open("wb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class FolderStore(ObjectStore):
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Unavailable(f"cannot use the store at {self._root}: {error.strerror}") from error
+
+    def create(self) -> None:
+        with self._explained():
+            self._root.mkdir(parents=True, exist_ok=True)
+
+    @contextmanager
+    def reader(self, key: str) -> Iterator[IO[bytes]]:
+        with self._explained():
+            if not (self._root / key).exists():
+                raise Missing(f"{self._root / key} does not exist")
+            file = (self._root / key).open("rb")
+        with file:
+            yield file
+
+    def put_file(self, key: str, file: IO[bytes]) -> None:
+        with self._explained(), replacing(self._root / key) as target:
+            shutil.copyfileobj(file, target)
+
+    def keys(self, prefix: str) -> list[str]:
+        found = (Path(folder, name) for folder, _, names in os.walk(self._root / prefix) for name in names)
+        return sorted(str(path.relative_to(self._root)) for path in found)
+
+    def delete(self, keys: list[str]) -> None:
+        with self._explained():
+            for key in keys:
+                (self._root / key).unlink(missing_ok=True)
+
+    def clear(self, prefix: str) -> None:
+        with self._explained(), suppress(FileNotFoundError):
+            shutil.rmtree(self._root / prefix)

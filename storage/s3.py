@@ -1,0 +1,90 @@
+"""The object store on S3. Keys, region and endpoint come from the standard AWS variables."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import IO, Any
+
+import boto3
+from boto3.exceptions import Boto3Error
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from .errors import Missing, Unavailable
+from .objects import ObjectStore
+
+# Callers retry with their own patience, so one call should not hide an outage for long.
+_CONFIG = Config(signature_version="s3v4", connect_timeout=5, read_timeout=20, retries={"mode": "standard"})
+
+
+class S3Store(ObjectStore):
+    def __init__(self, url: str) -> None:
+        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
+        with self._explained():
+            self._client: Any = boto3.Session().client("s3", config=_CONFIG)
+
+    @contextmanager
+    def _explained(self, key: str = "") -> Iterator[None]:
+        try:
+            yield
+        except (Boto3Error, BotoCoreError, ClientError) as error:
+            where = f"s3://{self._bucket}/{self._prefix}{key}"
+            if _code(error) == "NoSuchKey":
+                raise Missing(f"{where} does not exist") from error
+            raise Unavailable(f"cannot use {where}: {error}") from error
+
+    def create(self) -> None:
+        with self._explained():
+            try:
+                self._client.head_bucket(Bucket=self._bucket)
+            except ClientError as error:
+                if _code(error) not in ("404", "NoSuchBucket"):
+                    raise
+                region = self._client.meta.region_name
+                place = {"CreateBucketConfiguration": {"LocationConstraint": region}}
+                try:
+                    self._client.create_bucket(
+                        Bucket=self._bucket, **{} if region in ("us-east-1", "aws-global") else place
+                    )
+                except ClientError:  # fine if another `db upgrade` was quicker
+                    self._client.head_bucket(Bucket=self._bucket)
+
+    @contextmanager
+    def reader(self, key: str) -> Iterator[IO[bytes]]:
+        with self._explained(key):
+            body = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)["Body"]
+            with closing(body):
+                yield body
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._explained(key):
+            self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data)
+
+    def put_file(self, key: str, file: IO[bytes]) -> None:
+        with self._explained(key):
+            self._client.upload_fileobj(file, self._bucket, self._prefix + key)
+
+    def keys(self, prefix: str) -> list[str]:
+        with self._explained(prefix):
+            pages = self._client.get_paginator("list_objects_v2").paginate(
+                Bucket=self._bucket, Prefix=self._prefix + prefix
+            )
+            return sorted(
+                item["Key"].removeprefix(self._prefix) for page in pages for item in page.get("Contents", [])
+            )
+
+    def delete(self, keys: list[str]) -> None:
+        with self._explained():
+            for start in range(0, len(keys), 1000):
+                batch = [{"Key": self._prefix + key} for key in keys[start : start + 1000]]
+                reply = self._client.delete_objects(
+                    Bucket=self._bucket, Delete={"Objects": batch, "Quiet": True}
+                )
+                for failure in reply.get("Errors", []):
+                    raise Unavailable(
+                        f"cannot delete s3://{self._bucket}/{failure['Key']}: {failure['Message']}"
+                    )
+
+
+def _code(error: Exception) -> str | None:
+    return error.response.get("Error", {}).get("Code") if isinstance(error, ClientError) else None

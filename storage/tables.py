@@ -1,0 +1,134 @@
+"""The database's tables.
+
+Times are seconds since 1970 on the database's clock. Free text is stored as JSON, which unlike a text
+column can hold NUL and lone surrogates.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+)
+
+ACTIVE = ("queued", "initialized", "model_loaded")
+ENDED = ("finished", "failed", "cancelled")
+COUNTERS = (
+    "succeeded",
+    "failed",
+    "truncated",
+    "reused",
+    "prompt_tokens",
+    "cached_tokens",
+    "completion_tokens",
+)
+
+metadata = MetaData()
+_Json = JSON(none_as_null=True)
+_Serial = BigInteger().with_variant(Integer, "sqlite")
+
+
+def _required(name: str, kind: Any, **options: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False, **options)
+
+
+def _belongs_to(name: str, target: str, index: bool = True) -> Column[Any]:
+    return Column(name, ForeignKey(target, ondelete="CASCADE"), nullable=False, index=index)
+
+
+def _numbered(name: str, *items: Any) -> Table:
+    # Workers remember these ids, so SQLite must not use a deleted one again.
+    return Table(name, metadata, Column("id", _Serial, primary_key=True), *items, sqlite_autoincrement=True)
+
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("name", _Json),  # of the input
+    Column("key", Text, unique=True),  # the hash of --key
+    _required("identity", Text, index=True),  # the hash of the input and the options
+    _required("options", _Json),
+    _required("seed", BigInteger),
+    _required("queue", Text),
+    _required("priority", Integer),
+    _required("status", Text, index=True),
+    Column("error", _Json),
+    _required("total", BigInteger),
+    *(_required(name, BigInteger, default=0) for name in COUNTERS),
+    _required("created_at", Double, index=True),
+    Column("ended_at", Double),
+    CheckConstraint(f"status IN {ACTIVE + ENDED}", name="known_status"),
+    CheckConstraint(f"(ended_at IS NULL) = (status IN {ACTIVE})", name="ended_when_not_active"),
+    CheckConstraint("status != 'failed' OR error IS NOT NULL", name="failure_has_a_cause"),
+    CheckConstraint("succeeded + failed <= total", name="no_row_counted_twice"),
+)
+
+events = _numbered(
+    "events", _belongs_to("job_id", "jobs.id"), _required("status", Text), _required("at", Double)
+)
+
+# One row for each model that a job names. The first worker to take it fills in the rest.
+job_models = _numbered(
+    "job_models",
+    _belongs_to("job_id", "jobs.id"),
+    _required("model", Text),
+    Column("commit", Text),
+    Column("fingerprint", Text),
+    Column("precision", Text),
+)
+
+shards = _numbered(
+    "shards",
+    _belongs_to("job_id", "jobs.id"),
+    Column("job_model_id", ForeignKey("job_models.id", ondelete="CASCADE")),  # null: rows refused at submit
+    _required("window", Integer),  # every row of a window comes before every row of the next
+    _required("key", Text),
+    _required("sha256", Text),
+    _required("rows", Integer),
+    _required("saved", Integer, default=0),
+    _required("open", Boolean),
+    _required("attempt", Integer, default=0),
+    _required("failures", Integer, default=0),  # since a row of it last succeeded
+    Column("owner", Text),
+    Column("lease_until", Double),
+    Column("error", _Json),  # why its unsaved rows will not run
+    Index("ix_shards_claim", "job_model_id", "open", "id"),
+    CheckConstraint("saved <= rows", name="no_row_saved_twice"),
+    CheckConstraint("(owner IS NULL) = (lease_until IS NULL)", name="lease_has_an_owner"),
+)
+
+# A part holds either rows that succeeded or rows that failed, so that `retry` can drop the latter whole.
+parts = _numbered(
+    "parts",
+    _belongs_to("shard_id", "shards.id"),
+    _required("key", Text, unique=True),
+    _required("sha256", Text),
+    _required("row_numbers", _Json),
+    *(_required(name, BigInteger, default=0) for name in COUNTERS),
+    Column("causes", _Json),  # of failed rows: {cause: [rows, one whole message]}
+)
+
+# Jobs that may have objects in the store but have no row in `jobs`: being submitted, or deleted.
+unfiled = Table(
+    "unfiled", metadata, Column("job_id", Text, primary_key=True), _required("touched_at", Double)
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("state", _Json),
+    _required("heartbeat_at", Double),
+    _required("alive_until", Double),
+)
