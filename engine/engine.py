@@ -29,7 +29,7 @@ class _Row:
 class Engine:
     def __init__(self, station: Station, name: str, folder: Path, options: EngineOptions) -> None:
         """Load the model on every rank, in place of any other."""
-        self._station = station
+        self._station, self.path = station, "paged"
         self._round({"do": "load", "folder": str(folder), "options": asdict(options)})
         reports = [report for report in self._round({"do": "report", "ranks": []})["ranks"] if report]
         for report in reports:

@@ -1,4 +1,4 @@
-"""How to run the engine, and on which model."""
+"""How to run the engine."""
 
 from dataclasses import dataclass
 
@@ -14,3 +14,8 @@ class EngineOptions:
     max_context: int | None = None
     trust_remote_code: bool = False
     halvings: int = 0  # of the batch and of an automatic KV cache, after running out of memory
+
+    def precision(self, device: str, stated: str | None) -> str:
+        """All that these options change in a result, given the type that the checkpoint states."""
+        automatic = stated if device == "cuda" and stated in ("bfloat16", "float16") else "float32"
+        return automatic if self.dtype == "auto" else self.dtype

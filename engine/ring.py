@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .pulse import Pulse
+
 Message = tuple[dict[str, Any], Tensor | None]  # JSON, and perhaps activations [tokens, width]
 
 
@@ -22,7 +24,7 @@ class Ring:
 
     def __init__(self) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self.waiting = False
+        self.pulse = Pulse()
         self._inbox: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         if self.size > 1:
@@ -34,9 +36,8 @@ class Ring:
         (self._outbox if self.size > 1 else self._inbox).put((message, hidden))
 
     def receive(self) -> Message:
-        self.waiting = True
-        item = self._inbox.get()
-        self.waiting = False
+        with self.pulse.resting():
+            item = self._inbox.get()
         if isinstance(item, Exception):
             raise PeerLost(str(item)) from item
         return item

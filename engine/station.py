@@ -73,7 +73,9 @@ class Station:
             cause = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
             self._report = {"error": cause, "pageable": not isinstance(error, NotPageable)}
         if self._stage:
-            share = int(psutil.virtual_memory().available * KV_MEMORY_SHARE / len(stages)) >> options.halvings
+            share = (
+                int(psutil.virtual_memory().available * KV_MEMORY_SHARE / self.ring.size) >> options.halvings
+            )
             layers = self._stage.layers
             pages = (options.kv_cache or share) // self._stage.page_bytes
             self._report = {"layers": [layers.start, layers.stop], "pages": pages}

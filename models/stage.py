@@ -36,7 +36,7 @@ def _attend(
     """transformers' attention interface; the tensors are [1, heads, tokens, size]."""
     if "step" not in options or options.get("s_aux") is not None or key.shape != value.shape:
         raise NotPageable("its attention is not plain causal attention")
-    _, heads, tokens, size = query.shape
+    heads, tokens, size = query.shape[1:]
     attentions, layer = options["attentions"], module.layer_idx
     if layer not in attentions:
         window = sliding_window(module.config, layer)

@@ -22,7 +22,7 @@ BLOCK = 256  # tokens that enter the first race together
 
 
 @serial
-def _peak(values: np.ndarray) -> tuple[int, float]:
+def _peak(values: np.ndarray) -> tuple[int, np.float32]:
     """The first largest value's index, and the value."""
     best, best_block = np.float32(-np.inf), 0
     for block in range(0, len(values), BLOCK):
@@ -48,7 +48,9 @@ def _above(weights: np.ndarray, begin: int, end: int, floor: float, count: bool)
 
 
 @serial
-def _floor_for(weights: np.ndarray, floor: float, target: float, count: bool, spare: np.ndarray) -> float:
+def _floor_for(
+    weights: np.ndarray, floor: float, target: float, count: bool, spare: np.ndarray
+) -> np.float32:
     """The highest floor that still keeps `target`, by bisection over the bits of a float32."""
     kept = 0
     for i in range(0, len(weights), LANES):

@@ -29,6 +29,7 @@ FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
 serial: Any = numba.njit(**_OPTIONS)
 parallel: Any = numba.njit(parallel=True, **_OPTIONS)
+_intrinsic: Any = intrinsic
 
 
 class Vector(types.Type):
@@ -53,7 +54,7 @@ def instruction(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], 
         def typer(*_: Any) -> Any:
             return result(*arguments), lambda _context, builder, _signature, values: emit(builder, *values)
 
-        return intrinsic(typer)
+        return _intrinsic(typer)
 
     return register
 
@@ -189,7 +190,7 @@ def take_ticket(builder: Any, counter: Any) -> Any:
     return builder.atomic_rmw("add", builder.inttoptr(counter, I64.as_pointer()), I64(1), "monotonic")
 
 
-@intrinsic
+@_intrinsic
 def address(_context: Any, array: Any) -> Any:
     """Where an array starts. Numba frees an array after its last use by name, so the caller must own it."""
 

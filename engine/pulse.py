@@ -1,0 +1,21 @@
+"""How long a rank has been at one piece of work, which is how its worker tells a hang."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Pulse:
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """While it waits for another, a rank is not the one that hangs."""
+        self._since = None
+        yield
+        self._since = time.monotonic()
+
+    def stuck_for(self) -> float:
+        since = self._since
+        return time.monotonic() - since if since else 0.0

@@ -1,0 +1,102 @@
+"""The operations of the command line, for Python programs."""
+
+import builtins
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ..storage.errors import Refused, Unavailable
+from ..storage.tables import ACTIVE, ENDED
+from . import lifecycle
+from .backend import Backend
+from .dispatch import wake_workers
+from .export import write_results
+from .options import JobOptions
+from .records import Warnings
+from .results import outcomes
+from .roster import describe_workers
+from .settings import load_settings
+from .status import job_status, list_jobs
+from .submission import spooled, submit
+
+Location = str | os.PathLike[str]
+log = logging.getLogger("batchline")
+
+
+class Client:
+    def __init__(self, config: Location | None = None, **settings: Any) -> None:
+        """Settings given here come before BATCHLINE_* variables and the config file."""
+        self._backend = Backend(load_settings(config, **settings))
+
+    def upgrade(self) -> None:
+        """Bring the database up to date, and create the bucket if it is missing."""
+        self._backend.upgrade()
+
+    def submit(self, input: Location, *, key: str | None = None, **options: Any) -> str:
+        """Queue a job and return its id. Bad rows are logged as warnings, to the `batchline` logger."""
+        checked = JobOptions.checked(options)
+        with spooled(os.fspath(input)) as source:
+            warnings = Warnings(source.name)
+            job_id = submit(self._backend, source, checked, warnings, key)
+        for warning in warnings:
+            log.warning("%s", warning)
+        wake_workers(self._backend, job_id)
+        return job_id
+
+    def status(self, job: str) -> dict[str, Any]:
+        return job_status(self._backend.database, job)
+
+    def list(self, status: str | None = None, *, limit: int | None = None) -> builtins.list[dict[str, Any]]:
+        """The newest job first."""
+        if status and status not in ACTIVE + ENDED:
+            raise Refused(f"there is no status {status!r}. Use one of {', '.join(ACTIVE + ENDED)}.")
+        return list_jobs(self._backend.database, status, limit)
+
+    def watch(self, job: str, timeout: float | None = None) -> Iterator[dict[str, Any]]:
+        """The job's status, again and again until it has ended. Outlasts a database that is down for a while."""
+        status, began = self.status(job), time.monotonic()
+        yield status
+        while status["status"] in ACTIVE:
+            waited = time.monotonic() - began
+            if timeout is not None and waited >= timeout:
+                raise TimeoutError(f"{job} is still {status['status']} after {timeout:g} s.")
+            time.sleep(min(0.02 + waited / 20, 1))
+            try:
+                status = self.status(job)
+            except Unavailable as error:
+                status = status | {"waiting": str(error)}
+            yield status
+
+    def wait(self, job: str, timeout: float | None = None) -> dict[str, Any]:
+        """The job's last status. Raises TimeoutError."""
+        status: dict[str, Any] = {}
+        for status in self.watch(job, timeout):  # noqa: B007
+            pass
+        return status
+
+    def results(self, job: str) -> Iterator[dict[str, Any]]:
+        """In input order. While the job runs, these are the rows saved so far."""
+        return (json.loads(row.json) for row in outcomes(self._backend, job))
+
+    def write_results(
+        self, job: str, output: Location, *, errors: Location | None = None, format: str | None = None
+    ) -> None:
+        write_results(self._backend, job, os.fspath(output), os.fspath(errors) if errors else None, format)
+
+    def cancel(self, job: str) -> None:
+        lifecycle.cancel(self._backend, job)
+
+    def retry(self, job: str) -> int:
+        """Run the failed and missing rows of a job that has ended. Returns how many were queued."""
+        if rows := lifecycle.retry(self._backend, job):
+            wake_workers(self._backend, job)
+        return rows
+
+    def delete(self, job: str) -> None:
+        lifecycle.remove(self._backend, job)
+
+    def workers(self) -> builtins.list[dict[str, Any]]:
+        return describe_workers(self._backend)

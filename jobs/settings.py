@@ -1,0 +1,47 @@
+"""Settings, from arguments, then BATCHLINE_* variables, then a TOML file."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from ..storage.errors import Refused
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="BATCHLINE_", env_ignore_empty=True, allow_inf_nan=False)
+
+    home: Path = Path("~/.local/share/batchline")
+    database_url: str | None = Field(default=None, repr=False)
+    broker_url: str | None = Field(default=None, repr=False)
+    store_url: str | None = None
+    lease_seconds: float = Field(default=30, ge=1)
+    step_seconds: float = Field(default=300, ge=1)
+    log_seconds: float = Field(default=30, gt=0)
+    aliases: dict[str, str] = {}
+
+
+def load_settings(config: str | os.PathLike[str] | None = None, **given: Any) -> Settings:
+    config = config or os.environ.get("BATCHLINE_CONFIG")
+    try:
+        written = tomllib.loads(Path(config).expanduser().read_text("utf-8-sig")) if config else {}
+    except (OSError, ValueError) as error:
+        raise Refused(f"cannot read the config file {config}: {error}") from error
+    try:
+        variables = Settings().model_dump(exclude_unset=True)
+        filed = {
+            name.lower().replace("-", "_").removeprefix("batchline_"): value
+            for name, value in written.items()
+        }
+        settings = Settings(**filed | variables | given)
+    except ValidationError as error:
+        first = error.errors()[0]  # its input is left out, since it may be a secret
+        problem = "there is no such setting" if first["type"] == "extra_forbidden" else first["msg"]
+        raise Refused(f"setting {first['loc'][0]}: {problem}") from None
+    except ValueError as error:
+        raise Refused(f"a BATCHLINE_ variable is wrong: {error}") from None
+    settings.home = settings.home.expanduser().absolute()
+    return settings

@@ -1,0 +1,112 @@
+"""Cutting rows into shards.
+
+Rows are taken a window at a time, which bounds the memory of both submitting and merging results. Within
+a window they are sorted by prompt, so that rows which share a prefix meet in one shard, in whatever order
+they came.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from ..engine.requests import Refusal, Request, RowError
+from ..storage.errors import Refused
+from . import replies
+from .aliases import resolve_model
+from .lines import DECODER, encode
+from .records import Record
+from .rows import Row, body_of, is_openai
+from .shards import Entry, Part, row_id
+
+WINDOW_ROWS = 65_536
+WINDOW_BYTES = 24 << 20
+SHARD_BYTES = 1 << 20
+MAX_MODELS = 1000
+
+
+@dataclass(frozen=True)
+class Window:
+    number: int
+    shards: list[tuple[str | None, list[Entry]]]  # each with its model; None for the rows that cannot run
+    refused: Part  # the results of those rows
+
+
+def cut_windows(
+    job_id: str, screened: Iterable[tuple[Record, Row | Refusal]], aliases: dict[str, str]
+) -> Iterator[Window]:
+    resolve = cache(lambda name: resolve_model(name, aliases))
+    by_model: dict[str, list[tuple[str, Entry]]] = defaultdict(list)
+    bad: list[tuple[Entry, RowError]] = []
+    windows, rows, size, openai = 0, 0, 0, None
+
+    def cut() -> Window:
+        shards: list[tuple[str | None, list[Entry]]] = [
+            (model, shard) for model, keyed in by_model.items() for shard in _shards(keyed)
+        ]
+        if bad:
+            shards.append((None, [entry for entry, _ in bad]))
+        refused = _refuse(job_id, bad, bool(openai))
+        by_model.clear()
+        bad.clear()
+        return Window(windows, shards, refused)
+
+    for number, (record, row) in enumerate(screened):
+        entry = Entry(number, record.line, encode(record.value))
+        if isinstance(row, Refusal):
+            bad.append((entry, row.error))
+        else:
+            by_model[resolve(row.model)].append((_prompt_order(row.request), entry))
+            openai = is_openai(record.value) if openai is None else openai
+        rows, size = rows + 1, size + len(entry.json)
+        if resolve.cache_info().currsize > MAX_MODELS:
+            raise Refused(
+                f"the file names more than {MAX_MODELS:,} models. If that field is your own, pass --model."
+            )
+        if rows == WINDOW_ROWS or size >= WINDOW_BYTES:
+            yield cut()
+            windows, rows, size = windows + 1, 0, 0
+    if rows:
+        yield cut()
+
+
+def _prompt_order(request: Request) -> str:
+    if request.messages:
+        return "\n".join(message["content"] for message in request.messages)
+    return str(request.prompts[0])
+
+
+def _shards(keyed: list[tuple[str, Entry]]) -> Iterator[list[Entry]]:
+    """Size and number grow together, so that several workers can share a small job and a large one stays cheap."""
+    keyed.sort()
+    most = math.ceil(len(keyed) / math.ceil(math.sqrt(len(keyed)) / 2))
+    shard: list[Entry] = []
+    size = 0
+    for _, entry in keyed:
+        shard.append(entry)
+        size += len(entry.json)
+        if len(shard) == most or size >= SHARD_BYTES:
+            yield shard
+            shard, size = [], 0
+    if shard:
+        yield shard
+
+
+def _refuse(job_id: str, bad: list[tuple[Entry, RowError]], openai_file: bool) -> Part:
+    part = Part(job_id)
+    for entry, error in bad:
+        value: Any = DECODER.decode(entry.json.decode())
+        # A row in no dialect at all is answered in the file's.
+        plain = (
+            isinstance(value, dict)
+            and not is_openai(value)
+            and {"prompt", "messages"} & body_of(value).keys()
+        )
+        openai = is_openai(value) or (openai_file and not plain)
+        reply = replies.failure(
+            value, error, entry.line, row_id(job_id, entry.row), openai, ran=is_openai(value)
+        )
+        part.add_failed(entry._replace(json=encode(reply)), error["message"])
+    return part
