@@ -1,0 +1,1 @@
+"""Running shards on a group of rank processes."""

@@ -1,0 +1,65 @@
+"""Getting checkpoints in the background, so that a download never holds up rows or signals."""
+
+import threading
+import time
+from collections.abc import Collection
+from concurrent.futures import Future
+from pathlib import Path
+
+from ..jobs.queue import Offer
+from ..models.checkpoints import Checkpoint, find_checkpoint, is_folder
+
+HUB_SECONDS = 300  # for which a branch on the hub is taken not to have moved
+
+
+class Fetch:
+    def __init__(self, name: str, revision: str | None, trusted: bool, hashes: Path) -> None:
+        self.name, self.began = name, time.monotonic()
+        self.bytes = (0, 0)  # downloaded, and in all
+        self.checkpoint: Future[Checkpoint] = Future()
+        threading.Thread(target=self._run, args=[revision, trusted, hashes], daemon=True).start()
+
+    def _run(self, revision: str | None, trusted: bool, hashes: Path) -> None:
+        def progress(done: int, total: int) -> None:
+            self.bytes = max(self.bytes, (done, total))
+
+        try:
+            self.checkpoint.set_result(find_checkpoint(self.name, revision, trusted, hashes, progress))
+        except Exception as error:
+            self.checkpoint.set_exception(error)
+
+    @property
+    def fresh(self) -> bool:
+        """Whether another job can use it. A folder is looked at again for each."""
+        if not self.checkpoint.done():
+            return True
+        return (
+            not is_folder(self.name)
+            and not self.checkpoint.exception()
+            and time.monotonic() - self.began < HUB_SECONDS
+        )
+
+
+class Fetcher:
+    def __init__(self, trusted: bool, hashes: Path) -> None:
+        self._trusted, self._hashes = trusted, hashes
+        self._by_offer: dict[int, Fetch] = {}
+        self._latest: dict[tuple[str, str | None], Fetch] = {}
+
+    @property
+    def pending(self) -> list[Fetch]:
+        return [fetch for fetch in list(self._latest.values()) if not fetch.checkpoint.done()]
+
+    def named(self, name: str, revision: str | None) -> Fetch:
+        self._latest = {key: fetch for key, fetch in self._latest.items() if fetch.fresh}
+        if (name, revision) not in self._latest:
+            self._latest[name, revision] = Fetch(name, revision, self._trusted, self._hashes)
+        return self._latest[name, revision]
+
+    def for_offer(self, offer: Offer) -> Fetch:
+        if offer.id not in self._by_offer:
+            self._by_offer[offer.id] = self.named(offer.model, offer.commit or offer.options.revision)
+        return self._by_offer[offer.id]
+
+    def keep_only(self, offers: Collection[int]) -> None:
+        self._by_offer = {offer: fetch for offer, fetch in self._by_offer.items() if offer in offers}

@@ -1,0 +1,40 @@
+"""Working on one job while its owner watches, as `run` does."""
+
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+from ..jobs import roster
+from ..jobs.status import job_status
+from ..storage.errors import BatchlineError, Unavailable
+from ..storage.tables import ACTIVE
+from .worker import Worker
+
+WATCH_SECONDS = 0.25
+
+
+def work_on(worker: Worker, job_id: str) -> Generator[dict[str, Any], None, None]:
+    """Yields the job's status until it has ended. The worker is closed however this ends."""
+    status = job_status(worker.backend.database, job_id)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            yield status
+            draining = pool.submit(worker.drain)
+            while status["status"] in ACTIVE:
+                done = wait([draining], WATCH_SECONDS).done
+                try:
+                    status = job_status(worker.backend.database, job_id)
+                except Unavailable:
+                    continue
+                yield status
+                if done and status["status"] in ACTIVE:
+                    draining.result()
+                    if reason := worker.intake.refusals.get(job_id):
+                        raise BatchlineError(
+                            f"cannot resume {job_id}: {reason}. To start afresh, run `batchline cancel {job_id}`."
+                        )
+                    roster.bury(worker.backend)  # the rest is with other workers, while they live
+                    worker.stopping.wait(WATCH_SECONDS)
+                    draining = pool.submit(worker.drain)
+        finally:
+            worker.close()

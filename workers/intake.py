@@ -1,0 +1,110 @@
+"""Which shards a worker takes next, and which it leaves to others."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from concurrent.futures import wait
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from ..engine.requests import Refusal
+from ..jobs.backend import Backend
+from ..jobs.queue import Lease, Offer, Queue
+from ..jobs.roster import serving
+from ..models.checkpoints import Checkpoint
+from ..models.errors import ModelError
+from .fetching import Fetcher
+from .group import Group
+from .options import WorkerOptions
+
+REFUSAL_SECONDS = 60  # after which the worker looks again: its copy of a model may have been mended
+SLOW_FETCH_SECONDS = 3  # after which later jobs may go ahead of one whose model is still on its way
+
+log = logging.getLogger("batchline")
+
+
+@dataclass(frozen=True)
+class _Refused:
+    job_id: str
+    reason: str
+    until: float
+
+
+class Intake:
+    def __init__(self, backend: Backend, queue: Queue, group: Group, options: WorkerOptions) -> None:
+        self._backend, self._queue, self._group, self._options = backend, queue, group, options
+        self.fetcher = Fetcher(options.engine.trust_remote_code, backend.settings.home / "hashes")
+        self.considering: list[str] = []  # jobs that it will take when their model or the ranks are ready
+        self._refused: dict[int, _Refused] = {}
+
+    @property
+    def refusals(self) -> dict[str, str]:
+        return {refused.job_id: refused.reason for refused in list(self._refused.values())}
+
+    def candidates(self, held: list[Lease]) -> Iterator[tuple[Offer, Checkpoint]]:
+        """Offers that this worker can run, the most deserving first."""
+        now = time.monotonic()
+        offers = self._queue.offers(
+            [offer for offer, refused in self._refused.items() if refused.until > now]
+        )
+        current = {offer.id for offer in offers}
+        self._refused = {
+            offer: refused
+            for offer, refused in self._refused.items()
+            if refused.until > now or offer in current
+        }
+        self.fetcher.keep_only((current | {lease.offer.id for lease in held}) - self._refused.keys())
+        self.considering = considering = []
+        for offer in offers:
+            if not self._allowed(offer):
+                continue
+            fetch = self.fetcher.for_offer(offer)
+            if not wait([fetch.checkpoint], 0.02 if fetch.began > now else 0).done or not self._group.device:
+                considering.append(offer.job_id)
+                if now - fetch.began < SLOW_FETCH_SECONDS or len(considering) > 1:
+                    return
+                continue
+            try:
+                yield offer, fetch.checkpoint.result()
+            except ModelError as error:
+                if offer.fingerprint:  # another worker has it
+                    self._refuse(offer, f"cannot load {offer.model}: {error}")
+                else:
+                    self.abandon(offer, error)
+
+    def _allowed(self, offer: Offer) -> bool:
+        patterns = self._options.allowed_models
+        if patterns and not any(fnmatchcase(offer.model, pattern) for pattern in patterns):
+            self._refuse(offer, f"its --allow-model does not cover {offer.model}")
+            return False
+        return True
+
+    def _refuse(self, offer: Offer, reason: str) -> None:
+        if offer.id not in self._refused:
+            log.info("leaving %s alone: %s", offer.job_id, reason)
+        self._refused[offer.id] = _Refused(offer.job_id, reason, time.monotonic() + REFUSAL_SECONDS)
+
+    def abandon(self, offer: Offer, error: ModelError) -> None:
+        refusal = Refusal(
+            f"cannot load {offer.model}: {str(error).rstrip('.')}.", "model", "model_not_available"
+        )
+        log.info("%s: %s", offer.job_id, refusal)
+        self._queue.abandon(offer, refusal.error)
+
+    def accept(self, offer: Offer, model: Checkpoint) -> bool:
+        self._refused.pop(offer.id, None)
+        if difference := self._queue.pin(
+            offer, model.commit, model.fingerprint, self._group.precision(model)
+        ):
+            self._refuse(offer, difference)
+        return not difference
+
+    def share(self, offer: Offer) -> tuple[int, bool]:
+        """How many of an offer's shards this worker may hold, and whether another is idle for want of one."""
+        with self._backend.database.read() as connection:
+            workers = serving(connection, self._backend.database, offer.options.queue, offer.job_id)
+        others = [w for w in workers if w["id"] != self._options.id and offer.job_id not in w["refusals"]]
+        helping = [other for other in others if offer.job_id in other["jobs"] or not other["jobs"]]
+        idle = any(other["activity"] == "idle" for other in helping)
+        return math.ceil(self._queue.open_shards(offer) / (1 + len(helping))), idle

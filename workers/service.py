@@ -1,0 +1,91 @@
+"""A long-lived worker: woken by Celery where there is a broker, and looking for itself besides."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ..jobs.dispatch import TASK, celery_app, celery_queue
+from ..storage.errors import BatchlineError, Unavailable
+from .housekeeping import keep_house
+from .worker import LOOK_SECONDS, Worker
+
+SWEEP_SECONDS = 3.0  # between looks at the queue when a broker does the waking
+HOUSEKEEPING_SECONDS = 1.0
+DRAIN_SECONDS = 8.0
+
+log = logging.getLogger("batchline")
+
+
+def serve(worker: Worker) -> None:
+    """Work until SIGTERM or SIGINT."""
+    broker = worker.backend.settings.broker_url
+    failures: list[Exception] = []
+
+    def guarded(action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            failures.append(error)
+            worker.stopping.set()
+
+    def repeat(action: Callable[[], None], seconds: float) -> None:
+        while not worker.stopping.is_set():
+            guarded(action)
+            worker.stopping.wait(seconds)
+
+    def housekeeping() -> None:
+        with suppress(Unavailable):
+            keep_house(worker.backend, worker.options.id)
+
+    def finish() -> None:
+        worker.stopping.wait()
+        log.info("stopping")
+        # A server that has frozen must not keep us: the leases run out by themselves.
+        closing = _start(worker.close)
+        closing.join(DRAIN_SECONDS)
+        for error in failures[:1]:
+            log.error("%s", error, exc_info=None if isinstance(error, BatchlineError) else error)
+        time.sleep(0.5 if broker else 0)  # for Celery to acknowledge its task
+        os._exit(1 if failures else 0)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: worker.stopping.set())
+    log.info("%s serves %s", worker.options.id, ", ".join(worker.options.queues))
+    _start(lambda: repeat(worker.drain, SWEEP_SECONDS if broker else LOOK_SECONDS))
+    _start(lambda: repeat(housekeeping, HOUSEKEEPING_SECONDS))
+    finisher = _start(finish)
+    if broker:
+        guarded(lambda: _consume(worker, broker, lambda: guarded(worker.drain)))
+        worker.stopping.set()
+    finisher.join()
+
+
+def _start(action: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=action, daemon=True)
+    thread.start()
+    return thread
+
+
+def _consume(worker: Worker, broker: str, drain: Callable[[], None]) -> None:
+    from celery import signals
+
+    app = celery_app(broker)
+    app.task(name=TASK)(drain)
+
+    def stop(**_: Any) -> None:
+        worker.stopping.set()
+
+    signals.worker_shutting_down.connect(stop, weak=False)
+    signals.setup_logging.connect(lambda **_: None, weak=False)  # ours stays as it is
+    os.environ.setdefault("C_FORCE_ROOT", "1")  # its warning is about pickled messages, which we refuse
+    # With `solo` a task would stop Celery's heartbeats, and with `prefork` it would never hear of SIGTERM.
+    queues = [celery_queue(queue) for queue in worker.options.queues]
+    alone = {"without_mingle": True, "without_gossip": True, "without_heartbeat": True}
+    app.Worker(
+        pool_cls="threads", concurrency=1, queues=queues, hostname=worker.options.id, quiet=True, **alone
+    ).start()
