@@ -122,11 +122,11 @@ def _holder_of_key(backend: Backend, job: dict[str, Any]) -> str | None:
         earlier = connection.execute(
             select(jobs.c.id, jobs.c.identity).where(jobs.c.key == job["key"])
         ).first()
-    if earlier.id if earlier else Noneentity != job["identity"]:
+    if earlier and earlier.identity != job["identity"]:
         raise Refused(
             f"this key belongs to {earlier.id}, which has another input or other options. Use a new key."
         )
-    return earlier and earlier.id
+    return earlier.id if earlier else None
 
 
 def _store(backend: Backend, job_id: str, window: Window) -> list[dict[str, Any]]:
