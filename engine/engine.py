@@ -1,19 +1,20 @@
 """The engine as rank 0 offers it: add requests, abort them, and step for results."""
 
 import itertools
+import math
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..models.errors import ModelError
 from .options import EngineOptions
-from .paged import PagedRunner
+from .paths import start_runner
 from .prompts import Prompt, Prompter
 from .requests import Refusal, Request, Result
+from .runner import Advance
 from .sample import Sample
-from .sampler import NO_TOKEN, sampling_settings
+from .sampler import sampling_settings
 from .scheduler import Sequence
 from .station import Station
 
@@ -29,31 +30,17 @@ class _Row:
 class Engine:
     def __init__(self, station: Station, name: str, folder: Path, options: EngineOptions) -> None:
         """Load the model on every rank, in place of any other."""
-        self._station, self.path = station, "paged"
-        self._round({"do": "load", "folder": str(folder), "options": asdict(options)})
-        reports = [report for report in self._round({"do": "report", "ranks": []})["ranks"] if report]
-        for report in reports:
-            if "error" in report:
-                raise ModelError(report["error"])
-        self.layers: list[list[int]] = [report["layers"] for report in reports]
-        pages = min(report["pages"] for report in reports)
-        if not pages:
-            raise ModelError("--kv-cache is too small for a single page of it")
-        self._round({"do": "allocate", "pages": pages})
-        self._runner = PagedRunner(station, pages, len(reports), options)
         self._prompter = Prompter(name, folder, options)
-        self._prompter.restrict(self._runner.capacity, "the KV cache", "raise --kv-cache")
-
+        self._runner, self.path, self.layers = start_runner(station, folder, self._prompter, options)
         self.generated = 0  # tokens, since loading
         self._rows: dict[int, _Row] = {}
         self._row_of: dict[Sequence, _Row] = {}
         self._results: list[Result] = []
         self._sequence_ids = itertools.count()
-        self.run([Request(prompts=[[0]], max_tokens=1)])  # compiles the kernels, and proves every rank
-
-    def _round(self, message: dict[str, Any]) -> dict[str, Any]:
-        self._station.handle(message)
-        return self._station.ring.receive()[0]
+        embed = bool(self._prompter.embedding)
+        self.run(
+            [Request(prompts=[[0]], max_tokens=int(not embed), embed=embed)]
+        )  # compiles the kernels, and proves every rank
 
     @property
     def busy(self) -> bool:
@@ -71,6 +58,7 @@ class Engine:
     def _open(self, request: Request, prompts: list[Prompt]) -> list[tuple[Sequence, dict[str, Any]]]:
         row = self._rows[request.id] = _Row(request)
         scoring = request.logprobs if request.echo else None
+        opens_text = request.messages is not None or self._prompter.config.is_encoder_decoder
         sequences = []
         for index, prompt in enumerate(prompts):
             for number in range(max(request.n, request.best_of)):
@@ -83,9 +71,7 @@ class Engine:
                     request.priority,
                     scoring,
                 )
-                row.samples[sequence] = Sample(
-                    request, prompt, self._prompter.tokenizer, request.messages is not None
-                )
+                row.samples[sequence] = Sample(request, prompt, self._prompter.tokenizer, opens_text)
                 self._row_of[sequence] = row
                 sequences.append((sequence, sampling_settings(request, tokens, index, number)))
         row.open = len(sequences)
@@ -112,16 +98,17 @@ class Engine:
                 continue  # aborted while its step was in flight
             row.started = row.started or began
             sample = row.samples[sequence]
-            if advance.token == NO_TOKEN:
-                refusal = Refusal("the model gave no finite logit for this row.", code="server_error")
+            if cause := _failure(advance):
+                refusal = Refusal(cause, code="server_error")
                 self._results.append(Result(id=row.request.id, error=refusal.error))
                 self.abort([row.request.id])
                 continue
             sample.prompt_scores = advance.prompt_scores or sample.prompt_scores
-            if advance.token is not None:
+            sample.embedding = advance.embedding
+            if advance.draw:
                 self.generated += 1
-                sequence.tokens.append(advance.token)
-                sample.append(advance.token, advance.score)
+                sequence.tokens.append(advance.draw.token)
+                sample.append(advance.draw)
             if sample.finish_reason:
                 self._close(sequence)
             if not row.open:
@@ -142,8 +129,19 @@ class Engine:
         self._runner.close()
 
 
+def _failure(advance: Advance) -> str | None:
+    if advance.embedding and not math.isfinite(sum(advance.embedding)):
+        return "the model gave no finite embedding for this row."
+    return advance.draw.error if advance.draw else None
+
+
 def _result(row: _Row, batch_size: int) -> Result:
     request, sequences, samples = row.request, list(row.samples), list(row.samples.values())
+    if request.embed:
+        tokens = sum(sequence.prompt_length for sequence in sequences)
+        return Result(
+            id=request.id, embeddings=[sample.embedding or [] for sample in samples], prompt_tokens=tokens
+        )
     drawn = max(request.n, request.best_of)
     choices = []
     for first in range(0, len(samples), drawn):

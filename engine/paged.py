@@ -1,24 +1,14 @@
 """Rank 0's side of the paged pipeline: turning the scheduler's plans into steps, and keeping them in flight."""
 
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
 from ..models.step import PAGE
 from .options import EngineOptions
-from .requests import Score
+from .runner import Advance, Settings
+from .sampler import Draw
 from .scheduler import Chunk, Scheduler, Sequence
 from .station import Station
-
-
-@dataclass(frozen=True, slots=True)
-class Advance:
-    """What a step did for one sequence."""
-
-    sequence: Sequence
-    token: int | None  # None for a sequence that only scores its prompt
-    score: Score | None = None
-    prompt_scores: list[Score] | None = None  # of every prompt token but the first, once
 
 
 class PagedRunner:
@@ -28,10 +18,10 @@ class PagedRunner:
         tokens = max(options.max_batch_tokens >> options.halvings, 1)
         self._scheduler = Scheduler(pages, tokens, max(tokens // 2, 1) * stages, micro_batches=stages)
         self._in_flight: deque[list[Chunk]] = deque()
-        self._settings: dict[int, dict[str, Any]] = {}  # of sequences that the sampler has not heard of
+        self._settings: dict[int, Settings] = {}  # of sequences that the sampler has not heard of
         self._ended: list[int] = []
 
-    def add(self, sequences: list[tuple[Sequence, dict[str, Any]]]) -> None:
+    def add(self, sequences: list[tuple[Sequence, Settings]]) -> None:
         self._settings.update((sequence.id, settings) for sequence, settings in sequences)
         self._scheduler.add(sequence for sequence, _ in sequences)
 
@@ -100,6 +90,6 @@ class PagedRunner:
                     prompt_scores = [score for page in chunk.pages for score in page.scores]
                     chunk.sequence.scoring = None
             if chunk.last:
-                token, score = next(samples) if chunk.sequence.max_tokens else (None, None)
-                advances.append(Advance(chunk.sequence, token, score, prompt_scores))
+                draw = Draw(*next(samples)) if chunk.sequence.max_tokens else None
+                advances.append(Advance(chunk.sequence, draw, prompt_scores))
         return advances

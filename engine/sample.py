@@ -5,26 +5,31 @@ import codecs
 from ..models.tokenizer import Tokenizer
 from .prompts import Prompt
 from .requests import Choice, Request, Score, Token
+from .sampler import Draw
 
 
 class Sample:
     def __init__(self, request: Request, prompt: Prompt, tokenizer: Tokenizer, opens_text: bool) -> None:
         self.request, self.prompt, self._tokenizer = request, prompt, tokenizer
-        self._opens_text = opens_text  # it does not continue the prompt's text, as a chat reply does not
+        # A chat reply does not continue the prompt's text. But a grammar sees every token with its space.
+        self._opens_text = opens_text and not request.grammar
         self._stops = [stop.encode() for stop in request.stop]
         self._text = bytearray()
         self._starts: list[int] = []  # of each token, in bytes
         self.tokens: list[int] = []
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []
+        self.embedding: list[float] | None = None
         self.finish_reason = None if prompt.max_tokens else "length"
 
     @property
     def mean_logprob(self) -> float:
         return sum(logprob for logprob, _ in self.scores) / max(len(self.scores), 1)
 
-    def append(self, token: int, score: Score | None) -> None:
-        request, before = self.request, len(self._text)
+    def append(self, draw: Draw) -> None:
+        request, before, token, score = self.request, len(self._text), draw.token, draw.score
+        # "stop" promises output that fits its grammar, so a stop that comes sooner counts as a cut.
+        stopped = "length" if request.grammar else "stop"
         self.tokens.append(token)
         self._starts.append(before)
         if score:
@@ -32,7 +37,7 @@ class Sample:
         if token in request.stop_token_ids or (
             token in self._tokenizer.end_tokens and not request.ignore_eos
         ):
-            self.finish_reason = "stop"
+            self.finish_reason = "stop" if draw.complete and token in self._tokenizer.end_tokens else stopped
             return
         if token not in self._tokenizer.special:
             self._text += self._tokenizer.piece(token, self._opens_text and not before)
@@ -41,6 +46,8 @@ class Sample:
         ]
         if found:
             del self._text[min(found) :]
+            self.finish_reason = stopped
+        elif draw.complete:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.prompt.max_tokens:
             self.finish_reason = "length"

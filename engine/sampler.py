@@ -1,9 +1,12 @@
 """The last stage's work: from logits to tokens and logprobs."""
 
 import hashlib
+import json
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +14,21 @@ from torch import Tensor
 
 from ..models.cpu.memory import scratch
 from ..models.cpu.sampling import choose
+from ..models.tokenizer import Tokenizer
+from .grammars import Guide, Guides, compile_grammar
 from .requests import Request, Score
 
 LOWEST_LOGPROB = -9999.0  # as OpenAI has it; JSON has no infinity
-NO_TOKEN = -1  # no logit was finite
 
 _FIELDS = ("temperature", "top_k", "top_p", "min_p", "logprobs", "logit_bias")
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+
+
+class Draw(NamedTuple):
+    token: int
+    score: Score | None
+    complete: bool  # the grammar is satisfied, and allows nothing more
+    error: str | None
 
 
 def sampling_settings(request: Request, prompt: list[int], prompt_index: int, sample: int) -> dict[str, Any]:
@@ -26,6 +37,7 @@ def sampling_settings(request: Request, prompt: list[int], prompt_index: int, sa
     if request.best_of > request.n:
         settings["logprobs"] = request.logprobs or 0
     repeated = sorted(set(prompt)) if request.repetition_penalty != 1 else []
+    settings["grammar"] = request.grammar and json.dumps(request.grammar)
     return settings | {"seed": f"{request.seed}/{prompt_index}/{sample}", "prompt_tokens": repeated}
 
 
@@ -42,6 +54,8 @@ class _State:
     repetition_penalty: float
     seed: str
     prompt_tokens: list[int]
+    grammar: str | None
+    guide: Guide | None = None
     position: int = 0
     generated: Counter[int] = field(default_factory=Counter)
 
@@ -63,6 +77,18 @@ class _State:
         if self.generated and (self.presence_penalty or self.frequency_penalty):
             counts = np.fromiter(self.generated.values(), np.float32)
             logits[list(self.generated)] -= self.presence_penalty + self.frequency_penalty * counts
+        if self.guide:
+            np.copyto(logits, -np.inf, where=self.guide.forbidden(len(logits)))
+
+    def accept(self, token: int, score: Score | None) -> Draw:
+        self.position += 1
+        self.generated[token] += 1
+        if self.guide:
+            self.guide.accept(token)
+            if error := self.guide.error:
+                return Draw(token, score, False, f"the grammar could not be followed: {error}.")
+        error = "the model gave no finite logit for this row." if token < 0 else None
+        return Draw(token, score, bool(self.guide and self.guide.complete), error)
 
 
 def _scores(logprobs: Tensor, tokens: list[int], alternatives: list[int]) -> list[Score]:
@@ -81,16 +107,23 @@ def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Sc
 
 
 class Sampler:
-    def __init__(self) -> None:
+    def __init__(self, tokenizer: Callable[[], Tokenizer], vocabulary: int) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._states: dict[int, _State] = {}
 
+    @cached_property
+    def _guides(self) -> Guides:
+        return Guides(self._tokenizer(), self._vocabulary)
+
     def begin(self, sequence: int, settings: dict[str, Any]) -> None:
-        self._states[sequence] = _State(**settings)
+        state = self._states[sequence] = _State(**settings)
+        if state.grammar:
+            state.guide = self._guides.begin(compile_grammar(state.grammar))
 
     def forget(self, sequence: int) -> None:
         self._states.pop(sequence, None)
 
-    def sample(self, logits: Tensor, sequences: list[int]) -> list[tuple[int, Score | None]]:
+    def sample(self, logits: Tensor, sequences: list[int]) -> list[Draw]:
         """A token for each row of logits, which are overwritten. Logprobs are the model's, before any setting."""
         states = [self._states[sequence] for sequence in sequences]
         scored = [row for row, state in enumerate(states) if state.logprobs is not None]
@@ -106,13 +139,10 @@ class Sampler:
         )
 
         tokens = chosen.tolist()
-        for state, token in zip(states, tokens, strict=True):
-            state.position += 1
-            state.generated[token] += 1
         scores: dict[int, Score] = {}
         if scored:
             found = _scores(
                 logprobs, [tokens[row] for row in scored], [states[row].logprobs or 0 for row in scored]
             )
             scores = dict(zip(scored, found, strict=True))
-        return [(token, scores.get(row)) for row, token in enumerate(tokens)]
+        return [states[row].accept(token, scores.get(row)) for row, token in enumerate(tokens)]

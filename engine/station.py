@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..models.config import load_config
-from ..models.errors import ModelError, NotPageable, out_of_memory
+from ..models.errors import ModelError, NotPageable, loading
 from ..models.split import split_layers
 from ..models.stage import Stage
 from ..models.step import Step
+from ..models.tokenizer import Tokenizer
 from .options import EngineOptions
 from .ring import Ring
 from .sampler import Sampler, score
@@ -27,13 +28,18 @@ class Station:
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
         self._stage: Stage | None = None
-        self._sampler = Sampler()
+        self._sampler: Sampler | None = None
         self._report: dict[str, Any] = {}
 
     def follow(self) -> None:
         """The life of every rank but the first."""
         while True:
             self.handle(*self.ring.receive())
+
+    def round(self, message: dict[str, Any]) -> dict[str, Any]:
+        """For the first rank, with nothing in flight: send a message all the way round."""
+        self.handle(message)
+        return self.ring.receive()[0]
 
     def handle(self, message: dict[str, Any], hidden: Tensor | None = None) -> None:
         """Do this rank's part, and send the next rank its own."""
@@ -46,11 +52,11 @@ class Station:
             case "allocate" if self._stage:
                 self._stage.allocate(message["pages"])
                 self.ring.send(message)
-            case "step" if self._stage:
+            case "step" if self._stage and self._sampler:
                 step = Step.pack(message["tokens"], message["chunks"], message["pages"], message["wanted"])
                 hidden = self._stage.forward(step, hidden)
                 if self._stage.last:
-                    self.ring.send(self._conclude(self._stage, message, hidden))
+                    self.ring.send(_conclude(self._stage, self._sampler, message, hidden))
                 else:
                     self.ring.send(message, hidden)
             case _:
@@ -58,20 +64,20 @@ class Station:
 
     def _load(self, folder: str | None, options: EngineOptions) -> None:
         """Drop the stage that this rank holds, and load its share of the model in `folder`, if any."""
-        self._stage, self._sampler, self._report = None, Sampler(), {}
+        self._stage, self._sampler, self._report = None, None, {}
         gc.collect()
         if folder is None:
             return
         try:
-            config = load_config(Path(folder), options.trust_remote_code)
-            stages = split_layers(config, self.ring.size)
-            if self.ring.rank < len(stages):
-                self._stage = Stage(Path(folder), config, stages[self.ring.rank], options.trust_remote_code)
-        except Exception as error:
-            if out_of_memory(error):
-                raise
-            cause = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
-            self._report = {"error": cause, "pageable": not isinstance(error, NotPageable)}
+            with loading():
+                path, trusted = Path(folder), options.trust_remote_code
+                config = load_config(path, trusted)
+                stages = split_layers(config, self.ring.size)
+                if self.ring.rank < len(stages):
+                    self._stage = Stage(path, config, stages[self.ring.rank], trusted)
+                    self._sampler = Sampler(lambda: Tokenizer(path, config, trusted), self._stage.vocabulary)
+        except ModelError as error:
+            self._report = {"error": str(error), "pageable": not isinstance(error, NotPageable)}
         if self._stage:
             share = (
                 int(psutil.virtual_memory().available * KV_MEMORY_SHARE / self.ring.size) >> options.halvings
@@ -80,20 +86,19 @@ class Station:
             pages = (options.kv_cache or share) // self._stage.page_bytes
             self._report = {"layers": [layers.start, layers.stop], "pages": pages}
 
-    def _conclude(self, stage: Stage, step: dict[str, Any], hidden: Tensor) -> dict[str, Any]:
-        for sequence, settings in step["begun"]:
-            self._sampler.begin(sequence, settings)
-        # A wanted token is either scored against a known next token, or sampled from for a sequence.
-        scoring = torch.tensor(step["scored"], dtype=torch.bool)
-        rows = max(LOGIT_BYTES // (4 * stage.vocabulary), 32)
-        scores, samples = [], []
-        for block in hidden[scoring].split(rows) if step["targets"] else ():
-            span = slice(len(scores), len(scores) + len(block))
-            scores += score(stage.logits(block), step["targets"][span], step["alternatives"][span])
-        for block in hidden[~scoring].split(rows) if step["sampled"] else ():
-            samples += self._sampler.sample(
-                stage.logits(block), step["sampled"][len(samples) :][: len(block)]
-            )
-        for sequence in step["ended"]:
-            self._sampler.forget(sequence)
-        return {"do": "return", "scores": scores, "samples": samples}
+
+def _conclude(stage: Stage, sampler: Sampler, step: dict[str, Any], hidden: Tensor) -> dict[str, Any]:
+    for sequence, settings in step["begun"]:
+        sampler.begin(sequence, settings)
+    # A wanted token is either scored against a known next token, or sampled from for a sequence.
+    scoring = torch.tensor(step["scored"], dtype=torch.bool)
+    rows = max(LOGIT_BYTES // (4 * stage.vocabulary), 32)
+    scores, samples = [], []
+    for block in hidden[scoring].split(rows) if step["targets"] else ():
+        span = slice(len(scores), len(scores) + len(block))
+        scores += score(stage.logits(block), step["targets"][span], step["alternatives"][span])
+    for block in hidden[~scoring].split(rows) if step["sampled"] else ():
+        samples += sampler.sample(stage.logits(block), step["sampled"][len(samples) :][: len(block)])
+    for sequence in step["ended"]:
+        sampler.forget(sequence)
+    return {"do": "return", "scores": scores, "samples": samples}

@@ -129,7 +129,7 @@ def _request(given: Parameters, endpoint: str, openai: bool) -> Request:
     if max(len(prompts), 1) * max(given.n, given.best_of) > MAX_SAMPLES:
         raise Refusal(f"the row asks for more than {MAX_SAMPLES:,} samples. Split it.", "n")
     if endpoint == EMBEDDINGS:
-        return Request(prompts=prompts, embed=True)
+        return Request(prompts=prompts, max_tokens=0, embed=True)
     if given.echo and openai and endpoint == CHAT:
         raise Refusal("echo is not supported in chat rows.", "echo", "unsupported_parameter")
     if given.top_logprobs and given.logprobs is False:

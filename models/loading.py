@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForTextEncoding
 
 from .errors import ModelError, NotPageable
 
@@ -32,10 +32,11 @@ def replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
     model.set_submodule(next(name for name, module in model.named_modules() if module is old), new)
 
 
-def checked(loaded: tuple[Any, dict[str, Any]]) -> Any:
-    """transformers fills what a checkpoint lacks with random numbers; refuse that."""
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
+def _load(kind: Any, folder: Path, trusted: bool, **options: Any) -> Any:
+    """transformers fills what a checkpoint lacks with random numbers; refuse that. No pooler is ever used."""
+    safety = {"trust_remote_code": trusted, "use_safetensors": None if trusted else True}
+    model, report = kind.from_pretrained(folder, output_loading_info=True, **safety, **options)
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise ModelError(f"its checkpoint lacks {len(missing)} of the weights, such as {missing[0]}")
     return model.eval().requires_grad_(False)
 
@@ -52,8 +53,6 @@ def _stored_dtype(folder: Path) -> torch.dtype:
 
 def load_layers(folder: Path, config: Any, keep: range, attention: str, trust_remote_code: bool) -> Any:
     """The causal model with the layers in `keep`. Matrices stay in their stored type, mapped from the file."""
-    if config.is_encoder_decoder:
-        raise NotPageable("it has an encoder")
     with torch.device("meta"):
         family: Any = type(AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code))
     if not family._supports_attention_backend and not family._can_set_attn_implementation():
@@ -78,5 +77,14 @@ def load_layers(folder: Path, config: Any, keep: range, attention: str, trust_re
 
     # transformers converts a checkpoint's key names only for classes that look like its own.
     pruned: Any = type(family.__name__, (family,), {"__init__": build, "__module__": family.__module__})
-    options = {"dtype": torch.float32, "attn_implementation": attention, "output_loading_info": True}
-    return checked(pruned.from_pretrained(folder, config=config, **options))
+    return _load(
+        pruned, folder, trust_remote_code, config=config, dtype=torch.float32, attn_implementation=attention
+    )
+
+
+def load_whole(folder: Path, config: Any, embeds: bool, dtype: str, trust_remote_code: bool) -> Any:
+    """The model as transformers runs it."""
+    kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if embeds:
+        kind = AutoModelForTextEncoding if "Encoder" in str(config.architectures) else AutoModel
+    return _load(kind, folder, trust_remote_code, config=config, dtype=getattr(torch, dtype))

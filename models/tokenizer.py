@@ -2,11 +2,10 @@
 
 import json
 import re
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from .errors import ModelError
@@ -43,6 +42,12 @@ class Tokenizer:
         ):
             self.end_tokens.update([ends] if isinstance(ends, int) else ends or [])
 
+    @cached_property
+    def follows_grammars(self) -> bool:
+        """llguidance must know each token's bytes, which it can tell only for these two kinds of decoder."""
+        decoder = str(getattr(getattr(self.inner, "backend_tokenizer", None), "decoder", ""))
+        return bool(self.end_tokens) and ("ByteLevel" in decoder or "ByteFallback" in decoder)
+
     def encode(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
         options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}
         return self.inner(texts, **options)["input_ids"] if texts else []
@@ -67,7 +72,7 @@ class Tokenizer:
             return self.inner.apply_chat_template(
                 messages, tokenize=False, **{"add_generation_prompt": True} | options
             )
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # a template's expressions can raise anything
             raise ValueError(f"the model's chat template refused the messages: {error}") from error
 
     def piece(self, token: int, opening: bool = False) -> bytes:

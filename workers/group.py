@@ -148,7 +148,7 @@ class Group:
             case "loaded" if event["load"] == self._loads and self.model:
                 self.layers = event["layers"]
                 spans = ", ".join(f"{first}:{end}" for first, end in event["layers"])
-                log.info("loaded %s on the %s path, layers %s", self.model.name, event["path"], spans)
+                log.info("loaded %s on %s; layers %s", self.model.name, event["path"], spans)
             case "unloadable" if event["load"] == self._loads:
                 self.model = None
                 raise ModelError(event["cause"])
