@@ -1,6 +1,7 @@
 """The general path: padded batches through transformers' own `generate`, with our sampler."""
 
 import queue
+import re
 import threading
 from typing import Any
 
@@ -71,8 +72,9 @@ class GeneralRunner:
         model.generation_config = GenerationConfig(**kept, pad_token_id=0)
         self._model, self._sampler = model, sampler
         # Padding would flow into a recurrent state.
+        recurrent = any(re.search("Conv1d|Rwkv|xLSTM", type(module).__name__) for module in model.modules())
         self._waiting = Waiting(
-            options, None if model.config.is_encoder_decoder else context, same_length=model._is_stateful
+            options, None if model.config.is_encoder_decoder else context, same_length=recurrent
         )
         self._generation: _Generation | None = None
 

@@ -101,6 +101,7 @@ def _scores(logprobs: Tensor, tokens: list[int], alternatives: list[int]) -> lis
     return [(logprob, list(zip(ids, values, strict=True))[:count]) for logprob, ids, values, count in rows]
 
 
+@torch.inference_mode()
 def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Score]:
     """The logprobs of given tokens. The logits are overwritten."""
     return _scores(torch.log_softmax(logits, 1, out=logits), tokens, alternatives)

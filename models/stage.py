@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
-from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from .config import sliding_window
 from .cpu.attention import PagedAttention
@@ -23,11 +22,22 @@ class _EndOfStage(Exception):
     """Carries the activations out of the model's loop over its layers."""
 
 
+class _TrunkOutput:
+    def __init__(self, last_hidden_state: Tensor) -> None:
+        self.last_hidden_state = last_hidden_state
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.last_hidden_state
+
+    def __getattr__(self, name: str) -> None:
+        """Each family passes on further outputs of its own, such as its routers' logits."""
+
+
 class _GivenHidden(nn.Module):
     """Stands in for the trunk, so that calling the model runs its head alone, with its scaling and capping."""
 
     def forward(self, *_: Any, inputs_embeds: Any, **__: Any) -> Any:
-        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=inputs_embeds)
+        return _TrunkOutput(last_hidden_state=inputs_embeds)
 
 
 def _attend(
@@ -65,6 +75,7 @@ class Stage:
             replace(self._model, self._model.get_output_embeddings(), Absent())
         if not self.first:
             replace(self._model, self._model.get_input_embeddings(), Absent())
+        _drop_idle_key_bias(modules)
         self._attentions = swap_modules(self._model, modules)
         self._model.set_submodule(name, _GivenHidden())
 
@@ -120,6 +131,15 @@ class Stage:
             raise NotPageable(f"its layers do not take packed steps ({error})") from error
         if len(self._attentions) != len(self.layers) or (whole[3:] - second).norm() > 1e-2 * second.norm():
             raise NotPageable("it mixes tokens outside transformers' attention interface")
+
+
+def _drop_idle_key_bias(layers: nn.Module) -> None:
+    """A key's bias outside its rotary part adds the same to every score, so it changes only the rounding.
+    In Pythia it adds tens of thousands."""
+    for module in layers.modules():
+        attention: Any = module
+        if type(module).__name__ == "GPTNeoXAttention" and (bias := attention.query_key_value.bias) is not None:
+            bias.view(-1, 3, attention.head_size)[:, 1, attention.rotary_ndims :] = 0
 
 
 def _leave(_module: nn.Module, given: tuple[Tensor, ...]) -> None:

@@ -98,7 +98,12 @@ class Group:
     def regrow(self) -> None:
         """Forget that memory ran out: the next job may need less."""
         if self._halvings:
-            self._halvings, self.model, self.layers = 0, None, None
+            self._halvings = 0
+            self.forget()
+
+    def forget(self) -> None:
+        """Have the next `use` load its model afresh."""
+        self.model, self.layers = None, None
 
     def add(self, requests: list[Request]) -> None:
         self._ranks[0].send({"do": "add", "requests": [vars(request) for request in requests]})

@@ -130,12 +130,17 @@ class PackedLinear(nn.Module):
 class PackedHead(PackedLinear):
     """The output head. Logits are too large to allocate afresh, so each call overwrites the last one's."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, centre: bool) -> None:
-        super().__init__(weight, bias)
-        if centre:
-            # A softmax ignores what all logits share, but rounding does not: Pythia's lie near 1,000.
-            packed = torch.from_numpy(self.packed)
-            packed -= packed.mean(dim=(0, 1, 3), keepdim=True)
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        # Pythia's logits lie near 1,000. Summing what they all share apart keeps its rounding out of a softmax.
+        sample = weight[:: len(weight) // 1000 + 1].float()
+        mean = sample.mean(0)
+        lopsided = mean.norm() > (sample - mean).norm(dim=1).mean()
+        super().__init__(weight - mean if lopsided else weight, bias)
+        self.shared = mean if lopsided else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = super().forward(x)
+        return logits if self.shared is None else logits.add_((x @ self.shared)[..., None])
 
     def _output(self, rows: int) -> np.ndarray:
         return scratch("logits", rows, self.out_features)

@@ -36,8 +36,7 @@ def swap_modules(model: Any, layers: nn.ModuleList) -> dict[int, PagedAttention]
     for name in [name for name, _ in model.named_modules()]:
         module = model.get_submodule(name)
         if type(module) is nn.Linear and module is head:
-            capped = any(value for key, value in vars(config).items() if re.search("logit.*soft_?cap", key))
-            model.set_submodule(name, PackedHead(module.weight, module.bias, centre=not capped))
+            model.set_submodule(name, PackedHead(module.weight, module.bias))
         elif type(module) is nn.Linear:
             model.set_submodule(name, PackedLinear(module.weight, module.bias))
         elif type(module) is Conv1D:

@@ -1,0 +1,77 @@
+import os
+from functools import cache
+
+import pytest
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+for name in [name for name in os.environ if name.startswith(("BATCHLINE_", "AWS_"))]:
+    del os.environ[name]
+# No test may reach a real AWS account, or the instance metadata service.
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ACCESS_KEY_ID": "batchline",
+    "AWS_SECRET_ACCESS_KEY": "not-a-secret",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+}
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("gpt2") is the folder of a tiny model of that family."""
+    from tests.support.tiny import make_tiny
+
+    return cache(
+        lambda family="llama", **changes: make_tiny(tmp_path_factory.mktemp(family), family, **changes)
+    )
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """ranks(2) is a pipeline of two."""
+    from tests.support.ranks import Ranks
+
+    started = {}
+
+    def get(size=1, **options):
+        key = (size, *options.items())
+        if key not in started:
+            started[key] = Ranks(pipeline=size, **options)
+        return started[key]
+
+    yield get
+    for one in started.values():
+        one.group.close()
+
+
+@pytest.fixture(scope="session")
+def servers():
+    """Real Postgres, Redis and SeaweedFS on loopback."""
+    from tests.support.servers import Servers
+
+    with Servers() as running:
+        yield running
+
+
+@pytest.fixture
+def embedded(tmp_path):
+    from tests.support.site import Site
+
+    with Site(tmp_path) as site:
+        yield site
+
+
+@pytest.fixture
+def service(tmp_path, servers):
+    from tests.support.site import Site
+
+    with Site(tmp_path, servers) as site:
+        yield site
+
+
+@pytest.fixture(params=["embedded", "service"])
+def site(request):
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,112 @@
+"""The engine's numbers are transformers' numbers, on any number of ranks."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from batchline.engine.requests import Request
+from tests.support.ranks import SMOL, checkpoint
+from tests.support.reference import assert_greedy, reference_logprobs, tokens_of, varied_requests
+from tests.support.tiny import GENERAL, PAGED
+
+TEXTS = [
+    "The capital of France is",
+    "def fibonacci(n):\n    if n < 2:",
+    "It was a bright cold day, and the harbour was empty. " * 5 + "Then",
+    "It was a bright cold day, and the harbour was empty. " * 5 + "Nobody had seen the boats leave, but",
+]
+
+
+def run_and_compare(pipeline, folder, requests, **options):
+    results = pipeline.run(folder, requests, **options)
+    for request, result in zip(requests, results, strict=True):
+        assert_greedy(folder, request, result)
+    return results
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("family", PAGED)
+def test_every_family_matches_transformers(ranks, tiny, family, size):
+    if family == "gpt-j" and not transformers.GPTJForCausalLM._can_set_attn_implementation():
+        pytest.skip("this transformers sends GPT-J down the general path, which is tested below")
+    results = run_and_compare(ranks(size), tiny(family), varied_requests(), max_batch_tokens=37)
+    assert len(ranks(size).group.layers) == size
+    assert sum(result["cached_tokens"] for result in results) >= 4 * 32
+
+
+@pytest.mark.parametrize("family", [*GENERAL, "gpt-j"])
+def test_general_path_matches_transformers(ranks, tiny, family):
+    run_and_compare(ranks(2), tiny(family), varied_requests())
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2", "EleutherAI/pythia-70m"])
+def test_real_checkpoints_match_transformers(ranks, name, size):
+    folder = checkpoint(name).folder
+    prompts = transformers.AutoTokenizer.from_pretrained(folder)(TEXTS)["input_ids"]
+    requests = [Request(prompts=[prompt], max_tokens=12, logprobs=0, ignore_eos=True) for prompt in prompts]
+    # Pythia's logits lie near 1,000, where transformers' float32 is itself up to 3e-3 from the exact result.
+    dtype = torch.float64 if "pythia" in name else torch.float32
+    for request, result in zip(requests, ranks(size).run(name, requests), strict=True):
+        assert_greedy(folder, request, result, dtype=dtype)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_rows_wait_and_restart_in_a_small_cache(ranks, tiny, size):
+    layers = {1: 4, 2: 3, 3: 2}[size]
+    pages_of_bytes = 22 * layers * 2 * 2 * 16 * 16 * 4  # room for about two of the rows at their longest
+    requests = varied_requests(6, longest=20, max_tokens=170)
+    results = run_and_compare(ranks(size), tiny(), requests, kv_cache=pages_of_bytes)
+    assert max(result["batch_size"] for result in results) < len(requests)
+
+
+def test_long_prompt_is_prefilled_in_chunks(ranks, tiny):
+    folder = tiny("llama", max_position_embeddings=2048)
+    run_and_compare(ranks(2), folder, varied_requests(4, longest=1400), max_batch_tokens=200)
+
+
+def test_more_ranks_than_layers(ranks, tiny):
+    run_and_compare(ranks(3), tiny("llama", num_hidden_layers=2), varied_requests(4))
+
+
+def test_seeded_samples_ignore_batch_size_and_rank_count(ranks, tiny):
+    requests = [
+        replace(request, seed=seed)
+        for seed, request in enumerate(varied_requests(temperature=1.0, top_p=0.9, top_k=50, n=2))
+    ]
+    together = tokens_of(ranks(1).run(tiny(), requests))
+    assert tokens_of([ranks(1).run(tiny(), [request])[0] for request in requests]) == together
+    assert tokens_of(ranks(2).run(tiny(), requests[::-1], max_batch_tokens=8))[::-1] == together
+    assert tokens_of(ranks(3).run(tiny(), requests)) == together
+    assert tokens_of(ranks(1).run(tiny(), [replace(request, seed=99) for request in requests])) != together
+
+
+@pytest.mark.parametrize(("family", "size"), [("llama", 1), ("llama", 3), ("gemma2", 2), ("falcon", 1)])
+def test_echoed_logprobs_match_a_plain_forward_cached_or_not(ranks, tiny, family, size):
+    context = list(range(20, 120))
+    prompts = [context + ending for ending in ([5], [6, 7, 8], [6, 7, 9] * 7)] + [
+        context[:32],
+        context[:33],
+        [9],
+    ]
+    requests = [
+        Request(prompts=[prompt], max_tokens=index % 2, echo=True, logprobs=2)
+        for index, prompt in enumerate(prompts)
+    ]
+    first = ranks(size).run(tiny(family), requests, fresh=True, max_batch_tokens=40)
+    again = ranks(size).run(tiny(family), requests, max_batch_tokens=40)
+    for prompt, result in zip(prompts * 2, first + again, strict=True):
+        expected = reference_logprobs(tiny(family), prompt)[:-1]
+        opening, *tokens = result["choices"][0]["tokens"][: len(prompt)]
+        assert opening["logprob"] is None
+        assert [token["logprob"] for token in tokens] == pytest.approx(
+            expected[range(len(tokens)), prompt[1:]].tolist(), abs=1e-3
+        )
+        assert [token["top"][1][1] for token in tokens] == pytest.approx(
+            expected.topk(2).values[:, 1].tolist(), abs=1e-3
+        )
+    if family != "falcon":
+        assert sorted(result["cached_tokens"] for result in first[:3])[1:] == [96, 96]
+        assert [result["cached_tokens"] >= 96 for result in again[:3]] == [True] * 3

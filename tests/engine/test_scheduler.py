@@ -1,0 +1,99 @@
+"""The scheduler alone, against a cache that records which tokens each slot holds."""
+
+from collections import Counter, deque
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from batchline.engine.scheduler import Scheduler, Sequence, pages_for
+from batchline.models.step import PAGE
+
+rows = st.lists(
+    st.fixed_dictionaries(
+        {
+            "family": st.integers(0, 1),
+            "shared": st.integers(0, 70),
+            "own": st.lists(st.integers(0, 2), min_size=1, max_size=20),
+            "max_tokens": st.sampled_from([0, 1, 5, 40, 200]),
+            "scoring": st.sampled_from([None, None, 1]),
+            "priority": st.integers(0, 1),
+            "arrives": st.integers(0, 20),
+            "aborted": st.none() | st.integers(0, 60),
+        }
+    ),
+    min_size=1,
+    max_size=10,
+)
+
+
+def run_step(chunks, cache):
+    """As a stage does: write every key of the step, and then read."""
+    written = Counter()
+    for chunk in chunks:
+        for position in range(chunk.start, chunk.end):
+            slot = (chunk.pages[position // PAGE].number, position % PAGE)
+            cache[slot] = hash(tuple(chunk.sequence.tokens[: position + 1]))
+            written[slot] += 1
+    assert max(written.values()) == 1
+    for chunk in chunks:
+        for position in {*range(0, chunk.end, 7), chunk.end - 1}:
+            assert cache[chunk.pages[position // PAGE].number, position % PAGE] == hash(
+                tuple(chunk.sequence.tokens[: position + 1])
+            )
+
+
+def check_books(scheduler):
+    holders = Counter(page for sequence in scheduler.running for page in sequence.pages)
+    assert all(page.holders == count for page, count in holders.items())
+    assert len({page.number for page in holders}) == len(holders)
+    assert scheduler.pages.available == scheduler.pages.count - len(holders)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(rows, st.integers(0, 12), st.sampled_from([3, 16, 50, 500]), st.integers(1, 8), st.integers(1, 3))
+def test_no_page_is_leaked_or_double_booked_and_every_row_finishes(rows, spare, budget, most, stages):
+    sequences = {}
+    for index, row in enumerate(rows):
+        tokens = [row["family"]] * row["shared"] + row["own"]
+        sequences[
+            Sequence(index, tokens, len(tokens), row["max_tokens"], row["priority"], row["scoring"])
+        ] = row
+    pages = max(pages_for(sequence.prompt_length + sequence.max_tokens) for sequence in sequences) + spare
+    scheduler, cache, in_flight, aborted = Scheduler(pages, budget, most, stages), {}, deque(), set()
+
+    for turn in range(20_000):
+        scheduler.add(sequence for sequence, row in sequences.items() if row["arrives"] == turn)
+        for sequence, row in sequences.items():
+            if row["aborted"] is not None and turn == row["arrives"] + row["aborted"] and not sequence.done:
+                scheduler.finish(sequence)
+                aborted.add(sequence)
+        while len(in_flight) < stages and (chunks := scheduler.plan()):
+            assert sum(chunk.end - chunk.start for chunk in chunks) <= budget
+            run_step(chunks, cache)
+            in_flight.append(chunks)
+        check_books(scheduler)
+        if in_flight:
+            scheduler.returned(chunks := in_flight.popleft())
+            for sequence in [chunk.sequence for chunk in chunks if chunk.last and not chunk.sequence.done]:
+                sequence.scoring = None
+                sequence.tokens += [sequence.id % 2] * bool(sequence.max_tokens)
+                if len(sequence.tokens) == sequence.prompt_length + sequence.max_tokens:
+                    scheduler.finish(sequence)
+        elif turn > 20:
+            break
+
+    assert all(len(s.tokens) == s.prompt_length + s.max_tokens and s.done for s in sequences.keys() - aborted)
+    assert scheduler.pages.available == pages
+
+
+def test_rows_admitted_in_one_step_compute_their_prefix_once():
+    scheduler = Scheduler(pages=100, max_tokens=1000, max_sequences=100)
+    scheduler.add(Sequence(index, [index % 2] * 64 + [index + 2], 65, 1) for index in range(10))
+    assert sum(chunk.end - chunk.start for chunk in scheduler.plan()) == 2 * 64 + 10
+
+
+def test_urgent_rows_start_first_and_then_long_ones():
+    scheduler = Scheduler(pages=100, max_tokens=1000, max_sequences=100)
+    scheduler.add([Sequence(0, [1], 1, 2), Sequence(1, [2], 1, 100)])
+    scheduler.add([Sequence(2, [3], 1, 1, priority=1)])
+    assert [chunk.sequence.id for chunk in scheduler.plan()] == [2, 1, 0]

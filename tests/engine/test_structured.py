@@ -1,0 +1,70 @@
+"""A random model writes only nonsense, so whatever fits a schema here was made to."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+
+from batchline.engine.requests import Request
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "label": {"enum": ["good", "bad", "très bien"]},
+        "stars": {"type": "integer", "minimum": 1, "maximum": 5},
+        "tags": {"type": "array", "items": {"type": "string", "maxLength": 4}, "maxItems": 2},
+    },
+    "required": ["label", "stars", "tags"],
+    "additionalProperties": False,
+}
+
+
+def sample(pipeline, folder, grammar, **settings):
+    request = Request(
+        **{"prompts": ["Go:"], "max_tokens": 120, "temperature": 1.0, "n": 12, "grammar": grammar} | settings
+    )
+    return pipeline.run(folder, [request])[0]
+
+
+@pytest.mark.parametrize(("family", "size"), [("llama", 1), ("llama", 3), ("falcon", 1)])
+def test_output_fits_its_schema(ranks, tiny, family, size):
+    choices = sample(ranks(size), tiny(family), ("json", SCHEMA))["choices"]
+    assert {choice["finish_reason"] for choice in choices} == {"stop"}
+    assert len({choice["text"] for choice in choices}) > 6
+    for choice in choices:
+        jsonschema.validate(json.loads(choice["text"]), SCHEMA)
+
+
+def test_choices_may_be_prefixes_of_each_other(ranks, tiny):
+    labels = ["no", "not sure", 'say "x|y"\n', "はい"]
+    choices = sample(ranks(2), tiny(), ("choice", labels), n=60, temperature=3.0)["choices"]
+    assert {(choice["text"], choice["finish_reason"]) for choice in choices} == {
+        (label, "stop") for label in labels
+    }
+
+
+def test_pattern_holds_even_when_the_end_token_is_ignored(ranks, tiny):
+    choices = sample(ranks(1), tiny(), ("regex", r"[0-9]{2,4}"), ignore_eos=True)["choices"]
+    assert all(re.fullmatch(r"[0-9]{2,4}", choice["text"]) for choice in choices)
+
+
+@pytest.mark.parametrize("cut", [{"max_tokens": 4}, {"stop": [","]}, {"stop": ["}"]}], ids=str)
+def test_output_that_is_cut_never_says_stop(ranks, tiny, cut):
+    assert {
+        choice["finish_reason"] for choice in sample(ranks(1), tiny(), ("json", SCHEMA), **cut)["choices"]
+    } == {"length"}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "nonsense"},
+        {"type": "array", "uniqueItems": True},
+        {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
+        {"$ref": "other.json"},
+    ],
+    ids=str,
+)
+def test_schema_that_cannot_be_enforced_fails_its_row(ranks, tiny, schema):
+    assert sample(ranks(2), tiny(), ("json", schema))["error"]["param"] == "response_format"

@@ -1,0 +1,93 @@
+"""From tokens to text: stops, bytes and offsets."""
+
+import pytest
+import transformers
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers
+
+from batchline.engine.prompts import Prompt
+from batchline.engine.requests import Request
+from batchline.engine.sample import Sample
+from batchline.engine.sampler import Draw
+from batchline.models.tokenizer import Tokenizer
+from tests.support.ranks import checkpoint
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+def tokenizer(request, tmp_path_factory):
+    folder = checkpoint("openai-community/gpt2").folder
+    if request.param == "sentencepiece":
+        words = [
+            "<unk>",
+            "</s>",
+            *(f"<0x{byte:02X}>" for byte in range(256)),
+            *"▁abcdefghijklmnopqrstuvwxyz",
+            "▁t",
+            "he",
+            "▁the",
+        ]
+        backend = Backend(
+            models.BPE(
+                {word: index for index, word in enumerate(words)},
+                [("▁", "t"), ("h", "e"), ("▁t", "he")],
+                byte_fallback=True,
+            )
+        )
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        backend.decoder = decoders.Sequence(
+            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        )
+        folder = tmp_path_factory.mktemp("sentencepiece")
+        transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(
+            folder
+        )
+    return Tokenizer(folder, transformers.PretrainedConfig())
+
+
+def continue_with(tokenizer, prompt, completion, **settings):
+    opening, whole = tokenizer.encode([prompt, prompt + completion])
+    tokens = whole[len(opening) :]
+    sample = Sample(Request(**settings), Prompt(prompt, opening, len(tokens)), tokenizer, opens_text=False)
+    sample.prompt_scores = [(-1.0, [])] * (len(opening) - 1)
+    for token in tokens:
+        if not sample.finish_reason:
+            sample.append(Draw(token, (-1.0, []), False, None))
+    return sample.choice()
+
+
+def test_text_keeps_its_first_space_and_split_characters(tokenizer):
+    choice = continue_with(tokenizer, "say", " the 🦜 and 語", logprobs=0)
+    assert choice["text"] == " the 🦜 and 語"
+    assert b"".join(token["piece"].encode("latin-1") for token in choice["tokens"]).decode() == choice["text"]
+
+
+def test_offsets_point_at_each_tokens_text(tokenizer):
+    choice = continue_with(tokenizer, "é 語 the cat", " 🦜 the end", logprobs=0, echo=True)
+    whole = [token for token in choice["tokens"][1:] if token["piece"].isascii()]
+    assert len(whole) >= 4
+    assert all(choice["text"][token["offset"] :].startswith(token["piece"]) for token in whole)
+    parrot = [token["offset"] for token in choice["tokens"] if token["piece"].endswith("\x9c")]
+    assert parrot == [choice["text"].index("🦜")]
+
+
+def test_stop_string_across_two_tokens_ends_the_text_before_it(tokenizer):
+    choice = continue_with(tokenizer, "the end is", " near the end and more", stop=["he en", "more"])
+    assert (choice["text"], choice["finish_reason"]) == (" near t", "stop")
+
+
+def test_stop_string_in_the_prompt_does_not_count(tokenizer):
+    choice = continue_with(tokenizer, "the end", " is near", stop=["end is", "the"])
+    assert (choice["text"], choice["finish_reason"]) == (" is near", "length")
+
+
+def test_end_token_stops_unless_ignored(ranks, tiny):
+    rows = [
+        {"logit_bias": {"1": 100}},
+        {"logit_bias": {"1": 100}, "ignore_eos": True},
+        {"logit_bias": {"70": 100}, "stop_token_ids": [70]},
+    ]
+    results = ranks(2).run(tiny(), [Request(prompts=["a"], max_tokens=5, **row) for row in rows])
+    endings = [
+        (r["choices"][0]["text"], r["choices"][0]["finish_reason"], r["completion_tokens"]) for r in results
+    ]
+    assert endings == [("", "stop", 1), ("", "length", 5), ("", "stop", 1)]

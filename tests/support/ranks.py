@@ -1,0 +1,43 @@
+"""Real rank processes, kept for the whole test run since each takes seconds to start."""
+
+import itertools
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from batchline.engine.options import EngineOptions
+from batchline.models.checkpoints import find_checkpoint
+from batchline.workers.group import Group
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def checkpoint(name):
+    with tempfile.TemporaryDirectory() as hashes:
+        return find_checkpoint(str(name), None, False, Path(hashes))
+
+
+class Ranks:
+    def __init__(self, **options):
+        self._options = EngineOptions(**{"device": "cpu"} | options)
+        self.group = Group(self._options, step_seconds=300)
+        self._ids = itertools.count(1)
+
+    def run(self, model, requests, fresh=False, **options):
+        """The results, in order. The model stays loaded, with its cache, unless `fresh` or the options change."""
+        group, deadline = self.group, time.monotonic() + 400
+        options = replace(self._options, **options)
+        while not group.device:
+            group.poll(0.1)
+        if fresh or options != group.options:
+            group.options = options
+            group.forget()
+        group.use(checkpoint(model))
+        requests = [replace(request, id=next(self._ids)) for request in requests]
+        group.add(requests)
+        results = {}
+        while len(results) < len(requests):
+            assert time.monotonic() < deadline, "the ranks did not finish"
+            results.update((result["id"], result) for result in group.poll(0.1))
+        return [results[request.id] for request in requests]

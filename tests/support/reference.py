@@ -1,0 +1,53 @@
+"""What transformers says, to hold the engine's results against."""
+
+import random
+from functools import lru_cache
+
+import pytest
+import torch
+import transformers
+
+from batchline.engine.requests import Request
+
+
+@lru_cache(maxsize=2)
+def reference_model(folder, dtype=torch.float32):
+    # Only eager attention does soft-capping, but it takes its softmax in float32.
+    attention = "sdpa" if dtype == torch.float64 else "eager"
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=attention).eval()
+
+
+@torch.inference_mode()
+def reference_logprobs(folder, tokens, dtype=torch.float32):
+    """[tokens, vocabulary]: row i is for the token after token i."""
+    return reference_model(folder, dtype)(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(1)
+
+
+def assert_greedy(folder, request, result, tolerance=1e-3, dtype=torch.float32):
+    """Each token is transformers' likeliest after the ones before it, ties aside, and has its logprob."""
+    [prompt], [choice] = request.prompts, result["choices"]
+    tokens = choice["token_ids"]
+    assert len(tokens) == request.max_tokens
+    expected = reference_logprobs(folder, prompt + tokens, dtype)[len(prompt) - 1 : -1]
+    chosen = expected[range(len(tokens)), tokens]
+    assert (expected.amax(1) - chosen).max() <= tolerance
+    assert [token["logprob"] for token in choice["tokens"][-len(tokens) :]] == pytest.approx(
+        chosen.tolist(), abs=tolerance
+    )
+
+
+def varied_requests(count=10, longest=90, **settings):
+    """Prompts of many lengths, some with a long prefix in common and two the same."""
+    rng = random.Random(count)
+    shared = [rng.randrange(2, 360) for _ in range(longest // 2)]
+    prompts = [
+        shared * (index % 2) + [rng.randrange(2, 360) for _ in range(rng.randint(1, longest // 2))]
+        for index in range(count - 2)
+    ]
+    prompts += [[7], prompts[1]]
+    settings = {"logprobs": 0, "ignore_eos": True} | settings
+    return [Request(prompts=[prompt], **{"max_tokens": rng.randint(1, 24)} | settings) for prompt in prompts]
+
+
+def tokens_of(results):
+    return [[choice["token_ids"] for choice in result["choices"]] for result in results]

@@ -1,0 +1,115 @@
+"""Tiny checkpoints with random weights, made without the network."""
+
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+VOCABULARY = 400
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+_TEXT = (
+    "The quick brown fox jumps over the lazy dog. A farmer carried the basket to the market near the river, "
+    "and then the teacher opened the window. Classify this review as positive or negative: row number one."
+)
+_SHAPE = {"hidden_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4, "max_position_embeddings": 512}
+_MLP = _SHAPE | {"intermediate_size": 88}
+_GROUPED = _MLP | {"num_key_value_heads": 2}
+
+PAGED = {
+    "llama": ("llama", _GROUPED | {"attention_bias": True}),
+    "llama3-rope": (
+        "llama",
+        _GROUPED
+        | {
+            "tie_word_embeddings": True,
+            "head_dim": 80,
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 5e5,
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 64,
+            },
+        },
+    ),
+    "qwen2": ("qwen2", _GROUPED | {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 2}),
+    "qwen3": ("qwen3", _GROUPED | {"head_dim": 32}),
+    "mistral": ("mistral", _GROUPED | {"sliding_window": 19}),
+    "mixtral": ("mixtral", _GROUPED | {"num_local_experts": 4}),
+    "gemma": ("gemma", _MLP | {"num_key_value_heads": 1, "head_dim": 16}),
+    "gemma2": (
+        "gemma2",
+        _GROUPED
+        | {
+            "head_dim": 16,
+            "sliding_window": 24,
+            "attn_logit_softcapping": 2.0,
+            "final_logit_softcapping": 3.0,
+            "query_pre_attn_scalar": 8,
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        _GROUPED
+        | {"head_dim": 16, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    ),
+    "phi": ("phi", _MLP),
+    "phi3": ("phi3", _GROUPED),
+    "gpt2": ("gpt2", _SHAPE),
+    "gpt-neox": ("gpt_neox", _MLP | {"hidden_size": 64}),
+    "gpt-j": ("gptj", _SHAPE | {"rotary_dim": 8}),
+    "opt": ("opt", _SHAPE | {"ffn_dim": 88}),
+    "opt-projected": (
+        "opt",
+        _SHAPE | {"ffn_dim": 88, "word_embed_proj_dim": 32, "do_layer_norm_before": False},
+    ),
+    "persimmon": ("persimmon", _MLP),
+}
+GENERAL = {
+    "falcon": ("falcon", _SHAPE),
+    "gpt-neo": ("gpt_neo", _SHAPE | {"attention_types": [[["global", "local"], 2]], "window_size": 16}),
+    "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+}
+
+
+def _tokenizer():
+    inner = Tokenizer(models.BPE())
+    inner.pre_tokenizer, inner.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 30,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    inner.train_from_iterator([_TEXT], trainer)
+    inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def make_tiny(folder: Path, family: str = "llama", seed: int = 0, **changes) -> Path:
+    kind, shape = (PAGED | GENERAL)[family]
+    ids = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **shape | ids | changes)
+    )
+    with torch.no_grad():
+        # As initialised, attention is flat and every norm and bias is neutral, which would hide mistakes.
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * (
+                0.2 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5
+            )
+    model.save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+    return folder
