@@ -138,7 +138,10 @@ def _drop_idle_key_bias(layers: nn.Module) -> None:
     In Pythia it adds tens of thousands."""
     for module in layers.modules():
         attention: Any = module
-        if type(module).__name__ == "GPTNeoXAttention" and (bias := attention.query_key_value.bias) is not None:
+        if (
+            type(module).__name__ == "GPTNeoXAttention"
+            and (bias := attention.query_key_value.bias) is not None
+        ):
             bias.view(-1, 3, attention.head_size)[:, 1, attention.rotary_ndims :] = 0
 
 

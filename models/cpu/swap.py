@@ -1,6 +1,5 @@
 """Swapping a model's hot modules for the CPU kernels."""
 
-import re
 from typing import Any
 
 import numba

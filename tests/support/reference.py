@@ -14,7 +14,9 @@ from batchline.engine.requests import Request
 def reference_model(folder, dtype=torch.float32):
     # Only eager attention does soft-capping, but it takes its softmax in float32.
     attention = "sdpa" if dtype == torch.float64 else "eager"
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=attention).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation=attention
+    ).eval()
 
 
 @torch.inference_mode()

@@ -1,0 +1,42 @@
+"""The queue's side of a worker, with answers made up by the test instead of by ranks."""
+
+from batchline.jobs.queue import Queue
+from batchline.workers.leases import Leases
+
+
+class Answerer:
+    def __init__(self, backend, name="answerer", queues=("default",)):
+        self.queue = Queue(backend, name, queues)
+        self.leases = Leases(backend, self.queue)
+
+    def claim(self):
+        """The next shard's requests, or None."""
+        for offer in self.queue.offers():
+            if lease := self.queue.claim(offer):
+                return self.leases.take(lease)
+
+    def answer(
+        self, requests, text=lambda request: str(request.prompts[0]).upper(), fail=lambda request: False
+    ):
+        error = {"code": "server_error", "message": "made to fail", "param": None}
+        for request in requests:
+            choices = [{"text": text(request), "finish_reason": "stop", "token_ids": [1]}] * request.n
+            outcome = (
+                {"error": error}
+                if fail(request)
+                else {"choices": choices, "prompt_tokens": 2, "completion_tokens": 1}
+            )
+            self.leases.record([{"id": request.id, **outcome}])
+        return self.leases.save(now=self.leases.held)
+
+    def drain(self, **options):
+        """Returns every request that it answered."""
+        seen = []
+        while (requests := self.claim()) is not None:
+            self.answer(requests, **options)
+            seen += requests
+        return seen
+
+
+def numbered(count):
+    return [{"prompt": f"row {index * 37 % count}", "model": "m"} for index in range(count)]

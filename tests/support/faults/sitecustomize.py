@@ -1,0 +1,83 @@
+"""Faults for real processes, so that the product needs no hooks for them. Python runs this at start-up."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+FAULTS = json.loads(os.environ.get("FAULTS", "{}"))
+
+
+def before(owner, name):
+    def install(action):
+        original = getattr(owner, name)
+
+        def both(*arguments, **options):
+            action(*arguments, **options)
+            return original(*arguments, **options)
+
+        setattr(owner, name, both)
+
+    return install
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def spoil_rank():
+    from batchline.engine.engine import Engine
+    from batchline.engine.station import Station
+
+    @before(Engine, "add")
+    def _(_engine, requests):
+        if "log" in FAULTS:
+            with open(FAULTS["log"], "a") as log:
+                log.write("".join(f"{request.prompts[0]}\n" for request in requests))
+
+    @before(Station, "handle")
+    def _(station, message, _hidden=None):
+        if message["do"] != "step" or message["tokens"] == [0]:  # the warm-up
+            return
+        last = station.ring.rank == station.ring.size - 1
+        if last and Path(FAULTS.get("slow_while", "/")).exists():
+            time.sleep(FAULTS.get("slow", 0))
+        if last and FAULTS.get("poison") in message["tokens"]:
+            die()
+        if last and "raise" in FAULTS and not Path(FAULTS["raise"]).exists():
+            raise RuntimeError("the flux capacitor broke")
+        if len(message["tokens"]) > FAULTS.get("room", 1 << 30):
+            import torch
+
+            torch.empty(1 << 60, dtype=torch.uint8)
+        if last and "hang" in FAULTS and Path(FAULTS["hang"]).exists():
+            Path(FAULTS["hang"]).unlink()
+            time.sleep(1000)
+
+
+def spoil_command():
+    from batchline.jobs import queue, submission
+    from batchline.workers import service
+
+    service.SWEEP_SECONDS = FAULTS.get("sweep_seconds", service.SWEEP_SECONDS)
+
+    @before(queue.Queue, "commit")
+    def _(*_):
+        flag = Path(FAULTS.get("before_commit", "/nowhere"))
+        if flag.exists():
+            number = signal.Signals[flag.read_text()]
+            flag.unlink()
+            os.kill(os.getpid(), number)
+
+    @before(submission, "_file")
+    def _(*_):
+        if FAULTS.get("before_filing"):
+            die()
+
+
+if "batchline.workers.rank" in sys.orig_argv:
+    spoil_rank()
+elif FAULTS:
+    spoil_command()

@@ -1,0 +1,239 @@
+"""Real Postgres, Redis and SeaweedFS on loopback, which tests may stop, freeze and start again."""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import boto3
+import psycopg
+import redis
+from botocore.config import Config
+
+PACKAGES = {
+    "postgres": "postgresql",
+    "redis-server": "redis-server",
+    "weed": "seaweedfs",
+    "docker-compose": "docker-compose",
+}
+KEYS = {
+    "AWS_ACCESS_KEY_ID": "batchline",
+    "AWS_SECRET_ACCESS_KEY": "not-a-secret",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+# Postgres will not run as root, and `nobody` cannot read root's home, so nothing is installed there.
+AS_POSTGRES = {"user": "nobody", "cwd": "/"} if os.geteuid() == 0 else {}
+INSTALLED = Path(tempfile.gettempdir()) / f"batchline-servers-{os.geteuid()}"
+
+
+def program(name):
+    """From PATH, or else installed from conda-forge."""
+    if found := shutil.which(name):
+        return Path(found).resolve() if name == "postgres" else Path(found)
+    INSTALLED.mkdir(mode=0o755, exist_ok=True)
+    assert INSTALLED.stat().st_uid == os.geteuid(), f"{INSTALLED} belongs to someone else"
+    prefix = INSTALLED / PACKAGES[name]
+    if not (prefix / "bin" / name).exists():
+        installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+        assert installer, f"{name} is not on PATH. Install it, or install micromamba, which can fetch it."
+        shutil.rmtree(prefix, ignore_errors=True)
+        subprocess.run(
+            [
+                installer,
+                "create",
+                "-y",
+                "-q",
+                "-p",
+                prefix,
+                "--override-channels",
+                "-c",
+                "conda-forge",
+                PACKAGES[name],
+            ],
+            check=True,
+        )
+    return prefix / "bin" / name
+
+
+def free_ports(count):
+    """Below the range that outgoing connections use, and free at +10000 too, which SeaweedFS also opens."""
+    ports = set()
+    while len(ports) < count:
+        port = 12_000 + secrets.randbelow(9_000)
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", port)),
+            socket.create_server(("127.0.0.1", port + 10_000)),
+        ):
+            ports.add(port)
+    return list(ports)
+
+
+def until(condition, seconds=120, what="the condition"):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"{what} did not come true in {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+class Server:
+    def __init__(self, command, probe, log, halt=signal.SIGKILL, **options):
+        self._command, self._probe, self._log, self._halt, self._options = (
+            list(map(str, command)),
+            probe,
+            log,
+            halt,
+            options,
+        )
+        self.process = None
+
+    def start(self):
+        if not self.process:
+            with self._log.open("ab") as log:
+                self.process = subprocess.Popen(self._command, stdout=log, stderr=log, **self._options)
+        self.process.send_signal(signal.SIGCONT)
+        until(self._answers, 90, f"{self._command[0]} being ready")
+
+    def _answers(self):
+        assert self.process.poll() is None, self._log.read_text()[-3000:]
+        with suppress(Exception):  # each client has its own way to say "not yet"
+            self._probe()
+            return True
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def stop(self):
+        if self.process:
+            self.process.send_signal(signal.SIGCONT)
+            self.process.send_signal(self._halt)
+            self.process.wait(60)
+        self.process = None
+
+
+class Servers:
+    def __init__(self):
+        self._folder = folder = Path(tempfile.mkdtemp(prefix="batchline-test-"))
+        folder.chmod(0o755)
+        self.postgres_port, self.redis_port, self.s3_port, master, volume, filer = free_ports(6)
+        self.endpoint = f"http://127.0.0.1:{self.s3_port}"
+
+        postgres, data = program("postgres"), folder / "postgres"
+        data.mkdir()
+        if AS_POSTGRES:
+            shutil.chown(data, "nobody")
+        initdb = [
+            postgres.with_name("initdb"),
+            "-D",
+            data,
+            "-U",
+            "batchline",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--no-locale",
+            "--no-sync",
+        ]
+        subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **AS_POSTGRES)
+        command = [postgres, "-D", data, "-h", "127.0.0.1", "-p", self.postgres_port, "-k", "", "-N", 200]
+        self.postgres = Server(
+            command, lambda: self.sql("SELECT 1"), folder / "postgres.log", signal.SIGQUIT, **AS_POSTGRES
+        )
+
+        command = [
+            program("redis-server"),
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            self.redis_port,
+            "--save",
+            "",
+            "--dir",
+            folder,
+        ]
+        self.redis = Server(command, lambda: self.redis_client().ping(), folder / "redis.log")
+
+        keys = {"accessKey": KEYS["AWS_ACCESS_KEY_ID"], "secretKey": KEYS["AWS_SECRET_ACCESS_KEY"]}
+        identity = {"name": "batchline", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
+        (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
+        (folder / "s3").mkdir()
+        command = [
+            program("weed"),
+            "server",
+            f"-dir={folder / 's3'}",
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-master.telemetry=false",
+        ]
+        command += [
+            "-master.peers=none",
+            "-master.volumeSizeLimitMB=256",
+            "-volume.max=100",
+            "-volume.preStopSeconds=0",
+        ]
+        command += [
+            "-filer",
+            "-s3",
+            f"-s3.config={folder / 'keys.json'}",
+            "-s3.port.iceberg=0",
+            "-s3.iam=false",
+        ]
+        command += [
+            f"-master.port={master}",
+            f"-volume.port={volume}",
+            f"-filer.port={filer}",
+            f"-s3.port={self.s3_port}",
+        ]
+        self.s3 = Server(command, self._probe_s3, folder / "s3.log", cwd=folder)
+
+    def __enter__(self):
+        try:
+            self.restore()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for server in (self.postgres, self.redis, self.s3):
+            server.stop()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def restore(self):
+        for server in (self.postgres, self.redis, self.s3):
+            server.start()
+
+    def database_url(self, name):
+        return f"postgresql://batchline:hunter2@127.0.0.1:{self.postgres_port}/{name}"
+
+    def sql(self, statement):
+        with psycopg.connect(self.database_url("postgres"), autocommit=True, connect_timeout=3) as connection:
+            connection.execute(statement)
+
+    def redis_client(self):
+        return redis.Redis("127.0.0.1", self.redis_port, socket_timeout=3)
+
+    def s3_client(self):
+        session = boto3.Session(
+            KEYS["AWS_ACCESS_KEY_ID"], KEYS["AWS_SECRET_ACCESS_KEY"], region_name="us-east-1"
+        )
+        return session.client(
+            "s3", endpoint_url=self.endpoint, config=Config(retries={"max_attempts": 0}, read_timeout=20)
+        )
+
+    def _probe_s3(self):
+        client = self.s3_client()
+        if not any(bucket["Name"] == "tests" for bucket in client.list_buckets().get("Buckets", [])):
+            client.create_bucket(Bucket="tests")
+        client.put_object(Bucket="tests", Key="probe", Body=b"x" * 5000)
+        client.get_object(Bucket="tests", Key="probe")["Body"].read()

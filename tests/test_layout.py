@@ -1,0 +1,106 @@
+"""The rules of the layout, and that the package works outside the checkout."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.support.site import read_rows, sampled_rows, write_rows
+
+ROOT = Path(__file__).parent.parent
+MAY_IMPORT = {
+    "cli": {"server", "workers", "jobs", "storage", "engine.options"},
+    "server": {"jobs", "storage", "engine.requests"},
+    "workers": {"jobs", "storage", "engine", "models"},
+    "jobs": {"storage", "engine.requests"},
+    "engine": {"models"},
+    "models": set(),
+    "storage": set(),
+    "migrations": set(),
+}
+SOURCES = [path for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py")]
+
+
+def test_imports_run_one_way():
+    for path in SOURCES:
+        parts = path.relative_to(ROOT).parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+                assert {node.module, node.module.partition(".")[0]} & MAY_IMPORT[parts[0]], (
+                    f"{path} imports {node.module}"
+                )
+
+
+def imported_by(code, **options):
+    script = f"import atexit, sys\natexit.register(lambda: print(*sys.modules))\n{code}"
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", script], capture_output=True, text=True, check=True, **options
+    )
+    return set(done.stdout.splitlines()[-1].split())
+
+
+def test_commands_and_workers_do_not_import_torch(embedded):
+    job = embedded.submit([{"prompt": "a", "model": "m"}])
+    for arguments in (["--help"], ["status", job], ["results", job]):
+        modules = imported_by(
+            f"from batchline.cli.main import main; main({arguments})", env=embedded.environment
+        )
+        assert "batchline.workers.worker" in modules
+        assert not {"torch", "transformers", "numba"} & modules
+
+
+def test_engine_needs_no_service_library():
+    blocked = "sys.modules.update(dict.fromkeys(['celery', 'redis', 'sqlalchemy', 'boto3', 'pydantic', 'llguidance']))"
+    assert "torch" in imported_by(f"{blocked}\nimport batchline.workers.rank_loop, batchline.workers.group")
+    assert "torch" not in imported_by("import batchline.engine.scheduler")
+
+
+def test_package_list_is_complete():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {".".join(("batchline", *path.parent.relative_to(ROOT).parts)) for path in SOURCES}
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+def test_installed_package_runs_a_job_outside_the_checkout(tmp_path, tiny, source):
+    def run(*command, **options):
+        done = subprocess.run(
+            list(map(str, command)), capture_output=True, text=True, **{"cwd": tmp_path} | options
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    copy = tmp_path / "copy"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "__pycache__"))
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", "dist", copy)
+        [package] = (tmp_path / "dist").glob("*.whl")
+    else:
+        for step in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "copy"],
+        ):
+            run("git", *step, cwd=copy)
+        package = f"git+{copy.as_uri()}"
+    # The new environment borrows this one's dependencies, but not its editable batchline.
+    run(sys.executable, "-m", "venv", "--without-pip", "fresh")
+    run(sys.executable, "-m", "pip", "--python", "fresh/bin/python", "install", "--no-deps", package)
+    [packages] = (tmp_path / "fresh").glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.rmtree(copy)
+
+    (tmp_path / "json.py").write_text("raise SystemExit('the working directory was imported from')")
+    assert run("fresh/bin/python", "-P", "-c", "import batchline.jobs as j; print(j.__file__)").startswith(
+        str(packages)
+    )
+    path = write_rows(tmp_path / "in.jsonl", sampled_rows(tiny(), 3))
+    output = run(
+        "fresh/bin/batchline", "run", path, env=os.environ | {"BATCHLINE_HOME": str(tmp_path / "home")}
+    )
+    assert [row["result"]["usage"]["completion_tokens"] for row in read_rows(output)] == [12] * 3
