@@ -75,7 +75,10 @@ def _consume(worker: Worker, broker: str, drain: Callable[[], None]) -> None:
     from celery import signals
 
     app = celery_app(broker)
-    app.task(name=TASK)(drain)
+
+    @app.task(name=TASK)
+    def _task() -> None:
+        drain()
 
     def stop(**_: Any) -> None:
         worker.stopping.set()

@@ -89,13 +89,15 @@ class Site:
                         rank.kill()
                 process.kill()
             process.wait()
-            print(f"--- {process.args[1:]}\n{process.output()[-4000:]}")
+            if failed or "PYTEST_CURRENT_TEST" in os.environ:
+                print(f"--- {process.args[1:]}\n{process.output()[-4000:]}")
         self._database.close()
         os.environ.clear()
         os.environ |= self._before
 
     def _environment(self, faults, changes):
-        faulty = {"PYTHONPATH": FAULTS, "FAULTS": json.dumps(faults)} if faults else {}
+        path = os.pathsep.join(filter(None, [FAULTS, os.environ.get("PYTHONPATH")]))
+        faulty = {"PYTHONPATH": path, "FAULTS": json.dumps(faults)} if faults else {}
         return self.environment | faulty | (changes or {})
 
     def cli(self, *arguments, code=0, faults=None, env=None, **options):

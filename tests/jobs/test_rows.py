@@ -1,0 +1,84 @@
+"""What a row asks for, after defaults and overrides."""
+
+import pytest
+
+from batchline.jobs.aliases import resolve_model
+from batchline.jobs.options import JobOptions
+from batchline.jobs.parameters import NAMES
+from batchline.jobs.rows import parse_row
+from batchline.jobs.settings import load_settings
+
+HELLO = [{"role": "user", "content": "Hello\nthere"}]
+
+
+def request(value, **options):
+    return parse_row(value, JobOptions(**{"model": "m"} | options)).request
+
+
+def test_each_dialect_has_its_own_defaults():
+    rows = [
+        {"prompt": "a"},
+        {"custom_id": "1", "url": "/v1/completions", "body": {"prompt": "a"}},
+        {"custom_id": "1", "body": {"messages": HELLO}},
+    ]
+    assert [(request(row).temperature, request(row).max_tokens) for row in rows] == [
+        (0, 256),
+        (1, 16),
+        (1, None),
+    ]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        dict.fromkeys(NAMES) | {"messages": HELLO, "tools": None},
+        {
+            "messages": [
+                {
+                    "role": "user",
+                    "content": [{"type": "text", "text": "Hello"}, {"type": "text", "text": "there"}],
+                }
+            ]
+        },
+        {"scenario": "qa", "request": {"messages": HELLO, "request_type": "language-model-inference"}},
+        {
+            "messages": HELLO,
+            "custom_id": "1",
+            "url": "mine",
+            "body": "mine",
+            "input": 7,
+            "stream": False,
+            "tools": [],
+        },
+    ],
+)
+def test_rows_that_mean_the_same_ask_for_the_same(row):
+    assert request(row) == request({"messages": HELLO})
+
+
+def test_set_overrides_and_default_fills_in():
+    asked = request(
+        {"prompt": "a", "max_completion_tokens": 5, "top_p": 0.5, "top_k": None},
+        set={"max_tokens": 9},
+        default={"top_p": 0.9, "top_k": 3, "stop": "END"},
+    )
+    assert (asked.max_tokens, asked.top_p, asked.top_k, asked.stop) == (9, 0.5, 3, ["END"])
+
+
+def test_aliases_come_from_together_and_from_the_config_file(tmp_path, monkeypatch):
+    (tmp_path / "batchline.toml").write_text(
+        'lease_seconds = 7\nstep_seconds = 8\n[aliases]\n"gpt-4o-mini" = "Qwen/Qwen3-4B"\nmine = "./here"'
+    )
+    monkeypatch.setenv("BATCHLINE_LEASE_SECONDS", "9")
+    monkeypatch.chdir(tmp_path)
+    settings = load_settings("batchline.toml")
+    assert (settings.lease_seconds, settings.step_seconds) == (9, 8)
+    names = ["gpt_j_6B", "opt-66b-new", "gpt-4o-mini", "mine", "org/Other_Model"]
+    expected = [
+        "EleutherAI/gpt-j-6b",
+        "facebook/opt-66b",
+        "Qwen/Qwen3-4B",
+        str(tmp_path / "here"),
+        "org/Other_Model",
+    ]
+    assert [resolve_model(name, settings.aliases) for name in names] == expected
