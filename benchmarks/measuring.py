@@ -33,7 +33,8 @@ def machine() -> str:
     features = [
         flag for flag in ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "amx_tile") if f" {flag}" in cpu
     ]
-    return f"{psutil.cpu_count()} cores of {''.join(name) or platform.machine()} (family {''.join(family)}; {', '.join(features)})"
+    model = "".join(name) or platform.machine()
+    return f"{psutil.cpu_count()} cores of {model} (family {''.join(family)}; {', '.join(features)})"
 
 
 def peak_memory(process: subprocess.Popen[bytes]) -> int:

@@ -13,7 +13,7 @@ rows, settings = list(map(json.loads, Path(sys.argv[1]).read_text().splitlines()
 prefixes = defaultdict(list)
 for row in rows:
     prefixes[row["prompt"][:400]].append(row["prompt"])
-shared = [os.path.commonprefix(prompts) for prompts in prefixes.values() if len(prompts) > 1]
+shared = [os.path.commonprefix(texts) for texts in prefixes.values() if len(texts) > 1]  # noqa: RUF071
 
 scheduling = genai.SchedulerConfig()
 scheduling.max_num_batched_tokens = settings["batch"]

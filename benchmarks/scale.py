@@ -99,10 +99,7 @@ def _claim_all(settings: dict[str, Any], sizes: dict[int, int], name: str, start
 def many_claimers(site: Site, claimers: int) -> None:
     job = site.client.submit(write_job(site.folder / "job.jsonl", Path("/model"), 500_000))
     with site.backend.database.read() as connection:
-        sizes = {
-            shard: rows
-            for shard, rows in connection.exec_driver_sql("SELECT id, rows FROM shards WHERE open")
-        }
+        sizes = dict(connection.exec_driver_sql("SELECT id, rows FROM shards WHERE open").all())
     site.backend.database.close()
     context = multiprocessing.get_context("fork")
     start, claimed = context.Barrier(claimers + 1), context.Queue()
@@ -121,7 +118,8 @@ def many_claimers(site: Site, claimers: int) -> None:
     ):
         raise SystemExit("a shard was held twice, or never")
     print(
-        f"{claimers} claimers: each of {len(sizes):,} shards held once; {len(claims) / seconds:,.0f} claims and as many commits a second"
+        f"{claimers} claimers: each of {len(sizes):,} shards held once; "
+        f"{len(claims) / seconds:,.0f} claims and as many commits a second"
     )
 
 

@@ -1,13 +1,17 @@
 """The commands that submit jobs, look at them and change them."""
 
 import sys
-from typing import Any, NoReturn
+import time
+from datetime import datetime
+from typing import Any
 
 import click
 
-from ..jobs import Client
+from ..jobs import Client, Refused
+from ..jobs.naming import find_inputs, name_outputs
+from ..storage.locations import absolute, is_s3
 from ..storage.tables import ACTIVE, ENDED
-from .options import job_options, json_option, pick_job_options, result_options
+from .options import duration, job_options, json_option, pick_job_options, result_options
 from .progress import exit_code, follow, summary
 from .terminal import say, say_json, say_table
 
@@ -20,25 +24,55 @@ def client() -> Client:
     return Client(click.get_current_context().obj)
 
 
-def _wait_and_exit(jobs: Client, job: str, timeout: float | None) -> NoReturn:
+def _wait(jobs: Client, job: str, timeout: float | None) -> int:
     status = follow(jobs.watch(job, timeout), quiet=True)
     if exit_code(status) or sys.stderr.isatty():
         say(summary(status), err=True)
-    sys.exit(exit_code(status))
+    return exit_code(status)
 
 
 @click.command()
-@click.argument("input")
+@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
 @job_options
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    help="Write the results here at the end. May hold {name}, {date} and {time}.",
+)
 @click.option("--key", metavar="K", help="Submitting again with the same key gives the same job.")
-@click.option("--wait", is_flag=True, help="Wait until the job has ended.")
+@click.option("--wait", is_flag=True, help="Wait until the jobs have ended.")
 @timeout_option
-def submit(input: str, key: str | None, wait: bool, timeout: float | None, **given: Any) -> None:
-    """Queue a job for the workers, and print its id."""
-    jobs = client()
-    say(job := jobs.submit(input, key=key, **pick_job_options(given)))
-    if wait:
-        _wait_and_exit(jobs, job, timeout)
+def submit(
+    inputs: tuple[str, ...],
+    output: str | None,
+    key: str | None,
+    wait: bool,
+    timeout: float | None,
+    **given: Any,
+) -> None:
+    """Queue a job for each file, and print its id. An input may be a folder or a pattern."""
+    jobs, options, began = client(), pick_job_options(given), time.monotonic()
+    files = find_inputs(inputs)
+    destinations = name_outputs(files, output, datetime.now())
+    # Workers elsewhere cannot reach a file on this machine, but we can write it if we stay.
+    ours = wait and output and not is_s3(output) and (output == "-" or jobs._backend.shared)
+    submitted, codes = {}, []
+    for file, destination in zip(files, destinations, strict=True):
+        own_key = key if list(inputs) == [file] else key and f"{key}\n{absolute(file)}"
+        try:
+            job = jobs.submit(file, key=own_key, output=None if ours else destination, **options)
+        except Refused as refusal:  # one bad file must not cost the others their night
+            say(f"Error: {refusal}", err=True)
+            codes.append(2)
+            continue
+        say(job, err=output == "-")
+        submitted[job] = destination
+    for job, destination in submitted.items() if wait else ():
+        codes.append(_wait(jobs, job, timeout and max(timeout - (time.monotonic() - began), 0)))
+        if ours and destination:
+            jobs.write_results(job, destination)
+    sys.exit(next((code for code in (2, 1, 3) if code in codes), 0))
 
 
 @click.command()
@@ -46,7 +80,7 @@ def submit(input: str, key: str | None, wait: bool, timeout: float | None, **giv
 @timeout_option
 def wait(job: str, timeout: float | None) -> None:
     """Wait until a job has ended. The exit code says how."""
-    _wait_and_exit(client(), job, timeout)
+    sys.exit(_wait(client(), job, timeout))
 
 
 @click.command()
@@ -124,8 +158,16 @@ def retry(job: str) -> None:
 
 
 @click.command()
-@click.argument("job")
-def delete(job: str) -> None:
-    """Delete a job that has ended, with its results."""
-    client().delete(job)
-    say(f"{job} is deleted.", err=True)
+@click.argument("job", required=False)
+@click.option(
+    "--older-than", type=duration, metavar="AGE", help="Delete every job that ended longer ago, as in 30d."
+)
+def delete(job: str | None, older_than: float | None) -> None:
+    """Delete jobs that have ended, with their results."""
+    if job and older_than is None:
+        client().delete(job)
+        say(f"{job} is deleted.", err=True)
+    elif older_than is not None and not job:
+        say(f"Deleted {len(client().delete_older_than(older_than)):,} jobs.", err=True)
+    else:
+        raise click.UsageError("Give either a job or --older-than.")

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from ..jobs import BatchlineError, Refused
-from . import jobs, run, workers
+from . import check, jobs, run, schedules, workers
 from .terminal import log_to_stderr, say
 
 
@@ -48,8 +48,12 @@ for _command in (
     jobs.cancel,
     jobs.retry,
     jobs.delete,
+    check.check,
+    schedules.schedule,
     workers.worker,
     workers.workers,
     workers.db,
 ):
     main.add_command(_config_option(_command))
+    for _inner in getattr(_command, "commands", {}).values():
+        _config_option(_inner)

@@ -45,6 +45,13 @@ def size(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
+def duration(text: str) -> float:
+    """Seconds, from a text such as 30d or 12h."""
+    if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(s|min|h|d|w)\s*", text.lower())):
+        raise ValueError(f"{text!r} should be a number and one of s, min, h, d or w, such as 30d.")
+    return float(match[1]) * {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}[match[2]]
+
+
 def _engine_option(flag: str, **details: Any) -> Callable[[Command], Command]:
     return click.option(flag, envvar="BATCHLINE_" + flag[2:].upper().replace("-", "_"), **details)
 
@@ -80,6 +87,10 @@ job_options = _together(
     click.option("--priority", type=int, help="Higher goes first.  [default: 0]"),
     click.option(
         "--queue", metavar="Q", help="Only workers that serve this queue take the job.  [default: default]"
+    ),
+    click.option("--reuse", is_flag=True, help="Copy the rows that an earlier --reuse job has answered."),
+    click.option(
+        "--max-failed", metavar="SHARE", help="Stop once this share of the rows has failed, as in 5%."
     ),
     click.option("--strict", is_flag=True, help="Refuse the file if any row is bad."),
 )

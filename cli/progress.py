@@ -89,10 +89,14 @@ def summary(status: dict[str, Any]) -> str:
         took = f", {seconds:,.1f} s after the model loaded" if seconds > 0 else ""
         lines.append(f"{prompts} and {tokens['completion']:,} generated{took}.")
     lines += [f"{name.capitalize()}: {status[name]}" for name in ("error", "waiting") if status[name]]
+    if output := status["output"]:
+        lines.append(
+            f"Output: {output['location']} ({output['state']}{': ' * bool(output['error'])}{output['error'] or ''})"
+        )
     return "\n".join(lines)
 
 
 def exit_code(status: dict[str, Any]) -> int:
-    if status["status"] != "finished":
+    if status["status"] != "finished" or (status["output"] or {}).get("state") == "failed":
         return 1
     return 3 if status["rows"]["failed"] else 0

@@ -12,6 +12,11 @@ class Backend:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
+    @property
+    def shared(self) -> bool:
+        """Whether workers may be on other machines, where a local path means something else."""
+        return bool(self.settings.broker_url)
+
     def _connect(self) -> Database:
         if self.settings.database_url:
             return Database(self.settings.database_url)

@@ -10,8 +10,9 @@ from typing import Any
 
 from ..storage.errors import Refused, Unavailable
 from ..storage.tables import ACTIVE, ENDED
-from . import lifecycle
+from . import lifecycle, schedules, sweeping, ticks
 from .backend import Backend
+from .delivery import check_destination
 from .dispatch import wake_workers
 from .export import write_results
 from .options import JobOptions
@@ -19,7 +20,7 @@ from .records import Warnings
 from .results import outcomes
 from .roster import describe_workers
 from .settings import load_settings
-from .status import job_status, list_jobs
+from .status import is_over, job_status, list_jobs
 from .submission import spooled, submit
 
 Location = str | os.PathLike[str]
@@ -35,12 +36,17 @@ class Client:
         """Bring the database up to date, and create the bucket if it is missing."""
         self._backend.upgrade()
 
-    def submit(self, input: Location, *, key: str | None = None, **options: Any) -> str:
+    def submit(
+        self, input: Location, *, key: str | None = None, output: Location | None = None, **options: Any
+    ) -> str:
         """Queue a job and return its id. Bad rows are logged as warnings, to the `batchline` logger."""
         checked = JobOptions.checked(options)
+        destination = (
+            check_destination(self._backend, os.fspath(output), os.fspath(input)) if output else None
+        )
         with spooled(os.fspath(input)) as source:
             warnings = Warnings(source.name)
-            job_id = submit(self._backend, source, checked, warnings, key)
+            job_id = submit(self._backend, source, checked, warnings, key, destination)
         for warning in warnings:
             log.warning("%s", warning)
         wake_workers(self._backend, job_id)
@@ -59,10 +65,12 @@ class Client:
         """The job's status, again and again until it has ended. Outlasts a database that is down for a while."""
         status, began = self.status(job), time.monotonic()
         yield status
-        while status["status"] in ACTIVE:
+        while not is_over(status):
             waited = time.monotonic() - began
             if timeout is not None and waited >= timeout:
-                raise TimeoutError(f"{job} is still {status['status']} after {timeout:g} s.")
+                raise TimeoutError(
+                    f"{job} is not done after {timeout:g} s; its status is {status['status']}."
+                )
             time.sleep(min(0.02 + waited / 20, 1))
             try:
                 status = self.status(job)
@@ -97,6 +105,41 @@ class Client:
 
     def delete(self, job: str) -> None:
         lifecycle.remove(self._backend, job)
+
+    def delete_older_than(self, seconds: float) -> builtins.list[str]:
+        """Delete the jobs that ended longer ago than this, and what crashes left. Returns their ids."""
+        return sweeping.delete_older_than(self._backend, seconds)
+
+    def add_schedule(
+        self,
+        name: str,
+        input: Location,
+        *,
+        cron: str,
+        tz: str = "UTC",
+        output: Location | None = None,
+        **options: Any,
+    ) -> None:
+        checked = JobOptions.checked(options)
+        schedules.add(
+            self._backend, name, os.fspath(input), os.fspath(output) if output else None, cron, tz, checked
+        )
+
+    def schedules(self) -> builtins.list[dict[str, Any]]:
+        return schedules.describe(self._backend)
+
+    def run_schedule(self, name: str) -> dict[str, Any]:
+        """Fire a tick now, and return it."""
+        return ticks.fire_now(self._backend, name)
+
+    def pause_schedule(self, name: str) -> None:
+        schedules.pause(self._backend, name)
+
+    def resume_schedule(self, name: str) -> None:
+        schedules.resume(self._backend, name)
+
+    def remove_schedule(self, name: str) -> None:
+        schedules.remove(self._backend, name)
 
     def workers(self) -> builtins.list[dict[str, Any]]:
         return describe_workers(self._backend)

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, delete, exists, func, insert, select, update
 
 from ..storage.database import Database
 from ..storage.errors import Damaged, Refused
-from ..storage.tables import ACTIVE, COUNTERS, ENDED, events, jobs, parts, shards, unfiled
+from ..storage.tables import ACTIVE, COUNTERS, ENDED, events, jobs, outputs, parts, shards, unfiled
 from .backend import Backend
 from .shards import prefix_of, read_entries
 
@@ -42,10 +42,15 @@ def add_counts(connection: Connection, job_id: str, counts: dict[str, int], sign
 
 
 def settle(connection: Connection, database: Database, job_id: str) -> None:
-    """End the job if nothing is left to do."""
-    if connection.scalar(select(exists().where(shards.c.job_id == job_id, shards.c.open))):
+    """End the job if nothing is left to do, or too much has gone wrong."""
+    job = find_job(connection, job_id)
+    limit = job.options.get("max_failed")
+    if limit is not None and job.failed and job.failed >= round(limit * job.total, 6):
+        stopped = f"{job.failed:,} of {job.total:,} rows failed, which reaches --max-failed {limit * 100:g}%."
+        advance(connection, database, job_id, "failed", f"{stopped} {commonest_error(connection, job_id)}")
+    elif connection.scalar(select(exists().where(shards.c.job_id == job_id, shards.c.open))):
         return
-    if find_job(connection, job_id).succeeded:
+    elif job.succeeded:
         advance(connection, database, job_id, "finished")
     else:
         advance(
@@ -120,6 +125,8 @@ def retry(backend: Backend, job_id: str) -> int:
                 update(jobs).where(jobs.c.id == job_id).values(status="queued", error=None, ended_at=None)
             )
             connection.execute(insert(events).values(job_id=job_id, status="queued", at=database.now))
+            again = {"state": "due", "error": None, "owner": None, "tries": 0, "not_before": 0}
+            connection.execute(update(outputs).where(outputs.c.job_id == job_id).values(again))
         return int(connection.scalar(select(unrun).where(runnable)) or 0)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, case, exists, func, insert, select, tuple_, update
 
 from ..engine.requests import RowError
-from ..storage.tables import ACTIVE, job_models, jobs, parts, shards
+from ..storage.tables import ACTIVE, answers, job_models, jobs, parts, shards
 from .backend import Backend
 from .lifecycle import add_counts, advance, settle
 from .options import JobOptions
@@ -198,7 +198,7 @@ class Queue:
         with self._database.write() as connection:
             connection.execute(update(shards).where(_held(leases)).values(owner=None, lease_until=None))
 
-    def commit(self, lease: Lease, part: dict[str, Any]) -> bool:
+    def commit(self, lease: Lease, part: dict[str, Any], answered: dict[bytes, bytes] | None = None) -> bool:
         """Record a part that is in the store. False if the lease is lost. Doing it twice does no harm."""
         job_id = lease.offer.job_id
         with self._database.write() as connection:
@@ -213,6 +213,9 @@ class Queue:
             if not active or not connection.execute(update(shards).where(mine).values(changes)).rowcount:
                 return False
             connection.execute(insert(parts), part | {"shard_id": lease.shard_id})
+            if answered:  # in order, so that two jobs with rows in common cannot deadlock
+                rows = [{"key": key, "job_id": job_id, "result": answered[key]} for key in sorted(answered)]
+                connection.execute(self._database.upsert(answers, "job_id"), rows)
             add_counts(connection, job_id, part)
             settle(connection, self._database, job_id)
             return True

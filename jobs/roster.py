@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import psutil
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import Connection, delete, exists, select, update
 
 from ..storage.database import Database
 from ..storage.tables import shards, workers
@@ -70,6 +70,11 @@ def living(connection: Connection, database: Database) -> list[dict[str, Any]]:
         select(workers).where(workers.c.alive_until > database.now).order_by(workers.c.id)
     )
     return [row.state | {"id": row.id} for row in rows]
+
+
+def is_gone(database: Database, owner: Any) -> Any:
+    """In SQL: the column names no worker that is alive."""
+    return ~exists().where(workers.c.id == owner, workers.c.alive_until > database.now)
 
 
 def serving(connection: Connection, database: Database, queue: str, job_id: str) -> list[dict[str, Any]]:

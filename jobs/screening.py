@@ -46,13 +46,21 @@ def screen(
                     )
                 if count >= MAX_BAD_AT_START and not any_valid:
                     break
-                warnings.add(record.line, str(row), cause_of(str(row)))
             else:
                 any_valid = True
             yield record, row
     if not any_valid:
         problem = f"{first_problem}\nNo valid row was found." if first_problem else f"{name} has no rows."
         raise Refused(problem if options.template else f"{problem} {EXPECTED}")
+
+
+def warn_of_bad(
+    screened: Iterator[tuple[Record, Row | Refusal]], warnings: Warnings
+) -> Iterator[tuple[Record, Row | Refusal]]:
+    for record, row in screened:
+        if isinstance(row, Refusal):
+            warnings.add(record.line, str(row), cause_of(str(row)))
+        yield record, row
 
 
 def _parse(record: Record, options: JobOptions, ids: sqlite3.Connection, warnings: Warnings) -> Row:

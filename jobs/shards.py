@@ -56,6 +56,7 @@ class Part:
         self.entries: list[Entry] = []
         self.size = 0
         self.counts: dict[str, int] = dict.fromkeys(COUNTERS, 0)
+        self.answers: dict[bytes, bytes] = {}  # to remember for --reuse
         self.causes: dict[str, list[Any]] = {}
 
     def add(self, entry: Entry, **counts: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, exists, select
 
 from ..storage.database import Database
-from ..storage.tables import ACTIVE, events, job_models, jobs, shards
+from ..storage.tables import ACTIVE, events, job_models, jobs, outputs, shards
 from .lifecycle import find_job
 from .roster import serving, timestamp
 
@@ -27,6 +27,11 @@ def list_jobs(database: Database, status: str | None, limit: int | None) -> list
         ]
 
 
+def is_over(status: dict[str, Any]) -> bool:
+    """The job has ended, and nobody is still to write its output."""
+    return status["status"] not in ACTIVE and (status["output"] or {}).get("state") != "due"
+
+
 def _describe(connection: Connection, database: Database, found: Any) -> list[dict[str, Any]]:
     ids = [job.id for job in found]
     history, models = defaultdict(list), defaultdict(list)
@@ -38,6 +43,10 @@ def _describe(connection: Connection, database: Database, found: Any) -> list[di
         models[model.job_id].append(
             {"name": model.model, "commit": model.commit, "precision": model.precision}
         )
+    written = {
+        output.job_id: {"location": output.location, "state": output.state, "error": output.error}
+        for output in connection.execute(select(outputs).where(outputs.c.job_id.in_(ids)))
+    }
     return [
         {
             "id": job.id,
@@ -45,6 +54,7 @@ def _describe(connection: Connection, database: Database, found: Any) -> list[di
             "error": job.error,
             "waiting": _why_waiting(connection, database, job) if job.status in ACTIVE else None,
             "input": job.name,
+            "output": written.get(job.id),
             "queue": job.queue,
             "priority": job.priority,
             "seed": job.seed,

@@ -17,14 +17,14 @@ from sqlalchemy.exc import IntegrityError
 
 from ..storage.errors import Missing, Refused, Unavailable
 from ..storage.locations import open_input
-from ..storage.tables import ACTIVE, events, job_models, jobs, parts, shards, unfiled
+from ..storage.tables import ACTIVE, events, job_models, jobs, outputs, parts, shards, unfiled
 from .aliases import resolve_model
 from .backend import Backend
 from .lifecycle import settle
 from .lines import encode
 from .options import JobOptions
 from .records import Warnings
-from .screening import screen
+from .screening import screen, warn_of_bad
 from .shards import prefix_of, write_entries
 from .windows import Window, cut_windows
 
@@ -54,9 +54,9 @@ def spooled(location: str) -> Iterator[Input]:
         raise Unavailable(f"cannot copy {location} to {tempfile.gettempdir()}: {error.strerror}") from error
 
 
-def _identity(backend: Backend, source: Input, options: JobOptions) -> str:
+def _identity(backend: Backend, source: Input, options: JobOptions, output: str | None = None) -> str:
     model = options.model and resolve_model(options.model, backend.settings.aliases)
-    return hashlib.sha256(encode([source.sha256, model, options.stored()])).hexdigest()
+    return hashlib.sha256(encode([source.sha256, model, options.stored(), output])).hexdigest()
 
 
 def find_unfinished(backend: Backend, source: Input, options: JobOptions) -> str | None:
@@ -71,6 +71,7 @@ def submit(
     options: JobOptions,
     warnings: Warnings,
     key: str | None = None,
+    output: str | None = None,
     **columns: Any,
 ) -> str:
     """Returns the job's id. With a key that is taken, that is the earlier job's."""
@@ -78,7 +79,7 @@ def submit(
         "id": f"job_{secrets.token_hex(8)}",
         "name": source.name,
         "key": key and hashlib.sha256(encode(key)).hexdigest(),
-        "identity": _identity(backend, source, options),
+        "identity": _identity(backend, source, options, output),
         "options": options.stored(),
         "seed": secrets.randbits(62) if options.seed is None else options.seed,
         "queue": options.queue,
@@ -90,9 +91,8 @@ def submit(
         connection.execute(insert(unfiled).values(job_id=job["id"], touched_at=backend.database.now))
     try:
         stored: list[dict[str, Any]] = []
-        for window in cut_windows(
-            job["id"], screen(source.file, source.name, options, warnings), backend.settings.aliases
-        ):
+        screened = screen(source.file, source.name, options, warnings)
+        for window in cut_windows(job["id"], warn_of_bad(screened, warnings), backend.settings.aliases):
             stored += _store(backend, job["id"], window)
     except (Refused, KeyboardInterrupt):
         discard(backend, job["id"])
@@ -100,6 +100,8 @@ def submit(
     try:
         with backend.database.write() as connection:
             _file(connection, backend, job, stored)
+            if output:
+                connection.execute(insert(outputs).values(job_id=job["id"], location=output))
     except IntegrityError:
         if not (earlier := _holder_of_key(backend, job)):
             raise

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,21 @@ class Checkpoint:
     def unchanged(self) -> bool:
         return all(path.exists() and _stamp(path) == stamp for path, stamp in self.stamps.items())
 
+    @cached_property
+    def dated(self) -> bool:
+        """Whether its chat template writes today's date into prompts."""
+        return reads_the_clock(self.folder)
+
     def stated_dtype(self) -> str | None:
         with suppress(ValueError, AttributeError):
             config = json.loads((self.folder / "config.json").read_bytes())
             return config.get("dtype") or config.get("torch_dtype")
+
+
+def reads_the_clock(folder: Path) -> bool:
+    return any(
+        b"strftime_now" in path.read_bytes() for path in _files(folder, ["*.jinja", "tokenizer_config.json"])
+    )
 
 
 def is_folder(name: str) -> bool:

@@ -15,6 +15,7 @@ from sqlalchemy import (
     inspect,
     literal_column,
     make_url,
+    select,
     text,
 )
 from sqlalchemy.dialects import postgresql, sqlite
@@ -71,6 +72,10 @@ class Database:
             if self.embedded:  # a lock taken later would fail at once, and not wait its turn
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
+
+    def clock(self) -> float:
+        with self.read() as connection:
+            return connection.execute(select(self.now)).scalar_one()
 
     def upsert(self, table: Table, *replaced: str) -> Any:
         """An insert that, where the primary key exists, replaces the named columns."""

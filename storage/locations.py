@@ -1,14 +1,17 @@
 """The user's own files: a path, `s3://bucket/key`, or `-` for standard input and output."""
 
+import glob
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO
 
-from .errors import BatchlineError, Missing, Refused
+from .errors import BatchlineError, Missing, Refused, Unavailable
 from .objects import ObjectStore, open_store, replacing
 
 
@@ -36,6 +39,48 @@ def open_input(location: str) -> Iterator[IO[bytes]]:
             raise Missing(f"cannot read {location}: {error.strerror}") from error
         with file:
             yield file
+
+
+def is_pattern(location: str) -> bool:
+    return bool(re.search(r"[*?\[]", location)) and not os.path.exists(location)
+
+
+def matches(location: str, pattern: str) -> bool:
+    """Whether `expand` would find a file: the pattern names it, or the folder that it is in."""
+    own, wanted = location.split("/"), pattern.rstrip("/").split("/")
+    within = len(own) == len(wanted) + 1 and not is_pattern(wanted[-1])
+    hidden = own[-1].startswith((".", "_")) or not own[-1]  # such as _SUCCESS, or S3's marker for a folder
+    return location == pattern or (
+        (len(own) == len(wanted) or within) and not hidden and all(map(fnmatchcase, own, wanted))
+    )
+
+
+def expand(pattern: str) -> list[str]:
+    """The files that a name, a folder or a pattern stands for just now."""
+    if is_s3(pattern):
+        store, key = _split(pattern)
+        try:
+            keys = store.keys(re.split(r"[*?\[]", key)[0])
+        except Unavailable as error:
+            if "NoSuchBucket" not in str(error):
+                raise
+            keys = []
+        found = [pattern.removesuffix(key).rstrip("/") + "/" + one for one in keys]
+        return (
+            [pattern]
+            if pattern in found and key[-1:] != "/"
+            else [one for one in found if one[-1] != "/" and matches(one, pattern)]
+        )
+    if os.path.isfile(pattern):
+        return [pattern]
+    inside = os.path.join(glob.escape(pattern), "*") if os.path.isdir(pattern) else pattern
+    return sorted(
+        path for path in glob.glob(inside) if os.path.isfile(path) and not Path(path).name.startswith("_")
+    )
+
+
+def absolute(location: str) -> str:
+    return location if is_s3(location) or location == "-" else os.path.abspath(os.path.expanduser(location))
 
 
 def check_output(location: str, input_location: str) -> None:

@@ -26,7 +26,7 @@ class ObjectStore(ABC):
 
     @abstractmethod
     def keys(self, prefix: str) -> list[str]:
-        """Every key that starts with a prefix, which is empty or ends in a slash."""
+        """Every key that starts with a prefix. In a folder, that must be a subfolder."""
 
     @abstractmethod
     def delete(self, keys: list[str]) -> None: ...

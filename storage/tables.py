@@ -16,6 +16,7 @@ from sqlalchemy import (
     ForeignKey,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -42,8 +43,8 @@ def _required(name: str, kind: Any, **options: Any) -> Column[Any]:
     return Column(name, kind, nullable=False, **options)
 
 
-def _belongs_to(name: str, target: str, index: bool = True) -> Column[Any]:
-    return Column(name, ForeignKey(target, ondelete="CASCADE"), nullable=False, index=index)
+def _belongs_to(name: str, target: str) -> Column[Any]:
+    return Column(name, ForeignKey(target, ondelete="CASCADE"), nullable=False, index=True)
 
 
 def _numbered(name: str, *items: Any) -> Table:
@@ -68,6 +69,7 @@ jobs = Table(
     *(_required(name, BigInteger, default=0) for name in COUNTERS),
     _required("created_at", Double, index=True),
     Column("ended_at", Double),
+    Column("schedule_id", ForeignKey("schedules.id", ondelete="SET NULL"), index=True),
     CheckConstraint(f"status IN {ACTIVE + ENDED}", name="known_status"),
     CheckConstraint(f"(ended_at IS NULL) = (status IN {ACTIVE})", name="ended_when_not_active"),
     CheckConstraint("status != 'failed' OR error IS NOT NULL", name="failure_has_a_cause"),
@@ -117,6 +119,55 @@ parts = _numbered(
     _required("row_numbers", _Json),
     *(_required(name, BigInteger, default=0) for name in COUNTERS),
     Column("causes", _Json),  # of failed rows: {cause: [rows, one whole message]}
+)
+
+# Where a job's results are to be written when it ends.
+outputs = Table(
+    "outputs",
+    metadata,
+    Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    _required("location", _Json),
+    _required("state", Text, index=True, default="due"),
+    Column("error", _Json),
+    Column("owner", Text),
+    _required("tries", Integer, default=0),
+    _required("not_before", Double, default=0),
+    CheckConstraint("state IN ('due', 'written', 'failed')", name="known_output_state"),
+)
+
+# What --reuse copies. An answer lives as long as the latest job that used it.
+answers = Table(
+    "answers",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    _belongs_to("job_id", "jobs.id"),
+    _required("result", LargeBinary),
+)
+
+schedules = _numbered(
+    "schedules",
+    _required("name", Text, unique=True),
+    _required("input", _Json),
+    Column("output", _Json),
+    _required("cron", Text),
+    _required("tz", Text),
+    _required("options", _Json),
+    Column("next_at", Double),  # null while it is paused
+)
+
+ticks = _numbered(
+    "ticks",
+    _belongs_to("schedule_id", "schedules.id"),
+    _required("due_at", Double),
+    _required("fired_at", Double),
+    _required("missed", Integer),  # earlier ticks that fell due while no worker was running
+    _required("outcome", Text, index=True),
+    Column("detail", _Json),
+    Column("jobs", _Json),
+    Column("owner", Text),
+    CheckConstraint(
+        "outcome IN ('starting', 'submitted', 'skipped', 'no_input', 'failed')", name="known_outcome"
+    ),
 )
 
 # Jobs that may have objects in the store but have no row in `jobs`: being submitted, or deleted.

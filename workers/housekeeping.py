@@ -2,7 +2,15 @@
 
 from ..jobs import roster
 from ..jobs.backend import Backend
+from ..jobs.delivery import deliver_due
+from ..jobs.sweeping import sweep_unfiled
+from ..jobs.ticks import fire_due
+
+ABANDONED_SECONDS = 3600
 
 
 def keep_house(backend: Backend, worker_id: str) -> None:
     roster.bury(backend)
+    deliver_due(backend, worker_id)
+    fire_due(backend, worker_id, backend.database.clock())
+    sweep_unfiled(backend, ABANDONED_SECONDS)

@@ -1,6 +1,7 @@
 """The shards that a worker holds: their rows on the way in, and their results on the way out."""
 
 import itertools
+import json
 import logging
 import time
 from collections import deque
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 
 from ..engine.requests import Refusal, Request, Result, RowError
 from ..jobs import replies
+from ..jobs.answers import answer_key, look_up
 from ..jobs.backend import Backend
 from ..jobs.lines import DECODER, encode
 from ..jobs.queue import Lease, Queue
@@ -29,13 +31,14 @@ class _Holding:
     rows: dict[int, tuple[Entry, Row]] = field(default_factory=dict)  # unfinished, by request id
     filling: dict[bool, Part] = field(default_factory=dict)  # by whether its rows failed
     sealed: deque[Part] = field(default_factory=deque)  # no longer change, so saving can be tried again
+    keys: dict[int, bytes] = field(default_factory=dict)  # of the rows whose answers can be reused
     due: float = 0.0
     begun: bool = False
 
 
 class Leases:
     def __init__(self, backend: Backend, queue: Queue) -> None:
-        self._store, self._queue = backend.store, queue
+        self._database, self._store, self._queue = backend.database, backend.store, queue
         self._save_seconds = min(SAVE_SECONDS, backend.settings.lease_seconds / 5)
         self._holdings: dict[Lease, _Holding] = {}
         self._holding_of: dict[int, _Holding] = {}
@@ -53,46 +56,68 @@ class Leases:
     def holding(self, ids: Iterable[int]) -> set[Lease]:
         return {self._holding_of[request].lease for request in ids if request in self._holding_of}
 
-    def take(self, lease: Lease) -> list[Request]:
-        """Read a shard, and return its unsaved rows as requests."""
-        entries = read_entries(self._store, lease.key, lease.sha256)
-        holding = self._holdings[lease] = _Holding(lease)
-        offer = lease.offer
-        for entry in entries:
+    def take(self, lease: Lease, weights: str = "") -> list[Request]:
+        """Read a shard, and return the requests of the rows that have to be computed."""
+        holding, offer, refused = _Holding(lease), lease.offer, []
+        for entry in read_entries(self._store, lease.key, lease.sha256):
             if entry.row in lease.saved_rows:
                 continue
             value = DECODER.decode(entry.json.decode())
             try:
                 row = parse_row(value, offer.options)
             except Refusal as refusal:  # another release accepted it
-                self._fail(holding, entry, value, refusal.error, ran=True)
+                refused.append((entry, value, refusal.error))
                 continue
             request = row.request
             request.id, request.priority = next(self._request_ids), offer.priority
             if row.parameters.seed is None:
                 request.seed = (offer.seed << 32) + entry.row
+            if offer.options.reuse and (key := answer_key(weights, row)):
+                holding.keys[request.id] = key
             holding.rows[request.id] = (entry, row)
-            self._holding_of[request.id] = holding
+        known = look_up(self._database, holding.keys.values())
+
+        # Nothing below can fail, so the shard is held whole or not at all.
+        self._holdings[lease] = holding
+        for entry, value, error in refused:
+            self._fail(holding, entry, value, error, ran=True)
+        for request, key in holding.keys.items():
+            if key in known:
+                self._succeed(holding, request, json.loads(known[key]), known[key])
+                holding.due = 0
+        self._holding_of.update(dict.fromkeys(holding.rows, holding))
         return [row.request for _, row in holding.rows.values()]
 
     def record(self, results: Iterable[Result], ran: bool = True) -> None:
         for result in results:
             if not (holding := self._holding_of.pop(result["id"], None)):
                 continue
-            entry, row = holding.rows.pop(result["id"])
             if "error" in result:
+                entry, row = holding.rows.pop(result["id"])
                 self._fail(holding, entry, row.value, result["error"], ran)
-                continue
-            line = encode(replies.success(row, result, row_id(holding.lease.offer.job_id, entry.row)))
-            truncated = row.request.max_tokens != 0 and any(
-                c["finish_reason"] == "length" for c in result.get("choices", ())
-            )
-            tokens = {
-                name: result.get(name, 0) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")
-            }
-            self._part(holding, False).add(
-                entry._replace(json=line), succeeded=1, truncated=truncated, **tokens
-            )
+            else:
+                self._succeed(holding, result["id"], result)
+
+    def _succeed(self, holding: _Holding, request: int, result: Result, reused: bytes | None = None) -> None:
+        (entry, row), part = holding.rows.pop(request), self._part(holding, False)
+        line = encode(replies.success(row, result, row_id(holding.lease.offer.job_id, entry.row)))
+        cut = [choice for choice in result.get("choices", ()) if choice["finish_reason"] == "length"]
+        tokens = {
+            name: result.get(name, 0) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")
+        }
+        work = {"reused": 1} if reused else tokens
+        part.add(
+            entry._replace(json=line),
+            succeeded=1,
+            truncated=bool(cut and row.request.max_tokens != 0),
+            **work,
+        )
+        # A row that ran out of room would have gone on in a worker with a larger cache or context.
+        cramped = row.request.fit_context and any(
+            len(choice["token_ids"]) != row.request.max_tokens for choice in cut
+        )
+        if request in holding.keys and not cramped:
+            part.answers[holding.keys[request]] = reused or encode(result)
 
     def _fail(self, holding: _Holding, entry: Entry, value: object, error: RowError, ran: bool) -> None:
         reply = replies.failure(
@@ -124,7 +149,7 @@ class Leases:
         return lost
 
     def _commit(self, lease: Lease, part: Part) -> bool:
-        if self._queue.commit(lease, part.write(self._store)):
+        if self._queue.commit(lease, part.write(self._store), part.answers):
             return True
         log.info("a shard of %s is no longer ours; dropping its unsaved rows", lease.offer.job_id)
         self._store.delete([part.key])

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..engine.requests import Refusal, Result
 from ..jobs import roster
+from ..jobs.answers import describe_weights
 from ..jobs.backend import Backend
 from ..jobs.dispatch import wake_workers
 from ..jobs.queue import Lease, Offer, Queue
@@ -81,15 +82,20 @@ class Worker:
                 continue
             self._model = model
             for _ in range(self.intake.share(offer)[0] - held):
-                if len(self._feeder) >= BACKLOG or not (lease := self._queue.claim(offer)):
+                if self._full or not (lease := self._queue.claim(offer)):
                     break
-                self._take(lease)
-            if len(self._feeder) >= BACKLOG:
+                self._take(lease, model)
+            if self._full:
                 return
 
-    def _take(self, lease: Lease) -> None:
+    @property
+    def _full(self) -> bool:
+        return len(self._feeder) >= BACKLOG or self.leases.unsaved >= 8 * BACKLOG
+
+    def _take(self, lease: Lease, model: Checkpoint) -> None:
         try:
-            requests = self.leases.take(lease)
+            weights = describe_weights(model.fingerprint, self.group.precision(model), model.dated)
+            requests = self.leases.take(lease, weights)
         except Damaged as error:
             self._queue.fail(
                 lease.offer.job_id, f"{error}. Do all machines have the same store? Submit the job again."
@@ -99,7 +105,7 @@ class Worker:
             raise
         else:
             self._feeder.add(requests)
-            self._unannounced.add(lease.offer.job_id)
+            self._unannounced.update([lease.offer.job_id] if requests else [])
 
     def _give_way(self) -> None:
         """Hand back what is beyond this worker's share, if another has nothing to do."""

@@ -11,6 +11,34 @@ SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 def upgrade() -> None:
     op.create_table(
+        "schedules",
+        sa.Column("id", SERIAL, nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("input", sa.JSON(), nullable=False),
+        sa.Column("output", sa.JSON(), nullable=True),
+        sa.Column("cron", sa.Text(), nullable=False),
+        sa.Column("tz", sa.Text(), nullable=False),
+        sa.Column("options", sa.JSON(), nullable=False),
+        sa.Column("next_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("name"),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "unfiled",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("touched_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("job_id"),
+    )
+    op.create_table(
+        "workers",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("state", sa.JSON(), nullable=False),
+        sa.Column("heartbeat_at", sa.Double(), nullable=False),
+        sa.Column("alive_until", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
         "jobs",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("name", sa.JSON(), nullable=False),
@@ -32,6 +60,7 @@ def upgrade() -> None:
         sa.Column("completion_tokens", sa.BigInteger(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("ended_at", sa.Double(), nullable=True),
+        sa.Column("schedule_id", SERIAL, nullable=True),
         sa.CheckConstraint(
             "(ended_at IS NULL) = (status IN ('queued', 'initialized', 'model_loaded'))",
             name="ended_when_not_active",
@@ -42,26 +71,43 @@ def upgrade() -> None:
             name="known_status",
         ),
         sa.CheckConstraint("succeeded + failed <= total", name="no_row_counted_twice"),
+        sa.ForeignKeyConstraint(["schedule_id"], ["schedules.id"], ondelete="SET NULL"),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("key"),
     )
     op.create_index("ix_jobs_created_at", "jobs", ["created_at"])
     op.create_index("ix_jobs_identity", "jobs", ["identity"])
+    op.create_index("ix_jobs_schedule_id", "jobs", ["schedule_id"])
     op.create_index("ix_jobs_status", "jobs", ["status"])
     op.create_table(
-        "unfiled",
-        sa.Column("job_id", sa.Text(), nullable=False),
-        sa.Column("touched_at", sa.Double(), nullable=False),
-        sa.PrimaryKeyConstraint("job_id"),
-    )
-    op.create_table(
-        "workers",
-        sa.Column("id", sa.Text(), nullable=False),
-        sa.Column("state", sa.JSON(), nullable=False),
-        sa.Column("heartbeat_at", sa.Double(), nullable=False),
-        sa.Column("alive_until", sa.Double(), nullable=False),
+        "ticks",
+        sa.Column("id", SERIAL, nullable=False),
+        sa.Column("schedule_id", SERIAL, nullable=False),
+        sa.Column("due_at", sa.Double(), nullable=False),
+        sa.Column("fired_at", sa.Double(), nullable=False),
+        sa.Column("missed", sa.Integer(), nullable=False),
+        sa.Column("outcome", sa.Text(), nullable=False),
+        sa.Column("detail", sa.JSON(), nullable=True),
+        sa.Column("jobs", sa.JSON(), nullable=True),
+        sa.Column("owner", sa.Text(), nullable=True),
+        sa.CheckConstraint(
+            "outcome IN ('starting', 'submitted', 'skipped', 'no_input', 'failed')", name="known_outcome"
+        ),
+        sa.ForeignKeyConstraint(["schedule_id"], ["schedules.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("id"),
+        sqlite_autoincrement=True,
     )
+    op.create_index("ix_ticks_outcome", "ticks", ["outcome"])
+    op.create_index("ix_ticks_schedule_id", "ticks", ["schedule_id"])
+    op.create_table(
+        "answers",
+        sa.Column("key", sa.LargeBinary(), nullable=False),
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("result", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("key"),
+    )
+    op.create_index("ix_answers_job_id", "answers", ["job_id"])
     op.create_table(
         "events",
         sa.Column("id", SERIAL, nullable=False),
@@ -86,6 +132,20 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_index("ix_job_models_job_id", "job_models", ["job_id"])
+    op.create_table(
+        "outputs",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("location", sa.JSON(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("error", sa.JSON(), nullable=True),
+        sa.Column("owner", sa.Text(), nullable=True),
+        sa.Column("tries", sa.Integer(), nullable=False),
+        sa.Column("not_before", sa.Double(), nullable=False),
+        sa.CheckConstraint("state IN ('due', 'written', 'failed')", name="known_output_state"),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("job_id"),
+    )
+    op.create_index("ix_outputs_state", "outputs", ["state"])
     op.create_table(
         "shards",
         sa.Column("id", SERIAL, nullable=False),

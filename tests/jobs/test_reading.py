@@ -42,7 +42,7 @@ def read(data, name="input", **options):
         f"{record.line}: {row}"
         if isinstance(row, Refusal)
         else row.request.messages or row.request.prompts[0]
-        for record, row in screened
+        for record, row in screening.warn_of_bad(screened, warnings)
     ]
     return rows, list(warnings)
 

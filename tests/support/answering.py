@@ -5,7 +5,8 @@ from batchline.workers.leases import Leases
 
 
 class Answerer:
-    def __init__(self, backend, name="answerer", queues=("default",)):
+    def __init__(self, backend, name="answerer", queues=("default",), weights="weights"):
+        self.weights = weights
         self.queue = Queue(backend, name, queues)
         self.leases = Leases(backend, self.queue)
 
@@ -13,7 +14,7 @@ class Answerer:
         """The next shard's requests, or None."""
         for offer in self.queue.offers():
             if lease := self.queue.claim(offer):
-                return self.leases.take(lease)
+                return self.leases.take(lease, self.weights)
 
     def answer(
         self, requests, text=lambda request: str(request.prompts[0]).upper(), fail=lambda request: False

@@ -1,0 +1,67 @@
+"""`batchline check`: a dry run."""
+
+import sys
+from typing import Any
+
+import click
+
+from ..engine.options import EngineOptions
+from ..jobs.options import JobOptions
+from .jobs import client
+from .options import POSITIVE, job_options, json_option, pick_job_options
+from .terminal import say, say_json
+
+
+@click.command()
+@click.argument("input")
+@job_options
+@click.option("--max-context", type=POSITIVE, envvar="BATCHLINE_MAX_CONTEXT", help="As the workers have it.")
+@click.option("--trust-remote-code", is_flag=True, help="Run the code that a model brings for its tokenizer.")
+@json_option
+def check(input: str, max_context: int | None, trust_remote_code: bool, as_json: bool, **given: Any) -> None:
+    """Find a job's mistakes, and its size, with no worker and no weights."""
+    from ..workers.checking import check_job  # transformers takes seconds to import
+
+    engine = EngineOptions(max_context=max_context, trust_remote_code=trust_remote_code)
+    report = check_job(client()._backend, input, JobOptions.checked(pick_job_options(given)), engine)
+    if as_json:
+        say_json(report)
+    else:
+        _show(report)
+    sys.exit(3 if report["rows"]["bad"] else 0)
+
+
+def _span(seconds: float) -> str:
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 120
+        else f"{seconds / 60:.0f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def _show(report: dict[str, Any]) -> None:
+    rows, tokens = report["rows"], report["tokens"]
+    if first := report["first_prompt"]:
+        say(f"The first prompt (line {first['line']}), as the model will see it:")
+        say("".join(f"  | {line}\n" for line in first["text"].split("\n")))
+    for problem in report["problems"]:
+        lines = ", ".join(
+            str(first) if first == last else f"{first}-{last}" for first, last in problem["lines"]
+        )
+        say(f"{problem['rows']:,} bad: {problem['message']}\n  line{'s' * (problem['rows'] > 1)} {lines}\n")
+    for warning in report["warnings"]:
+        say(f"warning: {warning}\n")
+    say(
+        f"Rows: {rows['runnable']:,} of {rows['total']:,} can run; "
+        f"{rows['over_context']:,} are over the context; {rows['reused']:,} would be reused."
+    )
+    say(f"Prompt tokens: {tokens['prompt']:,}, of which {tokens['shared']:,} are shared prefix.")
+    say(f"Tokens to generate: at most {tokens['most_completion']:,}.")
+    seconds = report["seconds"]
+    say(
+        f"Time: {' to '.join(map(_span, seconds))}, by earlier runs."
+        if seconds
+        else "Time: unknown until this model has run a job."
+    )

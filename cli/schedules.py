@@ -1,0 +1,109 @@
+"""`batchline schedule`."""
+
+import sys
+from datetime import datetime
+from typing import Any
+
+import click
+
+from ..jobs.cron import local_time
+from .jobs import client
+from .options import job_options, json_option, pick_job_options
+from .terminal import say, say_json, say_table
+
+
+@click.group()
+def schedule() -> None:
+    """Run jobs on a cron schedule."""
+
+
+def _when(moment: str, tz: str) -> str:
+    return f"{local_time(datetime.fromisoformat(moment).timestamp(), tz):%Y-%m-%d %H:%M %Z}"
+
+
+def _say_next(name: str) -> None:
+    [found] = (one for one in client().schedules() if one["name"] == name)
+    say(
+        f"{name} next falls due at {_when(found['next_tick'], found['tz'])}, and any running worker will fire it.",
+        err=True,
+    )
+
+
+@schedule.command()
+@click.argument("name")
+@click.argument("input")
+@click.option(
+    "--cron", required=True, metavar="EXPR", help="Five fields, as in '0 2 * * *', or a word such as @daily."
+)
+@click.option("--tz", default="UTC", metavar="ZONE", show_default=True)
+@click.option(
+    "-o", "--output", metavar="FILE", help="For each job's results. May hold {name}, {date} and {time}."
+)
+@job_options
+def add(name: str, input: str, cron: str, tz: str, output: str | None, **given: Any) -> None:
+    """Add a schedule. INPUT is a file, a folder or a pattern, and may hold {date} and {time}."""
+    client().add_schedule(name, input, cron=cron, tz=tz, output=output, **pick_job_options(given))
+    _say_next(name)
+
+
+def _outcome(tick: dict[str, Any]) -> str:
+    facts = [f"{count} {status}" for status, count in tick["job_statuses"].items()]
+    facts += [tick["detail"].partition("\n")[0]] if tick["detail"] else []
+    facts += [f"{tick['missed']} earlier ticks missed"] if tick["missed"] else []
+    return tick["outcome"].replace("_", " ") + (f": {'; '.join(facts)}" if facts else "")
+
+
+@schedule.command("list")
+@json_option
+def list_(as_json: bool) -> None:
+    """Show each schedule's next tick and last outcome."""
+    found = client().schedules()
+    if as_json:
+        say_json(found)
+        return
+    rows = []
+    for one in found:
+        last = [(_when(tick["due_at"], one["tz"]), _outcome(tick)) for tick in one["ticks"][:1]] or [
+            (None, None)
+        ]
+        rows.append(
+            (
+                one["name"],
+                one["cron"],
+                "paused" if one["paused"] else _when(one["next_tick"], one["tz"]),
+                *last[0],
+            )
+        )
+    say_table(("NAME", "CRON", "NEXT TICK", "LAST TICK", "OUTCOME"), rows)
+
+
+@schedule.command()
+@click.argument("name")
+def run(name: str) -> None:
+    """Fire a schedule now, and print its jobs' ids."""
+    tick = client().run_schedule(name)
+    for job in tick["jobs"]:
+        say(job)
+    sys.exit(0 if tick["outcome"] == "submitted" else 1)
+
+
+@schedule.command()
+@click.argument("name")
+def pause(name: str) -> None:
+    """Stop firing a schedule."""
+    client().pause_schedule(name)
+
+
+@schedule.command()
+@click.argument("name")
+def resume(name: str) -> None:
+    """Fire a paused schedule again, from its next tick."""
+    client().resume_schedule(name)
+    _say_next(name)
+
+
+@schedule.command()
+@click.argument("name")
+def remove(name: str) -> None:
+    """Remove a schedule. Its jobs stay."""
+    client().remove_schedule(name)

@@ -1,0 +1,56 @@
+"""Freeing old jobs, and the objects that crashes leave behind.
+
+Only prefixes that this database knows of are touched, so a store that it shares by mistake comes to no harm.
+"""
+
+from contextlib import suppress
+
+from sqlalchemy import func, select, update
+
+from ..storage.errors import Refused
+from ..storage.tables import jobs, outputs, parts, shards, unfiled
+from .backend import Backend
+from .lifecycle import remove
+from .shards import prefix_of
+from .submission import discard
+
+
+def delete_older_than(backend: Backend, seconds: float) -> list[str]:
+    database, deleted = backend.database, []
+    ended = select(jobs.c.id, jobs.c.ended_at).outerjoin(outputs).where(jobs.c.ended_at.is_not(None))
+    with database.read() as connection:
+        found = connection.execute(ended.where(func.coalesce(outputs.c.state, "") != "due")).all()
+    cutoff = database.clock() - seconds
+    for job in found:
+        if job.ended_at <= cutoff:
+            with suppress(Refused):  # it was retried or deleted just now
+                remove(backend, job.id)
+                deleted.append(job.id)
+        else:
+            _sweep_parts(backend, job.id, job.ended_at)
+    sweep_unfiled(backend, 2 * backend.settings.lease_seconds)
+    return deleted
+
+
+def _sweep_parts(backend: Backend, job_id: str, ended_at: float) -> None:
+    """A part that is not recorded by the time its job ends never will be."""
+    stored = backend.store.keys(f"{prefix_of(job_id)}parts/")
+    with backend.database.read() as connection:
+        recorded = set(connection.scalars(select(parts.c.key).join(shards).where(shards.c.job_id == job_id)))
+        retried = connection.scalar(select(jobs.c.ended_at).where(jobs.c.id == job_id)) != ended_at
+    if not retried:
+        backend.store.delete([key for key in stored if key not in recorded])
+
+
+def sweep_unfiled(backend: Backend, idle_seconds: float) -> None:
+    database = backend.database
+    idle = unfiled.c.touched_at < database.now - idle_seconds
+    with database.read() as connection:
+        found = connection.scalars(select(unfiled.c.job_id).where(idle).limit(1000)).all()
+    for job_id in found:
+        with database.write() as connection:  # from here on, a submission that was only slow cannot file it
+            fenced = connection.execute(
+                update(unfiled).where(unfiled.c.job_id == job_id, idle).values(touched_at=0)
+            ).rowcount
+        if fenced:
+            discard(backend, job_id)

@@ -1,0 +1,157 @@
+"""Schedules on a clock that the test sets, on both databases."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+
+import pytest
+
+from batchline.jobs import Refused, ticks
+from batchline.jobs.delivery import deliver_due
+from batchline.jobs.roster import beat, leave, this_process
+from batchline.storage.locations import open_input, open_output
+from tests.support.answering import Answerer, numbered
+from tests.support.site import read_rows, texts
+
+
+class Nightly:
+    def __init__(self, site, monkeypatch):
+        self.site, self._monkeypatch = site, monkeypatch
+        self.root = f"{site.backend.settings.store_url}-data" if site.servers else str(site.folder / "data")
+
+    def add(self, now, cron="0 2 * * *", input="in/{date}/*.jsonl"):
+        self.set_clock(now)
+        output = f"{self.root}/out/{{date}}/{{name}}.jsonl"
+        self.site.client.add_schedule(
+            "nightly", f"{self.root}/{input}", cron=cron, tz="europe/berlin", output=output
+        )
+
+    def set_clock(self, now):
+        self._monkeypatch.setattr(
+            self.site.backend.database, "clock", lambda: datetime.fromisoformat(now).timestamp()
+        )
+
+    def put(self, name, rows=None):
+        with open_output(f"{self.root}/{name}") as file:
+            file.write(self.site.file(numbered(3) if rows is None else rows).read_bytes())
+
+    def fire(self, now, worker="w"):
+        ticks.fire_due(self.site.backend, worker, datetime.fromisoformat(now).timestamp())
+
+    def work(self):
+        Answerer(self.site.backend).drain()
+        deliver_due(self.site.backend, "w")
+
+    def ticks(self, field="outcome"):
+        return [tick[field] for tick in reversed(self.site.client.schedules()[0]["ticks"])]
+
+
+@pytest.fixture
+def nightly(site, monkeypatch):
+    return Nightly(site, monkeypatch)
+
+
+def test_tick_fires_once_among_many_workers_and_writes_each_files_results(nightly):
+    nightly.add("2031-06-01T12:00Z")
+    for name in ("a.jsonl", "b.jsonl", "notes.txt", "deeper/c.jsonl", ".hidden.jsonl"):
+        nightly.put(f"in/2031-06-02/{name}")
+    nightly.fire("2031-06-01T23:59Z")
+    assert nightly.ticks() == []
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda worker: nightly.fire("2031-06-02T00:00:01Z", f"w{worker}"), range(6)))
+    assert (nightly.ticks(), len(nightly.site.client.list())) == (["submitted"], 2)
+    nightly.work()
+    for name in "ab":
+        with open_input(f"{nightly.root}/out/2031-06-02/{name}.jsonl") as file:
+            assert texts(read_rows(file.read().decode())) == [
+                (row["prompt"], row["prompt"].upper()) for row in numbered(3)
+            ]
+    assert nightly.ticks("job_statuses") == [{"finished": 2}]
+    assert nightly.site.client.schedules()[0]["next_tick"] == "2031-06-03T00:00:00.000Z"
+
+
+@pytest.mark.parametrize(
+    ("day", "added", "expected"),
+    [
+        ("2031-10-26", "00:00", ["00:30"]),  # 02:30 comes twice in Berlin
+        ("2031-10-26", "01:10", []),  # added between the two
+        ("2031-03-30", "00:00", ["01:00"]),  # and here not at all
+    ],
+)
+def test_clock_change_neither_doubles_nor_drops_a_tick(nightly, day, added, expected):
+    nightly.add(f"{day}T{added}Z", cron="30 2 * * *")
+    for minute in range(0, 240, 15):
+        nightly.fire(f"{day}T{minute // 60:02}:{minute % 60:02}Z")
+    assert [due[11:16] for due in nightly.ticks("due_at")] == expected
+
+
+def test_downtime_overlap_and_missing_input_are_all_recorded(nightly):
+    nightly.add("2031-06-01T12:00Z")
+    for day in range(2, 7):
+        nightly.put(f"in/2031-06-0{day}/a.jsonl")
+    nightly.fire("2031-06-05T09:00Z")
+    [job] = nightly.site.client.list()
+    assert job["input"].endswith("in/2031-06-05/a.jsonl")
+    nightly.fire("2031-06-06T00:00Z")
+    nightly.work()
+    nightly.fire("2031-06-07T00:00Z")
+    nightly.put("in/2031-06-08/bad.jsonl", ["nonsense"])
+    nightly.put("in/2031-06-08/good.jsonl")
+    nightly.fire("2031-06-08T00:00Z")
+    assert nightly.ticks() == ["submitted", "skipped", "no_input", "failed"]
+    assert nightly.ticks("missed") == [3, 0, 0, 0]
+    assert [len(jobs) for jobs in nightly.ticks("jobs")] == [1, 0, 0, 1]
+    for detail, said in zip(
+        nightly.ticks("detail")[1:], (job["id"], "2031-06-07", "bad.jsonl:1"), strict=True
+    ):
+        assert said in detail
+    assert "failed: 1 queued; " in nightly.site.cli("schedule", "list").stdout
+
+
+def test_another_worker_finishes_a_dead_ones_tick(nightly, monkeypatch):
+    nightly.add("2031-06-01T12:00Z", input="in")
+    nightly.put("in/a.jsonl")
+    nightly.put("in/b.jsonl")
+    beat(nightly.site.backend, "w", this_process() | {"only": None, "queues": []})
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(ticks, "wake_workers", lambda *_: 1 / 0)
+        nightly.fire("2031-06-02T00:00Z")
+    nightly.fire("2031-06-02T00:01Z", "other")
+    assert (nightly.ticks(), len(nightly.site.client.list())) == (["starting"], 1)
+    leave(nightly.site.backend, "w")
+    nightly.fire("2031-06-02T00:02Z", "other")
+    assert (nightly.ticks(), len(nightly.site.client.list())) == (["submitted"], 2)
+
+
+def test_pause_resume_run_and_remove(nightly):
+    nightly.add("2031-06-01T12:00Z", cron="@daily", input="in/a.jsonl")
+    nightly.put("in/a.jsonl")
+    site = nightly.site
+    site.cli("schedule", "pause", "nightly")
+    nightly.fire("2031-06-04T12:00Z")
+    nightly.set_clock("2031-06-04T12:00Z")
+    site.client.resume_schedule("nightly")
+    nightly.fire("2031-06-04T12:01Z")
+    assert nightly.ticks() == []
+    job = site.cli("schedule", "run", "nightly").stdout.strip()
+    assert "still going" in site.cli("schedule", "run", "nightly", code=1).stderr
+    site.cli("schedule", "remove", "nightly")
+    assert (site.client.schedules(), site.client.status(job)["status"]) == ([], "queued")
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"cron": "* * * * * *"}, "five fields"),
+        ({"cron": "61 * * * *"}, "minute"),
+        ({"tz": "../Mars"}, "not a time zone"),
+        ({"input": "/data/a.jsonl"}, "Use s3://"),
+        ({"output": "s3://b/out.jsonl"}, "{name}"),
+        ({"output": "s3://b/{day}/{name}"}, "holds {day}"),
+        ({"output": "s3://b/in/{name}-out.jsonl"}, "read as input"),
+    ],
+)
+def test_schedule_that_would_go_wrong_at_night_is_refused_now(service, changes, said):
+    with pytest.raises(Refused, match=said):
+        service.client.add_schedule(
+            "nightly", **{"input": "s3://b/in/*.jsonl", "cron": "0 2 * * *"} | changes
+        )
