@@ -97,7 +97,8 @@ job_options = _together(
 
 engine_options = _together(
     _engine_option("--device", type=click.Choice(["auto", "cpu"]), default="auto"),
-    _engine_option("--dtype", type=click.Choice(["auto", "float32"]), default="auto"),
+    _engine_option("--dtype", type=click.Choice(["auto", "float32", "bfloat16"]), default="auto"),
+    _engine_option("--quantize", type=click.Choice(["int8"])),
     _engine_option("--threads", type=POSITIVE, help="For each rank.  [default: an even share of the cores]"),
     _engine_option(
         "--pipeline", type=click.IntRange(1, 256), default=1, help="Stages to split the model into."

@@ -38,9 +38,10 @@ def start_runner(
 
     station.round(load | {"folder": None})
     path = f"the general path, on one rank, since {reason}"
+    path += ", with no quantisation" * bool(options.quantize)
     layers = [[0, getattr(prompter.config.get_text_config(), "num_hidden_layers", 1)]]
     with loading():
-        dtype = options.precision("cpu", None)
+        dtype = "float32" if options.dtype == "auto" else options.dtype
         model = load_whole(
             folder, prompter.config, bool(prompter.embedding), dtype, options.trust_remote_code
         )

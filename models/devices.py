@@ -4,7 +4,8 @@ import os
 
 import psutil
 
-from .cpu.swap import use_threads
+from .backend import Backend
+from .cpu.backend import CpuBackend, use_threads
 
 
 def open_device(wanted: str, threads: int | None, ranks: int) -> str:
@@ -13,3 +14,7 @@ def open_device(wanted: str, threads: int | None, ranks: int) -> str:
     cores = min(allowed, max(psutil.cpu_count(logical=False) or allowed, 2))
     use_threads(threads or max(cores // ranks, 1))
     return "cpu"
+
+
+def make_backend(device: str, dtype: str, quantize: str | None) -> Backend:
+    return CpuBackend("float32" if dtype == "auto" else dtype, quantize)

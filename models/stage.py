@@ -3,17 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from .backend import Backend
 from .config import sliding_window
-from .cpu.attention import PagedAttention
-from .cpu.swap import swap_modules
 from .errors import NotPageable
 from .loading import Absent, find_trunk, load_layers, replace
 from .step import Step
+from .swapping import swap_modules
 
 ATTENTION = "batchline"
 
@@ -51,21 +50,25 @@ def _attend(
     if layer not in attentions:
         window = sliding_window(module.config, layer)
         scale = options.get("scaling") or size**-0.5
-        attentions[layer] = PagedAttention(heads, key.shape[1], size, scale, window, options.get("softcap"))
+        attentions[layer] = options["backend"].attention(
+            heads, key.shape[1], size, scale, window, options.get("softcap")
+        )
     qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1).reshape(tokens, -1)
-    out = attentions[layer](qkv.numpy(), options["step"], np.empty((tokens, heads * size), np.float32))
-    return torch.from_numpy(out).view(1, tokens, heads, size), None
+    return attentions[layer](qkv, options["step"]).view(1, tokens, heads, size), None
 
 
 AttentionInterface.register(ATTENTION, _attend)
 
 
 class Stage:
-    def __init__(self, folder: Path, config: Any, layers: range, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, folder: Path, config: Any, layers: range, backend: Backend, trust_remote_code: bool = False
+    ) -> None:
         text = config.get_text_config()
         for layer in range(text.num_hidden_layers):
             sliding_window(text, layer)  # refuses other kinds of layer before any weight is read
         self.layers, self.vocabulary, self._width = layers, text.vocab_size, text.hidden_size
+        self.backend = backend
         self.first, self.last = layers.start == 0, layers.stop == text.num_hidden_layers
         self._model = load_layers(folder, config, layers, ATTENTION, trust_remote_code)
         name, modules = find_trunk(self._model)
@@ -75,8 +78,7 @@ class Stage:
             replace(self._model, self._model.get_output_embeddings(), Absent())
         if not self.first:
             replace(self._model, self._model.get_input_embeddings(), Absent())
-        _drop_idle_key_bias(modules)
-        self._attentions = swap_modules(self._model, modules)
+        self._attentions = swap_modules(self._model, modules, backend)
         self._model.set_submodule(name, _GivenHidden())
 
         # Activations enter at the layer itself: `inputs_embeds` would be scaled or given positions again.
@@ -106,7 +108,12 @@ class Stage:
         positions = torch.from_numpy(step.positions).long()[None]
         try:
             output = self._trunk(
-                **inputs, position_ids=positions, use_cache=False, step=step, attentions=self._attentions
+                **inputs,
+                position_ids=positions,
+                use_cache=False,
+                step=step,
+                attentions=self._attentions,
+                backend=self.backend,
             )
         except _EndOfStage as end:
             return end.args[0][0]
@@ -129,20 +136,8 @@ class Stage:
             whole, _, second = run(0, 6), run(0, 3), run(3, 6)
         except (AttributeError, TypeError) as error:
             raise NotPageable(f"its layers do not take packed steps ({error})") from error
-        if len(self._attentions) != len(self.layers) or (whole[3:] - second).norm() > 1e-2 * second.norm():
+        if len(self._attentions) != len(self.layers) or (whole[3:] - second).norm() > 0.03 * second.norm():
             raise NotPageable("it mixes tokens outside transformers' attention interface")
-
-
-def _drop_idle_key_bias(layers: nn.Module) -> None:
-    """A key's bias outside its rotary part adds the same to every score, so it changes only the rounding.
-    In Pythia it adds tens of thousands."""
-    for module in layers.modules():
-        attention: Any = module
-        if (
-            type(module).__name__ == "GPTNeoXAttention"
-            and (bias := attention.query_key_value.bias) is not None
-        ):
-            bias.view(-1, 3, attention.head_size)[:, 1, attention.rotary_ndims :] = 0
 
 
 def _leave(_module: nn.Module, given: tuple[Tensor, ...]) -> None:

@@ -4,11 +4,16 @@ A page holds, for each KV head, its keys as [head size, 16 tokens] and its value
 [16 tokens, 16 columns], so that both products are the matmul's own tile.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from numba import prange
+from torch import Tensor
 
 from ..step import PAGE, Step
+from .formats import FLOAT, HALF, write, write_spread
+from .matmul import rms_factor
 from .memory import aligned, scratch
 from .simd import (
     LANES,
@@ -31,20 +36,63 @@ from .tile import STRIPS, TILE_COLUMNS, TILE_ROWS, paged_tile, tile
 
 QUERY_TOKENS = 32  # of one chunk that share each pass over its keys
 KEY_BLOCK = 256  # keys scored at a time, so that memory does not grow with the context
+NO_ROTARY = (np.empty((0, 0), np.float32),) * 3 + (0.0,)
+Rotary = tuple[
+    np.ndarray, np.ndarray, np.ndarray, float
+]  # cos and sin [tokens, size]; q's and k's norms; epsilon
 
 
 @serial
-def _write(qkv: np.ndarray, slots: np.ndarray, cache: np.ndarray, size: int, token: int) -> None:
-    kv_heads = cache.shape[1]
-    page, offset = slots[token] // PAGE, slots[token] % PAGE
-    for head in range(kv_heads):
-        key = qkv.shape[1] - (2 * kv_heads - head) * size
-        for d in range(size):
-            cache[page, head, 0, d, offset] = qkv[token, key + d]
-        value = address(qkv) + (token * qkv.shape[1] + key + kv_heads * size) * 4
-        target = address(cache) + page * cache.strides[0] + head * cache.strides[1] + cache.strides[2]
-        for d in range(0, size, LANES):
-            store(target + (d + offset) * LINE, load_first(value + d * 4, size - d, 0))
+def _rotate(head: int, size: int, cos: int, sin: int, norm: int, epsilon: float) -> None:
+    half = size // 2
+    factor = splat(rms_factor(head, size, epsilon) if norm else 1.0)
+    for d in range(0, half, LANES):
+        count, low, high = half - d, d * 4, (half + d) * 4
+        a, b = load_first(head + low, count, 0), load_first(head + high, count, 0)
+        if norm:
+            a, b = (
+                a * factor * load_first(norm + low, count, 0),
+                b * factor * load_first(norm + high, count, 0),
+            )
+        c, s = load_first(cos + low, count, 0), load_first(sin + low, count, 0)
+        store_first(head + low, a * c - b * s, count)
+        store_first(head + high, b * c + a * s, count)
+
+
+@serial
+def _write(
+    qkv: np.ndarray,
+    slot: int,
+    cache: np.ndarray,
+    rotary: Rotary,
+    group: int,
+    size: int,
+    token: int,
+    head: int,
+) -> None:
+    """Cache one KV head of one token. If there is a rotary table, its key and its queries are rotated first."""
+    cos, sin, norms, epsilon = rotary
+    row, kv_heads = address(qkv) + token * qkv.strides[0], cache.shape[1]
+    key = row + (kv_heads * group + head) * size * 4
+    if len(cos):
+        at, norm = token * cos.strides[0], address(norms) if len(norms) else 0
+        _rotate(key, size, address(cos) + at, address(sin) + at, norm + size * 4 if norm else 0, epsilon)
+        for query in range(head * group, (head + 1) * group):
+            _rotate(row + query * size * 4, size, address(cos) + at, address(sin) + at, norm, epsilon)
+    keys, offset, line = (
+        address(cache) + slot // PAGE * cache.strides[0] + head * cache.strides[1],
+        slot % PAGE,
+        cache.strides[3],
+    )
+    for d in range(0, size, LANES):
+        write_spread(
+            cache, keys + d * line + offset * cache.itemsize, line, load_first(key + d * 4, size - d, 0)
+        )
+        write(
+            cache,
+            keys + cache.strides[2] + (d + offset) * line,
+            load_first(key + (kv_heads * size + d) * 4, size - d, 0),
+        )
 
 
 @serial
@@ -97,7 +145,7 @@ def _attend(
             store(sums + (row * width + d) * 4, splat(0))
         state[0, row], state[1, row] = -1e30, 0
 
-    page_bytes = cache.strides[0]
+    page_bytes, step = cache.strides[0], cache.strides[3]
     keys = address(cache) + head * cache.strides[1]
     values, last_strip = keys + cache.strides[2], cache.shape[3] - LANES
     for block in range(max(position - window + 1, 0) // KEY_BLOCK * KEY_BLOCK, position + tokens, KEY_BLOCK):
@@ -116,8 +164,10 @@ def _attend(
                     keys + pages[min(page + 3, last)] * page_bytes,
                 )
                 target = (address(scores) + (page - first) * LINE, KEY_BLOCK * 4)
-                ahead = (strips[0] + cache.strides[2], LINE)
-                tile(height, (queries + top * width * 4, width * 4), strips, size, target, False, ahead)
+                ahead = (strips[0] + cache.strides[2], step)
+                tile(
+                    cache, height, (queries + top * width * 4, width * 4), strips, size, target, False, ahead
+                )
             count = (last + 1 - first) * PAGE
             for r in range(height):
                 line = address(scores) + r * KEY_BLOCK * 4
@@ -133,14 +183,16 @@ def _attend(
                 _soften(line, count, state, top + r, sums + (top + r) * width * 4, width)
             for d in range(0, size, TILE_COLUMNS):
                 strips = (
-                    values + d * LINE,
-                    values + min(d + LANES, last_strip) * LINE,
-                    values + min(d + 2 * LANES, last_strip) * LINE,
-                    values + min(d + 3 * LANES, last_strip) * LINE,
+                    values + d * step,
+                    values + min(d + LANES, last_strip) * step,
+                    values + min(d + 2 * LANES, last_strip) * step,
+                    values + min(d + 3 * LANES, last_strip) * step,
                 )
                 table = (address(pages) + first * 4, page_bytes)
                 target = (sums + (top * width + d) * 4, width * 4)
-                paged_tile(height, (address(scores), KEY_BLOCK * 4), strips, table, end - begin, target)
+                paged_tile(
+                    cache, height, (address(scores), KEY_BLOCK * 4), strips, table, end - begin, target
+                )
 
     for row in range(rows):
         result = (
@@ -152,39 +204,67 @@ def _attend(
 
 
 @serial
-def _spans(starts: np.ndarray, page_starts: np.ndarray) -> np.ndarray:
-    """Cut the chunks into [page table, first token, tokens], the latest and so dearest first."""
-    spans = np.empty((len(starts) + starts[-1] // QUERY_TOKENS, 3), np.int64)
+def _spans(starts: np.ndarray, page_starts: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    """Cut the chunks into [page table, first token, tokens, private], the latest and so dearest first.
+
+    A private span is a lone token that does not fill its page, so no other chunk reads its key.
+    """
+    spans = np.empty((len(starts) + starts[-1] // QUERY_TOKENS, 4), np.int64)
     count = 0
     for chunk in range(len(starts) - 2, -1, -1):
+        private = starts[chunk + 1] - starts[chunk] == 1 and slots[starts[chunk]] % PAGE < PAGE - 1
         for end in range(starts[chunk + 1], starts[chunk], -QUERY_TOKENS):
             begin = max(end - QUERY_TOKENS, starts[chunk])
-            spans[count, 0], spans[count, 1], spans[count, 2] = page_starts[chunk], begin, end - begin
+            spans[count, 0], spans[count, 1], spans[count, 2], spans[count, 3] = (
+                page_starts[chunk],
+                begin,
+                end - begin,
+                private,
+            )
             count += 1
     return spans[:count]
 
 
 @serial
-def _attend_share(
+def _share(
     qkv: np.ndarray,
     out: np.ndarray,
     cache: np.ndarray,
     spans: np.ndarray,
-    positions: np.ndarray,
-    pages: np.ndarray,
+    layout: tuple[np.ndarray, ...],
+    rotary: Rotary,
     shape: tuple[int, int, int],
     scale: float,
     softcap: float,
     work: np.ndarray,
     tickets: np.ndarray,
+    attend: bool,
 ) -> None:
+    """One thread's part of writing the keys that others may read or, with `attend`, of the rest."""
+    positions, slots, _, pages, _ = layout
+    group, size, _ = shape
+    # With many spans each ticket is for all the heads, whose pages lie together.
+    heads = cache.shape[1] if len(spans) >= 32 else 1
     while True:
-        head, index = divmod(take_ticket(address(tickets)), len(spans))
-        if head >= cache.shape[1]:
+        index, first = divmod(take_ticket(address(tickets) + attend * LINE) * heads, cache.shape[1])
+        if index >= len(spans):
             return
-        table, token, tokens = spans[index]
-        span = (token, tokens, np.int64(positions[token]), head)
-        _attend(qkv, out, cache, pages[table:], span, shape, scale, softcap, work)
+        table, token, tokens, private = spans[index]
+        for head in range(first, first + heads):
+            for one in range(token, token + tokens * (private == attend)):
+                _write(qkv, slots[one], cache, rotary, group, size, one, head)
+            if attend:
+                _attend(
+                    qkv,
+                    out,
+                    cache,
+                    pages[table:],
+                    (token, tokens, np.int64(positions[token]), head),
+                    shape,
+                    scale,
+                    softcap,
+                    work,
+                )
 
 
 @parallel
@@ -193,6 +273,7 @@ def _attention(
     out: np.ndarray,
     cache: np.ndarray,
     layout: tuple[np.ndarray, ...],
+    rotary: Rotary,
     shape: tuple[int, int, int],
     scale: float,
     softcap: float,
@@ -200,52 +281,78 @@ def _attention(
     tickets: np.ndarray,
 ) -> None:
     positions, slots, starts, pages, page_starts = layout
-    group, size, window = shape
+    (group, size, window), (cos, sin, norms, epsilon) = (
+        shape,
+        rotary,
+    )  # a parallel loop cannot take these tuples
+    spans = _spans(starts, page_starts, slots)
     # Every key is written before any is read: a chunk may share pages that another fills in this step.
-    for token in prange(len(qkv)):
-        _write(qkv, slots, cache, size, np.int64(token))
-    spans = _spans(starts, page_starts)
-    for thread in prange(len(work)):
-        _attend_share(
-            qkv,
-            out,
-            cache,
-            spans,
-            positions,
-            pages,
-            (group, size, window),
-            scale,
-            softcap,
-            work[thread],
-            tickets,
-        )
+    for phase in range(2):
+        for thread in prange(len(work)):
+            own = (positions, slots, starts, pages, page_starts)
+            _share(
+                qkv,
+                out,
+                cache,
+                spans,
+                own,
+                (cos, sin, norms, epsilon),
+                (group, size, window),
+                scale,
+                softcap,
+                work[thread],
+                tickets,
+                phase == 1,
+            )
 
 
 class PagedAttention:
     """One layer's KV cache, and attention over it."""
 
     def __init__(
-        self, heads: int, kv_heads: int, size: int, scale: float, window: int | None, softcap: float | None
+        self,
+        heads: int,
+        kv_heads: int,
+        size: int,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+        narrow: bool,
     ) -> None:
         self.heads, self.kv_heads, self.size = heads, kv_heads, size
-        self.scale, self.window, self.softcap = float(scale), window or 2**31, float(softcap or 0)
+        self.scale, self.softcap, self._kind = float(scale), float(softcap or 0), HALF if narrow else FLOAT
+        self._shape = (heads // kv_heads, size, window or 2**31)
+        self._floats = TILE_ROWS * KEY_BLOCK + QUERY_TOKENS * self._shape[0] * 2 * (
+            -(-size // TILE_COLUMNS) * TILE_COLUMNS + 1
+        )
         self.allocate(1)
 
     def allocate(self, pages: int) -> None:
-        self.cache = aligned([pages, self.kv_heads, 2, -(-self.size // LANES) * LANES, PAGE])
+        self.cache = aligned([pages, self.kv_heads, 2, -(-self.size // LANES) * LANES, PAGE], self._kind)
 
     @property
     def page_bytes(self) -> int:
         return self.cache[0].nbytes
 
-    def __call__(self, qkv: np.ndarray, step: Step, out: np.ndarray) -> np.ndarray:
+    def into(self, qkv: np.ndarray, step: Step, out: np.ndarray, rotary: Any = NO_ROTARY) -> np.ndarray:
         """qkv is [tokens, (heads + 2 * kv_heads) * size], and out [tokens, heads * size]."""
-        group = self.heads // self.kv_heads
-        floats = TILE_ROWS * KEY_BLOCK + QUERY_TOKENS * group * 2 * (
-            -(-self.size // TILE_COLUMNS) * TILE_COLUMNS + 1
-        )
-        work = scratch("attention", torch.get_num_threads(), floats)
+        work = scratch("attention", torch.get_num_threads(), self._floats)
         layout = (step.positions, step.slots, step.starts, step.pages, step.page_starts)
-        shape = (group, self.size, self.window)
-        _attention(qkv, out, self.cache, layout, shape, self.scale, self.softcap, work, np.zeros(1, np.int64))
+        _attention(
+            qkv,
+            out,
+            self.cache,
+            layout,
+            rotary,
+            self._shape,
+            self.scale,
+            self.softcap,
+            work,
+            np.zeros(16, np.int64),
+        )
         return out
+
+    def __call__(self, qkv: Tensor, step: Step) -> Tensor:
+        return torch.from_numpy(
+            self.into(qkv.numpy(), step, np.empty((len(qkv), self.heads * self.size), np.float32))
+        )

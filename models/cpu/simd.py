@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, config, types
 from numba.core.codegen import get_host_cpu_features
@@ -59,6 +60,20 @@ def instruction(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], 
     return register
 
 
+def instruction_by_dtype(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+    """The same, with one more argument in front: an array, of which `emit` is given only the dtype."""
+
+    def register(emit: Callable[..., Any]) -> Any:
+        @functools.wraps(emit)
+        def typer(_context: Any, array: Any, *_: Any) -> Any:
+            kind = np.dtype(str(array.dtype)).type
+            return result(array, *arguments), lambda _c, builder, _s, values: emit(builder, kind, *values[1:])
+
+        return _intrinsic(typer)
+
+    return register
+
+
 def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     kind = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
@@ -90,7 +105,7 @@ def _constant(value: float) -> Any:
     return FLOATS([value] * LANES)
 
 
-def _larger(builder: Any, a: Any, b: Any) -> Any:
+def larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
@@ -99,6 +114,18 @@ def _fold(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
         swapped = builder.shuffle_vector(value, value, INTS([lane ^ half for lane in range(LANES)]))
         value = combine(value, swapped)
     return builder.extract_element(value, I32(0))
+
+
+def emit_sum_lanes(builder: Any, value: Any) -> Any:
+    return _fold(builder, value, builder.fadd)
+
+
+def emit_max_lane(builder: Any, value: Any) -> Any:
+    return _fold(builder, value, functools.partial(larger, builder))
+
+
+sum_lanes = instruction(types.float32, vector)(emit_sum_lanes)
+max_lane = instruction(types.float32, vector)(emit_max_lane)
 
 
 @instruction(vector, types.int64)
@@ -129,11 +156,6 @@ def load_first(builder: Any, address: Any, count: Any, fill: Any) -> Any:
     )
 
 
-@instruction(types.void, types.int64)
-def prefetch(builder: Any, address: Any) -> Any:
-    emit_prefetch(builder, address)
-
-
 @instruction(vector, types.float32)
 def splat(builder: Any, value: Any) -> Any:
     return emit_splat(builder, value)
@@ -146,17 +168,7 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 @instruction(vector, vector, vector)
 def maximum(builder: Any, a: Any, b: Any) -> Any:
-    return _larger(builder, a, b)
-
-
-@instruction(types.float32, vector)
-def sum_lanes(builder: Any, value: Any) -> Any:
-    return _fold(builder, value, builder.fadd)
-
-
-@instruction(types.float32, vector)
-def max_lane(builder: Any, value: Any) -> Any:
-    return _fold(builder, value, functools.partial(_larger, builder))
+    return larger(builder, a, b)
 
 
 @instruction(vector, vector, vector, vector)

@@ -10,20 +10,20 @@ from typing import Any
 
 from numba.core import cgutils, types
 
+from .formats import FLOAT, GROUP, GROUP_BYTES, QUAD, emit_factor, emit_multiply_add, emit_read, vector_bytes
 from .simd import (
-    F32,
     FEATURES,
     FLOATS,
     I32,
     I64,
+    INTS,
     LANES,
     LINE,
     emit_fma,
     emit_load,
     emit_prefetch,
-    emit_splat,
     emit_store,
-    instruction,
+    instruction_by_dtype,
 )
 
 TILE_ROWS = 6
@@ -41,9 +41,10 @@ _AHEAD = types.UniTuple(_INT, 2)  # what to prefetch meanwhile: address, bytes f
 class _Sums:
     """The running sums of one pass over a tile. LLVM keeps them in registers."""
 
-    def __init__(self, builder: Any, rows: int, strips: range, out: Any) -> None:
-        self.builder, self.rows, self.strips = builder, range(rows), strips
-        self.cells = {(r, s): cgutils.alloca_once(builder, FLOATS) for r in self.rows for s in strips}
+    def __init__(self, builder: Any, kind: Any, rows: int, strips: range, out: Any) -> None:
+        self.builder, self.kind, self.rows, self.strips = builder, kind, range(rows), strips
+        held = INTS if kind is QUAD else FLOATS
+        self.cells = {(r, s): cgutils.alloca_once(builder, held) for r in self.rows for s in strips}
         self.out = {(r, s): self.offset(self.row(out, r), I64(s), LINE) for r, s in self.cells}
 
     def offset(self, address: Any, index: Any, size: int) -> Any:
@@ -64,44 +65,82 @@ class _Sums:
         for key, cell in self.cells.items():
             emit_store(self.builder, self.out[key], self.builder.load(cell))
 
-    def multiply(self, left: Any, first: Any, strips: list[Any], steps: Any, ahead: Any) -> None:
-        """Add `steps` outer products: left's columns from `first` on, and the strips' vectors."""
-        builder = self.builder
-        starts = [self.offset(self.row(left, r), first, 4) for r in self.rows]
-        ahead_start, ahead_step = cgutils.unpack_tuple(builder, ahead)
+    def multiply(self, left: list[Any], strips: list[Any], steps: Any, ahead: list[Any]) -> None:
+        """Add `steps` outer products, of each left row from its address on and the strips' vectors."""
+        builder, kind = self.builder, self.kind
         with cgutils.for_range(builder, steps) as loop:
-            if self.strips.start == 0:
-                step = builder.add(first, loop.index)
-                emit_prefetch(builder, builder.add(ahead_start, builder.mul(step, ahead_step)))
-            right = {s: emit_load(builder, self.offset(strips[s], loop.index, LINE)) for s in self.strips}
+            if self.strips.start == 0 and ahead:
+                emit_prefetch(builder, builder.add(ahead[0], builder.mul(loop.index, ahead[1])))
+            right = {
+                s: emit_read(builder, kind, self.offset(strips[s], loop.index, vector_bytes(kind)))
+                for s in self.strips
+            }
             for r in self.rows:
-                factor = emit_splat(builder, emit_load(builder, self.offset(starts[r], loop.index, 4), F32))
+                factor = emit_factor(builder, kind, self.offset(left[r], loop.index, 4))
                 for s in self.strips:
                     cell = self.cells[r, s]
-                    builder.store(emit_fma(builder, factor, right[s], builder.load(cell)), cell)
+                    builder.store(
+                        emit_multiply_add(builder, kind, factor, right[s], builder.load(cell)), cell
+                    )
+
+    def multiply_groups(
+        self, left: list[Any], strips: list[Any], steps: Any, ahead: list[Any], accumulate: Any
+    ) -> None:
+        """For int8: sum each group exactly, then scale it into the result."""
+        builder, group_steps = self.builder, GROUP // 4
+        with builder.if_then(builder.not_(accumulate)):
+            for out in self.out.values():
+                emit_store(builder, out, FLOATS(None))
+        with cgutils.for_range(builder, builder.sdiv(steps, I64(group_steps))) as loop:
+            groups = [self.offset(start, loop.index, GROUP_BYTES) for start in left]
+            for (r, _), cell in self.cells.items():
+                builder.store(emit_factor(builder, QUAD, builder.add(groups[r], I64(GROUP + 4))), cell)
+            moved = [self.offset(strip, loop.index, group_steps * LINE) for strip in strips]
+            further = [self.offset(ahead[0], builder.mul(loop.index, ahead[1]), group_steps), ahead[1]]
+            # A count that LLVM cannot see keeps it from unrolling the loop and spilling the sums.
+            count = builder.add(I64(group_steps), builder.srem(steps, I64(group_steps)))
+            self.multiply(groups, moved, count, further)
+            for (r, s), cell in self.cells.items():
+                scale = emit_factor(builder, FLOAT, builder.add(groups[r], I64(GROUP)))
+                total = emit_fma(
+                    builder,
+                    builder.sitofp(builder.load(cell), FLOATS),
+                    scale,
+                    emit_load(builder, self.out[r, s]),
+                )
+                emit_store(builder, self.out[r, s], total)
 
 
-def _for_each_shape(builder: Any, rows: Any, out: Any, emit: Callable[[_Sums], None]) -> None:
+def _for_each_shape(builder: Any, kind: Any, rows: Any, out: Any, emit: Callable[[_Sums], None]) -> None:
     """Write one unrolled copy of the loop for each number of rows, and pick among them at run time."""
     for count in range(1, TILE_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", rows, I64(count))):
             for first in range(0, STRIPS, STRIPS_AT_ONCE):
-                emit(_Sums(builder, count, range(first, first + STRIPS_AT_ONCE), out))
+                emit(_Sums(builder, kind, count, range(first, first + STRIPS_AT_ONCE), out))
 
 
-@instruction(types.void, _INT, _MATRIX, _STRIPS, _INT, _MATRIX, types.boolean, _AHEAD)
-def tile(builder: Any, rows: Any, left: Any, strips: Any, depth: Any, out: Any, add: Any, ahead: Any) -> Any:
-    """out (+)= left[rows, depth] @ strips."""
+@instruction_by_dtype(types.void, _INT, _MATRIX, _STRIPS, _INT, _MATRIX, types.boolean, _AHEAD)
+def tile(
+    builder: Any, kind: Any, rows: Any, left: Any, strips: Any, steps: Any, out: Any, add: Any, ahead: Any
+) -> Any:
+    """out (+)= left[rows, steps] @ strips."""
+    strips, ahead = cgutils.unpack_tuple(builder, strips), cgutils.unpack_tuple(builder, ahead)
 
     def emit(sums: _Sums) -> None:
-        with sums.added_to_out(add):
-            sums.multiply(left, I64(0), cgutils.unpack_tuple(builder, strips), depth, ahead)
+        starts = [sums.row(left, r) for r in sums.rows]
+        if kind is QUAD:
+            sums.multiply_groups(starts, strips, steps, ahead, add)
+        else:
+            with sums.added_to_out(add):
+                sums.multiply(starts, strips, steps, ahead)
 
-    _for_each_shape(builder, rows, out, emit)
+    _for_each_shape(builder, kind, rows, out, emit)
 
 
-@instruction(types.void, _INT, _MATRIX, _STRIPS, _MATRIX, _INT, _MATRIX)
-def paged_tile(builder: Any, rows: Any, left: Any, strips: Any, pages: Any, depth: Any, out: Any) -> Any:
+@instruction_by_dtype(types.void, _INT, _MATRIX, _STRIPS, _MATRIX, _INT, _MATRIX)
+def paged_tile(
+    builder: Any, kind: Any, rows: Any, left: Any, strips: Any, pages: Any, depth: Any, out: Any
+) -> Any:
     """out += left[rows, depth] @ strips, where each 16 steps of the strips lie in another page.
 
     `pages` is the address of the int32 page numbers and the size of a page; `strips` point into page 0.
@@ -110,17 +149,16 @@ def paged_tile(builder: Any, rows: Any, left: Any, strips: Any, pages: Any, dept
     count = builder.sdiv(builder.add(depth, I64(LANES - 1)), I64(LANES))
 
     def emit(sums: _Sums) -> None:
-        def page_offset(index: Any) -> Any:
-            return builder.mul(
-                builder.sext(emit_load(builder, sums.offset(table, index, 4), I32), I64), page_bytes
+        with sums.added_to_out(cgutils.true_bit), cgutils.for_range(builder, count) as loop:
+            page = builder.sext(emit_load(builder, sums.offset(table, loop.index, 4), I32), I64)
+            rest = builder.sub(depth, builder.mul(loop.index, I64(LANES)))
+            steps = builder.select(builder.icmp_signed("<", rest, I64(LANES)), rest, I64(LANES))
+            moved = [
+                builder.add(strip, builder.mul(page, page_bytes))
+                for strip in cgutils.unpack_tuple(builder, strips)
+            ]
+            sums.multiply(
+                [sums.offset(sums.row(left, r), loop.index, LINE) for r in sums.rows], moved, steps, []
             )
 
-        with sums.added_to_out(cgutils.true_bit), cgutils.for_range(builder, count) as loop:
-            offset = page_offset(loop.index)
-            first = builder.mul(loop.index, I64(LANES))
-            rest = builder.sub(depth, first)
-            steps = builder.select(builder.icmp_signed("<", rest, I64(LANES)), rest, I64(LANES))
-            moved = [builder.add(strip, offset) for strip in cgutils.unpack_tuple(builder, strips)]
-            sums.multiply(left, first, moved, steps, cgutils.pack_array(builder, [table, I64(0)]))
-
-    _for_each_shape(builder, rows, out, emit)
+    _for_each_shape(builder, kind, rows, out, emit)

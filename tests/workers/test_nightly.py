@@ -35,10 +35,10 @@ def test_two_workers_fire_a_tick_once_and_cron_lines_are_safe_to_repeat(service,
     service.await_idle(2)
     with service.backend.database.write() as connection:
         connection.execute(update(schedules).values(next_at=time.time() + 1))
-    for job in until(
+    for submitted in until(
         lambda: [job for tick in service.client.schedules()[0]["ticks"] for job in tick["jobs"]]
     ):
-        service.finish(job)
+        service.finish(submitted)
     assert (len(service.client.schedules()[0]["ticks"]), len(service.client.list())) == (1, 2)
     scheduled = read_rows(s3.get_object(Bucket="tests", Key=f"{prefix}/out/b.jsonl")["Body"].read().decode())
 

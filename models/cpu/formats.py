@@ -1,0 +1,169 @@
+"""How numbers are stored for the kernels, and the instructions that read and write each format.
+
+An array's dtype names its format, so Numba compiles a kernel for a format only when it is used.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+
+from .simd import (
+    F32,
+    FEATURES,
+    FLOATS,
+    I32,
+    I64,
+    INTS,
+    LANES,
+    LINE,
+    call,
+    emit_fma,
+    emit_load,
+    emit_max_lane,
+    emit_splat,
+    emit_store,
+    emit_sum_lanes,
+    instruction_by_dtype,
+    larger,
+    vector,
+)
+
+FLOAT = np.float32
+HALF = np.uint16  # one bfloat16, widened when it is read: for the KV cache
+PAIR = np.uint32  # two bfloat16 along the shared dimension
+QUAD = np.int32  # four int8 along it; the weights' are stored with 128 added, as the instruction wants
+
+# int8 activations are scaled in groups within a row, so an outlier spoils little and no row affects another.
+GROUP = 64
+GROUP_BYTES = GROUP + 8  # the values, their scale, and the sum that undoes the weights' 128
+
+_SHORTS = ir.VectorType(ir.IntType(16), LANES)
+_WIDE_SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
+
+
+def _ints(value: int) -> Any:
+    return INTS([value] * LANES)
+
+
+def _to_halves(builder: Any, value: Any) -> Any:
+    """Round to the nearest bfloat16."""
+    bits = builder.bitcast(value, INTS)
+    odd = builder.and_(builder.lshr(bits, _ints(16)), _ints(1))
+    return builder.trunc(builder.lshr(builder.add(builder.add(bits, _ints(0x7FFF)), odd), _ints(16)), _SHORTS)
+
+
+def vector_bytes(kind: Any) -> int:
+    return LINE // 2 if kind is HALF else LINE
+
+
+def emit_read(builder: Any, kind: Any, address: Any) -> Any:
+    if kind is HALF:
+        widened = builder.shl(builder.zext(emit_load(builder, address, _SHORTS), INTS), _ints(16))
+        return builder.bitcast(widened, FLOATS)
+    return emit_load(builder, address, FLOATS if kind is FLOAT else INTS)
+
+
+def emit_factor(builder: Any, kind: Any, address: Any) -> Any:
+    """One step of one row of the left matrix, in every lane."""
+    return emit_splat(builder, emit_load(builder, address, F32 if kind in (FLOAT, HALF) else I32))
+
+
+class _BFloat(ir.Type):
+    """LLVM has this type, and llvmlite has no name for it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT = _BFloat()
+
+
+def emit_multiply_add(builder: Any, kind: Any, left: Any, right: Any, sums: Any) -> Any:
+    if kind is PAIR and "avx512bf16" in FEATURES:
+        pairs = ir.VectorType(_BFLOAT, 2 * LANES)
+        return call(
+            builder,
+            "llvm.x86.avx512bf16.dpbf16ps.512",
+            FLOATS,
+            sums,
+            builder.bitcast(right, pairs),
+            builder.bitcast(left, pairs),
+        )
+    if kind is PAIR:
+        for half in (lambda x: builder.shl(x, _ints(16)), lambda x: builder.and_(x, _ints(-0x10000))):
+            sums = emit_fma(
+                builder, builder.bitcast(half(left), FLOATS), builder.bitcast(half(right), FLOATS), sums
+            )
+        return sums
+    if kind is QUAD and "avx512vnni" in FEATURES:
+        return call(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, sums, right, left)
+    if kind is QUAD:  # written so that LLVM finds pmaddwd, which cannot saturate as pmaddubsw would
+        wide, eight = ir.VectorType(I32, 2 * LANES), _WIDE_SHORTS([8] * 2 * LANES)
+        left, right = builder.bitcast(left, _WIDE_SHORTS), builder.bitcast(right, _WIDE_SHORTS)
+        for a, b in ((builder.shl(left, eight), builder.shl(right, eight)), (left, right)):
+            products = builder.mul(
+                builder.sext(builder.ashr(a, eight), wide), builder.sext(builder.lshr(b, eight), wide)
+            )
+            even, odd = (
+                builder.shuffle_vector(products, products, INTS(list(range(first, 2 * LANES, 2))))
+                for first in (0, 1)
+            )
+            sums = builder.add(sums, builder.add(even, odd))
+        return sums
+    return emit_fma(builder, left, right, sums)
+
+
+@instruction_by_dtype(types.void, types.int64, vector)
+def write(builder: Any, kind: Any, address: Any, value: Any) -> Any:
+    """Store 16 numbers as FLOAT or HALF."""
+    emit_store(builder, address, value if kind is FLOAT else _to_halves(builder, value))
+
+
+@instruction_by_dtype(types.void, types.int64, types.int64, vector)
+def write_spread(builder: Any, kind: Any, address: Any, stride: Any, value: Any) -> Any:
+    """The same, with `stride` bytes from each to the next."""
+    value = value if kind is FLOAT else _to_halves(builder, value)
+    for lane in range(LANES):
+        emit_store(
+            builder,
+            builder.add(address, builder.mul(stride, I64(lane))),
+            builder.extract_element(value, I32(lane)),
+        )
+
+
+@instruction_by_dtype(types.int64, types.int64, types.UniTuple(vector, GROUP // LANES))
+def write_group(builder: Any, kind: Any, address: Any, group: Any) -> Any:
+    """Store a group of a left matrix's row, to suit weights of this kind. Returns where the next one goes."""
+    values = [builder.extract_value(group, index) for index in range(GROUP // LANES)]
+    if kind is QUAD:
+        peaks = FLOATS([1e-30] * LANES)
+        for value in values:
+            peaks = larger(builder, call(builder, "llvm.fabs.v16f32", FLOATS, value), peaks)
+        scale = builder.fdiv(emit_max_lane(builder, peaks), F32(127))
+        inverse = emit_splat(builder, builder.fdiv(F32(1), scale))
+        rounded = [
+            call(builder, "llvm.rint.v16f32", FLOATS, builder.fmul(value, inverse)) for value in values
+        ]
+        total = emit_sum_lanes(builder, builder.fadd(builder.fadd(*rounded[:2]), builder.fadd(*rounded[2:])))
+        emit_store(builder, builder.add(address, I64(GROUP)), scale)
+        emit_store(
+            builder, builder.add(address, I64(GROUP + 4)), builder.fptosi(builder.fmul(total, F32(-128)), I32)
+        )
+        values = [
+            builder.trunc(builder.fptosi(value, INTS), ir.VectorType(ir.IntType(8), LANES))
+            for value in rounded
+        ]
+    elif kind is PAIR:
+        values = [_to_halves(builder, value) for value in values]
+    size = {FLOAT: LINE, PAIR: LINE // 2, QUAD: LINE // 4}[kind]
+    for index, value in enumerate(values):
+        emit_store(builder, builder.add(address, I64(index * size)), value)
+    return builder.add(address, I64(GROUP_BYTES if kind is QUAD else len(values) * size))
+
+
+@instruction_by_dtype(types.int64, types.int64)
+def left_bytes(builder: Any, kind: Any, steps: Any) -> Any:
+    """How far into a left row a number of steps leads. For QUAD it must be whole groups."""
+    return builder.sdiv(builder.mul(steps, I64(GROUP_BYTES if kind is QUAD else GROUP)), I64(GROUP // 4))

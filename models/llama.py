@@ -1,0 +1,20 @@
+"""Recognising the decoder layer that Llama, Mistral and Qwen share, which has fused kernels of its own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_CLASSES = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
+
+
+def is_llama_shaped(layer: Any) -> bool:
+    kind = type(layer)
+    known = kind.__name__ in _CLASSES and kind.__module__.startswith("transformers.")
+    return known and layer.self_attn.config.hidden_act == "silu"
+
+
+def stacked(*linears: nn.Linear) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias of one linear layer that does the work of several."""
+    bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
+    return torch.cat([linear.weight for linear in linears]), bias
