@@ -1,5 +1,6 @@
 """The commands that submit jobs, look at them and change them."""
 
+import json
 import sys
 import time
 from datetime import datetime
@@ -9,7 +10,7 @@ import click
 
 from ..jobs import Client, Refused
 from ..jobs.naming import find_inputs, name_outputs
-from ..storage.locations import absolute, is_s3
+from ..storage.locations import absolute, is_s3, open_output
 from ..storage.tables import ACTIVE, ENDED
 from .options import duration, job_options, json_option, pick_job_options, result_options
 from .progress import exit_code, follow, summary
@@ -134,6 +135,25 @@ def results(job: str, output: str, errors: str | None, form: str | None) -> None
     jobs.write_results(job, output, errors=errors, format=form)
     if unfinished:
         say(f"{job} has not ended, so these are only the rows saved so far.", err=True)
+
+
+@click.command()
+@click.argument("job")
+@click.option("-o", "--output", metavar="FILE", help="Write the Chrome trace, which Perfetto opens, here.")
+def trace(job: str, output: str | None) -> None:
+    """Show where a job that was submitted with --profile spent its time."""
+    found = client().trace(job)
+    if output:
+        with open_output(output) as file:
+            file.write(json.dumps(found).encode())
+    for table in found["otherData"]["tables"]:
+        say(table, err=output == "-")
+    for stage in found["otherData"]["stages"]:
+        shares = f"busy {stage['busy']:.0%}, idle {stage['idle']:.0%}"
+        say(
+            f"{stage['worker']} stage {stage['stage']}: {shares}, over {stage['steps']:,} steps",
+            err=output == "-",
+        )
 
 
 @click.command()

@@ -45,6 +45,7 @@ for _command in (
     jobs.wait,
     jobs.list_,
     jobs.results,
+    jobs.trace,
     jobs.cancel,
     jobs.retry,
     jobs.delete,

@@ -92,6 +92,9 @@ job_options = _together(
     click.option(
         "--max-failed", metavar="SHARE", help="Stop once this share of the rows has failed, as in 5%."
     ),
+    click.option(
+        "--profile", type=click.Choice(["trace", "torch"]), help="Record a profile, for `batchline trace`."
+    ),
     click.option("--strict", is_flag=True, help="Refuse the file if any row is bad."),
 )
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .options import EngineOptions
+from .paged import PagedRunner
 from .paths import start_runner
 from .prompts import Prompt, Prompter
 from .requests import Refusal, Request, Result
@@ -30,6 +31,8 @@ class _Row:
 class Engine:
     def __init__(self, station: Station, name: str, folder: Path, options: EngineOptions) -> None:
         """Load the model on every rank, in place of any other."""
+        self._recorder = station.ring.recorder
+        self._recorder.switch(None)
         self._prompter = Prompter(name, folder, options)
         self._runner, self.path, self.layers = start_runner(station, folder, self._prompter, options)
         self.generated = 0  # tokens, since loading
@@ -91,7 +94,11 @@ class Engine:
     def step(self) -> list[Result]:
         """Run one step, and return the rows that have finished."""
         began = time.monotonic()
-        advances = self._runner.step()
+        # The pipeline's ranks record their own steps.
+        with self._recorder.computing(
+            None if isinstance(self._runner, PagedRunner) else self._recorder.mark()
+        ):
+            advances = self._runner.step()
         for advance in advances:
             sequence = advance.sequence
             if not (row := self._row_of.get(sequence)):

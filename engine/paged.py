@@ -10,13 +10,18 @@ from .sampler import Draw
 from .scheduler import Chunk, Scheduler, Sequence
 from .station import Station
 
+# Host memory is taken only as it is touched, so prefixes that no row holds should not fill the cache.
+REMEMBERED_PAGES = 128
+
 
 class PagedRunner:
     def __init__(self, station: Station, pages: int, stages: int, options: EngineOptions) -> None:
         self.capacity = pages * PAGE
         self._station = station
         tokens = max(options.max_batch_tokens >> options.halvings, 1)
-        self._scheduler = Scheduler(pages, tokens, max(tokens // 2, 1) * stages, micro_batches=stages)
+        self._scheduler = Scheduler(
+            pages, tokens, max(tokens // 2, 1) * stages, micro_batches=stages, remembered=REMEMBERED_PAGES
+        )
         self._in_flight: deque[list[Chunk]] = deque()
         self._settings: dict[int, Settings] = {}  # of sequences that the sampler has not heard of
         self._ended: list[int] = []
@@ -71,8 +76,14 @@ class PagedRunner:
                 step["sampled"].append(sequence.id)
                 if settings := self._settings.pop(sequence.id, None):
                     step["begun"].append([sequence.id, settings])
+        copies = [copy for chunk in chunks for copy in chunk.copies]
         ended, self._ended = self._ended, []
-        return step | {"do": "step", "ended": ended}
+        return step | {
+            "do": "step",
+            "ended": ended,
+            "copies": copies,
+            "mark": self._station.ring.recorder.mark(),
+        }
 
     def _collect(self) -> list[Advance]:
         chunks = self._in_flight.popleft()

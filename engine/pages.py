@@ -14,13 +14,14 @@ class Page:
     number: int
     serial: int
     holders: int = 1
+    child: "tuple[Page, list[int]] | None" = None  # the page last published after it, with its tokens
     key: Hashable | None = None
     scores: list[Score] = field(default_factory=list)  # of the token after each of this page's, if scored
 
 
 class Pages:
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, remembered: int | None = None) -> None:
+        self.count, self._remembered = count, count if remembered is None else remembered
         self._untouched = 0
         self._taken = 0
         self._free: list[int] = []
@@ -32,16 +33,16 @@ class Pages:
         return self.count - self._untouched + len(self._free) + len(self._idle)
 
     def take(self) -> Page:
-        """A page for new tokens. Memory that is already touched goes first, and remembered prefixes last."""
+        """A page for new tokens. Memory that is already touched goes first, but for the latest prefixes."""
         if self._free:
             number = self._free.pop()
-        elif self._untouched < self.count:
+        elif self._untouched < self.count and len(self._idle) <= self._remembered:
             number = self._untouched
             self._untouched += 1
         else:
             evicted, _ = self._idle.popitem(last=False)
             del self._published[evicted.key]
-            number = evicted.number
+            number, evicted.child = evicted.number, None
         self._taken += 1
         return Page(number, self._taken)
 

@@ -3,6 +3,7 @@
 import json
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .pulse import Pulse
+from .recorder import Recorder
 
 Message = tuple[dict[str, Any], Tensor | None]  # JSON, and perhaps activations [tokens, width]
 
@@ -24,7 +26,7 @@ class Ring:
 
     def __init__(self) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self.pulse = Pulse()
+        self.pulse, self.recorder = Pulse(), Recorder(self.rank)
         self._inbox: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         if self.size > 1:
@@ -51,10 +53,12 @@ class Ring:
 
     def _send_one(self) -> None:
         message, hidden = self._outbox.get()
+        began = time.time()
         text = torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8)
         header = torch.tensor([len(text), *((0, 0) if hidden is None else hidden.shape)])
         for tensor in (header, text) if hidden is None else (header, text, hidden.contiguous()):
             dist.send(tensor, (self.rank + 1) % self.size)
+        self.recorder.span("send", message.get("mark"), began)
 
     def _receive_one(self) -> None:
         def fill(tensor: Tensor) -> Tensor:
@@ -62,5 +66,8 @@ class Ring:
             return tensor
 
         length, tokens, width = fill(torch.empty(3, dtype=torch.int64)).tolist()
+        began = time.time()
         message = json.loads(fill(torch.empty(length, dtype=torch.uint8)).numpy().tobytes())
-        self._inbox.put((message, fill(torch.empty(tokens, width)) if tokens else None))
+        hidden = fill(torch.empty(tokens, width)) if tokens else None
+        self.recorder.span("receive", message.get("mark"), began)
+        self._inbox.put((message, hidden))

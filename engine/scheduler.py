@@ -10,6 +10,7 @@ from .pages import Page, Pages
 # A sequence is admitted with room for this many more tokens. Most stop long before their max_tokens, so
 # reserving all of it would leave the cache empty; those that outgrow it may be preempted.
 RESERVED_TOKENS = 128
+LONG_PROMPT = 1024  # from here on, staying next to the rows that share it matters more than starting early
 
 
 def pages_for(tokens: int) -> int:
@@ -46,14 +47,22 @@ class Chunk:
     pages: list[Page]
     last: bool  # it reaches the end of the sequence, so the next token follows from it
     scoring: int | None
+    copies: list[tuple[int, int]]  # slots whose keys fill the start of its first page: from, to
 
 
 class Scheduler:
     """Pages are shared from the moment that their step is planned. That is sound because every stage runs
     steps in order, and writes all of a step's keys before it reads any."""
 
-    def __init__(self, pages: int, max_tokens: int, max_sequences: int, micro_batches: int = 1) -> None:
-        self.pages = Pages(pages)
+    def __init__(
+        self,
+        pages: int,
+        max_tokens: int,
+        max_sequences: int,
+        micro_batches: int = 1,
+        remembered: int | None = None,
+    ) -> None:
+        self.pages = Pages(pages, remembered)
         self.max_tokens, self.max_sequences, self.micro_batches = max_tokens, max_sequences, micro_batches
         self.running: dict[Sequence, None] = {}  # oldest first
         self._waiting: list[tuple[int, int, int, list[int], int, Sequence]] = []
@@ -67,7 +76,8 @@ class Scheduler:
     def _wait(self, sequence: Sequence, arrival: int) -> None:
         # Long outputs start first, so that the job does not end on a thin batch. Among similar lengths,
         # token order puts each prompt next to the one that it shares most with.
-        order = (-sequence.priority, arrival, -sequence.max_tokens.bit_length(), sequence.tokens, sequence.id)
+        length = 64 if sequence.prompt_length >= LONG_PROMPT else sequence.max_tokens.bit_length()
+        order = (-sequence.priority, arrival, -length, sequence.tokens, sequence.id)
         heapq.heappush(self._waiting, (*order, sequence))
 
     def finish(self, sequence: Sequence) -> None:
@@ -96,6 +106,7 @@ class Scheduler:
             decodes -= left == 1
             budget -= self._advance(sequence, budget, chunks)
 
+        origins: dict[int, int] = {}
         owed = sum(sequence.reserved_pages - len(sequence.pages) for sequence in self.running)
         while budget and self._waiting and not stalled and len(self.running) < self.max_sequences:
             sequence = self._waiting[0][-1]
@@ -103,7 +114,7 @@ class Scheduler:
                 if not self._admit(sequence, self.pages.available - owed):
                     break
                 owed += sequence.reserved_pages - len(sequence.pages)
-                budget -= self._advance(sequence, budget, chunks)
+                budget -= self._advance(sequence, budget, chunks, self._borrow(sequence, origins))
             heapq.heappop(self._waiting)
         return chunks
 
@@ -141,20 +152,49 @@ class Scheduler:
             self.pages.take() for _ in range(pages_for(len(sequence.tokens)) - len(shared))
         ]
         sequence.computed = len(shared) * PAGE
-        if sequence.cached is None:
-            sequence.cached = sequence.computed
         self.running[sequence] = None
         return True
 
-    def _advance(self, sequence: Sequence, budget: int, chunks: list[Chunk]) -> int:
+    def _borrow(self, sequence: Sequence, origins: dict[int, int]) -> list[tuple[int, int]]:
+        """A prefix seldom ends with a page. Copy the rest of it from the page that a neighbour has there."""
+        index, copies = sequence.computed // PAGE, []
+        sibling = sequence.pages[index - 1].child if index and sequence.scoring is None else None
+        if sibling and sibling[0].holders:  # so nothing in this step can be given its place
+            end = min(len(sequence.tokens) - 1, sequence.prompt_length, sequence.computed + PAGE - 1)
+            for offset, token in enumerate(sequence.tokens[sequence.computed : end]):
+                if token != sibling[1][offset]:
+                    break
+                # The neighbour may itself be copying in this step, and a step's copies have no order.
+                source, target = (page.number * PAGE + offset for page in (sibling[0], sequence.pages[index]))
+                origins[target] = origins.get(source, source)
+                copies.append((origins[target], target))
+        sequence.computed += len(copies)
+        if sequence.cached is None:
+            sequence.cached = sequence.computed
+        return copies
+
+    def _advance(
+        self,
+        sequence: Sequence,
+        budget: int,
+        chunks: list[Chunk],
+        copies: list[tuple[int, int]] | None = None,
+    ) -> int:
         start, end = sequence.computed, min(len(sequence.tokens), sequence.computed + budget)
         sequence.computed = end
         sequence.in_flight += 1
         known = sequence.prompt_length - (sequence.scoring is not None)
         for index in range(start // PAGE, min(end, known) // PAGE):
             self.pages.publish(sequence.pages[index], _key(sequence, sequence.pages, index))
+            if index:
+                sequence.pages[index - 1].child = (
+                    sequence.pages[index],
+                    sequence.tokens[index * PAGE : (index + 1) * PAGE],
+                )
         pages = sequence.pages[: pages_for(end)]
-        chunks.append(Chunk(sequence, start, end, pages, end == len(sequence.tokens), sequence.scoring))
+        chunks.append(
+            Chunk(sequence, start, end, pages, end == len(sequence.tokens), sequence.scoring, copies or [])
+        )
         return end - start
 
 

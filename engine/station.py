@@ -54,12 +54,14 @@ class Station:
                 self._stage.allocate(message["pages"])
                 self.ring.send(message)
             case "step" if self._stage and self._sampler:
-                step = Step.pack(message["tokens"], message["chunks"], message["pages"], message["wanted"])
-                hidden = self._stage.forward(step, hidden)
-                if self._stage.last:
-                    self.ring.send(_conclude(self._stage, self._sampler, message, hidden))
-                else:
-                    self.ring.send(message, hidden)
+                with self.ring.recorder.computing(message["mark"], tokens=len(message["tokens"])):
+                    step = Step.pack(
+                        *(message[name] for name in ("tokens", "chunks", "pages", "wanted", "copies"))
+                    )
+                    hidden = self._stage.forward(step, hidden)
+                    if self._stage.last:
+                        message, hidden = _conclude(self._stage, self._sampler, message, hidden), None
+                self.ring.send(message, hidden)
             case _:
                 self.ring.send(message)
 
@@ -103,4 +105,4 @@ def _conclude(stage: Stage, sampler: Sampler, step: dict[str, Any], hidden: Tens
         samples += sampler.sample(stage.logits(block), step["sampled"][len(samples) :][: len(block)])
     for sequence in step["ended"]:
         sampler.forget(sequence)
-    return {"do": "return", "scores": scores, "samples": samples}
+    return {"do": "return", "mark": step["mark"], "scores": scores, "samples": samples}

@@ -22,6 +22,7 @@ from .roster import describe_workers
 from .settings import load_settings
 from .status import is_over, job_status, list_jobs
 from .submission import spooled, submit
+from .traces import read_trace
 
 Location = str | os.PathLike[str]
 log = logging.getLogger("batchline")
@@ -93,6 +94,10 @@ class Client:
         self, job: str, output: Location, *, errors: Location | None = None, format: str | None = None
     ) -> None:
         write_results(self._backend, job, os.fspath(output), os.fspath(errors) if errors else None, format)
+
+    def trace(self, job: str) -> dict[str, Any]:
+        """A profiled job's Chrome trace. `otherData` holds each stage's busy share, and torch's tables."""
+        return read_trace(self._backend, job)
 
     def cancel(self, job: str) -> None:
         lifecycle.cancel(self._backend, job)

@@ -1,6 +1,6 @@
 """The options that a job is submitted with."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
 
@@ -30,6 +30,7 @@ class JobOptions(BaseModel):
     priority: Annotated[int, Field(ge=-1_000_000, le=1_000_000)] = 0
     queue: Annotated[str, Field(pattern=QUEUE_NAME)] = "default"
     strict: bool = False
+    profile: Literal["trace", "torch"] | None = None
     reuse: bool = False
     max_failed: Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)] | None = None
     encoding: str | None = None

@@ -1,5 +1,6 @@
 """What a model needs to know about one packed step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,10 +19,16 @@ class Step:
     pages: np.ndarray  # [pages] the chunks' page tables, end to end
     page_starts: np.ndarray  # [chunks + 1]
     wanted: np.ndarray  # [outputs] the tokens whose logits somebody needs, in rising order
+    copies: np.ndarray  # [copies, 2] slots to copy from and to, after the step's keys are written
 
     @classmethod
     def pack(
-        cls, token_ids: list[int], chunks: list[list[int]], pages: list[int], wanted: list[int]
+        cls,
+        token_ids: list[int],
+        chunks: list[list[int]],
+        pages: list[int],
+        wanted: list[int],
+        copies: Sequence[Sequence[int]] = (),
     ) -> "Step":
         """Lay out chunks, each given as [first position, tokens]."""
         first, counts = np.array(chunks).T
@@ -30,5 +37,14 @@ class Step:
         positions = np.arange(len(token_ids)) + np.repeat(first - starts[:-1], counts)
         table = np.array(pages)
         slots = table[np.repeat(page_starts[:-1], counts) + positions // PAGE] * PAGE + positions % PAGE
-        arrays = (token_ids, positions, slots, starts, table, page_starts, wanted)
+        arrays = (
+            token_ids,
+            positions,
+            slots,
+            starts,
+            table,
+            page_starts,
+            wanted,
+            np.reshape(copies, (-1, 2)),
+        )
         return cls(*(np.array(array, np.int32) for array in arrays))

@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -49,6 +50,9 @@ class Group:
         self.model: Checkpoint | None = None
         self.layers: list[list[int]] | None = None  # of each stage, once the model has loaded
         self.tokens = 0
+        self.profile: str | None = None  # the mode for the rows that are added next
+        self.recorded: deque[tuple[list[dict[str, Any]], str | None]] = deque(maxlen=10_000)
+        self._profiling: str | None = None
         self._ranks: list[RankProcess] = []
         self._loads = self._false_starts = self._halvings = 0
         self._start()
@@ -81,7 +85,7 @@ class Group:
             return
         if not model.unchanged():
             raise ModelError("its files changed while the job was running")
-        self.model, self.layers = model, None
+        self.model, self.layers, self._profiling = model, None, None
         self._loads += 1
         dtype = self.precision(model).partition("+")[0]
         options = asdict(replace(self.options, dtype=dtype, halvings=self._halvings))
@@ -106,6 +110,9 @@ class Group:
         self.model, self.layers = None, None
 
     def add(self, requests: list[Request]) -> None:
+        if self.profile != self._profiling:
+            self._profiling = self.profile
+            self._ranks[0].send({"do": "profile", "mode": self.profile})
         self._ranks[0].send({"do": "add", "requests": [vars(request) for request in requests]})
 
     def abort(self, ids: Iterable[int]) -> None:
@@ -145,6 +152,8 @@ class Group:
                 return event["results"]
             case "beat" if event["stuck_for"] > self._patience():
                 raise self._crash(f"rank {rank} hung: one step took over {event['stuck_for']:.0f} s")
+            case "recorded":
+                self.recorded.append((event["events"], event["table"]))
             case "ready":
                 self._ready += 1
                 if self._ready == len(self._ranks):

@@ -14,7 +14,7 @@ from ..jobs import replies
 from ..jobs.answers import answer_key, look_up
 from ..jobs.backend import Backend
 from ..jobs.lines import DECODER, encode
-from ..jobs.queue import Lease, Queue
+from ..jobs.queue import Lease, Offer, Queue
 from ..jobs.rows import Row, is_openai, parse_row
 from ..jobs.shards import Entry, Part, read_entries, row_id
 from ..storage.errors import Unavailable
@@ -49,6 +49,9 @@ class Leases:
     def held(self) -> list[Lease]:
         """Safe to read from another thread."""
         return list(self._holdings)
+
+    def running(self) -> list[Offer]:
+        return [lease.offer for lease, holding in self._holdings.items() if holding.rows]
 
     def unbegun(self) -> list[Lease]:
         return [lease for lease, holding in self._holdings.items() if not holding.begun]

@@ -1,5 +1,6 @@
 """A rank's process. It hears from its worker on standard input, and answers on standard output, in JSON lines."""
 
+import gc
 import json
 import os
 import queue
@@ -50,10 +51,13 @@ class Line:
 
 def main() -> None:
     line = Line()
+    gc.disable()  # the imports make a million objects and no garbage, and scanning them takes a second
     from ..engine.ring import PeerLost
     from ..models.errors import ModelError, out_of_memory
     from .rank_loop import run_rank
 
+    gc.freeze()
+    gc.enable()
     try:
         run_rank(line, line.hear(wait=True) or {})
     except PeerLost:

@@ -31,6 +31,7 @@ def run_rank(line: Line, place: dict[str, Any]) -> None:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=forever)
     station = Station(Ring())
     line.stuck_for = station.ring.pulse.stuck_for
+    station.ring.recorder.sink = lambda events, table: line.tell("recorded", events=events, table=table)
     line.tell("ready", device=device)
     if rank:
         station.follow()
@@ -49,6 +50,8 @@ def _lead(line: Line, station: Station) -> None:
                 if engine:
                     engine.close()
                 engine, reported = _load(line, station, command), 0
+            case {"do": "profile"}:
+                station.ring.recorder.switch(command["mode"])
             case {"do": "add"} if engine:
                 engine.add([Request(**request) for request in command["requests"]])
             case {"do": "abort"} if engine:

@@ -21,6 +21,7 @@ from .heartbeat import Heartbeat
 from .intake import Intake
 from .leases import Leases
 from .options import WorkerOptions
+from .tracing import Tracing
 
 LOOK_SECONDS = 0.1  # between looks at the database
 SHARE_SECONDS = 2.0
@@ -37,7 +38,7 @@ class Worker:
         self._queue = Queue(backend, options.id, options.queues, options.only)
         self.leases = Leases(backend, self._queue)
         self.intake = Intake(backend, self._queue, group, options)
-        self._feeder = Feeder(group)
+        self._feeder, self._tracing = Feeder(group), Tracing(backend, group, options.id)
         self._model: Checkpoint | None = None  # of the rows in the feeder
         self._unannounced: set[str] = set()  # jobs that have yet to be told that their model is loaded
         self._problem: tuple[str, float] | None = None
@@ -61,12 +62,14 @@ class Worker:
                     return
 
     def _turn(self) -> bool:
+        self._tracing.follow(self.leases.running())
         self._feeder.abort(self.leases.save())
         if time.monotonic() >= self._next_look or not self.leases.held:
             self._next_look = time.monotonic() + LOOK_SECONDS
             self._feeder.abort(self.leases.release(self.leases.unwanted()))
             self._give_way()
             self._claim()
+            self._tracing.follow(self.leases.running())
         busy = bool(self.leases.held or self.intake.considering or not self.group.device)
         self._run(LOOK_SECONDS if self._feeder or (busy and not self.leases.held) else 0)
         return busy
@@ -198,6 +201,7 @@ class Worker:
             self.group.close()
             self.heartbeat.stop()
             try:
+                self._tracing.follow([])
                 self.leases.save(now=self.leases.held)
             except Unavailable as error:
                 log.warning("%s; the unsaved rows will be computed again", error)

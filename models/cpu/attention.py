@@ -96,6 +96,18 @@ def _write(
 
 
 @serial
+def _copy(cache: np.ndarray, copies: np.ndarray) -> None:
+    for source, target in copies:
+        for head in range(cache.shape[1]):
+            old, new = cache[source // PAGE, head], cache[target // PAGE, head]
+            for d in range(cache.shape[3]):
+                new[0, d, target % PAGE] = old[0, d, source % PAGE]
+                new[1, d - d % LANES + target % PAGE, d % LANES] = old[
+                    1, d - d % LANES + source % PAGE, d % LANES
+                ]
+
+
+@serial
 def _soften(scores: int, count: int, state: np.ndarray, row: int, sums: int, width: int) -> None:
     """Turn one row of scores into weights, and rescale its running sums to the new peak."""
     peaks = splat(state[0, row])
@@ -273,6 +285,7 @@ def _attention(
     out: np.ndarray,
     cache: np.ndarray,
     layout: tuple[np.ndarray, ...],
+    copies: np.ndarray,
     rotary: Rotary,
     shape: tuple[int, int, int],
     scale: float,
@@ -288,6 +301,8 @@ def _attention(
     spans = _spans(starts, page_starts, slots)
     # Every key is written before any is read: a chunk may share pages that another fills in this step.
     for phase in range(2):
+        if phase:
+            _copy(cache, copies)
         for thread in prange(len(work)):
             own = (positions, slots, starts, pages, page_starts)
             _share(
@@ -343,6 +358,7 @@ class PagedAttention:
             out,
             self.cache,
             layout,
+            step.copies,
             rotary,
             self._shape,
             self.scale,

@@ -13,7 +13,7 @@ rows = st.lists(
         {
             "family": st.integers(0, 1),
             "shared": st.integers(0, 70),
-            "own": st.lists(st.integers(0, 2), min_size=1, max_size=20),
+            "own": st.lists(st.integers(0, 2), min_size=1, max_size=40),
             "max_tokens": st.sampled_from([0, 1, 5, 40, 200]),
             "scoring": st.sampled_from([None, None, 1]),
             "priority": st.integers(0, 1),
@@ -34,9 +34,16 @@ def run_step(chunks, cache):
             slot = (chunk.pages[position // PAGE].number, position % PAGE)
             cache[slot] = hash(tuple(chunk.sequence.tokens[: position + 1]))
             written[slot] += 1
+    copied = {
+        divmod(target, PAGE): cache[divmod(source, PAGE)]
+        for chunk in chunks
+        for source, target in chunk.copies
+    }
+    cache |= copied
+    written.update(copied.keys())
     assert max(written.values()) == 1
     for chunk in chunks:
-        for position in {*range(0, chunk.end, 7), chunk.end - 1}:
+        for position in {*range(0, chunk.end, 7), *range(max(chunk.start - PAGE, 0), chunk.end)}:
             assert cache[chunk.pages[position // PAGE].number, position % PAGE] == hash(
                 tuple(chunk.sequence.tokens[: position + 1])
             )
@@ -59,7 +66,12 @@ def test_no_page_is_leaked_or_double_booked_and_every_row_finishes(rows, spare, 
             Sequence(index, tokens, len(tokens), row["max_tokens"], row["priority"], row["scoring"])
         ] = row
     pages = max(pages_for(sequence.prompt_length + sequence.max_tokens) for sequence in sequences) + spare
-    scheduler, cache, in_flight, aborted = Scheduler(pages, budget, most, stages), {}, deque(), set()
+    scheduler, cache, in_flight, aborted = (
+        Scheduler(pages, budget, most, stages, remembered=spare),
+        {},
+        deque(),
+        set(),
+    )
 
     for turn in range(20_000):
         scheduler.add(sequence for sequence, row in sequences.items() if row["arrives"] == turn)
@@ -88,8 +100,8 @@ def test_no_page_is_leaked_or_double_booked_and_every_row_finishes(rows, spare, 
 
 def test_rows_admitted_in_one_step_compute_their_prefix_once():
     scheduler = Scheduler(pages=100, max_tokens=1000, max_sequences=100)
-    scheduler.add(Sequence(index, [index % 2] * 64 + [index + 2], 65, 1) for index in range(10))
-    assert sum(chunk.end - chunk.start for chunk in scheduler.plan()) == 2 * 64 + 10
+    scheduler.add(Sequence(index, [index % 2] * 70 + [index + 2] * 10, 80, 1) for index in range(10))
+    assert sum(chunk.end - chunk.start for chunk in scheduler.plan()) == 2 * 70 + 10 * 10
 
 
 def test_urgent_rows_start_first_and_then_long_ones():

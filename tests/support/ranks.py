@@ -7,15 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchline.engine.options import EngineOptions
-from batchline.models.checkpoints import find_checkpoint
+from batchline.models.checkpoints import Checkpoint, find_checkpoint
 from batchline.workers.group import Group
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+_HASHES = tempfile.TemporaryDirectory()
+
+
 def checkpoint(name):
-    with tempfile.TemporaryDirectory() as hashes:
-        return find_checkpoint(str(name), None, False, Path(hashes))
+    return find_checkpoint(str(name), None, False, Path(_HASHES.name))
 
 
 class Ranks:
@@ -33,7 +35,7 @@ class Ranks:
         if fresh or options != group.options:
             group.options = options
             group.forget()
-        group.use(checkpoint(model))
+        group.use(model if isinstance(model, Checkpoint) else checkpoint(model))
         requests = [replace(request, id=next(self._ids)) for request in requests]
         group.add(requests)
         results = {}

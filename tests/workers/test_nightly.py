@@ -67,7 +67,8 @@ def test_check_foretells_a_run_and_an_unchanged_run_loads_no_weights(embedded, t
     embedded.worker()
     jobs = [embedded.cli("submit", *options, "--wait", code=3).stdout.strip()]
     tokens = embedded.client.status(jobs[0])["tokens"]
-    assert (before["tokens"]["prompt"], before["tokens"]["shared"]) == (tokens["prompt"], tokens["cached"])
+    assert before["tokens"]["prompt"] == tokens["prompt"]
+    assert 0 <= tokens["cached"] - before["tokens"]["shared"] < 20 * 16  # check counts only whole pages
     shown = embedded.cli("check", embedded.file([*good, {"prompt": "new"}]), *options[1:]).stdout
     assert "21 of 21 can run; 0 are over the context; 20 would be reused" in shown
     assert "by earlier runs" in shown
