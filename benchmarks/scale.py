@@ -1,6 +1,7 @@
 """A million rows through the service, and many claimers on Postgres. The model is tiny: it is not the subject."""
 
 import argparse
+import gc
 import json
 import multiprocessing
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import transformers
 
 from batchline.jobs import Client
 from batchline.jobs.queue import Queue
@@ -101,6 +103,7 @@ def many_claimers(site: Site, claimers: int) -> None:
     with site.backend.database.read() as connection:
         sizes = dict(connection.exec_driver_sql("SELECT id, rows FROM shards WHERE open").all())
     site.backend.database.close()
+    gc.freeze()  # or each claimer's first collection would copy all of this process
     context = multiprocessing.get_context("fork")
     start, claimed = context.Barrier(claimers + 1), context.Queue()
     settings = site.backend.settings.model_dump()
@@ -129,6 +132,7 @@ def main() -> None:
     parser.add_argument("--claimers", type=int, default=64)
     parser.add_argument("--reuse", action="store_true", help="run the job with --reuse, twice")
     arguments = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     print(machine())
     with Servers() as servers:
         if arguments.claimers:

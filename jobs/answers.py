@@ -23,7 +23,7 @@ def describe_weights(fingerprint: str, precision: str, dated: bool) -> str:
 
 def answer_key(weights: str, row: Row) -> bytes | None:
     """None for a sampled row with no seed of its own, which is meant to come out differently each time."""
-    if row.request.temperature and row.parameters.seed is None:
+    if row.request.temperature and not row.seeded:
         return None
     idle = ("id", "priority") if row.request.temperature else ("id", "priority", "seed")
     # Every field counts unless it is named above. Defaults are left out, so a new field keeps old keys good.

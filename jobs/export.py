@@ -16,6 +16,7 @@ from .backend import Backend
 from .lifecycle import find_job
 from .lines import DECODER, encode
 from .loom import loom_lines
+from .options import JobOptions
 from .results import Outcome, outcomes
 from .rows import body_of, is_openai
 
@@ -36,7 +37,7 @@ def write_results(
     if errors == output:
         raise Refused("the results and the errors cannot go to the same place.")
     with backend.database.read() as connection:
-        templated = "template" in find_job(connection, job_id).options
+        options = JobOptions(**find_job(connection, job_id).options)
     with ExitStack() as stack:
         file = stack.enter_context(open_output(output))
         rows = outcomes(backend, job_id, with_input=form != "jsonl")
@@ -45,9 +46,13 @@ def write_results(
         if form == "jsonl":
             file.writelines(row.json + b"\n" for row in rows)
         elif form == "loom":
-            file.writelines(encode(line) + b"\n" for row in rows for line in loom_lines(*_open_up(row)))
+            file.writelines(
+                encode(line) + b"\n" for row in rows for line in loom_lines(*_open_up(row), options)
+            )
         else:
-            names, table = _tabulate(rows, templated, stack.enter_context(tempfile.TemporaryFile()))
+            names, table = _tabulate(
+                rows, bool(options.template), stack.enter_context(tempfile.TemporaryFile())
+            )
             (_write_csv if form == "csv" else _write_parquet)(names, table, file)
 
 

@@ -24,8 +24,8 @@ def read_lines(text: io.TextIOWrapper) -> Iterator[Record]:
                 raise Refusal(_TOO_LONG, code="row_too_large")
             # Files that were joined with `cat` have a byte-order mark in the middle.
             if line := line.strip().lstrip("\ufeff"):
-                line.encode()
-                yield Record(number, decode(line))
+                encoded = line.encode()
+                yield Record(number, decode(line), None, encoded)
         except UnicodeEncodeError:
             advice = "Save the file as UTF-8, or name its encoding, as in --encoding cp1252."
             yield Record(

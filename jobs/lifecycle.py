@@ -3,13 +3,16 @@
 from collections import Counter
 from typing import Any
 
-from sqlalchemy import Connection, delete, exists, func, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, exists, func, insert, select, update
 
 from ..storage.database import Database
 from ..storage.errors import Damaged, Refused
 from ..storage.tables import ACTIVE, COUNTERS, ENDED, events, jobs, outputs, parts, shards, unfiled
 from .backend import Backend
 from .shards import prefix_of, read_entries
+
+_ADD = update(jobs).where(jobs.c.id == bindparam("job"))
+_ADD = _ADD.values({name: jobs.c[name] + bindparam(f"more_{name}") for name in COUNTERS})
 
 
 def find_job(connection: Connection, job_id: str, lock: bool = False) -> Any:
@@ -37,8 +40,9 @@ def advance(
 
 
 def add_counts(connection: Connection, job_id: str, counts: dict[str, int], sign: int = 1) -> None:
-    changes = {name: jobs.c[name] + sign * counts.get(name, 0) for name in COUNTERS}
-    connection.execute(update(jobs).where(jobs.c.id == job_id).values(changes))
+    connection.execute(
+        _ADD, {"job": job_id} | {f"more_{name}": sign * counts.get(name, 0) for name in COUNTERS}
+    )
 
 
 def settle(connection: Connection, database: Database, job_id: str) -> None:

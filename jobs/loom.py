@@ -5,17 +5,15 @@ from datetime import UTC, datetime
 from itertools import accumulate
 from typing import Any
 
-from .rows import body_of
+from ..engine.requests import Request
+from .options import JobOptions
+from .rows import parse_row
 
 
-def loom_lines(given: Any, answer: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def loom_lines(given: Any, answer: dict[str, Any], options: JobOptions) -> Iterator[dict[str, Any]]:
     """One line for each prompt of a row. A failed row has no completions, and its error."""
-    body = body_of(given) if isinstance(body_of(given), dict) else {}
-    prompts = body.get("prompt")
-    several = (
-        isinstance(prompts, list) and prompts and not isinstance(prompts[0], int) and "choices" in answer
-    )
-    prompts = prompts if several and isinstance(prompts, list) else [prompts]
+    request = parse_row(given, options).request if "choices" in answer else Request()
+    prompts = request.prompts or [None]
     choices = answer.get("choices", [])
     each = len(choices) // len(prompts)
     made = answer.get("created") and datetime.fromtimestamp(answer["created"], UTC).strftime(
@@ -27,7 +25,7 @@ def loom_lines(given: Any, answer: dict[str, Any]) -> Iterator[dict[str, Any]]:
         for choice in choices[index * each : (index + 1) * each]:
             text = choice["message"]["content"] if "message" in choice else choice["text"]
             tokens = _tokens(choice["logprobs"])
-            if body.get("echo"):
+            if request.echo:
                 shown, text, tokens = _split_echo(prompt, text, tokens)
             completions.append({"text": text, "tokens": tokens, "finishReason": choice["finish_reason"]})
         line = {

@@ -1,6 +1,7 @@
 """The parameters of a row: which exist, what values they take, and which we must not pretend to honour."""
 
 import difflib
+import json
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
@@ -17,6 +18,7 @@ from pydantic import (
 
 from ..engine.requests import Refusal
 from ..storage.errors import Refused
+from .prompts import check_text
 
 MAX_SAMPLES = 4096  # in one row: prompts times the larger of n and best_of
 MAX_ALTERNATIVES = 100
@@ -60,43 +62,9 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-def _as_prompts(value: Any) -> Any:
-    single = isinstance(value, str) or (isinstance(value, list) and value and type(value[0]) is int)
-    prompts = [value] if single else value
-    if not isinstance(prompts, list) or not prompts:
-        raise ValueError("should be a text, a list of token ids, or a list of either that is not empty")
-    texts = all(isinstance(prompt, str) for prompt in prompts)
-    if not texts and not all(
-        isinstance(prompt, list) and set(map(type, prompt)) == {int} for prompt in prompts
-    ):
-        raise ValueError("should hold only texts, or only lists of token ids that are not empty")
-    return prompts
-
-
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
-Prompts = Annotated[Any, BeforeValidator(_as_prompts)]
 Text = Annotated[StrictStr, Field(min_length=1)]
-
-
-class Message(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    role: Text
-    content: StrictStr = ""
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return "" if content is None else content
-        for index, part in enumerate(content):
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            if kind != "text" or not isinstance(part.get("text"), str):
-                raise ValueError(
-                    f"part {index} is of type {str(kind)[:40]!r}, and only text parts are supported"
-                )
-        return "\n".join(part["text"] for part in content)
 
 
 class JsonSchemaFormat(BaseModel):
@@ -120,12 +88,11 @@ class StructuredOutputs(BaseModel):
 
 
 class Parameters(BaseModel):
+    """All but the prompt."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     model: Annotated[StrictStr, Field(pattern=r"^[^\x00-\x1f\x7f]{1,1000}$")] | None = None
-    prompt: Prompts = None
-    input: Prompts = None
-    messages: Annotated[list[Message], Field(min_length=1)] | None = None
     max_tokens: Annotated[Whole, Field(ge=0, le=10**9)] | None = None
     temperature: Annotated[Number, Field(ge=0, le=100)] | None = None
     top_k: Annotated[Whole, Field(ge=-1, le=10**9)] = 0
@@ -167,7 +134,9 @@ class Parameters(BaseModel):
         raise ValueError(f"should be true, false, or a whole number from 0 to {MAX_ALTERNATIVES}")
 
 
-NAMES = frozenset(Parameters.model_fields)
+SETTINGS = frozenset(Parameters.model_fields)
+NAMES = SETTINGS | {"prompt", "input", "messages"}
+_KNOWN = NAMES | HARMLESS | UNSUPPORTED.keys()
 SYNONYMS = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
 
 
@@ -181,6 +150,8 @@ def stated(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def validate(given: dict[str, Any]) -> Parameters:
+    for name in given.keys() & SETTINGS:
+        check_text(name, json.dumps(given[name], ensure_ascii=False))
     for name in given.keys() & UNSUPPORTED.keys():
         if given[name] not in UNSUPPORTED[name]:
             raise Refusal(
@@ -200,7 +171,7 @@ def validate(given: dict[str, Any]) -> Parameters:
 
 
 def unknown(given: dict[str, Any]) -> list[str]:
-    return [name for name in given if name not in NAMES and name not in HARMLESS and name not in UNSUPPORTED]
+    return [name for name in given if name not in _KNOWN]
 
 
 @lru_cache(maxsize=1024)

@@ -12,6 +12,7 @@ class Record(NamedTuple):
     line: int
     value: Any
     problem: Refusal | None = None
+    json: bytes | None = None  # the value as one line, where the file already has it so
 
 
 class Warnings:

@@ -66,8 +66,7 @@ def _plain(value: Any, outcome: str, content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _embedding(index: int, vector: list[float], row: Row) -> dict[str, Any]:
-    packed = row.parameters.encoding_format == "base64"
-    value = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode() if packed else vector
+    value = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode() if row.base64 else vector
     return {"object": "embedding", "index": index, "embedding": value}
 
 

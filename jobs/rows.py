@@ -2,15 +2,18 @@
 
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ..engine.requests import Refusal, Request
 from . import parameters
 from .options import JobOptions
 from .parameters import MAX_SAMPLES, Parameters
+from .prompts import as_messages, as_prompts
 
 COMPLETIONS, CHAT, EMBEDDINGS = "/v1/completions", "/v1/chat/completions", "/v1/embeddings"
 _FIELD_OF = {COMPLETIONS: "prompt", CHAT: "messages", EMBEDDINGS: "input"}
+_CHECKED = parameters.SETTINGS | parameters.UNSUPPORTED.keys()
 PLAIN_MAX_TOKENS = 256
 EXPECTED = (
     'Each row should be a JSON object like {"model": "…", "prompt": "…"}, or in OpenAI\'s Batch format, '
@@ -27,13 +30,11 @@ _RESERVED_TEMPLATE_OPTIONS = frozenset(
 class Row:
     value: dict[str, Any]  # as it stands in the file
     endpoint: str
-    parameters: Parameters
+    model: str
     request: Request
+    seeded: bool  # it has a seed of its own
+    base64: bool
     own_fields: list[str]
-
-    @property
-    def model(self) -> str:
-        return self.parameters.model or ""
 
 
 def is_openai(value: Any) -> bool:
@@ -77,15 +78,26 @@ def parse_row(value: Any, options: JobOptions) -> Row:
         raise Refusal(parameters.not_a_parameter(own_fields[0]), own_fields[0], "unsupported_parameter")
     if _FIELD_OF[endpoint] not in given:
         raise Refusal(f"{_FIELD_OF[endpoint]} is missing, and {endpoint} needs it.", _FIELD_OF[endpoint])
-    if endpoint != EMBEDDINGS:
-        given.pop("input", None)
     if "prompt" in given and "messages" in given:
         raise Refusal("the row has both prompt and messages. Keep one.", "prompt")
-    _check_text(given)
-    checked = parameters.validate(given)
-    if not checked.model:
-        raise Refusal('the row names no model. Give it a "model", or pass --model.', "model")
-    return Row(value, endpoint, checked, _request(checked, endpoint, openai), own_fields)
+    field = _FIELD_OF[endpoint]
+    asked = (
+        {"messages": as_messages(given[field])}
+        if endpoint == CHAT
+        else {"prompts": as_prompts(field, given[field])}
+    )
+    seeded = "seed" in given
+    seed = {"seed": given.pop("seed")} if type(given.get("seed")) is int else {}
+    checked, shared = _settings(
+        json.dumps({name: item for name, item in given.items() if name in _CHECKED}), endpoint, openai
+    )
+    request = object.__new__(Request)  # a copy, at a fifth of the cost of the constructor
+    request.__dict__ = vars(shared) | asked | seed
+    if len(request.prompts) * max(request.n, request.best_of) > MAX_SAMPLES:
+        raise Refusal(f"the row asks for more than {MAX_SAMPLES:,} samples. Split it.", "n")
+    return Row(
+        value, endpoint, checked.model or "", request, seeded, checked.encoding_format == "base64", own_fields
+    )
 
 
 def _openai_endpoint(value: dict[str, Any], given: dict[str, Any]) -> str:
@@ -115,21 +127,18 @@ def _plain_endpoint(given: dict[str, Any]) -> str:
     return CHAT if "messages" in given else COMPLETIONS
 
 
-def _check_text(given: dict[str, Any]) -> None:
-    for name, value in given.items():
-        if isinstance(value, str | list | dict) and name in parameters.NAMES:
-            try:
-                (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)).encode()
-            except UnicodeEncodeError:
-                raise Refusal(f"{name} holds a lone surrogate, which is half of a character.", name) from None
+@lru_cache(maxsize=256)
+def _settings(written: str, endpoint: str, openai: bool) -> tuple[Parameters, Request]:
+    """A job's rows mostly differ only in their prompts, so the rest is checked once."""
+    given = parameters.validate(json.loads(written))
+    if not given.model:
+        raise Refusal('the row names no model. Give it a "model", or pass --model.', "model")
+    return given, Request(max_tokens=0, embed=True) if endpoint == EMBEDDINGS else _request(
+        given, endpoint, openai
+    )
 
 
 def _request(given: Parameters, endpoint: str, openai: bool) -> Request:
-    prompts = (given.input if endpoint == EMBEDDINGS else given.prompt) or []
-    if max(len(prompts), 1) * max(given.n, given.best_of) > MAX_SAMPLES:
-        raise Refusal(f"the row asks for more than {MAX_SAMPLES:,} samples. Split it.", "n")
-    if endpoint == EMBEDDINGS:
-        return Request(prompts=prompts, max_tokens=0, embed=True)
     if given.echo and openai and endpoint == CHAT:
         raise Refusal("echo is not supported in chat rows.", "echo", "unsupported_parameter")
     if given.top_logprobs and given.logprobs is False:
@@ -137,8 +146,6 @@ def _request(given: Parameters, endpoint: str, openai: bool) -> Request:
     default_length = PLAIN_MAX_TOKENS if not openai else 16 if endpoint == COMPLETIONS else None
     alternatives = given.top_logprobs or (0 if given.logprobs is True else given.logprobs)
     return Request(
-        prompts=prompts,
-        messages=[message.model_dump() for message in given.messages] if given.messages else None,
         template_options=_template_options(given),
         max_tokens=default_length if given.max_tokens is None else given.max_tokens,
         fit_context=given.max_tokens is None,

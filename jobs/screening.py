@@ -9,7 +9,6 @@ from typing import IO
 from ..engine.requests import Refusal
 from ..storage.errors import Refused
 from . import parameters
-from .lines import encode
 from .options import JobOptions
 from .reading import read_records
 from .records import Record, Warnings
@@ -67,7 +66,7 @@ def _parse(record: Record, options: JobOptions, ids: sqlite3.Connection, warning
     row = parse_row(record.value, options)
     if is_openai(record.value):
         custom_id = str(record.value["custom_id"])
-        key = encode(custom_id)
+        key = custom_id.encode(errors="surrogatepass")
         if not ids.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (key, record.line)).rowcount:
             (first,) = ids.execute("SELECT line FROM seen WHERE id = ?", (key,)).fetchone()
             raise Refusal(

@@ -9,7 +9,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from ..engine.requests import Refusal, Request, RowError
@@ -26,6 +25,10 @@ WINDOW_BYTES = 24 << 20
 SHARD_BYTES = 1 << 20
 MAX_MODELS = 1000
 
+_Keyed = tuple[
+    str, int, int, bytes
+]  # a prompt and an entry, as a plain tuple that the garbage collector skips
+
 
 @dataclass(frozen=True)
 class Window:
@@ -37,8 +40,8 @@ class Window:
 def cut_windows(
     job_id: str, screened: Iterable[tuple[Record, Row | Refusal]], aliases: dict[str, str]
 ) -> Iterator[Window]:
-    resolve = cache(lambda name: resolve_model(name, aliases))
-    by_model: dict[str, list[tuple[str, Entry]]] = defaultdict(list)
+    models: dict[str, str] = {}
+    by_model: dict[str, list[_Keyed]] = defaultdict(list)
     bad: list[tuple[Entry, RowError]] = []
     windows, rows, size, openai = 0, 0, 0, None
 
@@ -54,14 +57,16 @@ def cut_windows(
         return Window(windows, shards, refused)
 
     for number, (record, row) in enumerate(screened):
-        entry = Entry(number, record.line, encode(record.value))
+        text = record.json or encode(record.value)
         if isinstance(row, Refusal):
-            bad.append((entry, row.error))
+            bad.append((Entry(number, record.line, text), row.error))
         else:
-            by_model[resolve(row.model)].append((_prompt_order(row.request), entry))
+            if row.model not in models:
+                models[row.model] = resolve_model(row.model, aliases)
+            by_model[models[row.model]].append((_prompt_order(row.request), number, record.line, text))
             openai = is_openai(record.value) if openai is None else openai
-        rows, size = rows + 1, size + len(entry.json)
-        if resolve.cache_info().currsize > MAX_MODELS:
+        rows, size = rows + 1, size + len(text)
+        if len(models) > MAX_MODELS:
             raise Refused(
                 f"the file names more than {MAX_MODELS:,} models. If that field is your own, pass --model."
             )
@@ -78,15 +83,15 @@ def _prompt_order(request: Request) -> str:
     return str(request.prompts[0])
 
 
-def _shards(keyed: list[tuple[str, Entry]]) -> Iterator[list[Entry]]:
+def _shards(keyed: list[_Keyed]) -> Iterator[list[Entry]]:
     """Size and number grow together, so that several workers can share a small job and a large one stays cheap."""
     keyed.sort()
     most = math.ceil(len(keyed) / math.ceil(math.sqrt(len(keyed)) / 2))
     shard: list[Entry] = []
     size = 0
-    for _, entry in keyed:
-        shard.append(entry)
-        size += len(entry.json)
+    for _, row, line, text in keyed:
+        shard.append(Entry(row, line, text))
+        size += len(text)
         if len(shard) == most or size >= SHARD_BYTES:
             yield shard
             shard, size = [], 0

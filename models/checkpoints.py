@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,19 +30,17 @@ class Checkpoint:
     commit: str | None
     fingerprint: str  # of the weights, the config, the tokenizer and the chat template
     stamps: dict[Path, str]
+    stated_dtype: str | None
+    dated: bool  # its chat template writes today's date into prompts
 
     def unchanged(self) -> bool:
         return all(path.exists() and _stamp(path) == stamp for path, stamp in self.stamps.items())
 
-    @cached_property
-    def dated(self) -> bool:
-        """Whether its chat template writes today's date into prompts."""
-        return reads_the_clock(self.folder)
 
-    def stated_dtype(self) -> str | None:
-        with suppress(ValueError, AttributeError):
-            config = json.loads((self.folder / "config.json").read_bytes())
-            return config.get("dtype") or config.get("torch_dtype")
+def _stated_dtype(folder: Path) -> str | None:
+    with suppress(ValueError, AttributeError):  # loading it will say what is wrong
+        config = json.loads((folder / "config.json").read_bytes())
+        return config.get("dtype") or config.get("torch_dtype")
 
 
 def reads_the_clock(folder: Path) -> bool:
@@ -80,10 +77,11 @@ def find_checkpoint(
         listing = [
             (str(path.relative_to(folder)), _hash(path, stamp, hashes)) for path, stamp in stamps.items()
         ]
+        facts = _stated_dtype(folder), reads_the_clock(folder)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
     fingerprint = hashlib.sha256(json.dumps(listing).encode()).hexdigest()
-    return Checkpoint(name, folder, None if is_folder(name) else folder.name, fingerprint, stamps)
+    return Checkpoint(name, folder, None if is_folder(name) else folder.name, fingerprint, stamps, *facts)
 
 
 def _existing(name: str) -> Path:

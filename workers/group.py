@@ -77,7 +77,7 @@ class Group:
         self._ranks, self.device, self.model, self.layers = [], None, None, None
 
     def precision(self, model: Checkpoint) -> str:
-        return self.options.precision(self.device or "cpu", model.stated_dtype())
+        return self.options.precision(self.device or "cpu", model.stated_dtype)
 
     def use(self, model: Checkpoint) -> None:
         """Rows may be added at once; they run when the model has loaded."""

@@ -73,7 +73,7 @@ class Leases:
                 continue
             request = row.request
             request.id, request.priority = next(self._request_ids), offer.priority
-            if row.parameters.seed is None:
+            if not row.seeded:
                 request.seed = (offer.seed << 32) + entry.row
             if offer.options.reuse and (key := answer_key(weights, row)):
                 holding.keys[request.id] = key

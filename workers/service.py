@@ -15,7 +15,7 @@ from .housekeeping import keep_house
 from .worker import LOOK_SECONDS, Worker
 
 SWEEP_SECONDS = 3.0  # between looks at the queue when a broker does the waking
-HOUSEKEEPING_SECONDS = 1.0
+HOUSEKEEPING_SECONDS = 2.0
 DRAIN_SECONDS = 8.0
 
 log = logging.getLogger("batchline")

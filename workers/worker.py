@@ -23,7 +23,8 @@ from .leases import Leases
 from .options import WorkerOptions
 from .tracing import Tracing
 
-LOOK_SECONDS = 0.1  # between looks at the database
+LOOK_SECONDS = 0.5  # between looks at the database, unless it is known to have more
+POLL_SECONDS = 0.1
 SHARE_SECONDS = 2.0
 BACKLOG = 1024  # rows: enough that the engine never runs dry, and finds the prefixes that they share
 OUTAGE_SECONDS = 600  # after which the worker's leases are better off with another
@@ -43,6 +44,7 @@ class Worker:
         self._unannounced: set[str] = set()  # jobs that have yet to be told that their model is loaded
         self._problem: tuple[str, float] | None = None
         self._next_look = self._next_share = 0.0
+        self._more = False
         self._draining = threading.Lock()
         roster.bury(backend)
         self.heartbeat = Heartbeat(backend, options.id, self._queue, self.leases, group, self._state)
@@ -64,19 +66,20 @@ class Worker:
     def _turn(self) -> bool:
         self._tracing.follow(self.leases.running())
         self._feeder.abort(self.leases.save())
-        if time.monotonic() >= self._next_look or not self.leases.held:
+        hungry = self._more and len(self._feeder) <= BACKLOG // 2
+        if time.monotonic() >= self._next_look or hungry or not self.leases.held:
             self._next_look = time.monotonic() + LOOK_SECONDS
             self._feeder.abort(self.leases.release(self.leases.unwanted()))
             self._give_way()
-            self._claim()
+            if len(self._feeder) <= BACKLOG // 2:
+                self._claim()
+                self._more = self._full
             self._tracing.follow(self.leases.running())
         busy = bool(self.leases.held or self.intake.considering or not self.group.device)
-        self._run(LOOK_SECONDS if self._feeder or (busy and not self.leases.held) else 0)
+        self._run(POLL_SECONDS if self._feeder or (busy and not self.leases.held) else 0)
         return busy
 
     def _claim(self) -> None:
-        if len(self._feeder) > BACKLOG // 2:
-            return
         for offer, model in self.intake.candidates(self.leases.held):
             if self._feeder and self._model and self._model.fingerprint != model.fingerprint:
                 return  # its turn comes when the rows at hand are done
