@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A file's tests stay together, so that they share their ranks.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
 .PHONY: install demo test test-all lint
 
@@ -17,10 +19,10 @@ demo: install
 	@$(BIN)/python examples/show.py results.jsonl
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-all: install
-	$(BIN)/pytest -m ''
+	$(PYTEST) -m ''
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,7 +2,9 @@
 
 import os
 import socket
+from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -20,9 +22,10 @@ def timestamp(seconds: float) -> str:
 
 
 def this_process() -> dict[str, Any]:
-    """Containers may share a host name, so a process id means something only within its namespace."""
-    namespace = "/proc/self/ns/pid"
-    machine = [socket.gethostname(), os.stat(namespace).st_ino if os.path.exists(namespace) else 0]
+    """Machines and containers may share a host name, and a process id means something only within one."""
+    machine: list[Any] = [socket.gethostname()]
+    with suppress(OSError):
+        machine += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.stat("/proc/self/ns/pid").st_ino]
     return {"machine": machine, "pid": os.getpid()}
 
 

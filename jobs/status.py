@@ -83,6 +83,8 @@ def _why_waiting(connection: Connection, database: Database, job: Any) -> str | 
     for worker in workers:
         if job.id in worker["refusals"]:
             reasons.append(f"{worker['id']} leaves it alone: {worker['refusals'][job.id]}")
+        elif worker["problem"]:
+            reasons.append(f"{worker['id']} keeps trying: {worker['problem']}")
         elif job.id in worker["jobs"] or not worker["jobs"]:
             reasons.append(f"{worker['id']} is {worker['activity']}")
         else:

@@ -4,6 +4,8 @@ from functools import cache
 import pytest
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+# Two tests run at a time, and a thread that spins while it waits would starve the other.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 for name in [name for name in os.environ if name.startswith(("BATCHLINE_", "AWS_"))]:
     del os.environ[name]
 # No test may reach a real AWS account, or the instance metadata service.

@@ -75,7 +75,7 @@ class Worker:
                 self._claim()
                 self._more = self._full
             self._tracing.follow(self.leases.running())
-        busy = bool(self.leases.held or self.intake.considering or not self.group.device)
+        busy = bool(self.leases.held or self._feeder or self.intake.considering or not self.group.device)
         self._run(POLL_SECONDS if self._feeder or (busy and not self.leases.held) else 0)
         return busy
 

@@ -1,5 +1,6 @@
 """Real Postgres, Redis and SeaweedFS on loopback, which tests may stop, freeze and start again."""
 
+import fcntl
 import json
 import os
 import secrets
@@ -41,25 +42,16 @@ def program(name):
     INSTALLED.mkdir(mode=0o755, exist_ok=True)
     assert INSTALLED.stat().st_uid == os.geteuid(), f"{INSTALLED} belongs to someone else"
     prefix = INSTALLED / PACKAGES[name]
-    if not (prefix / "bin" / name).exists():
-        installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-        assert installer, f"{name} is not on PATH. Install it, or install micromamba, which can fetch it."
-        shutil.rmtree(prefix, ignore_errors=True)
-        subprocess.run(
-            [
-                installer,
-                "create",
-                "-y",
-                "-q",
-                "-p",
-                prefix,
-                "--override-channels",
-                "-c",
-                "conda-forge",
-                PACKAGES[name],
-            ],
-            check=True,
-        )
+    with (INSTALLED / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / "bin" / name).exists():
+            installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+            assert installer, f"{name} is not on PATH. Install it, or install micromamba, which can fetch it."
+            shutil.rmtree(prefix, ignore_errors=True)
+            channel = ["--override-channels", "-c", "conda-forge"]
+            subprocess.run(
+                [installer, "create", "-y", "-q", "-p", prefix, *channel, PACKAGES[name]], check=True
+            )
     return prefix / "bin" / name
 
 

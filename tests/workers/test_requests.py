@@ -3,6 +3,7 @@
 import base64
 import json
 import struct
+from pathlib import Path
 
 import psutil
 import pytest
@@ -152,7 +153,7 @@ def test_rows_that_the_model_cannot_take_fail_alone(working):
 
 def test_many_echo_rows_near_the_context_length_take_bounded_memory(working):
     def peak():
-        status = (open(f"/proc/{rank.pid}/status").read() for rank in working.process.ranks())  # noqa: SIM115
+        status = (Path(f"/proc/{rank.pid}/status").read_text() for rank in working.process.ranks())
         return [int(text.split("VmHWM:")[1].split()[0]) << 10 for text in status]
 
     scoring = {"max_tokens": 0, "echo": True, "logprobs": 1}
