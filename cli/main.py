@@ -1,16 +1,35 @@
 """The `batchline` command."""
 
 import sys
+from importlib import import_module
 from typing import Any
 
 import click
 
 from ..jobs import BatchlineError, Refused
-from . import check, jobs, run, schedules, workers
 from .terminal import log_to_stderr, say
+
+# Each command's module, which is imported only when it is needed, so that `status` answers quickly.
+_MODULES = dict.fromkeys(
+    ("submit", "status", "wait", "list", "results", "trace", "cancel", "retry", "delete"), "jobs"
+)
+_MODULES = {"run": "run"} | _MODULES | {"check": "check", "schedule": "schedules"}
+_MODULES |= dict.fromkeys(("worker", "workers", "db"), "workers")
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _MODULES and cmd_name not in self.commands:
+            module = import_module(f".{_MODULES[cmd_name]}", __package__)
+            command = getattr(module, cmd_name, None) or getattr(module, f"{cmd_name}_")
+            for one in (command, *getattr(command, "commands", {}).values()):
+                _config_option(one)
+            self.add_command(command)
+        return self.commands.get(cmd_name)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -36,25 +55,3 @@ _config_option = click.option(
 def main() -> None:
     """Batch inference for language models."""
     log_to_stderr(timed=False)
-
-
-for _command in (
-    run.run,
-    jobs.submit,
-    jobs.status,
-    jobs.wait,
-    jobs.list_,
-    jobs.results,
-    jobs.trace,
-    jobs.cancel,
-    jobs.retry,
-    jobs.delete,
-    check.check,
-    schedules.schedule,
-    workers.worker,
-    workers.workers,
-    workers.db,
-):
-    main.add_command(_config_option(_command))
-    for _inner in getattr(_command, "commands", {}).values():
-        _config_option(_inner)

@@ -5,9 +5,6 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Self
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
-
 from .terminal import printable, say
 
 LINE_SECONDS = 30  # between lines, where there is no terminal to draw a bar on
@@ -15,6 +12,9 @@ LINE_SECONDS = 30  # between lines, where there is no terminal to draw a bar on
 
 class Bars:
     def __init__(self) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
         console = Console(stderr=True)
         texts = [TextColumn(f"{{task.{name}}}", markup=False) for name in ("description", "fields[detail]")]
         columns = (texts[0], BarColumn(bar_width=24), texts[1], TimeRemainingColumn(compact=True))
@@ -22,7 +22,7 @@ class Bars:
         self._progress = Progress(
             *columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False
         )
-        self._task: tuple[str, TaskID] | None = None
+        self._task: tuple[str, Any] | None = None
         self._said = 0.0
 
     def __enter__(self) -> Self:

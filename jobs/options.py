@@ -20,7 +20,7 @@ def _share(value: Any) -> Any:
 
 
 class JobOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     model: str | None = None
     revision: Annotated[str, Field(pattern=r"^\w[\w./-]{0,199}$")] | None = None

@@ -67,17 +67,21 @@ Number = Annotated[float, BeforeValidator(_not_boolean)]
 Text = Annotated[StrictStr, Field(min_length=1)]
 
 
-class JsonSchemaFormat(BaseModel):
+class _Model(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)  # most commands never read a row
+
+
+class JsonSchemaFormat(_Model):
     schema_: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(BaseModel):
+class ResponseFormat(_Model):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")  # where Together puts it
 
 
-class StructuredOutputs(BaseModel):
+class StructuredOutputs(_Model):
     """vLLM's newer spelling of the guided_ parameters."""
 
     model_config = ConfigDict(extra="forbid")
@@ -87,10 +91,8 @@ class StructuredOutputs(BaseModel):
     choice: Annotated[list[Text], Field(min_length=1)] | None = None
 
 
-class Parameters(BaseModel):
+class Parameters(_Model):
     """All but the prompt."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
 
     model: Annotated[StrictStr, Field(pattern=r"^[^\x00-\x1f\x7f]{1,1000}$")] | None = None
     max_tokens: Annotated[Whole, Field(ge=0, le=10**9)] | None = None

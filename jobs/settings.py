@@ -5,14 +5,13 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..storage.errors import Refused
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="BATCHLINE_", env_ignore_empty=True, allow_inf_nan=False)
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     home: Path = Path("~/.local/share/batchline")
     database_url: str | None = Field(default=None, repr=False)
@@ -31,17 +30,19 @@ def load_settings(config: str | os.PathLike[str] | None = None, **given: Any) ->
     except (OSError, ValueError) as error:
         raise Refused(f"cannot read the config file {config}: {error}") from error
     try:
-        variables = Settings().model_dump(exclude_unset=True)
+        variables = {
+            name: value
+            for name in Settings.model_fields
+            if (value := os.environ.get(f"BATCHLINE_{name.upper()}"))
+        }
         filed = {
             name.lower().replace("-", "_").removeprefix("batchline_"): value
             for name, value in written.items()
         }
-        settings = Settings(**filed | variables | given)
+        settings = Settings.model_validate(filed | variables | given)
     except ValidationError as error:
         first = error.errors()[0]  # its input is left out, since it may be a secret
         problem = "there is no such setting" if first["type"] == "extra_forbidden" else first["msg"]
         raise Refused(f"setting {first['loc'][0]}: {problem}") from None
-    except ValueError as error:
-        raise Refused(f"a BATCHLINE_ variable is wrong: {error}") from None
     settings.home = settings.home.expanduser().absolute()
     return settings

@@ -1,18 +1,13 @@
 """Making a plain row from the user's own columns."""
 
-import json
 import re
 import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateError, Undefined, meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
-
 from ..engine.requests import Refusal
 from ..storage.errors import Refused
-from .lines import MAX_LINE
 from .records import Record
 
 
@@ -22,37 +17,13 @@ def simplify(column: str) -> str:
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", column).casefold()).strip("_")
 
 
-def _as_text(value: Any) -> Any:
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    return "" if value is None else value
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        sizes = [len(side) if isinstance(side, str | list | tuple) else abs(side) for side in (left, right)]
-        repeated = not (isinstance(left, int | float) and isinstance(right, int | float))
-        if (operator == "**" and sizes[1] > 64) or (repeated and sizes[0] * sizes[1] > MAX_LINE):
-            raise SecurityError(f"the result of {operator} would be too large")
-        return super().call_binop(context, operator, left, right)
-
-
 class Template:
     def __init__(self, prompt: str, system: str | None) -> None:
-        sandbox = _Sandbox(undefined=StrictUndefined, finalize=_as_text)
-        sandbox.globals.clear()  # a column may be called range or dict
-        sources = [prompt] if system is None else [prompt, system]
-        try:
-            self._templates = [sandbox.from_string(source) for source in sources]
-            self.columns = sorted(
-                {name for source in sources for name in meta.find_undeclared_variables(sandbox.parse(source))}
-            )
-        except (TemplateError, RecursionError) as error:
-            raise Refused(
-                f"the template is not valid Jinja: {error}. A column called 'My text' is {{{{ my_text }}}}."
-            ) from None
+        from .sandbox import compile_template  # most commands have no use for Jinja
+
+        compiled = [compile_template(source) for source in (prompt, system) if source is not None]
+        self._renderers = [render for render, _ in compiled]
+        self.columns = sorted({name for _, names in compiled for name in names})
         if not self.columns:
             raise Refused(
                 "the template uses no column, so every prompt would be the same. Write one as {{ name }}."
@@ -79,9 +50,11 @@ class Template:
     def _render(self, columns: Any) -> dict[str, Any]:
         if not isinstance(columns, dict):
             raise Refusal("the row is not a JSON object.")
-        values = {name: self._look_up(name, columns) for name in self.columns}
+        values = {
+            name: columns[found] for name in self.columns if (found := self._find(name, columns)) is not None
+        }
         try:
-            prompt, *system = (template.render(values) for template in self._templates)
+            prompt, *system = (render(values) for render in self._renderers)
         except Exception as error:  # a template's expressions can raise anything
             if self.missing(columns):
                 raise Refusal(self.explain_missing(list(columns))) from None
@@ -91,7 +64,7 @@ class Template:
         opening = [{"role": "system", "content": system[0]}] if system[0] else []
         return {"messages": [*opening, {"role": "user", "content": prompt}]}
 
-    def _look_up(self, name: str, columns: dict[str, Any]) -> Any | Undefined:
+    def _find(self, name: str, columns: dict[str, Any]) -> str | None:
         found = (
             [name]
             if name in columns
@@ -99,4 +72,4 @@ class Template:
         )
         if len(found) > 1:
             raise Refusal(f"{{{{ {name} }}}} could be the column {found[0]!r} or {found[1]!r}. Rename one.")
-        return columns[found[0]] if found else StrictUndefined(name=name)
+        return found[0] if found else None

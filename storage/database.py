@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,6 @@ from sqlalchemy import (
     select,
     text,
 )
-from sqlalchemy.dialects import postgresql, sqlite
 
 from .errors import BatchlineError, Unavailable
 
@@ -79,7 +79,7 @@ class Database:
 
     def upsert(self, table: Table, *replaced: str) -> Any:
         """An insert that, where the primary key exists, replaces the named columns."""
-        insert = (sqlite if self.embedded else postgresql).insert(table)
+        insert = import_module(f"sqlalchemy.dialects.{self._engine.name}").insert(table)
         changes = {name: insert.excluded[name] for name in replaced}
         return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
 

@@ -51,7 +51,8 @@ def test_commands_and_workers_do_not_import_torch(embedded):
         modules = imported_by(
             f"from batchline.cli.main import main; main({arguments})", env=embedded.environment
         )
-        assert "batchline.workers.worker" in modules
+        assert "batchline.workers.worker" in modules or arguments != ["--help"]
+        assert "batchline.cli.jobs" in modules
         assert not {"torch", "transformers", "numba"} & modules
 
 
