@@ -19,7 +19,7 @@ from .terminal import say, say_json
 @click.option("--trust-remote-code", is_flag=True, help="Run the code that a model brings for its tokenizer.")
 @json_option
 def check(input: str, max_context: int | None, trust_remote_code: bool, as_json: bool, **given: Any) -> None:
-    """Find a job's mistakes, and its size, with no worker and no weights."""
+    """Find a job's mistakes and size, without running it."""
     from ..workers.checking import check_job  # transformers takes seconds to import
 
     engine = EngineOptions(max_context=max_context, trust_remote_code=trust_remote_code)

@@ -141,7 +141,7 @@ def results(job: str, output: str, errors: str | None, form: str | None) -> None
 @click.argument("job")
 @click.option("-o", "--output", metavar="FILE", help="Write the Chrome trace, which Perfetto opens, here.")
 def trace(job: str, output: str | None) -> None:
-    """Show where a job that was submitted with --profile spent its time."""
+    """Show where a profiled job spent its time."""
     found = client().trace(job)
     if output:
         with open_output(output) as file:

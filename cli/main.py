@@ -10,11 +10,14 @@ from ..jobs import BatchlineError, Refused
 from .terminal import log_to_stderr, say
 
 # Each command's module, which is imported only when it is needed, so that `status` answers quickly.
-_MODULES = dict.fromkeys(
-    ("submit", "status", "wait", "list", "results", "trace", "cancel", "retry", "delete"), "jobs"
-)
-_MODULES = {"run": "run"} | _MODULES | {"check": "check", "schedule": "schedules"}
-_MODULES |= dict.fromkeys(("worker", "workers", "db"), "workers")
+_MODULES: dict[str, str] = {
+    "run": "run",
+    **dict.fromkeys(("submit", "status", "wait", "list", "results", "cancel", "retry", "delete"), "jobs"),
+    "trace": "jobs",
+    "check": "check",
+    "schedule": "schedules",
+    **dict.fromkeys(("worker", "workers", "db"), "workers"),
+}
 
 
 class _Commands(click.Group):
