@@ -1,5 +1,6 @@
 """The `batchline` command."""
 
+import io
 import sys
 from importlib import import_module
 from typing import Any
@@ -58,3 +59,5 @@ _config_option = click.option(
 def main() -> None:
     """Batch inference for language models."""
     log_to_stderr(timed=False)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # under cron, the locale may have no room for a file's name
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..models.config import load_config
-from ..models.devices import make_backend
+from ..models.devices import make_kernels
 from ..models.errors import ModelError, NotPageable, loading
 from ..models.split import split_layers
 from ..models.stage import Stage
@@ -77,8 +77,8 @@ class Station:
                 config = load_config(path, trusted)
                 stages = split_layers(config, self.ring.size)
                 if self.ring.rank < len(stages):
-                    backend = make_backend(options.device, options.dtype, options.quantize)
-                    self._stage = Stage(path, config, stages[self.ring.rank], backend, trusted)
+                    kernels = make_kernels(options.dtype, options.quantize)
+                    self._stage = Stage(path, config, stages[self.ring.rank], kernels, trusted)
                     self._sampler = Sampler(lambda: Tokenizer(path, config, trusted), self._stage.vocabulary)
         except ModelError as error:
             self._report = {"error": str(error), "pageable": not isinstance(error, NotPageable)}

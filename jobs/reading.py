@@ -29,7 +29,7 @@ def read_records(file: IO[bytes], name: str, options: JobOptions, warnings: Warn
     template = None if options.template is None else Template(options.template, options.system)
     try:
         for record in _records(file, name, options.encoding, template, warnings):
-            yield template.apply(record) if template else record
+            yield template.apply(record, warnings) if template else record
     except UnicodeError as error:
         advice = "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
         raise Refused(

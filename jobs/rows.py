@@ -103,7 +103,7 @@ def parse_row(value: Any, options: JobOptions) -> Row:
 def _openai_endpoint(value: dict[str, Any], given: dict[str, Any]) -> str:
     if type(value.get("custom_id")) not in (str, int):
         raise Refusal("custom_id is missing, or is not a text.", "custom_id")
-    if str(value.get("method") or "POST").upper() != "POST":
+    if str(value.get("method") or "POST").strip().upper() != "POST":
         raise Refusal("method should be POST.", "method")
     if not value.get("url"):  # Together leaves it out
         return next((url for url, field in _FIELD_OF.items() if field in given), CHAT)

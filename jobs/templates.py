@@ -8,7 +8,7 @@ from typing import Any
 
 from ..engine.requests import Refusal
 from ..storage.errors import Refused
-from .records import Record
+from .records import Record, Warnings
 
 
 @lru_cache(maxsize=4096)
@@ -37,22 +37,26 @@ class Template:
         listed = ", ".join(repr(name[:60]) for name in present[:50]) or "none"
         return f"the template needs the column {self.missing(present)[0]!r}, and the columns are {listed}."
 
-    def apply(self, record: Record) -> Record:
+    def apply(self, record: Record, warnings: Warnings) -> Record:
         """The columns go under a field of their own, so that one called `model` or `n` is not a parameter."""
         row = {"columns": record.value}
         try:
-            return Record(
-                record.line, row if record.problem else self._render(record.value) | row, record.problem
-            )
+            made = {} if record.problem else self._render(record, warnings)
+            return Record(record.line, made | row, record.problem)
         except Refusal as refusal:
             return Record(record.line, row, refusal)
 
-    def _render(self, columns: Any) -> dict[str, Any]:
-        if not isinstance(columns, dict):
+    def _render(self, record: Record, warnings: Warnings) -> dict[str, Any]:
+        if not isinstance(columns := record.value, dict):
             raise Refusal("the row is not a JSON object.")
         values = {
             name: columns[found] for name in self.columns if (found := self._find(name, columns)) is not None
         }
+        for name in (name for name, value in values.items() if value is None or value == ""):
+            warnings.add(
+                record.line,
+                f"{name} is empty, and the row runs all the same. Remove any row of totals or units.",
+            )
         try:
             prompt, *system = (render(values) for render in self._renderers)
         except Exception as error:  # a template's expressions can raise anything

@@ -4,11 +4,11 @@ import os
 
 import psutil
 
-from .backend import Backend
-from .cpu.backend import CpuBackend, use_threads
+from .cpu.kernels import CpuKernels, use_threads
+from .kernels import Kernels
 
 
-def open_device(wanted: str, threads: int | None, ranks: int) -> str:
+def open_device(threads: int | None, ranks: int) -> str:
     """Returns the kind of device. Unless told otherwise, a machine's ranks share its cores evenly."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(allowed, max(psutil.cpu_count(logical=False) or allowed, 2))
@@ -16,5 +16,5 @@ def open_device(wanted: str, threads: int | None, ranks: int) -> str:
     return "cpu"
 
 
-def make_backend(device: str, dtype: str, quantize: str | None) -> Backend:
-    return CpuBackend("float32" if dtype == "auto" else dtype, quantize)
+def make_kernels(dtype: str, quantize: str | None) -> Kernels:
+    return CpuKernels("float32" if dtype == "auto" else dtype, quantize)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from .backend import Backend
 from .config import sliding_window
 from .errors import NotPageable
+from .kernels import Kernels
 from .loading import Absent, find_trunk, load_layers, replace
 from .step import Step
 from .swapping import swap_modules
@@ -50,7 +50,7 @@ def _attend(
     if layer not in attentions:
         window = sliding_window(module.config, layer)
         scale = options.get("scaling") or size**-0.5
-        attentions[layer] = options["backend"].attention(
+        attentions[layer] = options["kernels"].attention(
             heads, key.shape[1], size, scale, window, options.get("softcap")
         )
     qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1).reshape(tokens, -1)
@@ -62,13 +62,13 @@ AttentionInterface.register(ATTENTION, _attend)
 
 class Stage:
     def __init__(
-        self, folder: Path, config: Any, layers: range, backend: Backend, trust_remote_code: bool = False
+        self, folder: Path, config: Any, layers: range, kernels: Kernels, trust_remote_code: bool = False
     ) -> None:
         text = config.get_text_config()
         for layer in range(text.num_hidden_layers):
             sliding_window(text, layer)  # refuses other kinds of layer before any weight is read
         self.layers, self.vocabulary, self._width = layers, text.vocab_size, text.hidden_size
-        self.backend = backend
+        self.kernels = kernels
         self.first, self.last = layers.start == 0, layers.stop == text.num_hidden_layers
         self._model = load_layers(folder, config, layers, ATTENTION, trust_remote_code)
         name, modules = find_trunk(self._model)
@@ -78,7 +78,7 @@ class Stage:
             replace(self._model, self._model.get_output_embeddings(), Absent())
         if not self.first:
             replace(self._model, self._model.get_input_embeddings(), Absent())
-        self._attentions = swap_modules(self._model, modules, backend)
+        self._attentions = swap_modules(self._model, modules, kernels)
         self._model.set_submodule(name, _GivenHidden())
 
         # Activations enter at the layer itself: `inputs_embeds` would be scaled or given positions again.
@@ -113,7 +113,7 @@ class Stage:
                 use_cache=False,
                 step=step,
                 attentions=self._attentions,
-                backend=self.backend,
+                kernels=self.kernels,
             )
         except _EndOfStage as end:
             return end.args[0][0]

@@ -1,4 +1,4 @@
-"""Swapping a model's hot modules for a backend's, by what they compute."""
+"""Swapping a model's hot modules for faster kernels, by what they compute."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from .backend import Attention, Backend
 from .config import sliding_window
+from .kernels import Attention, Kernels
 from .llama import is_llama_shaped
 
 
-def swap_modules(model: Any, layers: nn.ModuleList, backend: Backend) -> dict[int, Attention]:
+def swap_modules(model: Any, layers: nn.ModuleList, kernels: Kernels) -> dict[int, Attention]:
     """Leave the model on its device, holding nothing of the file. Returns the fused layers' attention."""
     config = model.config.get_text_config()
     _drop_idle_key_bias(layers)
@@ -20,29 +20,29 @@ def swap_modules(model: Any, layers: nn.ModuleList, backend: Backend) -> dict[in
         if is_llama_shaped(layers[index]):
             source: Any = layers[index].self_attn
             shape = (config.num_attention_heads, config.num_key_value_heads, source.head_dim)
-            attentions[index] = backend.attention(*shape, source.scaling, sliding_window(config, index), None)
-            layers[index] = backend.fused_layer(layers[index], attentions[index], index == len(layers) - 1)
+            attentions[index] = kernels.attention(*shape, source.scaling, sliding_window(config, index), None)
+            layers[index] = kernels.fused_layer(layers[index], attentions[index], index == len(layers) - 1)
 
     head = model.get_output_embeddings()
     for name in [name for name, _ in model.named_modules()]:
         module = model.get_submodule(name)
         if type(module) is nn.Linear:
-            model.set_submodule(name, backend.linear(module.weight, module.bias, module is head))
+            model.set_submodule(name, kernels.linear(module.weight, module.bias, module is head))
         elif type(module) is Conv1D:
-            model.set_submodule(name, backend.linear(module.weight.T, module.bias, False))
+            model.set_submodule(name, kernels.linear(module.weight.T, module.bias, False))
         elif type(module) is NewGELUActivation:
             model.set_submodule(name, nn.GELU(approximate="tanh"))
 
-    dtype = backend.dtype
+    dtype = kernels.dtype
     for module in model.modules():
         # A plain table is as exact in its stored type, which may be half the size.
         if table := type(module) is nn.Embedding:
             module.register_forward_hook(lambda _module, _ids, rows: rows.to(dtype))
         for parameter in module.parameters(recurse=False):
-            parameter.data = parameter.data.to(backend.device, None if table else dtype, copy=True)
+            parameter.data = parameter.data.to(kernels.device, None if table else dtype, copy=True)
         for name, buffer in module.named_buffers(recurse=False):  # rotary frequencies must stay float32
-            setattr(module, name, buffer.to(backend.device, copy=True))
-    backend.loaded()
+            setattr(module, name, buffer.to(kernels.device, copy=True))
+    kernels.loaded()
     return attentions
 
 

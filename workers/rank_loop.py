@@ -23,7 +23,7 @@ def run_rank(line: Line, place: dict[str, Any]) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     rank, size, options = place["rank"], place["size"], EngineOptions(**place["options"])
-    device = open_device(options.device, options.threads, size)
+    device = open_device(options.threads, size)
     if size > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         # An idle rank waits in recv for as long as it likes. Noticing a hang is the worker's job.

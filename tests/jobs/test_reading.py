@@ -151,6 +151,11 @@ def test_other_encodings_are_named_not_guessed():
     assert rows[1].startswith("2: the line is not utf-8 text")
 
 
+def test_row_of_totals_earns_a_warning():
+    _, [warning] = read("id,review,stars\n1,good,5\nTotal,,5\n", template="{{ review }}")
+    assert warning.startswith("input:3: review is empty")
+
+
 def test_ragged_rows_are_never_misread_silently():
     rows, warnings = read("review,stars\ngood,5\nbad, very bad,1\nshort\nfine,3\n", template="{{ review }}")
     assert (rows[0], rows[3]) == ("good", "fine")

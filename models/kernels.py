@@ -19,7 +19,7 @@ class Attention(Protocol):
         ...
 
 
-class Backend(Protocol):
+class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations
 

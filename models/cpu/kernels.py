@@ -17,7 +17,7 @@ def use_threads(count: int) -> None:
     torch.set_num_threads(numba.get_num_threads())
 
 
-class CpuBackend:
+class CpuKernels:
     device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(self, dtype: str, quantize: str | None) -> None:
