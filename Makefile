@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A file's tests stay together, so that they share their ranks.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: install demo test test-all lint
+.PHONY: install demo test test-all lint gpu-check
 
 install: .venv/installed
 
@@ -23,6 +23,13 @@ test: install
 
 test-all: install
 	$(PYTEST) -m ''
+
+# Installs nothing: the checkout is linked as `batchline`, beside the torch, transformers and Triton at hand.
+gpu-check:
+	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU here.")'
+	mkdir -p build/linked && ln -sfn ../.. build/linked/batchline
+	PYTHONPATH=$(CURDIR)/build/linked HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q tests/gpu
+	PYTHONPATH=$(CURDIR)/build/linked HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu
 
 lint: install
 	$(BIN)/ruff check .

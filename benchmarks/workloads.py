@@ -29,8 +29,12 @@ def _spread(rng: random.Random, low: int, high: int) -> int:
     return round(low * math.exp(rng.random() * math.log(high / low)))
 
 
+def mixed_lengths(rng: random.Random, rows: int) -> Iterator[tuple[int, int]]:
+    return ((_spread(rng, 16, 256), _spread(rng, 8, 128)) for _ in range(rows))
+
+
 def _mixed(rng: random.Random, rows: int) -> Lengths:
-    return ((prose(rng, _spread(rng, 16, 256)), _spread(rng, 8, 128)) for _ in range(rows))
+    return ((prose(rng, prompt), new) for prompt, new in mixed_lengths(rng, rows))
 
 
 def _shared_prefix(rng: random.Random, rows: int) -> Lengths:

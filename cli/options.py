@@ -53,7 +53,9 @@ def duration(text: str) -> float:
 
 
 def _engine_option(flag: str, **details: Any) -> Callable[[Command], Command]:
-    return click.option(flag, envvar="BATCHLINE_" + flag[2:].upper().replace("-", "_"), **details)
+    return click.option(
+        flag, envvar="BATCHLINE_" + flag[2:].partition("/")[0].upper().replace("-", "_"), **details
+    )
 
 
 job_options = _together(
@@ -99,8 +101,8 @@ job_options = _together(
 )
 
 engine_options = _together(
-    _engine_option("--device", type=click.Choice(["auto", "cpu"]), default="auto"),
-    _engine_option("--dtype", type=click.Choice(["auto", "float32", "bfloat16"]), default="auto"),
+    _engine_option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto"),
+    _engine_option("--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"),
     _engine_option("--quantize", type=click.Choice(["int8"])),
     _engine_option("--threads", type=POSITIVE, help="For each rank.  [default: an even share of the cores]"),
     _engine_option(
@@ -110,6 +112,7 @@ engine_options = _together(
         "--kv-cache", type=size, metavar="SIZE", help="For each rank.  [default: from the free memory]"
     ),
     _engine_option("--max-batch-tokens", type=POSITIVE, help="Tokens in one step."),
+    _engine_option("--graphs/--no-graphs", default=True, help="Replay decoding steps as CUDA graphs."),
     _engine_option("--max-context", type=POSITIVE, help="Fail rows longer than this."),
     _engine_option(
         "--trust-remote-code", is_flag=True, help="Run the code, and open the pickles, that a model brings."

@@ -114,7 +114,8 @@ class Engine:
             sample.embedding = advance.embedding
             if advance.draw:
                 self.generated += 1
-                sequence.tokens.append(advance.draw.token)
+                at = sequence.prompt_length + len(sample.tokens)
+                sequence.tokens[at : at + 1] = [advance.draw.token]  # a stand-in may hold its place
                 sample.append(advance.draw)
             if sample.finish_reason:
                 self._close(sequence)

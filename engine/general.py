@@ -98,10 +98,10 @@ class GeneralRunner:
             self._generation = _Generation(self._model, batch)
         live = {row: sequence for row, sequence in enumerate(self._generation.batch) if not sequence.done}
         logits = self._generation.logits()[list(live)].float()
-        draws = self._sampler.sample(logits, [sequence.id for sequence in live.values()])
+        _, draws = self._sampler.sample(logits, [sequence.id for sequence in live.values()])
         return [
             Advance(sequence, draw, self._score(sequence))
-            for sequence, draw in zip(live.values(), draws, strict=True)
+            for sequence, draw in zip(live.values(), draws(), strict=True)
         ]
 
     @torch.inference_mode()
@@ -115,7 +115,7 @@ class GeneralRunner:
         scores: list[Score] = []
         for block in logits.split(SCORED_AT_ONCE) if len(logits) else ():
             targets = sequence.tokens[len(scores) + 1 :][: len(block)]
-            scores += score(block.float(), targets, [alternatives] * len(block))
+            scores += score(block.float(), targets, [alternatives] * len(block))()
         return scores
 
     def close(self) -> None:

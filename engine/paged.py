@@ -12,16 +12,21 @@ from .station import Station
 
 # Host memory is taken only as it is touched, so prefixes that no row holds should not fill the cache.
 REMEMBERED_PAGES = 128
+MAX_DECODES = 1024  # in one step
 
 
 class PagedRunner:
     def __init__(self, station: Station, pages: int, stages: int, options: EngineOptions) -> None:
         self.capacity = pages * PAGE
         self._station = station
-        tokens = max(options.max_batch_tokens >> options.halvings, 1)
-        self._scheduler = Scheduler(
-            pages, tokens, max(tokens // 2, 1) * stages, micro_batches=stages, remembered=REMEMBERED_PAGES
-        )
+        tokens, gpu = options.step_tokens, options.device == "cuda"
+        # A GPU must always have its next step queued. Where one rank both plans and samples, it plans that
+        # step with stand-ins for the tokens still being drawn. A pipeline gets one more micro-batch.
+        self._ahead = gpu and station.ring.size == 1
+        self._depth = stages + gpu
+        batches = self._depth - self._ahead
+        sequences = min(max(tokens // 2, 1), MAX_DECODES) * batches
+        self._scheduler = Scheduler(pages, tokens, sequences, batches, None if gpu else REMEMBERED_PAGES)
         self._in_flight: deque[list[Chunk]] = deque()
         self._settings: dict[int, Settings] = {}  # of sequences that the sampler has not heard of
         self._ended: list[int] = []
@@ -37,7 +42,7 @@ class PagedRunner:
 
     def step(self) -> list[Advance]:
         """Fill the pipeline, and wait for its oldest step."""
-        while len(self._in_flight) < self._scheduler.micro_batches and (chunks := self._scheduler.plan()):
+        while len(self._in_flight) < self._depth and (chunks := self._scheduler.plan()):
             self._in_flight.append(chunks)
             self._station.handle(self._describe(chunks))
         return self._collect() if self._in_flight else []
@@ -74,6 +79,8 @@ class PagedRunner:
                 step["wanted"].append(len(step["tokens"]) - 1)
                 step["scored"].append(False)
                 step["sampled"].append(sequence.id)
+                if self._ahead and chunk.end + 1 < sequence.prompt_length + sequence.max_tokens:
+                    sequence.tokens.append(-len(step["sampled"]))
                 if settings := self._settings.pop(sequence.id, None):
                     step["begun"].append([sequence.id, settings])
         copies = [copy for chunk in chunks for copy in chunk.copies]

@@ -26,7 +26,7 @@ def start_runner(
         station.round(load | {"folder": str(folder)})
         reports = [report for report in station.round({"do": "report", "ranks": []})["ranks"] if report]
         if not (failed := next((report for report in reports if "error" in report), None)):
-            if not (pages := min(report["pages"] for report in reports)):
+            if not (pages := min(station.round({"do": "room", "pages": []})["pages"])):
                 raise ModelError("--kv-cache is too small for a single page of it")
             station.round({"do": "allocate", "pages": pages})
             runner = PagedRunner(station, pages, len(reports), options)
@@ -41,11 +41,10 @@ def start_runner(
     path += ", with no quantisation" * bool(options.quantize)
     layers = [[0, getattr(prompter.config.get_text_config(), "num_hidden_layers", 1)]]
     with loading():
-        dtype = "float32" if options.dtype == "auto" else options.dtype
         model = load_whole(
-            folder, prompter.config, bool(prompter.embedding), dtype, options.trust_remote_code
-        )
+            folder, prompter.config, bool(prompter.embedding), options.dtype, options.trust_remote_code
+        ).to(station.ring.device.place)
         if prompter.embedding:
             return EmbeddingRunner(Embedder(folder, model), options), path, layers
-    sampler = Sampler(lambda: prompter.tokenizer, prompter.vocabulary)
+    sampler = Sampler(station.ring.device, lambda: prompter.tokenizer, prompter.vocabulary)
     return GeneralRunner(model, sampler, prompter.context, options), path, layers

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 Mark = dict[str, Any]  # the mode, and the step's number
 
 MAX_STEPS = 5000
@@ -47,6 +49,8 @@ class Recorder:
             return
         began = time.time()
         yield
+        if mark and torch.cuda.is_initialized():  # or the span would show only how long it took to queue
+            torch.cuda.current_stream().synchronize()
         self.span("compute", mark, began, **details)
 
     @contextmanager

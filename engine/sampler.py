@@ -5,16 +5,16 @@ import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.cpu.memory import scratch
-from ..models.cpu.sampling import choose
+from ..models.devices import Device
 from ..models.tokenizer import Tokenizer
+from ..models.transfers import download, upload
 from .grammars import Guide, Guides, compile_grammar
 from .requests import Request, Score
 
@@ -56,6 +56,7 @@ class _State:
     prompt_tokens: list[int]
     grammar: str | None
     guide: Guide | None = None
+    awaited: Callable[[], object] | None = None  # accepts its last token
     position: int = 0
     generated: Counter[int] = field(default_factory=Counter)
 
@@ -65,24 +66,29 @@ class _State:
             hashlib.blake2b(f"{self.seed}/{self.position}".encode(), digest_size=8).digest()
         )
 
-    def adjust(self, logits: np.ndarray) -> None:
-        if self.logit_bias:
-            logits[[int(token) for token in self.logit_bias]] += list(self.logit_bias.values())
+    @property
+    def remembers(self) -> bool:
+        """Its next token depends on which one it drew last."""
+        return bool(
+            self.guide or self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        )
+
+    def edits(self) -> np.ndarray:
+        """[tokens, 4]: a token, its bias, its repetition penalty, and what is then taken off."""
+        found = {int(token): [int(token), bias, 1, 0] for token, bias in self.logit_bias.items()}
         if self.repetition_penalty != 1:
-            seen = [*self.prompt_tokens, *self.generated]
-            values = logits[seen]
-            logits[seen] = np.where(
-                values > 0, values / self.repetition_penalty, values * self.repetition_penalty
-            )
-        if self.generated and (self.presence_penalty or self.frequency_penalty):
-            counts = np.fromiter(self.generated.values(), np.float32)
-            logits[list(self.generated)] -= self.presence_penalty + self.frequency_penalty * counts
-        if self.guide:
-            np.copyto(logits, -np.inf, where=self.guide.forbidden(len(logits)))
+            for token in (*self.prompt_tokens, *self.generated):
+                found.setdefault(token, [token, 0, 1, 0])[2] = self.repetition_penalty
+        if self.presence_penalty or self.frequency_penalty:
+            for token, count in self.generated.items():
+                found.setdefault(token, [token, 0, 1, 0])[3] = (
+                    self.presence_penalty + self.frequency_penalty * count
+                )
+        return np.array([*found.values()], np.float64).reshape(-1, 4)
 
     def accept(self, token: int, score: Score | None) -> Draw:
-        self.position += 1
-        self.generated[token] += 1
+        if token >= 0:
+            self.generated[token] += 1
         if self.guide:
             self.guide.accept(token)
             if error := self.guide.error:
@@ -91,25 +97,54 @@ class _State:
         return Draw(token, score, bool(self.guide and self.guide.complete), error)
 
 
-def _scores(logprobs: Tensor, tokens: list[int], alternatives: list[int]) -> list[Score]:
-    def finite(values: Tensor) -> Any:
-        return values.nan_to_num(LOWEST_LOGPROB).clamp(min=LOWEST_LOGPROB).tolist()
+def _adjust(logits: Tensor, states: list[_State]) -> None:
+    """Apply biases, penalties and grammars, in a few operations however many rows have them."""
+    device = logits.device
+    edits = {row: state.edits() for row, state in enumerate(states) if state.logit_bias or state.remembers}
+    if any(map(len, edits.values())):
+        places = np.concatenate([own[:, 0] + row * logits.shape[1] for row, own in edits.items()])
+        at = upload(places.astype(np.int64), device)
+        bias, penalty, taken = upload(
+            np.concatenate([*edits.values()])[:, 1:].astype(np.float32), device
+        ).unbind(1)
+        values = logits.view(-1)[at] + bias
+        logits.view(-1)[at] = torch.where(values > 0, values / penalty, values * penalty) - taken
+    if guides := {row: state.guide for row, state in enumerate(states) if state.guide}:
+        forbidden = np.zeros(logits.shape, bool)
+        for row, guide in guides.items():
+            forbidden[row] = guide.forbidden(logits.shape[1])
+        logits.masked_fill_(upload(forbidden, device), -torch.inf)
 
-    own = finite(logprobs[torch.arange(len(tokens)), tokens])
+
+def _scores(logprobs: Tensor, tokens: Tensor, alternatives: list[int]) -> Callable[[], list[Score]]:
+    def finite(values: Tensor) -> Tensor:
+        return values.nan_to_num(LOWEST_LOGPROB).clamp(min=LOWEST_LOGPROB)
+
     top = logprobs.topk(min(max(alternatives), logprobs.shape[1]))
-    rows = zip(own, top.indices.tolist(), finite(top.values), alternatives, strict=True)
-    return [(logprob, list(zip(ids, values, strict=True))[:count]) for logprob, ids, values, count in rows]
+    arrival = download(
+        finite(logprobs.gather(1, tokens[:, None].clamp(min=0))[:, 0]), top.indices, finite(top.values)
+    )
+
+    def scores() -> list[Score]:
+        rows = zip(*(part.tolist() for part in arrival()), alternatives, strict=True)
+        return [
+            (logprob, list(zip(ids, values, strict=True))[:count]) for logprob, ids, values, count in rows
+        ]
+
+    return scores
 
 
 @torch.inference_mode()
-def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Score]:
-    """The logprobs of given tokens. The logits are overwritten."""
-    return _scores(torch.log_softmax(logits, 1, out=logits), tokens, alternatives)
+def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> Callable[[], list[Score]]:
+    """The logprobs of given tokens, once the device has them. The logits are overwritten."""
+    return _scores(
+        torch.log_softmax(logits, 1, out=logits), upload(np.array(tokens), logits.device), alternatives
+    )
 
 
 class Sampler:
-    def __init__(self, tokenizer: Callable[[], Tokenizer], vocabulary: int) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+    def __init__(self, device: Device, tokenizer: Callable[[], Tokenizer], vocabulary: int) -> None:
+        self._device, self._tokenizer, self._vocabulary = device, tokenizer, vocabulary
         self._states: dict[int, _State] = {}
 
     @cached_property
@@ -124,26 +159,38 @@ class Sampler:
     def forget(self, sequence: int) -> None:
         self._states.pop(sequence, None)
 
-    def sample(self, logits: Tensor, sequences: list[int]) -> list[Draw]:
-        """A token for each row of logits, which are overwritten. Logprobs are the model's, before any setting."""
+    @torch.inference_mode()
+    def sample(self, logits: Tensor, sequences: list[int]) -> tuple[Tensor, Callable[[], list[Draw]]]:
+        """A token for each row of logits, which are overwritten: on the device at once, and as draws later.
+
+        Logprobs are the model's, before any setting.
+        """
         states = [self._states[sequence] for sequence in sequences]
+        for state in states:
+            if state.awaited:  # by now this step's layers are queued, so the device has work meanwhile
+                state.awaited()
         scored = [row for row, state in enumerate(states) if state.logprobs is not None]
-        logprobs = logits[scored].log_softmax(1)
-        values = logits.numpy()
-        for row, state in enumerate(states):
-            state.adjust(values[row])
+        rows = upload(np.array(scored), logits.device) if scored else None
+        logprobs = None if rows is None else logits[rows].log_softmax(1)
+        _adjust(logits, states)
         settings = np.array([(s.temperature, s.top_k, s.top_p, s.min_p) for s in states], np.float64)
         seeds = np.array([state.draw_seed() if state.temperature else 0 for state in states], np.uint64)
-        chosen = np.empty(len(states), np.int64)
-        choose(
-            values, settings, seeds, scratch("sampling", torch.get_num_threads(), values.shape[1] + 1), chosen
+        tokens = self._device.choose_tokens(logits, settings, seeds)
+        scores = (
+            list
+            if logprobs is None
+            else _scores(logprobs, tokens[rows], [states[row].logprobs or 0 for row in scored])
         )
+        arrival = download(tokens)
 
-        tokens = chosen.tolist()
-        scores: dict[int, Score] = {}
-        if scored:
-            found = _scores(
-                logprobs, [tokens[row] for row in scored], [states[row].logprobs or 0 for row in scored]
-            )
-            scores = dict(zip(scored, found, strict=True))
-        return [states[row].accept(token, scores.get(row)) for row, token in enumerate(tokens)]
+        @cache
+        def draws() -> list[Draw]:
+            found = dict(zip(scored, scores(), strict=True))
+            return [
+                states[row].accept(token, found.get(row)) for row, token in enumerate(arrival()[0].tolist())
+            ]
+
+        for state in states:
+            state.position += 1
+            state.awaited = draws if state.remembers else None
+        return tokens, draws

@@ -4,23 +4,20 @@ import gc
 from pathlib import Path
 from typing import Any
 
-import psutil
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..models.config import load_config
-from ..models.devices import make_kernels
 from ..models.errors import ModelError, NotPageable, loading
 from ..models.split import split_layers
 from ..models.stage import Stage
 from ..models.step import Step
 from ..models.tokenizer import Tokenizer
+from ..models.transfers import upload
 from .options import EngineOptions
-from .ring import Ring
+from .ring import Later, Message, Ring
 from .sampler import Sampler, score
-
-LOGIT_BYTES = 32 << 20  # computed at a time, so that scoring a long prompt takes bounded memory
-KV_MEMORY_SHARE = 0.3  # of the free memory, for all the ranks together
 
 
 class Station:
@@ -31,6 +28,8 @@ class Station:
         self._stage: Stage | None = None
         self._sampler: Sampler | None = None
         self._report: dict[str, Any] = {}
+        self._options = EngineOptions()
+        self._drawn: Tensor | None = None  # the last step's tokens, for a step that was planned without them
 
     def follow(self) -> None:
         """The life of every rank but the first."""
@@ -50,25 +49,66 @@ class Station:
                 self._load(message["folder"], EngineOptions(**message["options"]))
             case "report":
                 self.ring.send(message | {"ranks": [*message["ranks"], self._report]})
+            case "room" if self._stage:  # once all have loaded, since ranks may share their memory
+                room = self._stage.kernels.room() >> self._options.halvings
+                pages = (self._options.kv_cache or room) // self._stage.page_bytes
+                self.ring.send(message | {"pages": [*message["pages"], pages]})
             case "allocate" if self._stage:
-                self._stage.allocate(message["pages"])
+                self._stage.kernels.allocate(message["pages"])
                 self.ring.send(message)
             case "step" if self._stage and self._sampler:
-                with self.ring.recorder.computing(message["mark"], tokens=len(message["tokens"])):
-                    step = Step.pack(
-                        *(message[name] for name in ("tokens", "chunks", "pages", "wanted", "copies"))
-                    )
-                    hidden = self._stage.forward(step, hidden)
-                    if self._stage.last:
-                        message, hidden = _conclude(self._stage, self._sampler, message, hidden), None
-                self.ring.send(message, hidden)
+                self._step(self._stage, self._sampler, message, hidden)
             case _:
                 self.ring.send(message)
+
+    def _step(self, stage: Stage, sampler: Sampler, message: Message, hidden: Tensor | None) -> None:
+        with self.ring.recorder.computing(message["mark"], tokens=len(message["tokens"])):
+            step = Step.pack(*(message[name] for name in ("tokens", "chunks", "pages", "wanted", "copies")))
+            hidden = stage.forward(step, hidden, self._drawn)
+            reply = self._conclude(stage, sampler, message, hidden) if stage.last else None
+        if reply:
+            self.ring.send(reply)
+        else:
+            self.ring.send_hidden(message, hidden)
+
+    def _conclude(self, stage: Stage, sampler: Sampler, step: Message, hidden: Tensor) -> Later:
+        for sequence, settings in step["begun"]:
+            sampler.begin(sequence, settings)
+        # A wanted token is either scored against a known next token, or sampled from for a sequence.
+        scoring, rows = np.array(step["scored"], bool), stage.logit_rows
+        scored, sampled = hidden[:0], hidden
+        if step["targets"]:
+            scored, sampled = (
+                hidden[upload(np.flatnonzero(kind), hidden.device)] for kind in (scoring, ~scoring)
+            )
+        scores = [
+            score(
+                stage.logits(scored[at : at + rows]),
+                step["targets"][at : at + rows],
+                step["alternatives"][at : at + rows],
+            )
+            for at in range(0, len(scored), rows)
+        ]
+        samples = [
+            sampler.sample(stage.logits(sampled[at : at + rows]), step["sampled"][at : at + rows])
+            for at in range(0, len(sampled), rows)
+        ]
+        self._drawn = torch.cat([tokens for tokens, _ in samples]) if samples else None
+        for sequence in step["ended"]:
+            sampler.forget(sequence)
+        return lambda: {
+            "do": "return",
+            "mark": step["mark"],
+            "scores": [one for block in scores for one in block()],
+            "samples": [one for _, block in samples for one in block()],
+        }
 
     def _load(self, folder: str | None, options: EngineOptions) -> None:
         """Drop the stage that this rank holds, and load its share of the model in `folder`, if any."""
         self._stage, self._sampler, self._report = None, None, {}
         gc.collect()
+        device = self.ring.device
+        device.clear()
         if folder is None:
             return
         try:
@@ -76,33 +116,14 @@ class Station:
                 path, trusted = Path(folder), options.trust_remote_code
                 config = load_config(path, trusted)
                 stages = split_layers(config, self.ring.size)
-                if self.ring.rank < len(stages):
-                    kernels = make_kernels(options.dtype, options.quantize)
-                    self._stage = Stage(path, config, stages[self.ring.rank], kernels, trusted)
-                    self._sampler = Sampler(lambda: Tokenizer(path, config, trusted), self._stage.vocabulary)
+                if self.ring.rank >= len(stages):
+                    return
+                kernels = device.kernels(options.dtype, options.quantize, options.graphs)
+                stage = Stage(path, config, stages[self.ring.rank], kernels, trusted)
+                stage.prove(options.step_tokens)
         except ModelError as error:
             self._report = {"error": str(error), "pageable": not isinstance(error, NotPageable)}
-        if self._stage:
-            share = (
-                int(psutil.virtual_memory().available * KV_MEMORY_SHARE / self.ring.size) >> options.halvings
-            )
-            layers = self._stage.layers
-            pages = (options.kv_cache or share) // self._stage.page_bytes
-            self._report = {"layers": [layers.start, layers.stop], "pages": pages}
-
-
-def _conclude(stage: Stage, sampler: Sampler, step: dict[str, Any], hidden: Tensor) -> dict[str, Any]:
-    for sequence, settings in step["begun"]:
-        sampler.begin(sequence, settings)
-    # A wanted token is either scored against a known next token, or sampled from for a sequence.
-    scoring = torch.tensor(step["scored"], dtype=torch.bool)
-    rows = max(LOGIT_BYTES // (4 * stage.vocabulary), 32)
-    scores, samples = [], []
-    for block in hidden[scoring].split(rows) if step["targets"] else ():
-        span = slice(len(scores), len(scores) + len(block))
-        scores += score(stage.logits(block), step["targets"][span], step["alternatives"][span])
-    for block in hidden[~scoring].split(rows) if step["sampled"] else ():
-        samples += sampler.sample(stage.logits(block), step["sampled"][len(samples) :][: len(block)])
-    for sequence in step["ended"]:
-        sampler.forget(sequence)
-    return {"do": "return", "mark": step["mark"], "scores": scores, "samples": samples}
+            return
+        self._stage, self._options = stage, options
+        self._sampler = Sampler(device, lambda: Tokenizer(path, config, trusted), stage.vocabulary)
+        self._report = {"layers": [stage.layers.start, stage.layers.stop]}

@@ -1,20 +1,61 @@
-"""Taking hold of the hardware that a rank computes on."""
+"""Taking hold of the hardware that a rank computes on. Each kind's libraries are imported only for it."""
 
 import os
+from dataclasses import dataclass
 
-import psutil
+import numpy as np
+import torch
+from torch import Tensor
 
-from .cpu.kernels import CpuKernels, use_threads
+from .errors import ModelError
 from .kernels import Kernels
 
 
-def open_device(threads: int | None, ranks: int) -> str:
-    """Returns the kind of device. Unless told otherwise, a machine's ranks share its cores evenly."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(allowed, max(psutil.cpu_count(logical=False) or allowed, 2))
-    use_threads(threads or max(cores // ranks, 1))
-    return "cpu"
+@dataclass(frozen=True)
+class Device:
+    kind: str  # "cpu" or "cuda"
+    place: torch.device  # under Triton's interpreter, the kernels for "cuda" run on the CPU
+    sharers: int = 1  # ranks that use its memory
+    card: str | None = None  # names a GPU among all machines'
+
+    def kernels(self, dtype: str, quantize: str | None = None, graphs: bool = True) -> Kernels:
+        if self.kind == "cuda":
+            from .cuda.kernels import CudaKernels
+
+            return CudaKernels(self.place, self.sharers, dtype, quantize, graphs)
+        from .cpu.kernels import CpuKernels
+
+        return CpuKernels(self.sharers, dtype, quantize)
+
+    def choose_tokens(self, logits: Tensor, settings: np.ndarray, seeds: np.ndarray) -> Tensor:
+        if self.kind == "cuda":
+            from .cuda.sampling import choose_tokens
+        else:
+            from .cpu.sampling import choose_tokens
+        return choose_tokens(logits, settings, seeds)
+
+    def clear(self) -> None:
+        """Give back the memory that stages take turns in, for a model that is not run as stages."""
+        if self.kind == "cuda":
+            from .cuda.memory import arena
+
+            arena.release()
 
 
-def make_kernels(dtype: str, quantize: str | None) -> Kernels:
-    return CpuKernels("float32" if dtype == "auto" else dtype, quantize)
+def open_device(kind: str, threads: int | None, rank: int = 0, ranks: int = 1) -> Device:
+    """For one of a machine's ranks. They take its GPUs in turn, or else share its cores evenly."""
+    if kind != "cpu" and torch.cuda.is_available():
+        cards = torch.cuda.device_count()
+        torch.cuda.set_device(index := rank % cards)
+        torch.set_num_threads(threads or max(torch.get_num_threads() // ranks, 1))
+        card = str(torch.cuda.get_device_properties(index).uuid)
+        return Device("cuda", torch.device("cuda", index), len(range(index, ranks, cards)), card)
+    if kind == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
+        torch.set_num_threads(1)
+        return Device("cuda", torch.device("cpu"), card=f"interpreter {rank}")
+    if kind == "cuda":
+        raise ModelError(f"--device cuda needs a GPU, and torch {torch.__version__} finds none here.")
+    from .cpu.kernels import use_threads
+
+    use_threads(threads, ranks)
+    return Device("cpu", torch.device("cpu"), ranks)

@@ -1,35 +1,68 @@
 """What a stage needs of the hardware that it runs on."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from .step import Step
+
+# A stage's layers, from a step in the kernels' own form and the activations that came with it.
+Forward = Callable[[Any, Tensor | None], Tensor]
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One layer's attention."""
+
+    queries: int
+    keys: int  # and as many for values
+    size: int
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    slopes: tuple[float, ...] = ()  # of ALiBi, for each query head
+
 
 class Attention(Protocol):
-    """One layer's KV cache, and attention over it."""
+    """One layer's KV cache, and attention over it. Until it is allocated, the cache is a single page."""
 
     @property
     def page_bytes(self) -> int: ...
 
-    def allocate(self, pages: int) -> None: ...
-
     def __call__(self, qkv: Tensor, step: Any) -> Tensor:
-        """From [tokens, (heads + 2 * kv_heads) * size] to [tokens, heads * size]."""
+        """From [tokens, (queries + 2 * keys) * size] to [tokens, queries * size]."""
         ...
 
 
 class Kernels(Protocol):
+    """Each stage has its own."""
+
     device: torch.device
     dtype: torch.dtype  # of activations
+    logit_bytes: int  # to compute at a time, so that scoring a long prompt takes bounded memory
 
-    def attention(
-        self, heads: int, kv_heads: int, size: int, scale: float, window: int | None, softcap: float | None
-    ) -> Attention: ...
+    def attention(self, heads: Heads) -> Attention: ...
 
     def fused_layer(self, layer: Any, attention: Any, last: bool) -> nn.Module: ...
 
     def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module: ...
 
-    def loaded(self) -> None:
-        """Give back the memory that loading took."""
+    def adopt(self, model: Any, layers: nn.ModuleList) -> None:
+        """Take what is left of the model off its file, and make it ready to run."""
+
+    def rehearse(self, largest_step: Callable[[], None]) -> None:
+        """Where memory is scarce, run this to learn how much a step takes."""
+
+    def room(self) -> int:
+        """The bytes that the KV cache should take."""
+        ...
+
+    def allocate(self, pages: int) -> None: ...
+
+    def vacate(self) -> None:
+        """Make way for another model, until the next `allocate`."""
+
+    def run(self, forward: Forward, step: Step, hidden: Tensor | None, drawn: Tensor | None) -> Tensor: ...

@@ -9,9 +9,9 @@ from transformers import AttentionInterface
 
 from .config import sliding_window
 from .errors import NotPageable
-from .kernels import Kernels
+from .kernels import Heads, Kernels
 from .loading import Absent, find_trunk, load_layers, replace
-from .step import Step
+from .step import PAGE, Step
 from .swapping import swap_modules
 
 ATTENTION = "batchline"
@@ -51,7 +51,7 @@ def _attend(
         window = sliding_window(module.config, layer)
         scale = options.get("scaling") or size**-0.5
         attentions[layer] = options["kernels"].attention(
-            heads, key.shape[1], size, scale, window, options.get("softcap")
+            Heads(heads, key.shape[1], size, scale, window, options.get("softcap"))
         )
     qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1).reshape(tokens, -1)
     return attentions[layer](qkv, options["step"]).view(1, tokens, heads, size), None
@@ -87,25 +87,29 @@ class Stage:
             modules[layers.start].register_forward_pre_hook(lambda _, given: (incoming.pop(), *given[1:]))
         if not self.last:
             modules[layers.stop].register_forward_pre_hook(_leave)
-        self._check_packing()
 
     @property
     def page_bytes(self) -> int:
         return sum(attention.page_bytes for attention in self._attentions.values())
 
-    def allocate(self, pages: int) -> None:
-        for attention in self._attentions.values():
-            attention.allocate(pages)
+    @property
+    def logit_rows(self) -> int:
+        """How many to ask `logits` for at a time."""
+        return max(self.kernels.logit_bytes // (4 * self.vocabulary), 32)
 
     @torch.inference_mode()
-    def forward(self, step: Step, hidden: Tensor | None) -> Tensor:
+    def forward(self, step: Step, hidden: Tensor | None, drawn: Tensor | None = None) -> Tensor:
         """Activations [tokens, width] for the next stage or, from the last, [wanted, width] for `logits`."""
+        output = self.kernels.run(self._forward, step, hidden, drawn)
+        return output[: len(step.wanted)] if self.last else output
+
+    def _forward(self, step: Any, hidden: Tensor | None) -> Tensor:
         if hidden is None:
-            inputs = {"input_ids": torch.from_numpy(step.token_ids).long()[None]}
+            inputs = {"input_ids": torch.as_tensor(step.token_ids).long()[None]}
         else:
             self._incoming[:] = [hidden[None]]
-            inputs = {"inputs_embeds": torch.zeros(1, len(hidden), self._embedding_width)}
-        positions = torch.from_numpy(step.positions).long()[None]
+            inputs = {"inputs_embeds": hidden.new_zeros(1, len(hidden), self._embedding_width)}
+        positions = torch.as_tensor(step.positions).long()[None]
         try:
             output = self._trunk(
                 **inputs,
@@ -117,26 +121,49 @@ class Stage:
             )
         except _EndOfStage as end:
             return end.args[0][0]
-        return output.last_hidden_state[0][torch.from_numpy(step.wanted)]
+        return output.last_hidden_state[0][torch.as_tensor(step.wanted)]
 
     @torch.inference_mode()
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, vocabulary], valid until the next call."""
-        return self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
+        """float32 [rows, vocabulary], valid until the next call."""
+        return self._model(inputs_embeds=hidden[None], use_cache=False).logits[0].float()
+
+    def prove(self, step_tokens: int) -> None:
+        """The first thing to do with a stage, on the thread that will run it."""
+        self._check_packing()
+
+        def largest_step() -> None:
+            chunks = -(-step_tokens // PAGE)
+            tokens = chunks * PAGE
+            step = Step.pack([0] * tokens, [[0, PAGE]] * chunks, [0] * chunks, list(range(tokens)))
+            output = self.forward(step, None if self.first else self._noise(tokens))
+            if self.last:
+                logits = self.logits(output[: self.logit_rows])
+                logits.clone().log_softmax(1)
+
+        self.kernels.rehearse(largest_step)
+
+    def _noise(self, tokens: int) -> Tensor:
+        noise = torch.randn(tokens, self._width, generator=torch.Generator().manual_seed(0))
+        return noise.to(self.kernels.device, self.kernels.dtype)
 
     def _check_packing(self) -> None:
         """A sequence run in two steps must give what it gives in one, or tokens mix outside our attention."""
-        hidden = torch.randn(6, self._width, generator=torch.Generator().manual_seed(0))
+        hidden = self._noise(6)
 
         def run(begin: int, end: int) -> Tensor:
             step = Step.pack(list(range(begin, end)), [[begin, end - begin]], [0], list(range(end - begin)))
-            return self.forward(step, None if self.first else hidden[begin:end].clone())
+            return self.forward(step, None if self.first else hidden[begin:end].clone()).float()
 
         try:
             whole, _, second = run(0, 6), run(0, 3), run(3, 6)
         except (AttributeError, TypeError) as error:
             raise NotPageable(f"its layers do not take packed steps ({error})") from error
-        if len(self._attentions) != len(self.layers) or (whole[3:] - second).norm() > 0.03 * second.norm():
+        tolerance = 0.03 if self.kernels.dtype == torch.float32 else 0.15  # cuBLAS rounds by a batch's shape
+        if (
+            len(self._attentions) != len(self.layers)
+            or (whole[3:] - second).norm() > tolerance * second.norm()
+        ):
             raise NotPageable("it mixes tokens outside transformers' attention interface")
 
 

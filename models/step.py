@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 PAGE = 16  # tokens in a page of the KV cache
+RACE_BLOCK = 256  # tokens that enter sampling's first race together; changing it changes every seeded sample
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
     """Chunks of several sequences, end to end with no padding. Every array is int32."""
 
-    token_ids: np.ndarray  # [tokens]
+    token_ids: np.ndarray  # [tokens]; -1 - i stands for the i-th token that the step before this one draws
     positions: np.ndarray  # [tokens]
     slots: np.ndarray  # [tokens] where each token's key and value go: page * PAGE + offset
     starts: np.ndarray  # [chunks + 1] each chunk's first token

@@ -7,12 +7,12 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from .config import sliding_window
-from .kernels import Attention, Kernels
+from .kernels import Attention, Heads, Kernels
 from .llama import is_llama_shaped
 
 
 def swap_modules(model: Any, layers: nn.ModuleList, kernels: Kernels) -> dict[int, Attention]:
-    """Leave the model on its device, holding nothing of the file. Returns the fused layers' attention."""
+    """Leave the model holding nothing of the file. Returns the fused layers' attention."""
     config = model.config.get_text_config()
     _drop_idle_key_bias(layers)
     attentions = {}
@@ -20,7 +20,9 @@ def swap_modules(model: Any, layers: nn.ModuleList, kernels: Kernels) -> dict[in
         if is_llama_shaped(layers[index]):
             source: Any = layers[index].self_attn
             shape = (config.num_attention_heads, config.num_key_value_heads, source.head_dim)
-            attentions[index] = kernels.attention(*shape, source.scaling, sliding_window(config, index), None)
+            attentions[index] = kernels.attention(
+                Heads(*shape, source.scaling, sliding_window(config, index))
+            )
             layers[index] = kernels.fused_layer(layers[index], attentions[index], index == len(layers) - 1)
 
     head = model.get_output_embeddings()
@@ -33,16 +35,7 @@ def swap_modules(model: Any, layers: nn.ModuleList, kernels: Kernels) -> dict[in
         elif type(module) is NewGELUActivation:
             model.set_submodule(name, nn.GELU(approximate="tanh"))
 
-    dtype = kernels.dtype
-    for module in model.modules():
-        # A plain table is as exact in its stored type, which may be half the size.
-        if table := type(module) is nn.Embedding:
-            module.register_forward_hook(lambda _module, _ids, rows: rows.to(dtype))
-        for parameter in module.parameters(recurse=False):
-            parameter.data = parameter.data.to(kernels.device, None if table else dtype, copy=True)
-        for name, buffer in module.named_buffers(recurse=False):  # rotary frequencies must stay float32
-            setattr(module, name, buffer.to(kernels.device, copy=True))
-    kernels.loaded()
+    kernels.adopt(model, layers)
     return attentions
 
 

@@ -88,7 +88,7 @@ class Group:
         self.model, self.layers, self._profiling = model, None, None
         self._loads += 1
         dtype = self.precision(model).partition("+")[0]
-        options = asdict(replace(self.options, dtype=dtype, halvings=self._halvings))
+        options = asdict(replace(self.options, device=self.device, dtype=dtype, halvings=self._halvings))
         self._ranks[0].send(
             {
                 "do": "load",

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import transformers
 
 from ..engine.engine import Engine
+from ..engine.links import direct_backend
 from ..engine.options import EngineOptions
 from ..engine.requests import Request
 from ..engine.ring import Ring
@@ -23,16 +24,19 @@ def run_rank(line: Line, place: dict[str, Any]) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     rank, size, options = place["rank"], place["size"], EngineOptions(**place["options"])
-    device = open_device(options.threads, size)
+    device = open_device(options.device, options.threads, rank, size)
+    backend = None
     if size > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         # An idle rank waits in recv for as long as it likes. Noticing a hang is the worker's job.
         store, forever = dist.FileStore(place["meeting"], size), timedelta(days=3650)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=forever)
-    station = Station(Ring())
+        backend = direct_backend(device, store)
+    station = Station(Ring(device, backend))
     line.stuck_for = station.ring.pulse.stuck_for
     station.ring.recorder.sink = lambda events, table: line.tell("recorded", events=events, table=table)
-    line.tell("ready", device=device)
+    line.tell("ready", device=device.kind)
     if rank:
         station.follow()
     else:

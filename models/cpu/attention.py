@@ -11,6 +11,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from ..kernels import Heads
 from ..step import PAGE, Step
 from .formats import FLOAT, HALF, write, write_spread
 from .matmul import rms_factor
@@ -136,13 +137,13 @@ def _attend(
     pages: np.ndarray,
     span: tuple[int, int, int, int],
     shape: tuple[int, int, int],
-    scale: float,
-    softcap: float,
+    scoring: np.ndarray,
     work: np.ndarray,
 ) -> None:
     """One KV head for a few adjacent tokens. A row is one query head of one token."""
     token, tokens, position, head = span
     group, size, window = shape
+    scale, softcap = scoring[0], scoring[1]
     rows, width = tokens * group, -(-size // TILE_COLUMNS) * TILE_COLUMNS
     scores = work[: TILE_ROWS * KEY_BLOCK].reshape(TILE_ROWS, KEY_BLOCK)
     queries = address(work) + scores.size * 4
@@ -188,6 +189,10 @@ def _attend(
                         grown = exp(load(at) * splat(2 / softcap))
                         store(at, splat(softcap) * (grown - splat(1)) / (grown + splat(1)))
                 seen = position + (top + r) // group + 1 - begin
+                slope = scoring[2 + head * group + (top + r) % group]
+                if slope != 0:
+                    for column in range(count):
+                        scores[r, column] += slope * (column + 1 - seen)
                 for column in range(max(seen, 0), count):
                     scores[r, column] = -np.inf
                 for column in range(min(seen - window, count)):
@@ -246,8 +251,7 @@ def _share(
     layout: tuple[np.ndarray, ...],
     rotary: Rotary,
     shape: tuple[int, int, int],
-    scale: float,
-    softcap: float,
+    scoring: np.ndarray,
     work: np.ndarray,
     tickets: np.ndarray,
     attend: bool,
@@ -273,8 +277,7 @@ def _share(
                     pages[table:],
                     (token, tokens, np.int64(positions[token]), head),
                     shape,
-                    scale,
-                    softcap,
+                    scoring,
                     work,
                 )
 
@@ -288,8 +291,7 @@ def _attention(
     copies: np.ndarray,
     rotary: Rotary,
     shape: tuple[int, int, int],
-    scale: float,
-    softcap: float,
+    scoring: np.ndarray,
     work: np.ndarray,
     tickets: np.ndarray,
 ) -> None:
@@ -313,8 +315,7 @@ def _attention(
                 own,
                 (cos, sin, norms, epsilon),
                 (group, size, window),
-                scale,
-                softcap,
+                scoring,
                 work[thread],
                 tickets,
                 phase == 1,
@@ -324,19 +325,12 @@ def _attention(
 class PagedAttention:
     """One layer's KV cache, and attention over it."""
 
-    def __init__(
-        self,
-        heads: int,
-        kv_heads: int,
-        size: int,
-        scale: float,
-        window: int | None,
-        softcap: float | None,
-        narrow: bool,
-    ) -> None:
-        self.heads, self.kv_heads, self.size = heads, kv_heads, size
-        self.scale, self.softcap, self._kind = float(scale), float(softcap or 0), HALF if narrow else FLOAT
-        self._shape = (heads // kv_heads, size, window or 2**31)
+    def __init__(self, heads: Heads, narrow: bool) -> None:
+        self.heads, self.kv_heads, self.size = heads.queries, heads.keys, heads.size
+        self._kind, size = HALF if narrow else FLOAT, heads.size
+        # The scale, the soft cap, and each query head's ALiBi slope.
+        self._scoring = np.array([heads.scale, heads.softcap or 0, *(heads.slopes or [0] * heads.queries)])
+        self._shape = (heads.queries // heads.keys, size, heads.window or 2**31)
         self._floats = TILE_ROWS * KEY_BLOCK + QUERY_TOKENS * self._shape[0] * 2 * (
             -(-size // TILE_COLUMNS) * TILE_COLUMNS + 1
         )
@@ -361,8 +355,7 @@ class PagedAttention:
             step.copies,
             rotary,
             self._shape,
-            self.scale,
-            self.softcap,
+            self._scoring,
             work,
             np.zeros(16, np.int64),
         )

@@ -1,34 +1,44 @@
 """The CPU kernels, as a stage asks for them. Activations are float32, whatever the weights are."""
 
+import os
+from collections.abc import Callable
 from typing import Any
 
 import numba
+import psutil
 import torch
 from torch import Tensor, nn
 
+from ..errors import ModelError
+from ..kernels import Forward, Heads
+from ..step import Step
 from .attention import PagedAttention
 from .layer import FusedLayer
 from .linear import PackedHead, PackedLinear
 from .memory import keep_freed_memory
 
+KV_MEMORY_SHARE = 0.3  # of the free memory, for all of a machine's ranks together
 
-def use_threads(count: int) -> None:
-    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))  # pyright: ignore
+
+def use_threads(count: int | None, ranks: int) -> None:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(allowed, max(psutil.cpu_count(logical=False) or allowed, 2))
+    numba.set_num_threads(min(count or max(cores // ranks, 1), numba.config.NUMBA_NUM_THREADS))  # pyright: ignore
     torch.set_num_threads(numba.get_num_threads())
 
 
 class CpuKernels:
-    device, dtype = torch.device("cpu"), torch.float32
+    device, dtype, logit_bytes = torch.device("cpu"), torch.float32, 32 << 20
 
-    def __init__(self, dtype: str, quantize: str | None) -> None:
-        self._weights = quantize or dtype
+    def __init__(self, sharers: int, dtype: str, quantize: str | None) -> None:
+        if dtype == "float16":
+            raise ModelError("--dtype float16 needs a GPU. On a CPU, use bfloat16")
+        self._sharers, self._weights = sharers, quantize or dtype
+        self._attentions: list[PagedAttention] = []
 
-    def attention(
-        self, heads: int, kv_heads: int, size: int, scale: float, window: int | None, softcap: float | None
-    ) -> PagedAttention:
-        return PagedAttention(
-            heads, kv_heads, size, scale, window, softcap, narrow=self._weights != "float32"
-        )
+    def attention(self, heads: Heads) -> PagedAttention:
+        self._attentions.append(PagedAttention(heads, narrow=self._weights != "float32"))
+        return self._attentions[-1]
 
     def fused_layer(self, layer: Any, attention: Any, last: bool) -> nn.Module:
         return FusedLayer(layer, attention, self._weights, last)
@@ -36,5 +46,29 @@ class CpuKernels:
     def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module:
         return (PackedHead if head else PackedLinear)(weight, bias, self._weights)
 
-    def loaded(self) -> None:
+    def adopt(self, model: Any, layers: nn.ModuleList) -> None:
+        for module in model.modules():
+            # A plain table is as exact in its stored type, which may be half the size.
+            if table := type(module) is nn.Embedding:
+                module.register_forward_hook(lambda _module, _ids, rows: rows.float())
+            for parameter in module.parameters(recurse=False):
+                parameter.data = parameter.data.to(parameter.dtype if table else self.dtype, copy=True)
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.clone())
         keep_freed_memory()
+
+    def rehearse(self, largest_step: Callable[[], None]) -> None:
+        """The cache takes only a share of the memory, which leaves plenty for a step."""
+
+    def room(self) -> int:
+        return int(psutil.virtual_memory().available * KV_MEMORY_SHARE / self._sharers)
+
+    def allocate(self, pages: int) -> None:
+        for attention in self._attentions:
+            attention.allocate(pages)
+
+    def vacate(self) -> None:
+        self.allocate(1)
+
+    def run(self, forward: Forward, step: Step, hidden: Tensor | None, drawn: Tensor | None) -> Tensor:
+        return forward(step, hidden)

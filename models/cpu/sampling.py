@@ -1,8 +1,12 @@
 """Choosing tokens from logits, with no sort."""
 
 import numpy as np
+import torch
 from numba import prange
+from torch import Tensor
 
+from ..step import RACE_BLOCK as BLOCK
+from .memory import scratch
 from .simd import (
     LANES,
     address,
@@ -17,8 +21,6 @@ from .simd import (
     sum_lanes,
     where_at_least,
 )
-
-BLOCK = 256  # tokens that enter the first race together
 
 
 @serial
@@ -118,13 +120,22 @@ def _choose(logits: np.ndarray, settings: np.ndarray, seed: np.uint64, spare: np
 
 
 @parallel
-def choose(
+def _choose_all(
     logits: np.ndarray, settings: np.ndarray, seeds: np.ndarray, spare: np.ndarray, out: np.ndarray
 ) -> None:
-    """Pick a token for each row of logits, which are overwritten; -1 where no logit is finite.
-
-    settings is [rows, 4]: temperature, top_k, top_p and min_p, applied in that order as transformers does.
-    """
     for thread in prange(len(spare)):
         for row in range(np.int64(thread), len(logits), len(spare)):
             out[row] = _choose(logits[row], settings[row], seeds[row], spare[thread])
+
+
+def choose_tokens(logits: Tensor, settings: np.ndarray, seeds: np.ndarray) -> Tensor:
+    """A token for each row of logits, which are overwritten; -1 where no logit is finite.
+
+    settings is [rows, 4]: temperature, top_k, top_p and min_p, applied in that order as transformers does.
+    """
+    out, spare = (
+        np.empty(len(logits), np.int64),
+        scratch("sampling", torch.get_num_threads(), logits.shape[1] + 1),
+    )
+    _choose_all(logits.numpy(), settings, seeds, spare, out)
+    return torch.from_numpy(out)

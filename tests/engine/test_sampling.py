@@ -8,18 +8,19 @@ from scipy.stats import chisquare
 
 from batchline.engine.requests import Request
 from batchline.engine.sampler import Sampler, sampling_settings
+from batchline.models.devices import Device
 from tests.support.reference import reference_logprobs, reference_model
 
 DRAWS = 6000
 
 
 def draw(logits, settings, over_positions=False):
-    sampler = Sampler(None, len(logits))
+    sampler = Sampler(Device("cpu", logits.device), None, len(logits))
     for seed in range(1 if over_positions else DRAWS):
         sampler.begin(seed, sampling_settings(Request(seed=seed, **settings), [0], 0, 0))
     if over_positions:
-        return [sampler.sample(logits[None].clone(), [0])[0].token for _ in range(DRAWS)]
-    return [one.token for one in sampler.sample(logits.repeat(DRAWS, 1), list(range(DRAWS)))]
+        return [sampler.sample(logits[None].clone(), [0])[0].item() for _ in range(DRAWS)]
+    return sampler.sample(logits.repeat(DRAWS, 1), list(range(DRAWS)))[0].tolist()
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ GENERAL = {
 }
 
 
-def _tokenizer():
+def make_tokenizer():
     inner = Tokenizer(models.BPE())
     inner.pre_tokenizer, inner.decoder = (
         pre_tokenizers.ByteLevel(add_prefix_space=False),
@@ -111,5 +111,5 @@ def make_tiny(folder: Path, family: str = "llama", seed: int = 0, **changes) -> 
                 0.2 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5
             )
     model.save_pretrained(folder)
-    _tokenizer().save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
     return folder

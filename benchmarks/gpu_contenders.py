@@ -1,0 +1,141 @@
+"""One engine's turn in the GPU benchmark. Each warms up on other prompts, and loading is not timed."""
+
+import itertools
+import json
+import os
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from .workloads import mixed_lengths
+
+GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", "bfloat16") if GPU else ("cpu", "float32")
+Job = list[tuple[list[int], int]]  # prompts, each with the tokens to generate
+
+
+def timed(action: Callable[[], object]) -> float:
+    torch.get_device_module(DEVICE).synchronize()
+    began = time.perf_counter()
+    action()
+    torch.get_device_module(DEVICE).synchronize()
+    return time.perf_counter() - began
+
+
+def make_job(lengths: list[tuple[int, int]], seed: int) -> Job:
+    """No two seeds share a prefix. The interpreter gets a sixteenth of each length."""
+    rng, cut = random.Random(seed), 1 if GPU else 16
+    return [(rng.choices(range(2, 360), k=-(-prompt // cut)), -(-new // cut)) for prompt, new in lengths]
+
+
+def median_seconds(run: Callable[[Job], object], lengths: list[tuple[int, int]], runs: int, seeds: Any = itertools.count()) -> float:  # noqa: B008
+    """After one run that does not count."""
+    jobs = [make_job(lengths, next(seeds)) for _ in range(1 + (runs if GPU else 1))]
+    return statistics.median([timed(partial(run, job)) for job in jobs][1:])
+
+
+def bounds() -> tuple[float, float]:
+    """The card's FLOP/s in a large matmul, and its bytes/s in a large copy."""
+    size = 8192 if GPU else 256
+    square = torch.randn(size, size, device=DEVICE, dtype=getattr(torch, DTYPE))
+    large = square.repeat(8, 1)
+    matmul, copy = (
+        min(timed(lambda action=action: [action().shape for _ in range(20)]) for _ in range(3)) / 20
+        for action in (lambda: square @ square.T, large.clone)
+    )
+    return 2 * size**3 / matmul, 2 * large.nbytes / copy
+
+
+def batchline(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
+    from batchline.engine.engine import Engine
+    from batchline.engine.options import EngineOptions
+    from batchline.engine.requests import Request
+    from batchline.engine.ring import Ring
+    from batchline.engine.station import Station
+    from batchline.models.devices import open_device
+
+    flop_rate, byte_rate = bounds()
+    engine = Engine(Station(Ring(open_device("cuda", None))), "model", folder, EngineOptions("cuda", DTYPE))
+
+    def run(job: Job) -> None:
+        requests = [Request(id, [prompt], max_tokens=new, ignore_eos=True) for id, (prompt, new) in enumerate(job)]
+        if [result["completion_tokens"] for result in engine.run(requests)] != [new for _, new in job]:
+            raise SystemExit("a row came out short")
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    width, keys = config.hidden_size, 2 * config.num_key_value_heads * config.head_dim
+    layers = config.num_hidden_layers * width * (2 * width + keys + 3 * config.intermediate_size)
+    rows = min(64, len(lengths))
+    prefill = median_seconds(run, [(512, 1)] * rows, 3)
+    step = (median_seconds(run, [(16, 129)] * rows, 3) - median_seconds(run, [(16, 1)] * rows, 3)) / 128
+    read = 2 * (layers + width * config.vocab_size + rows * (16 + 64) * config.num_hidden_layers * keys)
+    seconds = median_seconds(run, lengths, 3)
+    with torch.profiler.profile() as profiler:
+        run(make_job(lengths[:256], -1))
+    return {
+        "seconds": seconds,
+        "flops": [2 * layers * 512 * rows / prefill, flop_rate],
+        "bytes": [read / step, byte_rate],
+        "profile": profiler.key_averages().table(sort_by=f"self_{DEVICE}_time_total", row_limit=20),
+    }
+
+
+def _load(folder: Path) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE).to(DEVICE)
+
+
+def generate(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
+    model = _load(folder)
+
+    def run(job: Job, size: int) -> None:
+        job = sorted(job, key=lambda row: (row[1], len(row[0])))  # like lengths together waste the least
+        for batch in (job[at : at + size] for at in range(0, len(job), size)):
+            prompts = [torch.tensor(prompt) for prompt, _ in batch]
+            ids = torch.nn.utils.rnn.pad_sequence(prompts, True, 0, "left").to(DEVICE)
+            settings = {"max_new_tokens": batch[-1][1], "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+            model.generate(input_ids=ids, attention_mask=(ids > 0).long(), **settings)
+
+    run(make_job([(16, 4)] * 4, -1), 4)
+    tried = {size: timed(partial(run, make_job(lengths, size), size)) for size in (128, 256, 512)}
+    return {"seconds": min(tried.values()), "detail": f"at batch {min(tried, key=tried.__getitem__)}"}
+
+
+def continuous(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
+    settings = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0, max_new_tokens=128)
+    with _load(folder).continuous_batching_context_manager(generation_config=settings) as manager:
+
+        def run(job: Job) -> None:
+            for prompt, new in sorted(job, key=lambda row: -row[1]):
+                manager.add_request(prompt, max_new_tokens=new)
+            if sum(len(manager.get_result(timeout=60).generated_tokens) for _ in job) < sum(new for _, new in job):
+                raise SystemExit("a row came out short")
+
+        return {"seconds": median_seconds(run, lengths, 1)}
+
+
+def vllm(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    from vllm import LLM, SamplingParams
+
+    engine = LLM(str(folder), dtype=DTYPE, skip_tokenizer_init=True)
+
+    def run(job: Job) -> None:
+        settings = [SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False) for _, new in job]
+        engine.generate([{"prompt_token_ids": prompt} for prompt, _ in job], settings, use_tqdm=False)
+
+    return {"seconds": median_seconds(run, lengths, 1)}
+
+
+if __name__ == "__main__":
+    name, folder, rows = sys.argv[1:]
+    contender = {one.__name__: one for one in (batchline, generate, continuous, vllm)}[name]
+    result = contender(Path(folder), list(mixed_lengths(random.Random(0), int(rows))))
+    Path(folder, f"{name}.result").write_text(json.dumps(result))

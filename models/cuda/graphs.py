@@ -1,0 +1,84 @@
+"""Steps that only decode, replayed as CUDA graphs: one for each bucket of batch sizes, made when first needed."""
+
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels import Forward
+from ..step import Step
+from ..transfers import stage_upload
+from .step import DeviceStep, fill_in, flatten, lay_out, unflatten
+
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 1025, 64))
+BUFFER_INTS = 1 << 20  # page tables for 16 million tokens
+
+
+class Graphs:
+    """A graph reads and writes fixed addresses, so each step is padded and copied into the same buffers."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._flat = torch.zeros(BUFFER_INTS, dtype=torch.int32, device=device)
+        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self.buckets: dict[int, tuple[DeviceStep, Tensor | None, Callable[[], Tensor]]] = {}
+
+    def run(self, forward: Forward, step: Step, hidden: Tensor | None, drawn: Tensor | None) -> Tensor | None:
+        """The padded output, which the next step overwrites. None for a step that no graph fits."""
+        tokens = len(step.token_ids)
+        if len(step.starts) <= tokens or len(step.copies) or tokens > BUCKETS[-1]:
+            return None
+        bucket = BUCKETS[np.searchsorted(BUCKETS, tokens)]
+        fields = lay_out(step, bucket)
+        if len(flat := flatten(fields)) > BUFFER_INTS:
+            return None
+        if bucket not in self.buckets:
+            self.buckets[bucket] = self._prepare(forward, fields, hidden)
+        static, incoming, replay = self.buckets[bucket]
+        self._flat[: len(flat)].copy_(stage_upload(flat, self._device), non_blocking=True)
+        if drawn is not None:
+            fill_in(static.token_ids, drawn)
+        if incoming is not None and hidden is not None:
+            incoming[:tokens] = hidden
+            incoming[tokens:].zero_()
+        return replay()
+
+    def _prepare(
+        self, forward: Forward, fields: list[np.ndarray], hidden: Tensor | None
+    ) -> tuple[DeviceStep, Tensor | None, Callable[[], Tensor]]:
+        static = unflatten(self._flat, fields)
+        incoming = None if hidden is None else hidden.new_zeros(len(static.slots), hidden.shape[1])
+        # Making a graph runs the step. One that is all padding leaves the cache as it is.
+        self._flat.zero_()
+        static.slots.fill_(-1)
+        return static, incoming, self._capture(lambda: forward(static, incoming))
+
+    def _capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        run()  # compiles its kernels
+        if self._device.type != "cuda" or _waits_for_device(run):
+            return run
+        graph = torch.cuda.CUDAGraph()
+        # Other threads go on waiting for copies meanwhile.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            output = run()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+def _waits_for_device(run: Callable[[], Tensor]) -> bool:
+    """Some of transformers' modules read a tensor's value, as routers and dynamic RoPE do. No graph can."""
+    with warnings.catch_warnings(record=True) as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        caught.clear()
+        warnings.simplefilter("always")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return any("called a synchronizing" in str(warning.message) for warning in caught)

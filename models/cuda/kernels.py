@@ -1,0 +1,94 @@
+"""The GPU kernels, as a stage asks for them. Nothing in a step waits for the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels import Forward, Heads
+from ..step import Step
+from ..transfers import upload
+from .attention import PagedAttention
+from .graphs import Graphs
+from .layer import FusedLayer
+from .linear import Linear
+from .memory import arena
+from .step import fill_in, flatten, lay_out, unflatten
+from .weights import Weights
+
+
+class CudaKernels:
+    logit_bytes = 512 << 20
+    weights: Weights
+
+    def __init__(
+        self, device: torch.device, sharers: int, dtype: str, quantize: str | None, graphs: bool
+    ) -> None:
+        self.device, self.dtype = device, getattr(torch, dtype)
+        self._sharers, self._quantize, self._graphed = sharers, bool(quantize), graphs
+        self._attentions: list[PagedAttention] = []
+        self._head_source = self._limit = 0
+        self._entered = False
+        self.graphs: Graphs | None = None
+
+    def attention(self, heads: Heads) -> PagedAttention:
+        self._attentions.append(PagedAttention(heads, self.device, self.dtype))
+        return self._attentions[-1]
+
+    def fused_layer(self, layer: Any, attention: Any, last: bool) -> nn.Module:
+        return FusedLayer(layer, attention, self.dtype, self._quantize)
+
+    def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module:
+        if head:
+            self._head_source = weight.data_ptr()
+        return Linear(weight, bias, self.dtype, self._quantize)
+
+    def adopt(self, model: Any, layers: nn.ModuleList) -> None:
+        table = getattr(model.get_input_embeddings(), "weight", None)
+        tied = table is not None and table.data_ptr() == self._head_source and not self._quantize
+        self.weights = Weights(model, layers, self.device, self.dtype, tied)
+
+    def rehearse(self, largest_step: Callable[[], None]) -> None:
+        if self.device.type == "cuda":
+            largest_step()
+            torch.cuda.synchronize()
+
+    def room(self) -> int:
+        self._limit = arena.limit(self.device, self._sharers)
+        return max(self._limit - self.weights.size, 0)
+
+    @torch.inference_mode()
+    def allocate(self, pages: int) -> None:
+        self.vacate()
+        sizes = [self.weights.size, *(attention.page_bytes * pages for attention in self._attentions)]
+        weights, *caches = arena.take(self.device, sum(sizes), self._limit).split(sizes)
+        self.weights.enter(weights)
+        for attention, cache in zip(self._attentions, caches, strict=True):
+            attention.use(cache if pages else None)
+        self.graphs = Graphs(self.device) if self._graphed and pages else None
+        self._entered = True
+
+    def vacate(self) -> None:
+        """Hold nothing on the device."""
+        self.weights.leave()
+        self.graphs, self._entered = None, False
+        for attention in self._attentions:
+            attention.use(None)
+
+    def run(self, forward: Forward, step: Step, hidden: Tensor | None, drawn: Tensor | None) -> Tensor:
+        if not self._entered:
+            self.allocate(0)
+        drawn = drawn if step.token_ids.min() < 0 else None
+        self.weights.await_copies(self.weights.opening)
+        output = self.graphs.run(forward, step, hidden, drawn) if self.graphs else None
+        if output is not None:
+            output = output[: len(step.token_ids)].clone()
+        else:
+            fields = lay_out(step)
+            placed = unflatten(upload(flatten(fields), self.device), fields)
+            if drawn is not None:
+                fill_in(placed.token_ids, drawn)
+            output = forward(placed, hidden)
+        self.weights.await_copies(self.weights.size)
+        return output

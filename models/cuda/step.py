@@ -1,0 +1,72 @@
+"""A step as the GPU kernels read it. It travels in one buffer, and so in one copy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..step import Step
+
+SPAN_TOKENS = 64  # of one chunk that share each pass over its keys
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceStep:
+    """As in Step. A span is [first token, tokens, its position, where its page table starts]."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]; -1 for padding, whose keys go nowhere
+    wanted: Tensor  # [outputs]
+    copies: Tensor  # [copies, 2]
+    decodes: Tensor  # [spans, 4] the chunks of one token; padding has no tokens
+    prefills: Tensor  # [spans, 4] the other chunks, cut up
+    pages: Tensor  # [pages], last so that its length moves nothing else
+
+
+def lay_out(step: Step, bucket: int = 0) -> list[np.ndarray]:
+    """DeviceStep's fields. With a bucket, a step that only decodes is padded to that many tokens."""
+    counts = np.diff(step.starts)
+    pieces = -(-counts // SPAN_TOKENS)
+    chunks = np.repeat(np.arange(len(counts)), pieces)
+    offsets = (np.arange(len(chunks)) - np.repeat(pieces.cumsum() - pieces, pieces)) * SPAN_TOKENS
+    first, tokens = step.starts[chunks] + offsets, np.minimum(counts[chunks] - offsets, SPAN_TOKENS)
+    spans = np.stack([first, tokens, step.positions[first], step.page_starts[chunks]], axis=1)
+    spans = spans[np.argsort(-spans[:, 2], kind="stable")]  # the dearest start first
+    decodes, prefills = spans[spans[:, 1] == 1], spans[spans[:, 1] > 1]
+
+    def padded(array: np.ndarray, filler: int = 0) -> np.ndarray:
+        missing = np.full((max(bucket - len(array), 0), *array.shape[1:]), filler)
+        return np.concatenate([array, missing])
+
+    tokenwise = [padded(step.token_ids), padded(step.positions), padded(step.slots, -1), padded(step.wanted)]
+    return [*tokenwise, step.copies, padded(decodes), prefills, step.pages]
+
+
+def _aligned(count: int) -> int:
+    """Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes."""
+    return -(-count // 4) * 4
+
+
+def flatten(fields: list[np.ndarray]) -> np.ndarray:
+    flat, at = np.zeros(sum(_aligned(field.size) for field in fields), np.int32), 0
+    for field in fields:
+        flat[at : at + field.size] = field.ravel()
+        at += _aligned(field.size)
+    return flat
+
+
+def unflatten(flat: Tensor, fields: list[np.ndarray]) -> DeviceStep:
+    views, at = [], 0
+    for field in fields[:-1]:
+        views.append(flat[at : at + field.size].view(field.shape))
+        at += _aligned(field.size)
+    views.append(flat[at:])
+    return DeviceStep(*views)
+
+
+def fill_in(token_ids: Tensor, drawn: Tensor) -> None:
+    """Put the last step's tokens where this one was planned without them."""
+    known = drawn[(-1 - token_ids).clamp(min=0)].clamp(min=0)
+    token_ids.copy_(torch.where(token_ids < 0, known, token_ids))

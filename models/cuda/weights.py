@@ -1,0 +1,123 @@
+"""A stage's weights: kept in pinned host memory, and copied to the device a group at a time."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+ALIGNMENT = 512
+GROUP_BYTES = 64 << 20  # a smaller copy does not reach the bus's full rate
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    """Where a module keeps a tensor, and where that tensor lies among the weights."""
+
+    holder: dict[str, Any]
+    name: str
+    start: int
+    end: int
+    dtype: torch.dtype
+    shape: torch.Size
+
+
+def _pinned(size: int, device: torch.device) -> Tensor:
+    """torch's own pinned memory rounds each size up to a power of two, and is never given back."""
+    memory = torch.empty(size + 2 * 4096, dtype=torch.uint8)
+    block = memory[-memory.data_ptr() % 4096 :][:size]
+    if device.type == "cuda" and size:
+        runtime: Any = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(block.data_ptr(), size, 0))
+        # The finaliser holds the memory, which so outlives its registration.
+        weakref.finalize(
+            block, lambda at: (memory, runtime.cudaHostUnregister(at)), block.data_ptr()
+        ).atexit = False
+    return block
+
+
+class Weights:
+    """The first step starts when the first group has arrived, and each layer waits only for its own."""
+
+    def __init__(
+        self, model: Any, layers: nn.ModuleList, device: torch.device, dtype: torch.dtype, tied: bool
+    ) -> None:
+        """With `tied`, the head's weight is the embedding table."""
+        self._device, self._dtype = device, dtype
+        self._api: Any = torch.get_device_module(device)
+        self._places: list[_Place] = []
+        self._groups: list[Tensor] = []
+        self._arrivals: deque[tuple[int, Any]] = (
+            deque()
+        )  # of copies not waited for: where each starts, its event
+        self._stream: Any = None
+        self.size = 0
+
+        head = model.get_output_embeddings()
+        later = {*layers.modules(), *head.modules()}
+        self._pending: list[Tensor] = []
+        self._add(module for module in model.modules() if module not in later)
+        self.opening = self.size  # what a step needs before its first layer
+        table = model.get_input_embeddings()
+        for layer in layers:
+            self._add(layer.modules())
+            layer.register_forward_pre_hook(lambda *_, end=self.size: self.await_copies(end))
+            if sum(map(len, self._pending)) >= GROUP_BYTES:
+                self._seal()
+        if tied and (place := next((p for p in self._places if p.holder is table._parameters), None)):
+            self._places.append(replace(place, holder=head._buffers))
+            head._buffers["weight"] = None
+        self._add(head.modules())
+        self._seal()
+
+    def _add(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            for holder in (module._parameters, module._buffers):
+                for name, tensor in holder.items():
+                    if tensor is not None:
+                        # Buffers keep their type: rotary frequencies must stay float32.
+                        self._place(
+                            holder, name, self._dtype if holder is module._parameters else tensor.dtype
+                        )
+
+    def _place(self, holder: dict[str, Any], name: str, dtype: torch.dtype) -> None:
+        tensor, holder[name] = holder[name].data.to(dtype).contiguous(), None
+        self._places.append(_Place(holder, name, self.size, self.size + tensor.nbytes, dtype, tensor.shape))
+        self._pending += [
+            tensor.view(-1).view(torch.uint8),
+            torch.zeros(-tensor.nbytes % ALIGNMENT, dtype=torch.uint8),
+        ]
+        self.size += tensor.nbytes + len(self._pending[-1])
+
+    def _seal(self) -> None:
+        if size := sum(map(len, self._pending)):
+            self._groups.append(_pinned(size, self._device))
+            torch.cat(self._pending, out=self._groups[-1])
+        self._pending = []
+
+    def enter(self, memory: Tensor) -> None:
+        """Start copying into these bytes, and point the modules there."""
+        self._stream = self._stream or self._api.Stream()
+        self._stream.wait_stream(self._api.current_stream())  # the last model may still be using them
+        with self._api.stream(self._stream):
+            start = 0
+            for group in self._groups:
+                memory[start : start + len(group)].copy_(group, non_blocking=True)
+                self._arrivals.append((start, event := self._api.Event()))
+                event.record()
+                start += len(group)
+        for place in self._places:
+            place.holder[place.name] = memory[place.start : place.end].view(place.dtype).view(place.shape)
+
+    def await_copies(self, end: int) -> None:
+        """Have the device, not the host, wait for the weights up to this byte."""
+        while self._arrivals and self._arrivals[0][0] < end:
+            self._arrivals.popleft()[1].wait()
+
+    def leave(self) -> None:
+        self.await_copies(self.size)
+        for place in self._places:
+            place.holder[place.name] = None

@@ -1,0 +1,240 @@
+"""The whole GPU path, against transformers."""
+
+import itertools
+import re
+import subprocess
+import sys
+import traceback
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from batchline.engine.engine import Engine
+from batchline.engine.options import EngineOptions
+from batchline.engine.requests import Request
+from batchline.engine.ring import Ring
+from batchline.engine.station import Station
+from batchline.models.config import load_config
+from batchline.models.stage import Stage
+from batchline.models.step import Step
+from tests.support.reference import (
+    assert_greedy,
+    reference_logprobs,
+    reference_model,
+    tokens_of,
+    varied_requests,
+)
+from tests.support.tiny import PAGED
+
+GPU = torch.cuda.is_available()
+# The interpreter takes milliseconds for each token of each layer.
+QUICK = ("llama", "qwen3", "gemma2", "gpt2")
+FAMILIES = [name if GPU or name in QUICK else pytest.param(name, marks=pytest.mark.long) for name in PAGED]
+
+
+def some_requests(**settings):
+    return (
+        varied_requests(**settings) if GPU else varied_requests(4, longest=36, **{"max_tokens": 3} | settings)
+    )
+
+
+@pytest.fixture
+def small(tiny):
+    return lambda family="llama": tiny(
+        family, **{} if GPU or family == "gemma3" else {"num_hidden_layers": 2}
+    )
+
+
+@pytest.fixture(scope="module")
+def start(device):
+    station, engines = Station(Ring(device)), []
+
+    def start(folder, **options):
+        options = EngineOptions(**{"device": "cuda", "dtype": "float32", "kv_cache": 8 << 20} | options)
+        while engines:
+            engines.pop().close()
+        engines.append(Engine(station, "tiny", folder, options))
+        return engines[0]
+
+    return start
+
+
+def run(engine, requests, ids=itertools.count(1)):  # noqa: B008
+    return engine.run([replace(request, id=next(ids)) for request in requests])
+
+
+def compare(engine, folder, requests, **tolerance):
+    for request, result in zip(requests, results := run(engine, requests), strict=True):
+        assert_greedy(folder, request, result, **tolerance)
+    return results
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tokens_equal_transformers(start, small, family):
+    engine = start(small(family), max_batch_tokens=37)
+    general = family == "gpt-j" and not transformers.GPTJForCausalLM._can_set_attn_implementation()
+    assert ("general" in engine.path) == general
+    compare(engine, small(family), some_requests())
+
+
+def test_graphs_change_nothing(start, small):
+    requests = some_requests(temperature=1.0, top_p=0.9, logprobs=None)
+    with_graphs = tokens_of(run(start(small()), requests))
+    assert tokens_of(run(start(small(), graphs=False), requests)) == with_graphs
+
+
+@pytest.mark.parametrize(
+    "options", [{"dtype": "float16"}, {"quantize": "int8"}, *[{"dtype": "bfloat16"}] * GPU], ids=str
+)
+@pytest.mark.parametrize("family", ["llama3-rope", *["gpt2", "gemma2"] * GPU])
+def test_narrow_types_stay_near_transformers(start, small, family, options):
+    engine = start(small(family), **options)
+    assert "paged" in engine.path
+    compare(engine, small(family), some_requests(), tolerance=0.05 if "float16" in options.values() else 0.4)
+
+
+def test_steps_planned_ahead_honour_penalties_stops_and_echo(start, small):
+    folder, prompt = small(), [5, 50, 9]
+    expected = (
+        reference_model(folder)
+        .generate(
+            torch.tensor([prompt]),
+            max_new_tokens=8,
+            do_sample=False,
+            repetition_penalty=3.0,
+            eos_token_id=None,
+        )[0, 3:]
+        .tolist()
+    )
+    row = Request(prompts=[prompt], max_tokens=8, repetition_penalty=3.0, ignore_eos=True)
+    counted = replace(
+        row, repetition_penalty=1.0, frequency_penalty=50.0, logit_bias={"7": 100.0, "8": 80.0}, max_tokens=4
+    )
+    scored = Request(prompts=[prompt], max_tokens=1, echo=True, logprobs=0)
+    *results, echo = run(start(folder), [row, replace(row, stop_token_ids=[expected[2]]), counted, scored])
+    assert tokens_of(results) == [[expected], [expected[: expected.index(expected[2]) + 1]], [[7, 8, 7, 8]]]
+    logprobs = reference_logprobs(folder, prompt)[[0, 1], prompt[1:]].tolist()
+    assert [token["logprob"] for token in echo["choices"][0]["tokens"][1:3]] == pytest.approx(
+        logprobs, abs=1e-3
+    )
+
+
+def test_rows_wait_and_restart_in_a_small_cache(start, tiny, monkeypatch):
+    monkeypatch.setattr("batchline.engine.scheduler.RESERVED_TOKENS", 0)
+    folder = tiny("llama", num_hidden_layers=1)
+    requests = [
+        Request(prompts=[[first] * 14], max_tokens=6, logprobs=0, ignore_eos=True) for first in (5, 6, 7)
+    ]
+    compare(start(folder, kv_cache=3 * 16 * 2 * 2 * 12 * 4), folder, requests)
+
+
+def test_cache_takes_the_memory_that_is_free(start, small):
+    engine = start(small(), kv_cache=None)
+    compare(engine, small(), some_requests()[-2:])
+    held = engine._runner.capacity * 2 * 2 * 12 * 4 * len(reference_model(small()).model.layers)
+    assert 0.5 < held / (torch.cuda.mem_get_info()[1] if GPU else 32 << 20) <= 1
+    start(small())  # which leaves the card to the other tests' ranks
+
+
+@pytest.mark.parametrize("layers", [range(1), range(1, 2)], ids=["first", "last"])
+def test_padded_step_in_static_buffers_equals_the_ordinary_step(device, tiny, layers):
+    folder, outputs = tiny("llama", num_hidden_layers=2), []
+    # Five decodes and then seven share a bucket. Page 0 holds real keys, which padding must leave alone.
+    steps = [
+        Step.pack(list(range(10, 10 + n)), [[at, 1]] * n, list(range(n)), list(range(n)))
+        for at, n in enumerate((7, 5, 5))
+    ]
+    for graphs in (True, False):
+        kernels = device.kernels("float32", graphs=graphs)
+        stage = Stage(folder, load_config(folder, False), layers, kernels)
+        stage.prove(16)
+        kernels.allocate(8)
+        noise = torch.randn(3, 7, 48, generator=torch.Generator().manual_seed(0)).to(device.place)
+        given = [
+            None if stage.first else own[: len(step.slots)] for own, step in zip(noise, steps, strict=True)
+        ]
+        outputs.append(torch.cat([stage.forward(*pair) for pair in zip(steps, given, strict=True)]).cpu())
+        assert not graphs or list(kernels.graphs.buckets) == [8]
+        kernels.vacate()
+    assert outputs[0].shape == (17, 48)
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+
+
+class Waits(TorchDispatchMode):
+    """Notes each operation that would have to wait for a GPU, and so could not be in a graph either."""
+
+    def __init__(self):
+        super().__init__()
+        self.found, self.seen = [], 0
+
+    def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
+        self.seen += 1
+        name = operation.overloadpacket.__name__
+        masked = name.startswith("index") and any(
+            getattr(one, "dtype", None) == torch.bool for one in tree_leaves(arguments[1])
+        )
+        if masked or name in (
+            "item",
+            "is_nonzero",
+            "_local_scalar_dense",
+            "nonzero",
+            "masked_select",
+            "equal",
+        ):
+            self.found.append(traceback.format_stack()[-4:])
+        return operation(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_no_step_waits_for_the_device(start, small, family):
+    engine = start(small(family))
+    requests = [
+        Request(
+            prompts=[[5, 6, 7]], max_tokens=3, temperature=1.0, echo=True, logprobs=1, logit_bias={"9": 1.0}
+        )
+    ]
+    run(engine, requests)  # making a graph does wait
+    if GPU:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with Waits() as waits:
+            run(engine, requests)
+    finally:
+        if GPU:
+            torch.cuda.set_sync_debug_mode("default")
+    assert waits.seen
+    assert not waits.found
+
+
+def test_next_step_is_queued_before_this_ones_tokens_are_read(start, small, monkeypatch):
+    engine, order = start(small()), []
+    for owner, name in ((Stage, "forward"), (Ring, "receive")):
+        original = getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda *given, name=name, call=original: order.append(name) or call(*given)
+        )
+    run(engine, [Request(prompts=[[5]], max_tokens=3, ignore_eos=True)])
+    assert order == ["forward", "forward", "receive", "forward", "receive", "receive"]
+
+
+def test_general_path(start, tiny):
+    compare(start(tiny("falcon")), tiny("falcon"), varied_requests())
+
+
+def test_two_ranks(ranks, small):
+    requests, pipeline = some_requests(), ranks(2, device="cuda", kv_cache=8 << 20, dtype="float32")
+    for request, result in zip(requests, pipeline.run(small(), requests, max_batch_tokens=20), strict=True):
+        assert_greedy(small(), request, result)
+    assert (pipeline.group.device, len(pipeline.group.layers)) == ("cuda", 2)
+
+
+@pytest.mark.long
+def test_benchmark_writes_its_report(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--models", "toy", "--rows", "2", "--report", tmp_path / "r"]
+    subprocess.run(command, check=True)
+    report = (tmp_path / "r").read_text()
+    assert len(re.findall(r"^\| (generate|continuous).* s \| [\d.]+x", report, re.MULTILINE)) == 2

@@ -1,0 +1,209 @@
+"""Each Triton kernel against plain torch."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from batchline.models.cuda.attention import PagedAttention
+from batchline.models.cuda.linear import Linear
+from batchline.models.cuda.pointwise import gate, rms_norm
+from batchline.models.cuda.sampling import choose_tokens
+from batchline.models.cuda.step import flatten, lay_out, unflatten
+from batchline.models.kernels import Heads
+from batchline.models.step import PAGE, Step
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+
+def assert_near(found, expected):
+    tolerance = TOLERANCES[found.dtype]
+    torch.testing.assert_close(found.float().cpu(), expected.float(), atol=tolerance, rtol=tolerance)
+
+
+def noise(*shape, dtype):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+def place(step, device):
+    fields = lay_out(step)
+    return unflatten(torch.from_numpy(flatten(fields)).to(device.place), fields)
+
+
+def plain_attention(qkv, heads):
+    """For one whole sequence."""
+    parts = (
+        qkv.float()
+        .view(len(qkv), -1, heads.size)
+        .transpose(0, 1)
+        .split([heads.queries, heads.keys, heads.keys])
+    )
+    query, (key, value) = (
+        parts[0],
+        (part.repeat_interleave(heads.queries // heads.keys, 0) for part in parts[1:]),
+    )
+    scores = query @ key.mT * heads.scale
+    if heads.softcap:
+        scores = heads.softcap * torch.tanh(scores / heads.softcap)
+    distance = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
+    if heads.slopes:
+        scores -= torch.tensor(heads.slopes)[:, None, None] * distance
+    scores.masked_fill_((distance < 0) | (distance >= (heads.window or len(qkv))), -torch.inf)
+    return (scores.softmax(2) @ value).transpose(0, 1).flatten(1)
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [
+        Heads(2, 2, 24, 0.2, slopes=(0.5, 0.01)),
+        Heads(6, 2, 32, 0.2, window=300),
+        Heads(2, 1, 80, 0.3, window=21, softcap=2.0),
+    ],
+    ids=["alibi", "grouped", "capped"],
+)
+def test_attention_mixes_prefill_and_decode_over_scattered_pages(device, dtype, heads):
+    chunks = [[600, 1], [0, 70], [37, 65], [0, 1], [15, 1]]  # the first is long enough to be split
+    width = (heads.queries + 2 * heads.keys) * heads.size
+    wholes = [noise(first + count, width, dtype=dtype) for first, count in chunks]
+    order = torch.randperm(80, generator=torch.Generator().manual_seed(0))
+    tables = order.split([*(counts := [-(-len(whole) // PAGE) for whole in wholes]), 80 - sum(counts)])[:-1]
+    cache = torch.full((80 * PAGE, 2 * heads.keys * heads.size), torch.nan, dtype=dtype)
+    for (first, _), whole, table in zip(chunks, wholes, tables, strict=True):
+        slots = (table[:, None] * PAGE + torch.arange(PAGE)).flatten()
+        cache[slots[:first]] = whole[:first, heads.queries * heads.size :]
+    # One earlier key reaches its page only by a copy.
+    copy = [int(order[-1]) * PAGE, int(tables[-1][0]) * PAGE + 3]
+    cache[copy] = cache[copy[::-1]]
+
+    attention = PagedAttention(heads, device.place, dtype)
+    attention.use(cache.to(device.place).view(torch.uint8).flatten())
+    qkv = torch.cat([whole[first:] for (first, _), whole in zip(chunks, wholes, strict=True)])
+    step = Step.pack([0] * len(qkv), chunks, torch.cat(tables).tolist(), [], [copy])
+    expected = [
+        plain_attention(whole, heads)[first:] for (first, _), whole in zip(chunks, wholes, strict=True)
+    ]
+    assert_near(attention(qkv.to(device.place), place(step, device)), torch.cat(expected))
+
+
+def test_attention_without_splits(device, dtype, monkeypatch):
+    monkeypatch.setattr("batchline.models.cuda.attention.BUSY_PROGRAMS", 1)
+    heads = Heads(71, 1, 16, 0.25)  # more query heads than one program takes
+    attention, qkv = PagedAttention(heads, device.place, dtype), noise(3, 73 * 16, dtype=dtype)
+    steps = [place(Step.pack([0], [[at, 1]], [0], []), device) for at in range(3)]
+    found = [attention(row[None].to(device.place), step) for row, step in zip(qkv, steps, strict=True)]
+    assert_near(torch.cat(found), plain_attention(qkv, heads))
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_keys_are_normed_and_rotated_on_their_way_to_the_cache(device, dtype, normed):
+    heads, qkv = Heads(6, 2, 24, 0.2), noise(9, 10 * 24, dtype=dtype)
+    angles, norms = noise(9, 12, dtype=torch.float32).repeat(1, 2), 1 + noise(2, 24, dtype=torch.float32) / 5
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    query, key, value = qkv.float().view(9, 10, 24).split([6, 2, 2], 1)
+    if normed:
+        query, key = (
+            torch.rms_norm(x, [24], weight, 1e-5) for x, weight in zip((query, key), norms, strict=True)
+        )
+    query, key = transformers.models.llama.modeling_llama.apply_rotary_pos_emb(query, key, cos, sin)
+
+    attention = PagedAttention(heads, device.place, dtype)
+    attention.use(memory := torch.zeros(2 * attention.page_bytes, dtype=torch.uint8, device=device.place))
+    rotary = (cos.to(device.place), sin.to(device.place), norms.to(device.place) if normed else None, 1e-5)
+    found = attention(qkv.to(device.place), place(Step.pack([0] * 9, [[0, 9]], [1], []), device), rotary)
+    assert_near(memory.view(dtype).view(2 * PAGE, 4, 24)[PAGE:][:9], torch.cat([key, value], 1))
+    assert_near(found, plain_attention(torch.cat([query, key, value], 1).flatten(1), heads))
+
+
+def test_norm_and_activation(device, dtype):
+    x, weight = noise(3, 2200, dtype=dtype), noise(2200, dtype=torch.float32)
+    assert_near(
+        rms_norm(x.to(device.place), weight.to(device.place), 1e-5),
+        torch.rms_norm(x.float(), [2200], weight, 1e-5),
+    )
+    assert_near(gate(x.to(device.place)), torch.nn.functional.silu(x.float()[:, :1100]) * x.float()[:, 1100:])
+
+
+@pytest.mark.parametrize("rows", [1, 20, 70])
+def test_int8_linear(device, dtype, rows):
+    x, weight, bias = noise(rows, 200, dtype=dtype), noise(70, 200, dtype=dtype) / 14, noise(70, dtype=dtype)
+    linear = Linear(weight, bias, dtype, quantize=True)
+    rounded = linear.weight * linear.scales[:, None]
+    assert linear.weight.itemsize == 1
+    assert (rounded - weight).norm() < 0.01 * weight.float().norm()
+    assert_near(linear.to(device.place)(x.to(device.place)), x.float() @ rounded.T + bias)
+
+
+SETTINGS = [
+    (0, 0, 1, 0),
+    (1, 0, 1, 0),
+    (1.7, 12, 1, 0),
+    (1, 0, 0.7, 0),
+    (1.2, 0, 1, 0.05),
+    (1.3, 40, 0.9, 0.02),
+    (1, 0, 0, 0),
+]
+
+
+def arrivals(seed, indices):
+    bits = seed + (indices + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    return -np.log(((bits >> np.uint64(12)) + 0.5) / 2.0**52)
+
+
+def plain_choice(logits, settings, seed):
+    """transformers says which tokens are left, and they race as they do on a CPU."""
+    if not settings[0]:
+        return int(logits.argmax())
+    for name, value in zip(("Temperature", "TopK", "TopP", "MinP"), settings, strict=True):
+        if value or name == "TopP":
+            logits = getattr(transformers, f"{name}LogitsWarper")(value if name == "TopK" else float(value))(
+                None, logits[None]
+            )[0]
+    weights = np.pad(logits.softmax(0).numpy(), (0, -len(logits) % 256)).reshape(-1, 256)
+    block = (weights.sum(1) / arrivals(seed, len(logits) + np.arange(len(weights)) * 256)).argmax()
+    return block * 256 + (weights[block] / arrivals(seed, block * 256 + np.arange(256))).argmax()
+
+
+def test_sampling_draws_what_the_cpu_draws(device):
+    settings = SETTINGS * 3
+    logits = noise(len(settings), 4500, dtype=torch.float32) * 2
+    seeds = np.random.default_rng(0).integers(2**64, size=len(settings), dtype=np.uint64)
+    found = choose_tokens(logits.to(device.place), np.array(settings), seeds).tolist()
+    assert found == [plain_choice(*row) for row in zip(logits, settings, seeds, strict=True)]
+    if importlib.util.find_spec("numba"):
+        from batchline.models.cpu import sampling
+
+        assert found == sampling.choose_tokens(logits, np.array(settings), seeds).tolist()
+
+
+def test_sampling_reports_a_row_with_no_finite_logit(device):
+    logits = torch.tensor(
+        [[torch.nan] * 3, [-torch.inf] * 3, [torch.nan, 1, -torch.inf]], device=device.place
+    )
+    assert choose_tokens(logits, np.array([SETTINGS[1]] * 3), np.zeros(3, np.uint64)).tolist() == [-1, -1, 1]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="here the other tests compile them")
+@pytest.mark.parametrize(
+    "name", ["bfloat16", *(pytest.param(name, marks=pytest.mark.long) for name in ("float16", "float32"))]
+)
+def test_every_kernel_compiles_for_a100_and_h100(name):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.support.compiling", name],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels = ("_write", "_attend", "_merge", "_rms_norm", "_gate", "_multiply_int8", "_choose")
+    compiled = [line.split() for line in done.stdout.splitlines()]
+    assert {(name, card) for name, card, _ in compiled} == {
+        (name, card) for name in kernels for card in ("80", "90")
+    }
+    assert max(int(shared) for *_, shared in compiled) <= 99 << 10  # what the smallest sm_8x cards have

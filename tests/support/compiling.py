@@ -1,0 +1,50 @@
+"""Compile each GPU kernel as the engine launches it, with no GPU. Prints its name, the card and its shared memory."""
+
+import sys
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from batchline.models.cuda.attention import PagedAttention
+from batchline.models.cuda.linear import Linear
+from batchline.models.cuda.pointwise import gate, rms_norm
+from batchline.models.cuda.sampling import choose_tokens
+from batchline.models.cuda.step import flatten, lay_out, unflatten
+from batchline.models.kernels import Heads
+from batchline.models.step import Step
+
+
+def compile_instead(kernel, *arguments, grid, warmup, **options):
+    given = list(zip(kernel.params, arguments, strict=True))
+    constants = {param.name: value for param, value in given if param.is_constexpr or value is None}
+    types = {
+        param.name: "constexpr" if param.name in constants else mangle_type(value) for param, value in given
+    }
+    aligned = {(param.num,): [["tt.divisibility", 16]] for param, value in given if torch.is_tensor(value)}
+    for card in (80, 90):
+        compiled = triton.compile(
+            ASTSource(kernel, types, constants, aligned), GPUTarget("cuda", card, 32), options
+        )
+        assert compiled.asm["cubin"]
+        print(kernel.__name__, card, compiled.metadata.shared)
+
+
+JITFunction.run = compile_instead
+dtype = getattr(torch, sys.argv[1])
+for heads, decodes, rotated in (
+    (Heads(32, 8, 128, 0.1), 200, True),
+    (Heads(8, 4, 256, 0.1, window=4096, softcap=50.0, slopes=(0.5,) * 8), 1, False),
+):
+    fields = lay_out(Step.pack([0] * (decodes + 2), [[0, 1]] * decodes + [[0, 2]], [0] * (decodes + 1), []))
+    x = torch.zeros(decodes + 2, 4096, dtype=dtype)
+    step = unflatten(torch.from_numpy(flatten(fields)), fields)
+    PagedAttention(heads, x.device, dtype)(x, step, (x, x, x.float(), 1e-6) if rotated else None)
+rms_norm(x, x[0].float(), 1e-6)
+gate(x)
+for rows in (1, 64):
+    Linear(torch.ones(64, 4096), None, dtype, quantize=True)(x.new_zeros(rows, 4096))
+choose_tokens(torch.zeros(1, 128_256), np.zeros((1, 4)), np.zeros(1, np.uint64))
