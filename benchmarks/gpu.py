@@ -16,10 +16,17 @@ from tests.support.tiny import make_tokenizer
 
 _LLAMA_3 = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
 SHAPES = {
-    "1B": _LLAMA_3 | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+    "1B": _LLAMA_3
+    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "8B": _LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32},
     # For trying this script under Triton's interpreter.
-    "toy": {"vocab_size": 400, "num_attention_heads": 2, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1},
+    "toy": {
+        "vocab_size": 400,
+        "num_attention_heads": 2,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+    },
 }
 PEERS = {"generate": "5x", "continuous": "2x", "vllm": ""}  # with the target for each
 SECONDS = 100  # for each contender, so that one that hangs does not cost the report
@@ -55,11 +62,20 @@ def report(name: str, folder: Path, rows: int) -> list[str]:
     for peer, target in PEERS.items():
         absent = peer == "vllm" and not importlib.util.find_spec("vllm")
         run = {"error": "not installed"} if absent else contend(peer, folder, rows)
-        cells = f"{run['error']} |" if "error" in run else f"{run['seconds']:.2f} s | {run['seconds'] / ours['seconds']:.2f}x"
+        cells = (
+            f"{run['error']} |"
+            if "error" in run
+            else f"{run['seconds']:.2f} s | {run['seconds'] / ours['seconds']:.2f}x"
+        )
         lines.append(f"| {peer} {run.get('detail', '')} | {cells} | {target} |")
-    for what, key, unit, target in (("Prefill", "flops", "TFLOP/s", 70), ("Decode at batch 64", "bytes", "TB/s", 75)):
+    for what, key, unit, target in (
+        ("Prefill", "flops", "TFLOP/s", 70),
+        ("Decode at batch 64", "bytes", "TB/s", 75),
+    ):
         reached, bound = ours[key]
-        lines.append(f"| {what} | {reached / 1e12:.2f} of {bound / 1e12:.2f} {unit} | {reached / bound:.0%} | {target}% |")
+        lines.append(
+            f"| {what} | {reached / 1e12:.2f} of {bound / 1e12:.2f} {unit} | {reached / bound:.0%} | {target}% |"
+        )
     return [*lines, "", "```", ours["profile"], "```", ""]
 
 

@@ -36,7 +36,9 @@ def make_job(lengths: list[tuple[int, int]], seed: int) -> Job:
     return [(rng.choices(range(2, 360), k=-(-prompt // cut)), -(-new // cut)) for prompt, new in lengths]
 
 
-def median_seconds(run: Callable[[Job], object], lengths: list[tuple[int, int]], runs: int, seeds: Any = itertools.count()) -> float:  # noqa: B008
+def median_seconds(
+    run: Callable[[Job], object], lengths: list[tuple[int, int]], runs: int, seeds: Any = itertools.count()
+) -> float:
     """After one run that does not count."""
     jobs = [make_job(lengths, next(seeds)) for _ in range(1 + (runs if GPU else 1))]
     return statistics.median([timed(partial(run, job)) for job in jobs][1:])
@@ -66,7 +68,9 @@ def batchline(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
     engine = Engine(Station(Ring(open_device("cuda", None))), "model", folder, EngineOptions("cuda", DTYPE))
 
     def run(job: Job) -> None:
-        requests = [Request(id, [prompt], max_tokens=new, ignore_eos=True) for id, (prompt, new) in enumerate(job)]
+        requests = [
+            Request(id, [prompt], max_tokens=new, ignore_eos=True) for id, (prompt, new) in enumerate(job)
+        ]
         if [result["completion_tokens"] for result in engine.run(requests)] != [new for _, new in job]:
             raise SystemExit("a row came out short")
 
@@ -100,7 +104,12 @@ def generate(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
         for batch in (job[at : at + size] for at in range(0, len(job), size)):
             prompts = [torch.tensor(prompt) for prompt, _ in batch]
             ids = torch.nn.utils.rnn.pad_sequence(prompts, True, 0, "left").to(DEVICE)
-            settings = {"max_new_tokens": batch[-1][1], "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+            settings = {
+                "max_new_tokens": batch[-1][1],
+                "do_sample": False,
+                "eos_token_id": None,
+                "pad_token_id": 0,
+            }
             model.generate(input_ids=ids, attention_mask=(ids > 0).long(), **settings)
 
     run(make_job([(16, 4)] * 4, -1), 4)
@@ -109,13 +118,17 @@ def generate(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
 
 
 def continuous(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
-    settings = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0, max_new_tokens=128)
+    settings = transformers.GenerationConfig(
+        do_sample=False, eos_token_id=-1, pad_token_id=0, max_new_tokens=128
+    )
     with _load(folder).continuous_batching_context_manager(generation_config=settings) as manager:
 
         def run(job: Job) -> None:
             for prompt, new in sorted(job, key=lambda row: -row[1]):
                 manager.add_request(prompt, max_new_tokens=new)
-            if sum(len(manager.get_result(timeout=60).generated_tokens) for _ in job) < sum(new for _, new in job):
+            if sum(len(manager.get_result(timeout=60).generated_tokens) for _ in job) < sum(
+                new for _, new in job
+            ):
                 raise SystemExit("a row came out short")
 
         return {"seconds": median_seconds(run, lengths, 1)}
@@ -128,7 +141,9 @@ def vllm(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
     engine = LLM(str(folder), dtype=DTYPE, skip_tokenizer_init=True)
 
     def run(job: Job) -> None:
-        settings = [SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False) for _, new in job]
+        settings = [
+            SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False) for _, new in job
+        ]
         engine.generate([{"prompt_token_ids": prompt} for prompt, _ in job], settings, use_tqdm=False)
 
     return {"seconds": median_seconds(run, lengths, 1)}

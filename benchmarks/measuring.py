@@ -5,7 +5,6 @@ import platform
 import re
 import statistics
 import subprocess
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -37,15 +36,23 @@ def machine() -> str:
     return f"{psutil.cpu_count()} cores of {model} (family {''.join(family)}; {', '.join(features)})"
 
 
+def memory_of(pid: int) -> int:
+    """Of a process and all that it started. A page that several of them share counts once."""
+    total = 0
+    with suppress(psutil.NoSuchProcess, OSError, IndexError):
+        for one in (pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))):
+            total += int(Path(f"/proc/{one}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) << 10
+    return total
+
+
 def peak_memory(process: subprocess.Popen[bytes]) -> int:
-    """Wait for a process. Returns the sum of the highest resident sizes of it and its children."""
-    peaks: dict[int, int] = {}
+    """Wait for a process, and sample its memory each second."""
+    peak = 0
     while process.poll() is None:
-        with suppress(psutil.NoSuchProcess, OSError, IndexError):
-            for pid in (process.pid, *(child.pid for child in psutil.Process(process.pid).children())):
-                peaks[pid] = int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
-        time.sleep(0.25)
-    return sum(peaks.values())
+        peak = max(peak, memory_of(process.pid))
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(1)
+    return peak
 
 
 def compute_seconds(status: dict[str, Any]) -> float:

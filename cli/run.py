@@ -36,7 +36,8 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
     options, engine = JobOptions.checked(pick_job_options(given)), pick_engine_options(given)
     for location in filter(None, (output, errors)):
         check_output(location, input)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGINT):  # a shell starts a background job with SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     with closing(
         Group(engine, backend.settings.step_seconds)
     ) as group:  # the ranks start while the file is read

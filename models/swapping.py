@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from .config import sliding_window
 from .kernels import Attention, Heads, Kernels
 from .llama import is_llama_shaped
+from .mapping import consuming
 
 
 def swap_modules(model: Any, layers: nn.ModuleList, kernels: Kernels) -> dict[int, Attention]:
@@ -23,15 +24,18 @@ def swap_modules(model: Any, layers: nn.ModuleList, kernels: Kernels) -> dict[in
             attentions[index] = kernels.attention(
                 Heads(*shape, source.scaling, sliding_window(config, index))
             )
-            layers[index] = kernels.fused_layer(layers[index], attentions[index], index == len(layers) - 1)
+            with consuming(layers[index].parameters()):
+                layers[index] = kernels.fused_layer(
+                    layers[index], attentions[index], index == len(layers) - 1
+                )
 
     head = model.get_output_embeddings()
     for name in [name for name, _ in model.named_modules()]:
         module = model.get_submodule(name)
-        if type(module) is nn.Linear:
-            model.set_submodule(name, kernels.linear(module.weight, module.bias, module is head))
-        elif type(module) is Conv1D:
-            model.set_submodule(name, kernels.linear(module.weight.T, module.bias, False))
+        if type(module) in (nn.Linear, Conv1D):
+            with consuming([module.weight]):
+                weight = module.weight.T if type(module) is Conv1D else module.weight
+                model.set_submodule(name, kernels.linear(weight, module.bias, module is head))
         elif type(module) is NewGELUActivation:
             model.set_submodule(name, nn.GELU(approximate="tanh"))
 
@@ -48,4 +52,5 @@ def _drop_idle_key_bias(layers: nn.Module) -> None:
             type(module).__name__ == "GPTNeoXAttention"
             and (bias := attention.query_key_value.bias) is not None
         ):
+            bias.data = bias.clone()  # off the file, whose pages may be dropped
             bias.view(-1, 3, attention.head_size)[:, 1, attention.rotary_ndims :] = 0

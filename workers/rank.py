@@ -1,6 +1,5 @@
 """A rank's process. It hears from its worker on standard input, and answers on standard output, in JSON lines."""
 
-import gc
 import json
 import os
 import queue
@@ -15,7 +14,7 @@ BEAT_SECONDS = 0.5
 
 
 class Line:
-    """The pipes to the worker. Their threads run before torch is imported, so no rank outlives its worker."""
+    """The pipes to the worker. A rank ends as soon as they close, so none outlives its worker."""
 
     def __init__(self) -> None:
         self._out = os.fdopen(os.dup(1), "wb")
@@ -45,19 +44,16 @@ class Line:
 
     def _beat(self) -> None:
         while True:
-            self.tell("beat", stuck_for=self.stuck_for())
+            self.tell("beat", pid=os.getpid(), stuck_for=self.stuck_for())
             time.sleep(BEAT_SECONDS)
 
 
 def main() -> None:
     line = Line()
-    gc.disable()  # the imports make a million objects and no garbage, and scanning them takes a second
     from ..engine.ring import PeerLost
     from ..models.errors import ModelError, out_of_memory
     from .rank_loop import run_rank
 
-    gc.freeze()
-    gc.enable()
     try:
         run_rank(line, line.hear(wait=True) or {})
     except PeerLost:
@@ -70,8 +66,3 @@ def main() -> None:
         line.tell(
             "crashed", cause=f"{type(error).__name__}: {error}"[:2000], out_of_memory=out_of_memory(error)
         )
-    os._exit(1)  # the ring's threads may be inside gloo, which would abort an orderly exit
-
-
-if __name__ == "__main__":
-    main()

@@ -234,7 +234,17 @@ def test_two_ranks(ranks, small):
 
 @pytest.mark.long
 def test_benchmark_writes_its_report(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.gpu", "--models", "toy", "--rows", "2", "--report", tmp_path / "r"]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.gpu",
+        "--models",
+        "toy",
+        "--rows",
+        "2",
+        "--report",
+        tmp_path / "r",
+    ]
     subprocess.run(command, check=True)
     report = (tmp_path / "r").read_text()
     assert len(re.findall(r"^\| (generate|continuous).* s \| [\d.]+x", report, re.MULTILINE)) == 2

@@ -210,7 +210,7 @@ BAD_ROWS = {
     '{"prompt": []}': "prompt: should be a text",
     '{"prompt": 7}': "prompt: should be a text",
     '{"prompt": ["a", [1]]}': "prompt: should hold only texts",
-    '{"messages": []}': "messages: should not be empty",
+    '{"messages": []}': "messages: should be a list, and should not be empty",
     '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}': "part 0 is of type 'image_url'",
     '{"prompt": "a\\ud800b"}': "prompt holds a lone surrogate",
     '{"prompt": "a", "max_tokens": -1}': "max_tokens: should be greater",

@@ -46,7 +46,10 @@ class Process(subprocess.Popen):
     log: Path
 
     def ranks(self):
-        return sorted(psutil.Process(self.pid).children(), key=lambda child: child.pid)
+        standby = [
+            child for child in psutil.Process(self.pid).children() if "standby" in str(child.cmdline())
+        ]
+        return sorted((rank for one in standby for rank in one.children()), key=lambda rank: rank.pid)
 
     def output(self):
         return self.log.read_text()
@@ -84,9 +87,9 @@ class Site:
     def __exit__(self, failed, *_):
         for process in self._processes:
             if process.poll() is None:
-                for rank in process.ranks():
+                for child in psutil.Process(process.pid).children(recursive=True):
                     with suppress(psutil.NoSuchProcess):
-                        rank.kill()
+                        child.kill()
                 process.kill()
             process.wait()
             if failed or "PYTEST_CURRENT_TEST" in os.environ:

@@ -77,7 +77,7 @@ def spoil_command():
             die()
 
 
-if "batchline.workers.rank" in sys.orig_argv:
+if "batchline.workers.standby" in sys.orig_argv:
     spoil_rank()
 elif FAULTS:
     spoil_command()
