@@ -76,6 +76,10 @@ def report(name: str, folder: Path, rows: int) -> list[str]:
         lines.append(
             f"| {what} | {reached / 1e12:.2f} of {bound / 1e12:.2f} {unit} | {reached / bound:.0%} | {target}% |"
         )
+    switch, copy = ours["switch"]
+    lines.append(
+        f"| First token after a switch | {switch:.3f} s; the bare copy {copy:.3f} s | {switch / copy:.2f}x | 1.15x or less |"
+    )
     return [*lines, "", "```", ours["profile"], "```", ""]
 
 
@@ -90,6 +94,7 @@ def main() -> None:
     for name in given.models:
         with tempfile.TemporaryDirectory() as folder:
             make_model(Path(folder), SHAPES[name])
+            make_model(Path(folder, "other"), SHAPES["toy"])  # to switch from
             lines += report(name, Path(folder), given.rows)
         given.report.write_text("\n".join(lines))
     print(*lines, sep="\n")

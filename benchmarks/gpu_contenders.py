@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from .workloads import mixed_lengths
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", "bfloat16") if GPU else ("cpu", "float32")
 Job = list[tuple[list[int], int]]  # prompts, each with the tokens to generate
+_seeds = itertools.count()
 
 
 def timed(action: Callable[[], object]) -> float:
@@ -36,11 +38,9 @@ def make_job(lengths: list[tuple[int, int]], seed: int) -> Job:
     return [(rng.choices(range(2, 360), k=-(-prompt // cut)), -(-new // cut)) for prompt, new in lengths]
 
 
-def median_seconds(
-    run: Callable[[Job], object], lengths: list[tuple[int, int]], runs: int, seeds: Any = itertools.count()
-) -> float:
+def median_seconds(run: Callable[[Job], object], lengths: list[tuple[int, int]], runs: int) -> float:
     """After one run that does not count."""
-    jobs = [make_job(lengths, next(seeds)) for _ in range(1 + (runs if GPU else 1))]
+    jobs = [make_job(lengths, next(_seeds)) for _ in range(1 + (runs if GPU else 1))]
     return statistics.median([timed(partial(run, job)) for job in jobs][1:])
 
 
@@ -57,15 +57,16 @@ def bounds() -> tuple[float, float]:
 
 
 def batchline(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
-    from batchline.engine.engine import Engine
-    from batchline.engine.options import EngineOptions
+    from batchline.engine.library import Library
+    from batchline.engine.options import EngineOptions, Model
     from batchline.engine.requests import Request
     from batchline.engine.ring import Ring
     from batchline.engine.station import Station
     from batchline.models.devices import open_device
 
     flop_rate, byte_rate = bounds()
-    engine = Engine(Station(Ring(open_device("cuda", None))), "model", folder, EngineOptions("cuda", DTYPE))
+    library, options = Library(Station(Ring(open_device("cuda", None)))), EngineOptions("cuda", DTYPE)
+    engine = library.open(model := Model("model", "model", str(folder), options))
 
     def run(job: Job) -> None:
         requests = [
@@ -84,7 +85,18 @@ def batchline(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
     seconds = median_seconds(run, lengths, 3)
     with torch.profiler.profile() as profiler:
         run(make_job(lengths[:256], -1))
+    # A switch: from a model that waits in the host's memory to its first token.
+    switches, other = [], Model("other", "other", str(folder / "other"), replace(options, kv_cache=1 << 20))
+    for _ in range(5 if GPU else 1):
+        library.open(other)
+        switches.append(timed(lambda: (library.open(model), run(make_job([(16, 1)], next(_seeds))))))
+    library.rest()
+    size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    source = torch.empty(min(size, 1 << 30), dtype=torch.uint8, pin_memory=GPU)
+    target = torch.empty_like(source, device=DEVICE)
+    copy = min(timed(lambda: target.copy_(source, non_blocking=True)) for _ in range(3)) * size / len(source)
     return {
+        "switch": [statistics.median(switches), copy],
         "seconds": seconds,
         "flops": [2 * layers * 512 * rows / prefill, flop_rate],
         "bytes": [read / step, byte_rate],

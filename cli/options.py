@@ -52,6 +52,21 @@ def duration(text: str) -> float:
     return float(match[1]) * {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}[match[2]]
 
 
+def throughput(text: str) -> float | str:
+    if text in ("auto", "eval"):
+        return text
+    if not re.fullmatch(r"\d{1,9}(\.\d+)?", str(text)) or not float(text):
+        raise ValueError(f"{text!r} should be auto, eval or a number above 0.")
+    return float(text)
+
+
+def layer_span(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", text)
+    if not match or (match[2] and int(match[2]) <= int(match[1] or 0)):
+        raise ValueError(f"{text!r} should be the first layer and the one after the last, such as 0:12.")
+    return int(match[1] or 0), int(match[2] or -1)
+
+
 def _engine_option(flag: str, **details: Any) -> Callable[[Command], Command]:
     return click.option(
         flag, envvar="BATCHLINE_" + flag[2:].partition("/")[0].upper().replace("-", "_"), **details
@@ -106,7 +121,31 @@ engine_options = _together(
     _engine_option("--quantize", type=click.Choice(["int8"])),
     _engine_option("--threads", type=POSITIVE, help="For each rank.  [default: an even share of the cores]"),
     _engine_option(
-        "--pipeline", type=click.IntRange(1, 256), default=1, help="Stages to split the model into."
+        "--pipeline", type=click.IntRange(1, 256), help="Stages to split the model into.  [default: 1]"
+    ),
+    _engine_option(
+        "--tensor",
+        type=click.IntRange(1, 256),
+        default=1,
+        help="Ranks that share each stage's heads and MLPs.",
+    ),
+    _engine_option(
+        "--compression",
+        type=click.Choice(["none", "bfloat16", "int8"]),
+        default="none",
+        help="Of activations between stages.",
+    ),
+    _engine_option(
+        "--balance-quality",
+        type=click.FloatRange(0, 1),
+        default=0.75,
+        help="Place the layers again below this share of the best split's speed.",
+    ),
+    _engine_option(
+        "--model-cache",
+        type=size,
+        metavar="SIZE",
+        help="For models that stay loaded.  [default: 30% of the memory]",
     ),
     _engine_option(
         "--kv-cache", type=size, metavar="SIZE", help="For each rank.  [default: from the free memory]"
@@ -117,6 +156,23 @@ engine_options = _together(
     _engine_option(
         "--trust-remote-code", is_flag=True, help="Run the code, and open the pickles, that a model brings."
     ),
+)
+
+host_options = _together(
+    _engine_option(
+        "--net-interface", metavar="NAME", help="On which this host reaches the others, as in eth0."
+    ),
+    _engine_option(
+        "--throughput",
+        type=throughput,
+        default="auto",
+        metavar="auto|eval|N",
+        help="A rank's GFLOP/s: measured once, measured again, or as stated.",
+    ),
+    _engine_option(
+        "--layers", type=layer_span, metavar="A:B", help="Pin this host to these layers, as in 0:12 or 12:."
+    ),
+    _engine_option("--max-layers", type=POSITIVE, help="The most layers that this host takes."),
 )
 
 result_options = _together(

@@ -1,5 +1,6 @@
 """`batchline run`: submit, work, and write the results."""
 
+import os
 import signal
 import sys
 from contextlib import closing
@@ -16,11 +17,21 @@ from ..jobs.settings import load_settings
 from ..jobs.submission import find_unfinished, spooled, submit
 from ..storage.errors import BatchlineError
 from ..storage.locations import check_output
-from ..workers.foreground import work_on
+from ..workers.fetching import Fetcher
+from ..workers.foreground import follow, work_on
 from ..workers.group import Group
+from ..workers.meetings import Launched, Meeting
 from ..workers.options import WorkerOptions
 from ..workers.worker import Worker
-from .options import engine_options, job_options, pick_engine_options, pick_job_options, result_options
+from .grouping import refuse_host_options, this_host, under_torchrun
+from .options import (
+    engine_options,
+    host_options,
+    job_options,
+    pick_engine_options,
+    pick_job_options,
+    result_options,
+)
 from .progress import Bars, exit_code, summary
 from .terminal import say
 
@@ -30,20 +41,29 @@ from .terminal import say
 @result_options
 @job_options
 @engine_options
+@host_options
 def run(input: str, output: str, errors: str | None, form: str | None, **given: Any) -> None:
     """Run a job here and write its results. After an interruption, the same command resumes it."""
-    backend = Backend(load_settings(click.get_current_context().obj))
+    backend = Backend(settings := load_settings(click.get_current_context().obj))
     options, engine = JobOptions.checked(pick_job_options(given)), pick_engine_options(given)
-    for location in filter(None, (output, errors)):
+    fetcher = Fetcher(engine.trust_remote_code, settings.home)
+    if launched := under_torchrun(engine, given):
+        engine, name = launched, f"rank {os.environ['RANK']}"
+        meeting = Launched(engine, this_host(name, given, settings, fetcher))
+    else:
+        refuse_host_options(given, "torchrun")
+        meeting = Meeting(engine, settings.form_seconds)
+    for location in filter(None, (output, errors) if meeting.leads else ()):
         check_output(location, input)
     for number in (signal.SIGTERM, signal.SIGINT):  # a shell starts a background job with SIGINT ignored
         signal.signal(number, signal.default_int_handler)
-    with closing(
-        Group(engine, backend.settings.step_seconds)
-    ) as group:  # the ranks start while the file is read
+    # The ranks start while the file is read.
+    with closing(Group(engine, settings.step_seconds, meeting)) as group:
+        if not meeting.leads:
+            return follow(group)
         job_id = _submit_or_resume(backend, input, options)
         try:
-            status = _work(Worker(backend, group, WorkerOptions(engine, only=job_id)), job_id)
+            status = _work(Worker(backend, group, WorkerOptions(engine, only=job_id), fetcher), job_id)
         except KeyboardInterrupt:
             say(
                 f"Stopped. The finished rows of {job_id} are saved, and the same command goes on from them.",

@@ -2,13 +2,14 @@
 
 from ..models.embedder import Embedder
 from .options import EngineOptions
-from .padding import Waiting, pad
+from .padding import Waiting, WholeModel, pad
 from .runner import Advance, Settings
 from .scheduler import Sequence
 
 
-class EmbeddingRunner:
+class EmbeddingRunner(WholeModel):
     def __init__(self, embedder: Embedder, options: EngineOptions) -> None:
+        super().__init__(embedder.model)
         self._embedder, self._waiting = embedder, Waiting(options)
 
     def add(self, sequences: list[tuple[Sequence, Settings]]) -> None:
@@ -28,6 +29,3 @@ class EmbeddingRunner:
             Advance(sequence, embedding=vector)
             for sequence, vector in zip(batch, vectors.tolist(), strict=True)
         ]
-
-    def close(self) -> None:
-        """Nothing runs between steps."""

@@ -1,23 +1,20 @@
-"""The engine as rank 0 offers it: add requests, abort them, and step for results."""
+"""One model as rank 0 runs it: add requests, abort them, and step for results."""
 
 import itertools
 import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from .options import EngineOptions
 from .paged import PagedRunner
-from .paths import start_runner
 from .prompts import Prompt, Prompter
+from .recorder import Recorder
 from .requests import Refusal, Request, Result
-from .runner import Advance
+from .runner import Advance, Runner
 from .sample import Sample
 from .sampler import sampling_settings
 from .scheduler import Sequence
-from .station import Station
 
 
 @dataclass(eq=False, slots=True)
@@ -29,21 +26,18 @@ class _Row:
 
 
 class Engine:
-    def __init__(self, station: Station, name: str, folder: Path, options: EngineOptions) -> None:
-        """Load the model on every rank, in place of any other."""
-        self._recorder = station.ring.recorder
-        self._recorder.switch(None)
-        self._prompter = Prompter(name, folder, options)
-        self._runner, self.path, self.layers = start_runner(station, folder, self._prompter, options)
-        self.generated = 0  # tokens, since loading
+    def __init__(self, runner: Runner, prompter: Prompter, recorder: Recorder) -> None:
+        self.runner, self._prompter, self._recorder = runner, prompter, recorder
+        self.generated = 0  # tokens
         self._rows: dict[int, _Row] = {}
         self._row_of: dict[Sequence, _Row] = {}
         self._results: list[Result] = []
         self._sequence_ids = itertools.count()
-        embed = bool(self._prompter.embedding)
-        self.run(
-            [Request(prompts=[[0]], max_tokens=int(not embed), embed=embed)]
-        )  # compiles the kernels, and proves every rank
+        embed = bool(prompter.embedding)
+        runner.enter()
+        with recorder.muted():  # compiles the kernels, and proves every rank
+            self.run([Request(prompts=[[0]], max_tokens=int(not embed), embed=embed)])
+        self.generated = 0
 
     @property
     def busy(self) -> bool:
@@ -56,7 +50,7 @@ class Engine:
                 self._results.append(Result(id=request.id, error=prompts.error))
             else:
                 sequences += self._open(request, prompts)
-        self._runner.add(sequences)
+        self.runner.add(sequences)
 
     def _open(self, request: Request, prompts: list[Prompt]) -> list[tuple[Sequence, dict[str, Any]]]:
         row = self._rows[request.id] = _Row(request)
@@ -89,16 +83,23 @@ class Engine:
     def _close(self, sequence: Sequence) -> None:
         if row := self._row_of.pop(sequence, None):
             row.open -= 1
-            self._runner.finish(sequence)
+            self.runner.finish(sequence)
 
     def step(self) -> list[Result]:
         """Run one step, and return the rows that have finished."""
         began = time.monotonic()
         # The pipeline's ranks record their own steps.
         with self._recorder.computing(
-            None if isinstance(self._runner, PagedRunner) else self._recorder.mark()
+            None if isinstance(self.runner, PagedRunner) else self._recorder.mark()
         ):
-            advances = self._runner.step()
+            advances = self.runner.step()
+        return self._absorb(advances, began)
+
+    def settle(self) -> list[Result]:
+        """Leave the ring empty."""
+        return self._absorb(self.runner.settle(), time.monotonic())
+
+    def _absorb(self, advances: list[Advance], began: float) -> list[Result]:
         for advance in advances:
             sequence = advance.sequence
             if not (row := self._row_of.get(sequence)):
@@ -131,10 +132,6 @@ class Engine:
         while self.busy:
             results.update((result["id"], result) for result in self.step())
         return [results[request.id] for request in requests]
-
-    def close(self) -> None:
-        """Leave the ring empty, for the next model."""
-        self._runner.close()
 
 
 def _failure(advance: Advance) -> str | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from .options import EngineOptions
-from .padding import Waiting, pad
+from .padding import Waiting, WholeModel, pad
 from .requests import Score
 from .runner import Advance, Settings
 from .sampler import Sampler, score
@@ -62,7 +62,7 @@ class _Generation:
         self._thread.join()
 
 
-class GeneralRunner:
+class GeneralRunner(WholeModel):
     def __init__(self, model: Any, sampler: Sampler, context: int, options: EngineOptions) -> None:
         # The checkpoint's own sampling settings must not change what a row asks for.
         kept = {
@@ -70,13 +70,14 @@ class GeneralRunner:
             for name in ("decoder_start_token_id", "bos_token_id", "forced_bos_token_id")
         }
         model.generation_config = GenerationConfig(**kept, pad_token_id=0)
-        self._model, self._sampler = model, sampler
+        super().__init__(model)
+        self._sampler = sampler
         # Padding would flow into a recurrent state.
         recurrent = any(re.search("Conv1d|Rwkv|xLSTM", type(module).__name__) for module in model.modules())
         self._waiting = Waiting(
             options, None if model.config.is_encoder_decoder else context, same_length=recurrent
         )
-        self._generation: _Generation | None = None
+        self._generations: list[_Generation] = []  # the last one runs, and the others wait for it
 
     def add(self, sequences: list[tuple[Sequence, Settings]]) -> None:
         for sequence, settings in sequences:
@@ -88,16 +89,18 @@ class GeneralRunner:
         self._sampler.forget(sequence.id)
 
     def step(self) -> list[Advance]:
-        if self._generation and not all(sequence.done for sequence in self._generation.batch):
-            self._generation.tell([sequence.tokens[-1] for sequence in self._generation.batch])
+        generations = self._generations
+        while generations and all(sequence.done for sequence in generations[-1].batch):
+            generations.pop().close()
+        if generations and not self._waiting.outranks(generations[-1].batch[0].priority):
+            generations[-1].tell([sequence.tokens[-1] for sequence in generations[-1].batch])
         else:
-            self.close()
             batch = self._waiting.take()
             if not batch or not batch[0].max_tokens:
                 return [Advance(sequence, prompt_scores=self._score(sequence)) for sequence in batch]
-            self._generation = _Generation(self._model, batch)
-        live = {row: sequence for row, sequence in enumerate(self._generation.batch) if not sequence.done}
-        logits = self._generation.logits()[list(live)].float()
+            generations.append(_Generation(self._model, batch))
+        live = {row: sequence for row, sequence in enumerate(generations[-1].batch) if not sequence.done}
+        logits = generations[-1].logits()[list(live)].float()
         _, draws = self._sampler.sample(logits, [sequence.id for sequence in live.values()])
         return [
             Advance(sequence, draw, self._score(sequence))
@@ -119,6 +122,5 @@ class GeneralRunner:
         return scores
 
     def close(self) -> None:
-        if self._generation:
-            self._generation.close()
-        self._generation = None
+        while self._generations:
+            self._generations.pop().close()

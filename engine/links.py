@@ -2,6 +2,7 @@
 
 import json
 from collections import deque
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ..models.devices import Device
 
+FOREVER = timedelta(days=3650)
 MAX_OUTSTANDING = 4  # sends, each of which holds its activations on the device
 
 
@@ -29,7 +31,7 @@ class Links:
         self._place, self._rank = device.place, dist.get_rank()
         # Each hop has a communicator, and so a stream, of its own: a send does not hold up a receive.
         self._hops: list[Any] = [
-            dist.new_group([rank, rank + 1], backend=backend) for rank in range(dist.get_world_size() - 1)
+            dist.new_group([rank, rank + 1], FOREVER, backend) for rank in range(dist.get_world_size() - 1)
         ]
         self._outstanding: deque[Any] = deque()
 

@@ -1,6 +1,7 @@
 """How to run the engine."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -10,6 +11,10 @@ class EngineOptions:
     quantize: str | None = None
     threads: int | None = None  # for each rank; None shares the machine's cores among the ranks
     pipeline: int = 1
+    tensor: int = 1  # ranks in each stage
+    compression: str = "none"  # of activations between stages
+    balance_quality: float = 0.75
+    model_cache: int | None = None  # bytes for a host's ranks together; None takes a share of its memory
     kv_cache: int | None = None  # bytes for each rank; None takes a share of the free memory
     max_batch_tokens: int | None = None
     max_context: int | None = None
@@ -27,3 +32,19 @@ class EngineOptions:
         return (automatic if self.dtype == "auto" else self.dtype) + (
             f"+{self.quantize}" if self.quantize else ""
         )
+
+
+@dataclass(frozen=True)
+class Model:
+    """A checkpoint, and how to run it."""
+
+    key: str  # two with the same key are the same
+    name: str
+    folder: str  # on the first rank's host
+    options: EngineOptions
+    commit: str | None = None
+    fingerprint: str = ""
+
+    @classmethod
+    def from_json(cls, given: dict[str, Any]) -> "Model":
+        return cls(**given | {"options": EngineOptions(**given["options"])})

@@ -1,11 +1,13 @@
 """Padded batches, for the models that cannot take packed steps."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .options import EngineOptions
+from .runner import Advance
 from .scheduler import Sequence
 
 MAX_SEQUENCES = 64
@@ -31,6 +33,11 @@ class Waiting:
         ]
         self._queue.sort()
 
+    def outranks(self, priority: int) -> bool:
+        while self._queue and self._queue[-1][-1].done:
+            self._queue.pop()
+        return bool(self._queue) and self._queue[-1][0] > priority
+
     def take(self) -> list[Sequence]:
         batch: list[Sequence] = []
         while self._queue and (
@@ -50,9 +57,29 @@ class Waiting:
             len(batch) <= self._sequences
             and len(batch) * length <= self._tokens
             and length <= (self._context or length)
+            and first.priority == last.priority
             and bool(first.max_tokens) == bool(last.max_tokens)
             and (first.prompt_length == last.prompt_length or not self._same_length)
         )
+
+
+class WholeModel:
+    """What the runners of a model that is all on one rank have in common."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._place = model, model.device
+
+    def settle(self) -> list[Advance]:
+        return []
+
+    def leave(self, for_now: bool) -> None:
+        self._model.to("cpu")
+
+    def enter(self) -> None:
+        self._model.to(self._place)
+
+    def close(self) -> None:
+        """Nothing runs between steps."""
 
 
 def pad(batch: list[Sequence], device: torch.device, left: bool, filler: int = 0) -> dict[str, Tensor]:

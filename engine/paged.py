@@ -16,14 +16,18 @@ MAX_DECODES = 1024  # in one step
 
 
 class PagedRunner:
-    def __init__(self, station: Station, pages: int, stages: int, options: EngineOptions) -> None:
+    def __init__(self, station: Station, key: str, pages: int, stages: int, options: EngineOptions) -> None:
         self.capacity = pages * PAGE
-        self._station = station
+        self.seconds = [0.0] * stages  # that each stage has computed for
+        self._station, self._key, self._allocated = station, key, False
         tokens, gpu = options.step_tokens, options.device == "cuda"
         # A GPU must always have its next step queued. Where one rank both plans and samples, it plans that
-        # step with stand-ins for the tokens still being drawn. A pipeline gets one more micro-batch.
+        # step with stand-ins for the tokens still being drawn. A pipeline gets one more micro-batch,
+        # and so does one whose activations spend time on a network.
         self._ahead = gpu and station.ring.size == 1
-        self._depth = stages + gpu
+        self._depth = stages + (
+            (gpu and (stages > 1 or self._ahead)) or (stages > 1 and bool(station.ring.silence))
+        )
         batches = self._depth - self._ahead
         sequences = min(max(tokens // 2, 1), MAX_DECODES) * batches
         self._scheduler = Scheduler(pages, tokens, sequences, batches, None if gpu else REMEMBERED_PAGES)
@@ -47,9 +51,23 @@ class PagedRunner:
             self._station.handle(self._describe(chunks))
         return self._collect() if self._in_flight else []
 
+    def settle(self) -> list[Advance]:
+        return [advance for _ in range(len(self._in_flight)) for advance in self._collect()]
+
+    def leave(self, for_now: bool) -> None:
+        """A host has room for the keys of sequences that wait. A GPU's memory goes to the next model."""
+        if self._allocated and not (for_now and self._station.ring.device.kind == "cpu"):
+            self._station.tell("vacate", self._key)
+            self._scheduler.restart()
+            self._allocated = False
+
+    def enter(self) -> None:
+        if not self._allocated:
+            self._station.tell("allocate", self._key, pages=self._scheduler.pages.count)
+            self._allocated = True
+
     def close(self) -> None:
-        while self._in_flight:
-            self._collect()
+        """Its stages are dropped from the ranks' shelves."""
 
     def _describe(self, chunks: list[Chunk]) -> dict[str, Any]:
         names = (
@@ -87,6 +105,8 @@ class PagedRunner:
         ended, self._ended = self._ended, []
         return step | {
             "do": "step",
+            "model": self._key,
+            "seconds": [],
             "ended": ended,
             "copies": copies,
             "mark": self._station.ring.recorder.mark(),
@@ -96,6 +116,7 @@ class PagedRunner:
         chunks = self._in_flight.popleft()
         reply, _ = self._station.ring.receive()
         self._scheduler.returned(chunks)
+        self.seconds = [sum(pair) for pair in zip(self.seconds, reply["seconds"], strict=True)]
         scores, samples = iter(reply["scores"]), iter(reply["samples"])
         advances = []
         for chunk in chunks:

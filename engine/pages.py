@@ -21,7 +21,7 @@ class Page:
 
 class Pages:
     def __init__(self, count: int, remembered: int | None = None) -> None:
-        self.count, self._remembered = count, count if remembered is None else remembered
+        self.count, self.remembered = count, count if remembered is None else remembered
         self._untouched = 0
         self._taken = 0
         self._free: list[int] = []
@@ -36,7 +36,7 @@ class Pages:
         """A page for new tokens. Memory that is already touched goes first, but for the latest prefixes."""
         if self._free:
             number = self._free.pop()
-        elif self._untouched < self.count and len(self._idle) <= self._remembered:
+        elif self._untouched < self.count and len(self._idle) <= self.remembered:
             number = self._untouched
             self._untouched += 1
         else:

@@ -1,50 +1,146 @@
 """Loading a model on the best path that can run it."""
 
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from ..models.embedder import Embedder
-from ..models.errors import ModelError, loading
+from ..models.config import load_config
+from ..models.embedder import Embedder, embeds
+from ..models.errors import ModelError, NotPageable, loading
 from ..models.loading import load_whole
+from ..models.sizing import WIDTHS, footprint
+from ..models.split import Seat, place_layers, slowest
+from ..models.tensor import check_split
 from .embedding import EmbeddingRunner
+from .engine import Engine
 from .general import GeneralRunner
-from .options import EngineOptions
+from .options import Model
 from .paged import PagedRunner
 from .prompts import Prompter
 from .runner import Runner
 from .sampler import Sampler
 from .station import Station
 
+BALANCE_SECONDS = 3.0  # of the busiest stage's work, before its speed is believed
 
-def start_runner(
-    station: Station, folder: Path, prompter: Prompter, options: EngineOptions
-) -> tuple[Runner, str, list[list[int]]]:
-    """Returns the runner, the name of its path, and each stage's layers."""
-    load = {"do": "load", "options": asdict(options)}
-    reason = "it makes embeddings"
-    if not prompter.embedding:
-        station.round(load | {"folder": str(folder)})
-        reports = [report for report in station.round({"do": "report", "ranks": []})["ranks"] if report]
-        if not (failed := next((report for report in reports if "error" in report), None)):
-            if not (pages := min(station.round({"do": "room", "pages": []})["pages"])):
-                raise ModelError("--kv-cache is too small for a single page of it")
-            station.round({"do": "allocate", "pages": pages})
-            runner = PagedRunner(station, pages, len(reports), options)
-            prompter.restrict(runner.capacity, "the KV cache", "raise --kv-cache")
-            return runner, "the paged path", [report["layers"] for report in reports]
-        if failed["pageable"]:
-            raise ModelError(failed["error"])
-        reason = failed["error"]
 
-    station.round(load | {"folder": None})
-    path = f"the general path, on one rank, since {reason}"
-    path += ", with no quantisation" * bool(options.quantize)
-    layers = [[0, getattr(prompter.config.get_text_config(), "num_hidden_layers", 1)]]
-    with loading():
-        model = load_whole(
-            folder, prompter.config, bool(prompter.embedding), options.dtype, options.trust_remote_code
-        ).to(station.ring.device.place)
-        if prompter.embedding:
-            return EmbeddingRunner(Embedder(folder, model), options), path, layers
-    sampler = Sampler(station.ring.device, lambda: prompter.tokenizer, prompter.vocabulary)
-    return GeneralRunner(model, sampler, prompter.context, options), path, layers
+@contextmanager
+def patiently(station: Station) -> Iterator[None]:
+    station.tell("loading", on=True)
+    try:
+        yield
+    except ModelError:  # after any other, the ring may not be in a state to be told anything
+        station.tell("loading", on=False)
+        raise
+    station.tell("loading", on=False)
+
+
+class Plan:
+    """Where a model will lie on the ranks. `begin` loads it in the background, and `finish` makes its engine."""
+
+    def __init__(self, station: Station, model: Model, seats: list[Seat]) -> None:
+        self._station, self._model, self._folder = station, model, Path(model.folder)
+        options, tensor = model.options, station.share.count
+        self._seats = [seats[at : at + tensor] for at in range(0, len(seats), tensor)]
+        self.path, self.stages = "the paged path", list[range]()
+        self.bytes = [0.0] * len(seats)  # on each rank
+        try:
+            with loading():
+                self._config = load_config(self._folder, options.trust_remote_code)
+                if embeds(self._folder):
+                    raise NotPageable("it makes embeddings")
+                precision = (station.ring.device.kind, options.dtype, options.quantize)
+                self._size = footprint(self._config, *precision, tensor, options.trust_remote_code)
+        except ModelError as error:
+            self._go_general(error)
+            return
+        check_split(self._config, tensor)
+        self.stages = place_layers(self._size, self._seats)
+        for rank in range(len(self.stages) * tensor):
+            self.bytes[rank] = self._size.bytes(self.stages[rank // tensor])
+
+    def _go_general(self, error: ModelError) -> None:
+        if not isinstance(error, NotPageable):
+            raise error
+        options, stated = self._model.options, 2 if str(self._config.dtype).endswith("16") else 4
+        self.path = f"the general path, on one rank, since {error}"
+        self.path += ", with no quantisation" * bool(options.quantize)
+        files = sum(path.stat().st_size for path in self._folder.glob("*.safetensors"))
+        self.stages, self.bytes = [], [files * WIDTHS[options.dtype] / stated] + [0.0] * (len(self.bytes) - 1)
+
+    @property
+    def layers(self) -> list[list[int]]:
+        whole = range(getattr(self._config.get_text_config(), "num_hidden_layers", 1))
+        return [[stage.start, stage.stop] for stage in self.stages or [whole]]
+
+    def begin(self) -> None:
+        model, loader = self._model, self._station.shelf.loader
+        self._prompter = loader.submit(Prompter, model.name, self._folder, model.options)
+        self._whole = None if self.stages else loader.submit(self._load_whole)
+        if self.stages:
+            self._station.tell("load", model.key, source=asdict(model), stages=self.layers)
+
+    @property
+    def loaded(self) -> bool:
+        """Whether `finish` would be quick."""
+        return (self._whole or self._prompter).done() and all(self._station.ask("loaded?", self._model.key))
+
+    def finish(self) -> Engine:
+        prompter = self._prompter.result()
+        runner = (self._paged(prompter) if self.stages else None) or self._general(prompter)
+        return Engine(runner, prompter, self._station.ring.recorder)
+
+    def _paged(self, prompter: Prompter) -> Runner | None:
+        station, key = self._station, self._model.key
+        try:
+            station.ask("await", key)
+            station.ask("prove", key)
+        except ModelError as error:
+            self._go_general(error)
+            station.tell("drop", key)
+            return None
+        if not (pages := min(count for count in station.ask("room", key) if count is not None)):
+            raise ModelError("--kv-cache is too small for a single page of it")
+        runner = PagedRunner(station, key, pages, len(self.stages), self._model.options)
+        prompter.restrict(runner.capacity, "the KV cache", "raise --kv-cache")
+        return runner
+
+    def _load_whole(self) -> Any:
+        options = self._model.options
+        with loading():
+            return load_whole(
+                self._folder, self._config, embeds(self._folder), options.dtype, options.trust_remote_code
+            )
+
+    def _general(self, prompter: Prompter) -> Runner:
+        station, options, device = self._station, self._model.options, self._station.ring.device
+        # Always on the loader's thread: transformers cannot load two models at once.
+        model, self._whole = (self._whole or station.shelf.loader.submit(self._load_whole)).result(), None
+        station.tell("clear")
+        with loading():
+            model.to(device.place)
+            if prompter.embedding:
+                return EmbeddingRunner(Embedder(self._folder, model), options)
+        sampler = Sampler(device, lambda: prompter.tokenizer, prompter.vocabulary)
+        return GeneralRunner(model, sampler, prompter.context, options)
+
+    def better_speeds(self, runner: Runner) -> list[float] | None:
+        """Each stage's speed in recent steps, if by those the split is too far from the best."""
+        if not isinstance(runner, PagedRunner) or len(self.stages) < 2:
+            return None
+        if max(runner.seconds) < BALANCE_SECONDS or not min(runner.seconds):
+            return None
+        speeds = [
+            self._size.work(stage) / time for stage, time in zip(self.stages, runner.seconds, strict=True)
+        ]
+        runner.seconds = [0.0] * len(speeds)
+        seats = [
+            [replace(seat, speed=speed) for seat in own]
+            for own, speed in zip(self._seats, speeds, strict=False)
+        ]
+        best, now = (
+            slowest(self._size, seats, one) for one in (place_layers(self._size, seats), self.stages)
+        )
+        return speeds if best / now < self._model.options.balance_quality else None

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 class Pulse:
     def __init__(self) -> None:
         self._since: float | None = None
+        self.loading = False  # which may take much longer than a step
 
     @contextmanager
     def resting(self) -> Iterator[None]:
@@ -15,6 +16,9 @@ class Pulse:
         self._since = None
         yield
         self._since = time.monotonic()
+
+    def set_loading(self, loading: bool) -> None:
+        self._since, self.loading = time.monotonic(), loading
 
     def stuck_for(self) -> float:
         since = self._since

@@ -27,6 +27,14 @@ class Recorder:
     def switch(self, mode: str | None) -> None:
         self._mode, self._steps = mode, 0
 
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        mode, self._mode = self._mode, None
+        try:
+            yield
+        finally:
+            self._mode = mode
+
     def mark(self) -> Mark | None:
         """For the first rank's next step."""
         if not self._mode or self._steps >= MAX_STEPS:

@@ -27,4 +27,13 @@ class Runner(Protocol):
 
     def step(self) -> list[Advance]: ...
 
+    def settle(self) -> list[Advance]:
+        """Wait for the steps in flight, which leaves the ring empty."""
+        ...
+
+    def leave(self, for_now: bool) -> None:
+        """Make way for another model. `for_now` says that some sequences are to go on afterwards."""
+
+    def enter(self) -> None: ...
+
     def close(self) -> None: ...

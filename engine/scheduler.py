@@ -93,10 +93,15 @@ class Scheduler:
         """The next step. Pass it to `returned` once it has run, before appending its tokens."""
         chunks: list[Chunk] = []
         budget = self.max_tokens
+        while self._waiting and self._waiting[0][-1].done:
+            heapq.heappop(self._waiting)
+        # Only the most urgent sequences run. The others keep their pages, unless those are needed.
+        level = max((one.priority for one in (*self.running, *(w[-1] for w in self._waiting[:1]))), default=0)
+        active = [sequence for sequence in self.running if sequence.priority == level]
         # Each micro-batch takes its share of the decoding sequences, so that the stages have even work.
-        decodes = -(-len(self.running) // self.micro_batches)
+        decodes = -(-len(active) // self.micro_batches)
         stalled = False
-        for sequence in list(self.running):
+        for sequence in active:
             left = len(sequence.tokens) - sequence.computed
             if not budget or not left or sequence not in self.running or (left == 1 and not decodes):
                 continue
@@ -107,16 +112,41 @@ class Scheduler:
             budget -= self._advance(sequence, budget, chunks)
 
         origins: dict[int, int] = {}
-        owed = sum(sequence.reserved_pages - len(sequence.pages) for sequence in self.running)
-        while budget and self._waiting and not stalled and len(self.running) < self.max_sequences:
+        active = [sequence for sequence in active if sequence in self.running]
+        owed = sum(sequence.reserved_pages - len(sequence.pages) for sequence in active)
+        while budget and self._waiting and not stalled and len(active) < self.max_sequences:
             sequence = self._waiting[0][-1]
             if not sequence.done:
-                if not self._admit(sequence, self.pages.available - owed):
+                if sequence.priority < level:
                     break
+                if not self._admit(sequence, self.pages.available - owed):
+                    if self._displace(level):
+                        continue
+                    break
+                active.append(sequence)
                 owed += sequence.reserved_pages - len(sequence.pages)
                 budget -= self._advance(sequence, budget, chunks, self._borrow(sequence, origins))
             heapq.heappop(self._waiting)
         return chunks
+
+    def restart(self) -> None:
+        """The cache is gone. With nothing in flight, have every sequence compute its keys again."""
+        for sequence in list(self.running):
+            self._send_back(sequence)
+        self.pages = Pages(self.pages.count, self.pages.remembered)
+
+    def _send_back(self, sequence: Sequence) -> None:
+        self._evict(sequence)
+        self._wait(sequence, 0)
+
+    def _displace(self, level: int) -> bool:
+        """Take the pages of one sequence that is less urgent."""
+        victim = next(
+            (one for one in reversed(self.running) if one.priority < level and not one.in_flight), None
+        )
+        if victim:
+            self._send_back(victim)
+        return bool(victim)
 
     def returned(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
@@ -127,13 +157,14 @@ class Scheduler:
         if len(sequence.pages) * PAGE >= len(sequence.tokens):
             return True
         while not self.pages.available:
+            if self._displace(sequence.priority):
+                continue
             victim = next(
                 other for other in reversed(self.running) if other is sequence or not other.in_flight
             )
             if victim is sequence:
                 return False
-            self._evict(victim)
-            self._wait(victim, 0)
+            self._send_back(victim)
         sequence.pages.append(self.pages.take())
         return True
 

@@ -1,34 +1,32 @@
 """What each rank does with the messages that go round the ring."""
 
-import gc
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.config import load_config
-from ..models.errors import ModelError, NotPageable, loading
-from ..models.split import split_layers
+from ..models.errors import MemberLacks, ModelError, NotPageable, loading
 from ..models.stage import Stage
 from ..models.step import Step
-from ..models.tokenizer import Tokenizer
-from ..models.transfers import upload
-from .options import EngineOptions
+from ..models.tensor import WHOLE, Share
+from ..models.transfers import Stopwatch, upload
+from .options import Model
 from .ring import Later, Message, Ring
 from .sampler import Sampler, score
+from .shelf import Held, Host, Shelf
+
+_ERRORS = {kind.__name__: kind for kind in (ModelError, NotPageable, MemberLacks)}
 
 
 class Station:
-    """One rank's stage. Ranks beyond the model's last stage only pass messages on."""
+    """One rank. Ranks beyond a model's last stage only pass its messages on."""
 
-    def __init__(self, ring: Ring) -> None:
-        self.ring = ring
-        self._stage: Stage | None = None
-        self._sampler: Sampler | None = None
-        self._report: dict[str, Any] = {}
-        self._options = EngineOptions()
+    def __init__(self, ring: Ring, host: Host | None = None, share: Share = WHOLE) -> None:
+        self.ring, self.share, self._host = ring, share, host or Host()
+        self.shelf = Shelf(ring.device, self._host, share)
+        self._stopwatch = Stopwatch(ring.device.place)
         self._drawn: Tensor | None = None  # the last step's tokens, for a step that was planned without them
 
     def follow(self) -> None:
@@ -36,40 +34,90 @@ class Station:
         while True:
             self.handle(*self.ring.receive())
 
-    def round(self, message: dict[str, Any]) -> dict[str, Any]:
-        """For the first rank, with nothing in flight: send a message all the way round."""
-        self.handle(message)
-        return self.ring.receive()[0]
+    def tell(self, order: str, key: str = "", **details: Any) -> None:
+        """For the first rank, with nothing in flight: have all the ranks do something, at the same time."""
+        self.handle({"do": order, "model": key, **details})
+        self.ring.receive()
 
-    def handle(self, message: dict[str, Any], hidden: Tensor | None = None) -> None:
+    def ask(self, question: str, key: str = "", **details: Any) -> list[Any]:
+        """The same, in turn, for each one's answer. Raises the first error that any has met."""
+        self.handle({"do": question, "model": key, "answers": [], **details})
+        answers = self.ring.receive()[0]["answers"]
+        for answer in answers:
+            if isinstance(answer, dict) and "error" in answer:
+                raise _ERRORS[answer["kind"]](answer["error"])
+        return answers
+
+    def handle(self, message: Message, hidden: Tensor | None = None) -> None:
         """Do this rank's part, and send the next rank its own."""
-        match message["do"]:
-            case "load":
-                self.ring.send(message)  # first, so that all the ranks load at once
-                self._load(message["folder"], EngineOptions(**message["options"]))
-            case "report":
-                self.ring.send(message | {"ranks": [*message["ranks"], self._report]})
-            case "room" if self._stage:  # once all have loaded, since ranks may share their memory
-                room = self._stage.kernels.room() >> self._options.halvings
-                pages = (self._options.kv_cache or room) // self._stage.page_bytes
-                self.ring.send(message | {"pages": [*message["pages"], pages]})
-            case "allocate" if self._stage:
-                self._stage.kernels.allocate(message["pages"])
+        key = message.get("model", "")
+        if message["do"] == "step" and key in self.shelf:
+            self._step(self.shelf[key], message, hidden)
+        elif "answers" in message:
+            # Ranks that sum with each other must all start before any can end.
+            together = message["do"] == "prove" and self.share.index < self.share.count - 1
+            if together:
                 self.ring.send(message)
-            case "step" if self._stage and self._sampler:
-                self._step(self._stage, self._sampler, message, hidden)
-            case _:
-                self.ring.send(message)
+            try:
+                answer = self._answer(message, key)
+            except ModelError as error:
+                answer = {"error": str(error), "kind": type(error).__name__}
+            if not together:
+                self.ring.send(message | {"answers": [*message["answers"], answer]})
+        else:
+            self.ring.send(message)
+            self._obey(message, key)
 
-    def _step(self, stage: Stage, sampler: Sampler, message: Message, hidden: Tensor | None) -> None:
+    def _answer(self, message: Message, key: str) -> Any:
+        match message["do"]:
+            case "survey":
+                memory = self.ring.device.memory(message["held"][self.ring.rank])
+                return {"seat": asdict(replace(self._host.seat, memory=memory)), "cache": self._host.cache}
+            case "loaded?":
+                return self.shelf.is_loaded(key)
+            case "await" if key in self.shelf:
+                with self.ring.pulse.resting():  # a download takes as long as it takes
+                    self.shelf.await_files(key)
+                self.shelf[key]
+            case "prove" if key in self.shelf:
+                with loading():
+                    self.shelf[key].stage.prove(self.shelf[key].options.step_tokens)
+            case "room" if key in self.shelf:  # once all have loaded, since ranks may share their memory
+                held = self.shelf[key]
+                room = held.stage.kernels.room() >> held.options.halvings
+                return (held.options.kv_cache or room) // held.stage.page_bytes
+
+    def _obey(self, message: Message, key: str) -> None:
+        match message["do"]:
+            case "loading":
+                self.ring.pulse.set_loading(message["on"])
+            case "load" if (stage := self.ring.rank // self.share.count) < len(message["stages"]):
+                self.shelf.load(Model.from_json(message["source"]), range(*message["stages"][stage]))
+            case "allocate" if key in self.shelf:
+                self.shelf[key].stage.kernels.allocate(message["pages"])
+            case "vacate" if key in self.shelf:
+                self.shelf[key].stage.kernels.vacate()
+            case "drop":
+                self.shelf.drop(key)
+            case "clear":
+                self.ring.device.clear()
+
+    def _step(self, held: Held, message: Message, hidden: Tensor | None) -> None:
+        stage, speaks = held.stage, self.share.index == self.share.count - 1
+        if not speaks and hidden is None:  # the stage's next rank needs the same input
+            self.ring.send(message)
+        elif not speaks and hidden is not None:
+            self.ring.send_hidden(message, hidden.clone(), "none")
         with self.ring.recorder.computing(message["mark"], tokens=len(message["tokens"])):
+            began = self._stopwatch.now()
             step = Step.pack(*(message[name] for name in ("tokens", "chunks", "pages", "wanted", "copies")))
             hidden = stage.forward(step, hidden, self._drawn)
-            reply = self._conclude(stage, sampler, message, hidden) if stage.last else None
+            reply = self._conclude(stage, held.sampler, message, hidden) if stage.has_head else None
+            timing = {"seconds": [*message["seconds"], self._stopwatch.since(began)]}
         if reply:
-            self.ring.send(reply)
-        else:
-            self.ring.send_hidden(message, hidden)
+            self.ring.send(lambda: reply() | timing)
+        elif speaks:
+            self.ring.send_hidden(message | timing, hidden, held.options.compression)
 
     def _conclude(self, stage: Stage, sampler: Sampler, step: Message, hidden: Tensor) -> Later:
         for sequence, settings in step["begun"]:
@@ -102,28 +150,3 @@ class Station:
             "scores": [one for block in scores for one in block()],
             "samples": [one for _, block in samples for one in block()],
         }
-
-    def _load(self, folder: str | None, options: EngineOptions) -> None:
-        """Drop the stage that this rank holds, and load its share of the model in `folder`, if any."""
-        self._stage, self._sampler, self._report = None, None, {}
-        gc.collect()
-        device = self.ring.device
-        device.clear()
-        if folder is None:
-            return
-        try:
-            with loading():
-                path, trusted = Path(folder), options.trust_remote_code
-                config = load_config(path, trusted)
-                stages = split_layers(config, self.ring.size)
-                if self.ring.rank >= len(stages):
-                    return
-                kernels = device.kernels(options.dtype, options.quantize, options.graphs)
-                stage = Stage(path, config, stages[self.ring.rank], kernels, trusted)
-                stage.prove(options.step_tokens)
-        except ModelError as error:
-            self._report = {"error": str(error), "pageable": not isinstance(error, NotPageable)}
-            return
-        self._stage, self._options = stage, options
-        self._sampler = Sampler(device, lambda: Tokenizer(path, config, trusted), stage.vocabulary)
-        self._report = {"layers": [stage.layers.start, stage.layers.stop]}

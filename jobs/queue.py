@@ -7,15 +7,16 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, case, exists, func, insert, select, tuple_, update
 
 from ..engine.requests import RowError
-from ..storage.tables import ACTIVE, answers, job_models, jobs, parts, shards
+from ..storage.tables import ACTIVE, answers, events, job_models, jobs, parts, shards
 from .backend import Backend
 from .lifecycle import add_counts, advance, settle
 from .options import JobOptions
 
 MAX_FAILURES = 6  # of one shard, with no row of it succeeding in between
+_NEWS = select(func.max(events.c.id))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Offer:
     """The rows of one job that name one model."""
 
@@ -69,7 +70,6 @@ class Queue:
             .where(exists().where(shards.c.job_model_id == job_models.c.id, free))
             .where(
                 job_models.c.id.not_in(bindparam("refused", expanding=True)),
-                jobs.c.priority > bindparam("above"),
             )
             .order_by(jobs.c.priority.desc(), jobs.c.created_at, job_models.c.id)
             .limit(32)
@@ -97,12 +97,10 @@ class Queue:
             .returning(shards)
         )
 
-    def offers(self, refused: Collection[int] = (), above: int | None = None) -> list[Offer]:
+    def offers(self, refused: Collection[int] = ()) -> list[Offer]:
         """What has a shard to claim, the most urgent first and then the oldest."""
         with self._database.read() as connection:
-            rows = connection.execute(
-                self._offers, {"refused": list(refused), "above": -(2**31) if above is None else above}
-            ).all()
+            rows = connection.execute(self._offers, {"refused": list(refused)}).all()
         return [
             Offer(
                 r.id,
@@ -117,6 +115,11 @@ class Queue:
             )
             for r in rows
         ]
+
+    def news(self) -> int | None:
+        """Changes when a job arrives or ends, and costs next to nothing."""
+        with self._database.read() as connection:
+            return connection.scalar(_NEWS)
 
     def open_shards(self, offer: Offer) -> int:
         with self._database.read() as connection:

@@ -85,17 +85,38 @@ def serving(connection: Connection, database: Database, queue: str, job_id: str)
     return [
         w
         for w in living(connection, database)
-        if (w["only"] == job_id if w["only"] else queue in w["queues"])
+        if w["role"] not in ("member", "spare")
+        and (w["only"] == job_id if w["only"] else queue in w["queues"])
     ]
 
 
 def describe_workers(backend: Backend) -> list[dict[str, Any]]:
     database = backend.database
-    shown = ("group", "queues", "activity", "model", "precision", "layers", "jobs", "tokens_per_second")
+    shown = (
+        "group",
+        "role",
+        "queues",
+        "activity",
+        "model",
+        "models",
+        "precision",
+        "layers",
+        "speeds",
+        "jobs",
+        "tokens_per_second",
+    )
     with database.read() as connection:
         rows = connection.execute(select(workers, database.now.label("now")).order_by(workers.c.id)).all()
+    # Only a group's leader knows what its members hold.
+    led = {
+        member: {"layers": layers, "model": row.state["model"], "precision": row.state["precision"]}
+        for row in rows
+        for member, layers in row.state.get("layers_of", {}).items()
+        if row.alive_until > row.now
+    }
     return [
         {"id": row.id, "alive": row.alive_until > row.now, **{name: row.state.get(name) for name in shown}}
+        | led.get(row.id, {})
         | {
             "last_heartbeat": timestamp(row.heartbeat_at),
             "silent_seconds": round(row.now - row.heartbeat_at, 1),

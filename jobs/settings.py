@@ -19,6 +19,7 @@ class Settings(BaseModel):
     store_url: str | None = None
     lease_seconds: float = Field(default=30, ge=1)
     step_seconds: float = Field(default=300, ge=1)
+    form_seconds: float = Field(default=60, ge=1)
     log_seconds: float = Field(default=30, gt=0)
     aliases: dict[str, str] = {}
 

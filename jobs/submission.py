@@ -92,7 +92,8 @@ def submit(
     try:
         stored: list[dict[str, Any]] = []
         screened = screen(source.file, source.name, options, warnings)
-        for window in cut_windows(job["id"], warn_of_bad(screened, warnings), backend.settings.aliases):
+        aliases, urgent = backend.settings.aliases, options.priority > 0
+        for window in cut_windows(job["id"], warn_of_bad(screened, warnings), aliases, urgent):
             stored += _store(backend, job["id"], window)
     except (Refused, KeyboardInterrupt):
         discard(backend, job["id"])

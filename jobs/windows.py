@@ -24,6 +24,7 @@ WINDOW_ROWS = 65_536
 WINDOW_BYTES = 24 << 20
 SHARD_BYTES = 1 << 20
 MAX_MODELS = 1000
+URGENT_ROWS = 64  # in a shard at least, since each shard may make another group yield
 
 _Keyed = tuple[
     str, int, int, bytes
@@ -38,7 +39,7 @@ class Window:
 
 
 def cut_windows(
-    job_id: str, screened: Iterable[tuple[Record, Row | Refusal]], aliases: dict[str, str]
+    job_id: str, screened: Iterable[tuple[Record, Row | Refusal]], aliases: dict[str, str], urgent: bool
 ) -> Iterator[Window]:
     models: dict[str, str] = {}
     by_model: dict[str, list[_Keyed]] = defaultdict(list)
@@ -47,7 +48,7 @@ def cut_windows(
 
     def cut() -> Window:
         shards: list[tuple[str | None, list[Entry]]] = [
-            (model, shard) for model, keyed in by_model.items() for shard in _shards(keyed)
+            (model, shard) for model, keyed in by_model.items() for shard in _shards(keyed, urgent)
         ]
         if bad:
             shards.append((None, [entry for entry, _ in bad]))
@@ -83,10 +84,10 @@ def _prompt_order(request: Request) -> str:
     return str(request.prompts[0])
 
 
-def _shards(keyed: list[_Keyed]) -> Iterator[list[Entry]]:
+def _shards(keyed: list[_Keyed], urgent: bool) -> Iterator[list[Entry]]:
     """Size and number grow together, so that several workers can share a small job and a large one stays cheap."""
     keyed.sort()
-    most = math.ceil(len(keyed) / math.ceil(math.sqrt(len(keyed)) / 2))
+    most = max(math.ceil(len(keyed) / math.ceil(math.sqrt(len(keyed)) / 2)), URGENT_ROWS * urgent)
     shard: list[Entry] = []
     size = 0
     for _, row, line, text in keyed:

@@ -23,7 +23,7 @@ HUB_TRIES = 3
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
     name: str
     folder: Path

@@ -10,6 +10,8 @@ from torch import Tensor
 from .errors import ModelError
 from .kernels import Kernels
 
+WEIGHTS_SHARE = 0.9  # of the free memory; the KV cache needs the rest
+
 
 @dataclass(frozen=True)
 class Device:
@@ -33,6 +35,20 @@ class Device:
         else:
             from .cpu.sampling import choose_tokens
         return choose_tokens(logits, settings, seeds)
+
+    def enter_thread(self) -> None:
+        if self.place.type == "cuda":
+            torch.cuda.set_device(self.place)
+
+    def memory(self, held: float) -> float:
+        """The most that this rank's weights may take, given the bytes of the models that it could drop."""
+        if self.kind == "cuda":
+            from .cuda.memory import arena
+
+            return WEIGHTS_SHARE * arena.limit(self.place, self.sharers)
+        from .cpu.memory import free_memory
+
+        return WEIGHTS_SHARE * (free_memory() / self.sharers + held)
 
     def clear(self) -> None:
         """Give back the memory that stages take turns in, for a model that is not run as stages."""

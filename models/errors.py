@@ -12,6 +12,10 @@ class NotPageable(ModelError):
     """The model mixes tokens in some way that paged attention does not cover."""
 
 
+class MemberLacks(ModelError):
+    """One host of a group has no copy of the model that it may use. Another host might."""
+
+
 def out_of_memory(error: BaseException) -> bool:
     """Python, the kernel and torch each have their own way to say it."""
     return isinstance(error, MemoryError) or any(

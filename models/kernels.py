@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .step import Step
+from .tensor import Share
 
 # A stage's layers, from a step in the kernels' own form and the activations that came with it.
 Forward = Callable[[Any, Tensor | None], Tensor]
@@ -46,7 +47,7 @@ class Kernels(Protocol):
 
     def attention(self, heads: Heads) -> Attention: ...
 
-    def fused_layer(self, layer: Any, attention: Any, last: bool) -> nn.Module: ...
+    def fused_layer(self, layer: Any, attention: Any, last: bool, share: Share) -> nn.Module: ...
 
     def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module: ...
 

@@ -1,5 +1,6 @@
 """Loading a transformers model with only one stage's weights."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForTextEncoding
 
+from .config import sliding_window
 from .errors import ModelError, NotPageable
 
 
@@ -51,12 +53,29 @@ def _stored_dtype(folder: Path) -> torch.dtype:
     return {"BF16": torch.bfloat16, "F16": torch.float16}.get("+".join(found), torch.float32)
 
 
+def skeleton(config: Any, trust_remote_code: bool) -> Any:
+    """The causal model without its weights, if the paged path can take it."""
+    if config.is_encoder_decoder:
+        raise NotPageable("it has an encoder")
+    text = config.get_text_config()
+    if not all(isinstance(getattr(text, name, None), int) for name in ("num_hidden_layers", "hidden_size")):
+        raise NotPageable("its config does not describe a stack of like layers")
+    for layer in range(text.num_hidden_layers):
+        sliding_window(text, layer)  # refuses other kinds of layer
+    with torch.device("meta"):
+        model: Any = AutoModelForCausalLM.from_config(deepcopy(config), trust_remote_code=trust_remote_code)
+    if not (model._supports_attention_backend or model._can_set_attn_implementation() or is_bloom(config)):
+        raise NotPageable("transformers does not let its attention be replaced")
+    return model
+
+
+def is_bloom(config: Any) -> bool:
+    return type(config).__name__ == "BloomConfig" and type(config).__module__.startswith("transformers.")
+
+
 def load_layers(folder: Path, config: Any, keep: range, attention: str, trust_remote_code: bool) -> Any:
     """The causal model with the layers in `keep`. Matrices stay in their stored type, mapped from the file."""
-    with torch.device("meta"):
-        family: Any = type(AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code))
-    if not family._supports_attention_backend and not family._can_set_attn_implementation():
-        raise NotPageable("transformers does not let its attention be replaced")
+    family: Any = type(skeleton(config, trust_remote_code))
     stored = _stored_dtype(folder)
 
     def build(self: Any, config: Any) -> None:

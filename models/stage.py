@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from . import bloom
 from .config import sliding_window
 from .errors import NotPageable
 from .kernels import Heads, Kernels
-from .loading import Absent, find_trunk, load_layers, replace
+from .loading import Absent, find_trunk, is_bloom, load_layers, replace
 from .step import PAGE, Step
 from .swapping import swap_modules
+from .tensor import WHOLE, Share
 
 ATTENTION = "batchline"
 
@@ -46,15 +48,18 @@ def _attend(
     if "step" not in options or options.get("s_aux") is not None or key.shape != value.shape:
         raise NotPageable("its attention is not plain causal attention")
     heads, tokens, size = query.shape[1:]
-    attentions, layer = options["attentions"], module.layer_idx
+    attentions, layer, share = options["attentions"], module.layer_idx, options["share"]
+    own, keys = share.of(heads), share.of(key.shape[1])
     if layer not in attentions:
-        window = sliding_window(module.config, layer)
-        scale = options.get("scaling") or size**-0.5
+        counts, window = (share.size(heads), share.size(key.shape[1])), sliding_window(module.config, layer)
+        scale, slopes = options.get("scaling") or size**-0.5, options.get("slopes", ())[own]
         attentions[layer] = options["kernels"].attention(
-            Heads(heads, key.shape[1], size, scale, window, options.get("softcap"))
+            Heads(*counts, size, scale, window, options.get("softcap"), slopes)
         )
-    qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1).reshape(tokens, -1)
-    return attentions[layer](qkv, options["step"]).view(1, tokens, heads, size), None
+    parts = (query[0, own], key[0, keys], value[0, keys])
+    qkv = torch.cat([part.transpose(0, 1) for part in parts], dim=1).reshape(tokens, -1)
+    mixed = attentions[layer](qkv, options["step"]).view(1, tokens, -1, size)
+    return nn.functional.pad(mixed, (0, 0, own.start, heads - own.stop)) if share.count > 1 else mixed, None
 
 
 AttentionInterface.register(ATTENTION, _attend)
@@ -62,23 +67,31 @@ AttentionInterface.register(ATTENTION, _attend)
 
 class Stage:
     def __init__(
-        self, folder: Path, config: Any, layers: range, kernels: Kernels, trust_remote_code: bool = False
+        self,
+        folder: Path,
+        config: Any,
+        layers: range,
+        kernels: Kernels,
+        trust_remote_code: bool = False,
+        share: Share = WHOLE,
     ) -> None:
         text = config.get_text_config()
-        for layer in range(text.num_hidden_layers):
-            sliding_window(text, layer)  # refuses other kinds of layer before any weight is read
         self.layers, self.vocabulary, self._width = layers, text.vocab_size, text.hidden_size
-        self.kernels = kernels
+        self.kernels, self.share = kernels, share
         self.first, self.last = layers.start == 0, layers.stop == text.num_hidden_layers
-        self._model = load_layers(folder, config, layers, ATTENTION, trust_remote_code)
+        self.has_head = self.last and share.index == share.count - 1
+        attention = "eager" if is_bloom(config) else ATTENTION
+        self._model = load_layers(folder, config, layers, attention, trust_remote_code)
         name, modules = find_trunk(self._model)
         self._trunk = self._model.get_submodule(name)
         self._embedding_width = getattr(text, "word_embed_proj_dim", self._width)
-        if not self.last:
+        if not self.has_head:
             replace(self._model, self._model.get_output_embeddings(), Absent())
         if not self.first:
             replace(self._model, self._model.get_input_embeddings(), Absent())
-        self._attentions = swap_modules(self._model, modules, kernels)
+        if is_bloom(config):
+            bloom.rewire(self._trunk, layers, _attend)
+        self._attentions = swap_modules(self._model, modules, kernels, share)
         self._model.set_submodule(name, _GivenHidden())
 
         # Activations enter at the layer itself: `inputs_embeds` would be scaled or given positions again.
@@ -118,6 +131,7 @@ class Stage:
                 step=step,
                 attentions=self._attentions,
                 kernels=self.kernels,
+                share=self.share,
             )
         except _EndOfStage as end:
             return end.args[0][0]
@@ -137,7 +151,7 @@ class Stage:
             tokens = chunks * PAGE
             step = Step.pack([0] * tokens, [[0, PAGE]] * chunks, [0] * chunks, list(range(tokens)))
             output = self.forward(step, None if self.first else self._noise(tokens))
-            if self.last:
+            if self.has_head:
                 logits = self.logits(output[: self.logit_rows])
                 logits.clone().log_softmax(1)
 

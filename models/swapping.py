@@ -10,37 +10,41 @@ from .config import sliding_window
 from .kernels import Attention, Heads, Kernels
 from .llama import is_llama_shaped
 from .mapping import consuming
+from .tensor import Share, shard_embedding, shard_layer
 
 
-def swap_modules(model: Any, layers: nn.ModuleList, kernels: Kernels) -> dict[int, Attention]:
-    """Leave the model holding nothing of the file. Returns the fused layers' attention."""
+def swap_modules(model: Any, layers: nn.ModuleList, kernels: Kernels, share: Share) -> dict[int, Attention]:
+    """Leave the model holding only this rank's share, and nothing of the file. Returns the fused layers' attention."""
     config = model.config.get_text_config()
     _drop_idle_key_bias(layers)
     attentions = {}
     for index in range(len(layers)):
-        if is_llama_shaped(layers[index]):
-            source: Any = layers[index].self_attn
-            shape = (config.num_attention_heads, config.num_key_value_heads, source.head_dim)
-            attentions[index] = kernels.attention(
-                Heads(*shape, source.scaling, sliding_window(config, index))
-            )
-            with consuming(layers[index].parameters()):
-                layers[index] = kernels.fused_layer(
-                    layers[index], attentions[index], index == len(layers) - 1
-                )
+        layer: Any = layers[index]
+        with consuming(layer.parameters()):
+            shard_layer(layer, config, share, fused := is_llama_shaped(layer))
+            if fused:
+                counts = share.size(config.num_attention_heads), share.size(config.num_key_value_heads)
+                source, window = layer.self_attn, sliding_window(config, index)
+                attentions[index] = kernels.attention(Heads(*counts, source.head_dim, source.scaling, window))
+                layers[index] = kernels.fused_layer(layer, attentions[index], index == len(layers) - 1, share)
+            else:
+                _swap_linears(layer, kernels, None)
 
-    head = model.get_output_embeddings()
-    for name in [name for name, _ in model.named_modules()]:
-        module = model.get_submodule(name)
+    _swap_linears(model, kernels, model.get_output_embeddings())
+    shard_embedding(model.get_input_embeddings(), share)
+    kernels.adopt(model, layers)
+    return attentions
+
+
+def _swap_linears(parent: nn.Module, kernels: Kernels, head: nn.Module | None) -> None:
+    for name in [name for name, _ in parent.named_modules()]:
+        module: Any = parent.get_submodule(name)
         if type(module) in (nn.Linear, Conv1D):
             with consuming([module.weight]):
                 weight = module.weight.T if type(module) is Conv1D else module.weight
-                model.set_submodule(name, kernels.linear(weight, module.bias, module is head))
+                parent.set_submodule(name, kernels.linear(weight, module.bias, module is head))
         elif type(module) is NewGELUActivation:
-            model.set_submodule(name, nn.GELU(approximate="tanh"))
-
-    kernels.adopt(model, layers)
-    return attentions
+            parent.set_submodule(name, nn.GELU(approximate="tanh"))
 
 
 def _drop_idle_key_bias(layers: nn.Module) -> None:

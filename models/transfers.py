@@ -1,6 +1,9 @@
 """Moving small things between the host and a GPU without waiting for it. On a CPU nothing moves."""
 
+import time
+from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,3 +31,26 @@ def download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
         return copies
 
     return wait
+
+
+class Stopwatch:
+    """The time that a device spends on steps. A GPU's is reported a little late, so that nothing waits for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._gpu = device.type == "cuda"
+        self._spans: deque[tuple[Any, Any]] = deque()
+
+    def now(self) -> Any:
+        if self._gpu:
+            return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+        return time.perf_counter()
+
+    def since(self, began: Any) -> float:
+        if not self._gpu:
+            return self.now() - began
+        self._spans.append((began, self.now()))
+        seconds = 0.0
+        while self._spans and self._spans[0][1].query():
+            start, end = self._spans.popleft()
+            seconds += start.elapsed_time(end) / 1000
+        return seconds

@@ -183,3 +183,11 @@ workers = Table(
     _required("heartbeat_at", Double),
     _required("alive_until", Double),
 )
+
+formations = Table(
+    "formations",
+    metadata,
+    Column("name", Text, primary_key=True),  # of the group
+    _required("epoch", Integer),
+    _required("lineup", _Json),
+)

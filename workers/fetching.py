@@ -4,10 +4,14 @@ import threading
 import time
 from collections.abc import Collection
 from concurrent.futures import Future
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..jobs.queue import Offer
 from ..models.checkpoints import Checkpoint, find_checkpoint, is_folder
+
+if TYPE_CHECKING:  # a group of ranks can be used without a database
+    from ..jobs.queue import Offer
 
 HUB_SECONDS = 300  # for which a branch on the hub is taken not to have moved
 
@@ -41,8 +45,9 @@ class Fetch:
 
 
 class Fetcher:
-    def __init__(self, trusted: bool, hashes: Path) -> None:
-        self._trusted, self._hashes = trusted, hashes
+    def __init__(self, trusted: bool, home: Path, allowed: tuple[str, ...] = ()) -> None:
+        """`allowed` holds patterns. With none, every model is."""
+        self._trusted, self._hashes, self._allowed = trusted, home / "hashes", allowed
         self._by_offer: dict[int, Fetch] = {}
         self._latest: dict[tuple[str, str | None], Fetch] = {}
 
@@ -50,13 +55,16 @@ class Fetcher:
     def pending(self) -> list[Fetch]:
         return [fetch for fetch in list(self._latest.values()) if not fetch.checkpoint.done()]
 
+    def allows(self, name: str) -> bool:
+        return not self._allowed or any(fnmatchcase(name, pattern) for pattern in self._allowed)
+
     def named(self, name: str, revision: str | None) -> Fetch:
         self._latest = {key: fetch for key, fetch in self._latest.items() if fetch.fresh}
         if (name, revision) not in self._latest:
             self._latest[name, revision] = Fetch(name, revision, self._trusted, self._hashes)
         return self._latest[name, revision]
 
-    def for_offer(self, offer: Offer) -> Fetch:
+    def for_offer(self, offer: "Offer") -> Fetch:
         if offer.id not in self._by_offer:
             self._by_offer[offer.id] = self.named(offer.model, offer.commit or offer.options.revision)
         return self._by_offer[offer.id]

@@ -2,12 +2,15 @@
 
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any
 
 from ..jobs import roster
 from ..jobs.status import job_status
 from ..storage.errors import BatchlineError, Unavailable
 from ..storage.tables import ACTIVE
+from .group import Group
+from .meetings import Dismissed
 from .worker import Worker
 
 WATCH_SECONDS = 0.25
@@ -38,3 +41,10 @@ def work_on(worker: Worker, job_id: str) -> Generator[dict[str, Any], None, None
                     draining = pool.submit(worker.drain)
         finally:
             worker.close()
+
+
+def follow(group: Group) -> None:
+    """Under torchrun, every process but the first only keeps its rank, for as long as the first has use for it."""
+    with suppress(Dismissed):
+        while True:
+            group.poll(WATCH_SECONDS)

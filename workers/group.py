@@ -1,28 +1,21 @@
-"""A worker's ranks: starting them, speaking to the first, and noticing when any of them fails."""
+"""A group of ranks as its worker uses it: models and rows go in, results come out, and a crash starts it again."""
 
 import logging
-import queue
-import re
-import shutil
-import tempfile
-import time
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
-from ..engine.options import EngineOptions
+from ..engine.options import EngineOptions, Model
 from ..engine.requests import Request, Result
 from ..models.checkpoints import Checkpoint
 from ..models.errors import ModelError
 from ..storage.errors import BatchlineError
-from .process import Events, RankProcess
+from .meetings import Fault, Meeting
+from .ranks import Failed, Ranks
 
 MAX_FALSE_STARTS = 6
 MAX_HALVINGS = 5
-LOAD_PATIENCE = 12  # loading may take this many times as long as a step
 
 log = logging.getLogger("batchline")
 
@@ -36,68 +29,106 @@ class Crash(Exception):
         self.shrunk = shrunk  # memory ran out, and the batch is now smaller
 
 
-def _memory_kills() -> int:
-    """The kernel ends a process that takes too much with a bare SIGKILL. Only this counter tells."""
-    with suppress(OSError):
-        return sum(map(int, re.findall(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)))
-    return 0
+class Unloadable(ModelError):
+    """The ranks have dropped this model's rows."""
+
+    def __init__(self, cause: str, model: Checkpoint, member: bool = False) -> None:
+        super().__init__(cause)
+        self.model, self.member = model, member  # whether only one member's copy is at fault
 
 
 class Group:
-    def __init__(self, options: EngineOptions, step_seconds: float) -> None:
-        self.options, self._step_seconds = options, step_seconds
-        self.device: str | None = None  # known once the ranks have formed
-        self.model: Checkpoint | None = None
-        self.layers: list[list[int]] | None = None  # of each stage, once the model has loaded
+    def __init__(self, options: EngineOptions, step_seconds: float, meeting: Meeting | None = None) -> None:
+        self.options, self.meeting, self._step_seconds = options, meeting or Meeting(options), step_seconds
         self.tokens = 0
         self.profile: str | None = None  # the mode for the rows that are added next
         self.recorded: deque[tuple[list[dict[str, Any]], str | None]] = deque(maxlen=10_000)
-        self._profiling: str | None = None
-        self._ranks: list[RankProcess] = []
-        self._loads = self._false_starts = self._halvings = 0
+        self._kept: dict[Checkpoint, bool] = {}  # preloaded models, and whether each has ever loaded
+        self._generation = self._false_starts = self._halvings = 0
         self._start()
 
     def _start(self) -> None:
-        self._events: Events = queue.SimpleQueue()
-        self._meeting = Path(tempfile.mkdtemp(prefix="batchline-"))
-        self._ready, self._kills, self._polled = 0, _memory_kills(), time.monotonic()
-        self._ranks = [RankProcess(self._events) for _ in range(self.options.pipeline)]
-        place = {
-            "size": len(self._ranks),
-            "meeting": str(self._meeting / "store"),
-            "options": asdict(self.options),
-        }
-        for rank, process in enumerate(self._ranks):
-            process.send(place | {"rank": rank})
+        self._ranks = Ranks(self.options, self.meeting, self._step_seconds)
+        self._profiling: str | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self._generation += 1
+        self.model: Checkpoint | None = None  # the one that runs, or is loading in order to
+        self.layers: list[list[int]] | None = None  # of each stage, once that has loaded
+        self._known: dict[str, Checkpoint] = {}
+        self._held: set[str] = set()
+        self._loaded: set[str] = set()
 
     def close(self) -> None:
-        for process in self._ranks:
-            process.kill()
-        shutil.rmtree(self._meeting, ignore_errors=True)
-        self._ranks, self.device, self.model, self.layers = [], None, None, None
+        self._ranks.kill()
+        self._reset()
+
+    @property
+    def device(self) -> str | None:
+        return self._ranks.device
+
+    @property
+    def has_news(self) -> bool:
+        return self._ranks.has_news
+
+    @property
+    def models(self) -> list[Checkpoint]:
+        """Those that are ready to run. Safe to read from another thread."""
+        return [model for key, model in list(self._known.items()) if key in self._loaded]
+
+    @property
+    def preparing(self) -> list[Checkpoint]:
+        return [model for key, model in list(self._known.items()) if key in self._held - self._loaded]
 
     def precision(self, model: Checkpoint) -> str:
         return self.options.precision(self.device or "cpu", model.stated_dtype)
 
-    def use(self, model: Checkpoint) -> None:
-        """Rows may be added at once; they run when the model has loaded."""
-        if self.model and self.model.fingerprint == model.fingerprint:
-            return
-        if not model.unchanged():
-            raise ModelError("its files changed while the job was running")
-        self.model, self.layers, self._profiling = model, None, None
-        self._loads += 1
-        dtype = self.precision(model).partition("+")[0]
-        options = asdict(replace(self.options, device=self.device, dtype=dtype, halvings=self._halvings))
-        self._ranks[0].send(
-            {
-                "do": "load",
-                "load": self._loads,
-                "name": model.name,
-                "folder": str(model.folder),
-                "options": options,
-            }
-        )
+    def holds(self, fingerprint: str, loaded: bool = False) -> bool:
+        return self._key(fingerprint) in (self._loaded if loaded else self._held)
+
+    def _key(self, fingerprint: str) -> str:
+        return f"{self._generation}:{fingerprint}"
+
+    def _describe(self, model: Checkpoint) -> dict[str, Any]:
+        dtype, key = self.precision(model).partition("+")[0], self._key(model.fingerprint)
+        options = replace(self.options, device=self.device, dtype=dtype, halvings=self._halvings)
+        self._known[key] = model
+        self._held.add(key)
+        return asdict(Model(key, model.name, str(model.folder), options, model.commit, model.fingerprint))
+
+    def add(self, model: Checkpoint, requests: list[Request]) -> None:
+        """They run once their model has loaded, and no row is more urgent."""
+        if self.profile != self._profiling:
+            self._profiling = self.profile
+            self._ranks.send("profile", mode=self.profile)
+        self._ranks.send("add", model=self._describe(model), requests=[vars(request) for request in requests])
+
+    def abort(self, ids: Iterable[int]) -> None:
+        self._ranks.send("abort", ids=list(ids))
+
+    def prepare(self, model: Checkpoint) -> None:
+        """Load it in the background, if there is room."""
+        if not self.holds(model.fingerprint):
+            self._ranks.send("prepare", model=self._describe(model))
+
+    def preload(self, model: Checkpoint) -> None:
+        """The same, now and whenever the ranks have started afresh."""
+        self._kept[model] = False
+        self._prepare_kept()
+
+    def _prepare_kept(self) -> None:
+        for model in self._kept if self.device and self.meeting.leads else ():
+            self.prepare(model)
+
+    def rebalance(self) -> None:
+        if self.layers and len(self.layers) > 1:
+            self._ranks.send("rebalance")
+
+    def rest(self) -> None:
+        """Give a GPU's memory back, until the next row."""
+        if self.device and self.meeting.leads:
+            self._ranks.send("rest")
 
     def regrow(self) -> None:
         """Forget that memory ran out: the next job may need less."""
@@ -106,85 +137,70 @@ class Group:
             self.forget()
 
     def forget(self) -> None:
-        """Have the next `use` load its model afresh."""
-        self.model, self.layers = None, None
-
-    def add(self, requests: list[Request]) -> None:
-        if self.profile != self._profiling:
-            self._profiling = self.profile
-            self._ranks[0].send({"do": "profile", "mode": self.profile})
-        self._ranks[0].send({"do": "add", "requests": [vars(request) for request in requests]})
-
-    def abort(self, ids: Iterable[int]) -> None:
-        self._ranks[0].send({"do": "abort", "ids": list(ids)})
+        """Have every model load afresh."""
+        for key in self._known:
+            self._ranks.send("drop", key=key)
+        self._reset()
+        self._prepare_kept()
 
     def poll(self, timeout: float) -> list[Result]:
-        """Rows that have finished. Raises Crash, or ModelError if the model will not load."""
-        self._watch()
-        with suppress(queue.Empty):
-            while True:
-                process, event = self._events.get(timeout=timeout)
-                timeout = 0
-                if results := self._handle(self._ranks.index(process), event):
+        """Rows that have finished. Raises Crash, or Unloadable."""
+        try:
+            for event in self._ranks.events(timeout):
+                if results := self._handle(event):
                     return results
+        except Failed as failure:
+            raise self._crash(failure.fault) from None
         return []
 
-    @property
-    def has_news(self) -> bool:
-        return bool(self._ranks) and not self._events.empty()
-
-    def _watch(self) -> None:
-        # Only time in which we were listening counts: the worker itself may have been frozen.
-        passed, self._polled = min(time.monotonic() - self._polled, 1), time.monotonic()
-        limit = self._patience()
-        for rank, process in enumerate(self._ranks):
-            process.silence += passed
-            if process.silence > (min(limit, 30) if self.layers else limit):
-                raise self._crash(f"rank {rank} hung: it was silent for {process.silence:.0f} s")
-
-    def _patience(self) -> float:
-        return self._step_seconds * (1 if self.layers else LOAD_PATIENCE)
-
-    def _handle(self, rank: int, event: dict[str, Any]) -> list[Result]:
+    def _handle(self, event: dict[str, Any]) -> list[Result]:
+        model = self._known.get(key := event.get("model", ""))
         match event["event"]:
             case "results":
                 self.tokens += event["tokens"]
                 return event["results"]
-            case "beat" if event["stuck_for"] > self._patience():
-                raise self._crash(f"rank {rank} hung: one step took over {event['stuck_for']:.0f} s")
             case "recorded":
                 self.recorded.append((event["events"], event["table"]))
-            case "ready":
-                self._ready += 1
-                if self._ready == len(self._ranks):
-                    self.device, self._false_starts = event["device"], 0
-                    shutil.rmtree(self._meeting, ignore_errors=True)
-            case "loaded" if event["load"] == self._loads and self.model:
-                self.layers = event["layers"]
-                spans = ", ".join(f"{first}:{end}" for first, end in event["layers"])
-                log.info("loaded %s on %s; layers %s", self.model.name, event["path"], spans)
-            case "unloadable" if event["load"] == self._loads:
-                self.model = None
-                raise ModelError(event["cause"])
-            case "fatal":
-                raise BatchlineError(event["cause"])
-            case "crashed":
-                raise self._crash(f"rank {rank} raised {event['cause']}", event["out_of_memory"])
-            case "exited" if event["killed"] and _memory_kills() > self._kills:
-                raise self._crash(f"rank {rank} was killed for lack of memory", out_of_memory=True)
-            case "exited":
-                raise self._crash(f"rank {rank} {event['cause']}")
-            case "peer_lost":
-                raise self._crash(f"rank {rank} lost touch with another rank")
+            case "ready" if self.device:
+                self._false_starts = 0
+                self._prepare_kept()
+            case "held":
+                self._held = (self._held | {key}) if event["held"] else self._held - {key}
+                self._loaded = self._loaded & self._held
+                if model is self.model and not event["held"]:
+                    self.model = self.layers = None
+            case "loading" if model:
+                self.model, self.layers = model, None
+            case "running" if model:
+                self._running(key, model, event)
+            case "unbalanced" if model:
+                log.info("the stages of %s are out of balance; placing its layers again", model.name)
+            case "unloadable" if model:
+                raise Unloadable(event["cause"], model, event["member"])
         return []
 
-    def _crash(self, cause: str, out_of_memory: bool = False) -> Exception:
-        crash = Crash(cause, loaded=bool(self.layers), shrunk=out_of_memory and self._halvings < MAX_HALVINGS)
-        self._halvings += crash.shrunk
-        self._false_starts += not self.device
+    def _running(self, key: str, model: Checkpoint, event: dict[str, Any]) -> None:
+        if key not in self._loaded:
+            if not model.unchanged():
+                self._ranks.send("drop", key=key)
+                raise Unloadable("its files changed while the job was running", model)
+            spans = ", ".join(f"{first}:{end}" for first, end in event["layers"])
+            log.info("loaded %s on %s; layers %s", model.name, event["path"], spans)
+        self._loaded = self._loaded | {key}
+        self._kept = {one: ever or one.fingerprint == model.fingerprint for one, ever in self._kept.items()}
+        self.model, self.layers = model, event["layers"]
+
+    def _crash(self, fault: Fault) -> Exception:
+        shrunk = fault.out_of_memory and self._halvings < MAX_HALVINGS
+        crash = Crash(fault.cause, loaded=bool(self.layers), shrunk=shrunk)
+        self._halvings += shrunk
+        self._false_starts += not (self.device or (self.meeting.patient and self._ranks.opened))
+        if self.preparing and fault.ours:  # one of them may be the cause
+            self._kept = {model: True for model, ever in self._kept.items() if ever}
         self.close()
+        self.meeting.end(fault)
         if self._false_starts >= MAX_FALSE_STARTS:
-            return BatchlineError(f"the ranks do not start: {cause}")
-        log.warning("%s; starting the ranks again%s", cause, " with half the batch" * crash.shrunk)
+            return BatchlineError(f"the ranks do not start: {fault.cause}")
+        log.warning("%s; starting the ranks again%s", fault.cause, " with half the batch" * shrunk)
         self._start()
         return crash

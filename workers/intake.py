@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import wait
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from ..engine.requests import Refusal
 from ..jobs.backend import Backend
@@ -19,6 +18,7 @@ from .group import Group
 from .options import WorkerOptions
 
 REFUSAL_SECONDS = 60  # after which the worker looks again: its copy of a model may have been mended
+PATIENCE_SECONDS = 60  # for which later jobs may go ahead of one, because their models are loaded
 SLOW_FETCH_SECONDS = 3  # after which later jobs may go ahead of one whose model is still on its way
 
 log = logging.getLogger("batchline")
@@ -32,9 +32,11 @@ class _Refused:
 
 
 class Intake:
-    def __init__(self, backend: Backend, queue: Queue, group: Group, options: WorkerOptions) -> None:
+    def __init__(
+        self, backend: Backend, queue: Queue, group: Group, options: WorkerOptions, fetcher: Fetcher
+    ) -> None:
         self._backend, self._queue, self._group, self._options = backend, queue, group, options
-        self.fetcher = Fetcher(options.engine.trust_remote_code, backend.settings.home / "hashes")
+        self.fetcher = fetcher
         self.considering: list[str] = []  # jobs that it will take when their model or the ranks are ready
         self._refused: dict[int, _Refused] = {}
 
@@ -56,8 +58,13 @@ class Intake:
         }
         self.fetcher.keep_only((current | {lease.offer.id for lease in held}) - self._refused.keys())
         self.considering = considering = []
+        held_names = {model.name for model in self._group.models}
+        offers.sort(
+            key=lambda one: (-one.priority, one.model not in held_names and one.waited < PATIENCE_SECONDS)
+        )
         for offer in offers:
-            if not self._allowed(offer):
+            if not self.fetcher.allows(offer.model):
+                self.refuse(offer, f"its --allow-model does not cover {offer.model}")
                 continue
             fetch = self.fetcher.for_offer(offer)
             if not wait([fetch.checkpoint], 0.02 if fetch.began > now else 0).done or not self._group.device:
@@ -69,18 +76,14 @@ class Intake:
                 yield offer, fetch.checkpoint.result()
             except ModelError as error:
                 if offer.fingerprint:  # another worker has it
-                    self._refuse(offer, f"cannot load {offer.model}: {error}")
+                    self.refuse(offer, f"cannot load {offer.model}: {error}")
                 else:
                     self.abandon(offer, error)
 
-    def _allowed(self, offer: Offer) -> bool:
-        patterns = self._options.allowed_models
-        if patterns and not any(fnmatchcase(offer.model, pattern) for pattern in patterns):
-            self._refuse(offer, f"its --allow-model does not cover {offer.model}")
-            return False
-        return True
+    def reconsider(self) -> None:
+        self._refused = {}
 
-    def _refuse(self, offer: Offer, reason: str) -> None:
+    def refuse(self, offer: Offer, reason: str) -> None:
         if offer.id not in self._refused:
             log.info("leaving %s alone: %s", offer.job_id, reason)
         self._refused[offer.id] = _Refused(offer.job_id, reason, time.monotonic() + REFUSAL_SECONDS)
@@ -97,7 +100,7 @@ class Intake:
         if difference := self._queue.pin(
             offer, model.commit, model.fingerprint, self._group.precision(model)
         ):
-            self._refuse(offer, difference)
+            self.refuse(offer, difference)
         return not difference
 
     def share(self, offer: Offer) -> tuple[int, bool]:
@@ -105,6 +108,15 @@ class Intake:
         with self._backend.database.read() as connection:
             workers = serving(connection, self._backend.database, offer.options.queue, offer.job_id)
         others = [w for w in workers if w["id"] != self._options.id and offer.job_id not in w["refusals"]]
-        helping = [other for other in others if offer.job_id in other["jobs"] or not other["jobs"]]
+        helping = [
+            other
+            for other in others
+            if other["role"] == "leader"
+            and (
+                offer.job_id in other["jobs"]
+                or other["priority"] is None
+                or other["priority"] < offer.priority
+            )
+        ]
         idle = any(other["activity"] == "idle" for other in helping)
         return math.ceil(self._queue.open_shards(offer) / (1 + len(helping))), idle

@@ -12,9 +12,10 @@ from typing import Any
 from ..jobs.dispatch import TASK, celery_app, celery_queue
 from ..storage.errors import BatchlineError, Unavailable
 from .housekeeping import keep_house
-from .worker import LOOK_SECONDS, Worker
+from .worker import Worker
 
 SWEEP_SECONDS = 3.0  # between looks at the queue when a broker does the waking
+IDLE_SECONDS = 0.1  # the same, when nothing does
 HOUSEKEEPING_SECONDS = 2.0
 DRAIN_SECONDS = 8.0
 
@@ -56,10 +57,12 @@ def serve(worker: Worker) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: worker.stopping.set())
     log.info("%s serves %s", worker.options.id, ", ".join(worker.options.queues))
-    _start(lambda: repeat(worker.drain, SWEEP_SECONDS if broker else LOOK_SECONDS))
+    _start(lambda: repeat(worker.drain, SWEEP_SECONDS if broker else IDLE_SECONDS))
     _start(lambda: repeat(housekeeping, HOUSEKEEPING_SECONDS))
     finisher = _start(finish)
-    if broker:
+    while broker and not worker.group.meeting.leads and not worker.stopping.wait(0.2):
+        pass  # only a group's leader takes tasks
+    if broker and not worker.stopping.is_set():
         guarded(lambda: _consume(worker, broker, lambda: guarded(worker.drain)))
         worker.stopping.set()
     finisher.join()
@@ -83,6 +86,15 @@ def _consume(worker: Worker, broker: str, drain: Callable[[], None]) -> None:
     def stop(**_: Any) -> None:
         worker.stopping.set()
 
+    def follow_role(consumer: Any) -> None:
+        for queue in queues if consumer.task_consumer else ():
+            if worker.group.meeting.leads != consumer.task_consumer.consuming_from(queue):
+                (consumer.add_task_queue if worker.group.meeting.leads else consumer.cancel_task_queue)(queue)
+
+    def ready(sender: Any, **_: Any) -> None:
+        sender.timer.call_repeatedly(1, follow_role, [sender])
+
+    signals.worker_ready.connect(ready, weak=False)
     signals.worker_shutting_down.connect(stop, weak=False)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # ours stays as it is
     os.environ.setdefault("C_FORCE_ROOT", "1")  # its warning is about pickled messages, which we refuse

@@ -11,8 +11,6 @@ import warnings
 from contextlib import suppress
 from importlib import import_module
 
-from . import rank
-
 WARM = (
     f"{__package__}.rank_loop",
     "transformers.modeling_utils",
@@ -40,9 +38,9 @@ def main() -> None:
                 os.dup2(events, 1)
                 for descriptor in (*held, *pipes):
                     os.close(descriptor)
-                rank.main()
+                import_module(WARM[0]).main()
             finally:
-                os._exit(1)  # the ring's threads may be inside gloo, which would abort an orderly exit
+                os._exit(1)
         os.close(commands)
         held.add(events)
         threading.Thread(target=_report_exit, args=[pid, events, held], daemon=True).start()

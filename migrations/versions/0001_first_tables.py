@@ -192,3 +192,10 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_index("ix_parts_shard_id", "parts", ["shard_id"])
+    op.create_table(
+        "formations",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("epoch", sa.Integer(), nullable=False),
+        sa.Column("lineup", sa.JSON(), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from ..errors import ModelError
 from ..kernels import Forward, Heads
 from ..step import Step
+from ..tensor import Share
 from .attention import PagedAttention
 from .layer import FusedLayer
 from .linear import PackedHead, PackedLinear
-from .memory import keep_freed_memory
+from .memory import free_memory, keep_freed_memory
 
 KV_MEMORY_SHARE = 0.3  # of the free memory, for all of a machine's ranks together
 
@@ -40,8 +41,8 @@ class CpuKernels:
         self._attentions.append(PagedAttention(heads, narrow=self._weights != "float32"))
         return self._attentions[-1]
 
-    def fused_layer(self, layer: Any, attention: Any, last: bool) -> nn.Module:
-        return FusedLayer(layer, attention, self._weights, last)
+    def fused_layer(self, layer: Any, attention: Any, last: bool, share: Share) -> nn.Module:
+        return FusedLayer(layer, attention, self._weights, last, share)
 
     def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module:
         return (PackedHead if head else PackedLinear)(weight, bias, self._weights)
@@ -61,7 +62,7 @@ class CpuKernels:
         """The cache takes only a share of the memory, which leaves plenty for a step."""
 
     def room(self) -> int:
-        return int(psutil.virtual_memory().available * KV_MEMORY_SHARE / self._sharers)
+        return int(free_memory() * KV_MEMORY_SHARE / self._sharers)
 
     def allocate(self, pages: int) -> None:
         for attention in self._attentions:

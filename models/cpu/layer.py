@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ..llama import stacked
 from ..step import Step
+from ..tensor import Share
 from .attention import PagedAttention
 from .linear import PackedLinear
 from .memory import scratch
@@ -17,10 +19,10 @@ def _weight(norm: Any) -> np.ndarray:
 
 
 class FusedLayer(nn.Module):
-    def __init__(self, layer: Any, attention: PagedAttention, weights: str, last: bool) -> None:
+    def __init__(self, layer: Any, attention: PagedAttention, weights: str, last: bool, share: Share) -> None:
         super().__init__()
         source, mlp = layer.self_attn, layer.mlp
-        self.attention, self.last = attention, last
+        self.attention, self.last, self.share = attention, last, share
         self.epsilon = float(layer.input_layernorm.variance_epsilon)
         self.norms = _weight(layer.input_layernorm), _weight(layer.post_attention_layernorm)
         self.linears = (
@@ -47,12 +49,15 @@ class FusedLayer(nn.Module):
         )
         if self.last:  # the other tokens were needed only for their keys and values
             x, mixed = x[step.wanted], mixed[step.wanted]
-        output.into(mixed, x, add=True)
-        down.into(
-            gate_up.into(x, scratch("wide", len(x), gate_up.out_features), False, self.norms[1], epsilon),
-            x,
-            add=True,
-        )
+        self._add(output, mixed, x)
+        wide = scratch("wide", len(x), gate_up.out_features)
+        self._add(down, gate_up.into(x, wide, False, self.norms[1], epsilon), x)
         if self.last:
             whole[step.wanted] = x
         return hidden
+
+    def _add(self, linear: PackedLinear, inputs: np.ndarray, x: np.ndarray) -> None:
+        """Of a stage's ranks, only the first carries what x held."""
+        linear.into(inputs, x, add=not self.share.index)
+        if self.share.count > 1:
+            self.share.add_up(torch.from_numpy(x))

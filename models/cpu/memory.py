@@ -6,8 +6,10 @@ import math
 import mmap
 import platform
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
+import psutil
 from numpy.typing import DTypeLike
 
 _scratch: dict[str, np.ndarray] = {}
@@ -28,6 +30,17 @@ def scratch(name: str, rows: int, columns: int) -> np.ndarray:
     if name not in _scratch or len(_scratch[name]) < size:
         _scratch[name] = aligned([2 * size])
     return _scratch[name][:size].reshape(rows, columns)
+
+
+def free_memory() -> int:
+    """What the machine has left, or the container if that is less."""
+    free, group = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
+    with contextlib.suppress(OSError, ValueError):  # outside a container, or in one with no limit
+        used = int(
+            (group / "memory.stat").read_text().split()[1]
+        )  # anonymous memory, which cannot be dropped
+        return min(free, int((group / "memory.max").read_text()) - used)
+    return free
 
 
 def keep_freed_memory() -> None:

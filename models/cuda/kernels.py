@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..kernels import Forward, Heads
 from ..step import Step
+from ..tensor import Share
 from ..transfers import upload
 from .attention import PagedAttention
 from .graphs import Graphs
@@ -36,8 +37,8 @@ class CudaKernels:
         self._attentions.append(PagedAttention(heads, self.device, self.dtype))
         return self._attentions[-1]
 
-    def fused_layer(self, layer: Any, attention: Any, last: bool) -> nn.Module:
-        return FusedLayer(layer, attention, self.dtype, self._quantize)
+    def fused_layer(self, layer: Any, attention: Any, last: bool, share: Share) -> nn.Module:
+        return FusedLayer(layer, attention, self.dtype, self._quantize, share)
 
     def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module:
         if head:

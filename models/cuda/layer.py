@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..llama import stacked
+from ..tensor import Share
 from .attention import PagedAttention
 from .linear import Linear
 from .pointwise import gate, rms_norm
@@ -17,10 +18,13 @@ class FusedLayer(nn.Module):
     second_norm: Tensor
     head_norms: Tensor | None
 
-    def __init__(self, layer: Any, attention: PagedAttention, dtype: torch.dtype, quantize: bool) -> None:
+    def __init__(
+        self, layer: Any, attention: PagedAttention, dtype: torch.dtype, quantize: bool, share: Share
+    ) -> None:
         super().__init__()
         source, mlp = layer.self_attn, layer.mlp
         self.attention, self.epsilon = attention, float(layer.input_layernorm.variance_epsilon)
+        self.share = share
         self.qkv = Linear(*stacked(source.q_proj, source.k_proj, source.v_proj), dtype, quantize)
         self.output = Linear(source.o_proj.weight, source.o_proj.bias, dtype, quantize)
         self.gate_up = Linear(*stacked(mlp.gate_proj, mlp.up_proj), dtype, quantize)
@@ -38,6 +42,13 @@ class FusedLayer(nn.Module):
         """Update hidden [1, tokens, width] in place."""
         x, (cos, sin), epsilon = hidden[0], position_embeddings, self.epsilon
         rotary = (cos.contiguous(), sin.contiguous(), self.head_norms, epsilon)
-        self.output.add_to(x, self.attention(self.qkv(rms_norm(x, self.first_norm, epsilon)), step, rotary))
-        self.down.add_to(x, gate(self.gate_up(rms_norm(x, self.second_norm, epsilon))))
+        self._add(
+            self.output, x, self.attention(self.qkv(rms_norm(x, self.first_norm, epsilon)), step, rotary)
+        )
+        self._add(self.down, x, gate(self.gate_up(rms_norm(x, self.second_norm, epsilon))))
         return hidden
+
+    def _add(self, linear: Linear, x: Tensor, inputs: Tensor) -> None:
+        """Of a stage's ranks, only the first carries what x held."""
+        linear.add_to(x.zero_() if self.share.index else x, inputs)
+        self.share.add_up(x)

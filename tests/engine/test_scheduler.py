@@ -108,4 +108,7 @@ def test_urgent_rows_start_first_and_then_long_ones():
     scheduler = Scheduler(pages=100, max_tokens=1000, max_sequences=100)
     scheduler.add([Sequence(0, [1], 1, 2), Sequence(1, [2], 1, 100)])
     scheduler.add([Sequence(2, [3], 1, 1, priority=1)])
-    assert [chunk.sequence.id for chunk in scheduler.plan()] == [2, 1, 0]
+    [urgent] = scheduler.plan()
+    assert urgent.sequence.id == 2
+    scheduler.finish(urgent.sequence)
+    assert [chunk.sequence.id for chunk in scheduler.plan()] == [1, 0]

@@ -13,8 +13,9 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from batchline.engine.engine import Engine
-from batchline.engine.options import EngineOptions
+from batchline.engine.library import Library
+from batchline.engine.options import EngineOptions, Model
+from batchline.engine.paged import PagedRunner
 from batchline.engine.requests import Request
 from batchline.engine.ring import Ring
 from batchline.engine.station import Station
@@ -51,14 +52,12 @@ def small(tiny):
 
 @pytest.fixture(scope="module")
 def start(device):
-    station, engines = Station(Ring(device)), []
+    library = Library(Station(Ring(device)))
 
     def start(folder, **options):
         options = EngineOptions(**{"device": "cuda", "dtype": "float32", "kv_cache": 8 << 20} | options)
-        while engines:
-            engines.pop().close()
-        engines.append(Engine(station, "tiny", folder, options))
-        return engines[0]
+        library.drop("tiny")
+        return library.open(Model("tiny", "tiny", str(folder), options))
 
     return start
 
@@ -77,7 +76,7 @@ def compare(engine, folder, requests, **tolerance):
 def test_tokens_equal_transformers(start, small, family):
     engine = start(small(family), max_batch_tokens=37)
     general = family == "gpt-j" and not transformers.GPTJForCausalLM._can_set_attn_implementation()
-    assert ("general" in engine.path) == general
+    assert isinstance(engine.runner, PagedRunner) != general
     compare(engine, small(family), some_requests())
 
 
@@ -93,7 +92,7 @@ def test_graphs_change_nothing(start, small):
 @pytest.mark.parametrize("family", ["llama3-rope", *["gpt2", "gemma2"] * GPU])
 def test_narrow_types_stay_near_transformers(start, small, family, options):
     engine = start(small(family), **options)
-    assert "paged" in engine.path
+    assert isinstance(engine.runner, PagedRunner)
     compare(engine, small(family), some_requests(), tolerance=0.05 if "float16" in options.values() else 0.4)
 
 
@@ -135,7 +134,7 @@ def test_rows_wait_and_restart_in_a_small_cache(start, tiny, monkeypatch):
 def test_cache_takes_the_memory_that_is_free(start, small):
     engine = start(small(), kv_cache=None)
     compare(engine, small(), some_requests()[-2:])
-    held = engine._runner.capacity * 2 * 2 * 12 * 4 * len(reference_model(small()).model.layers)
+    held = engine.runner.capacity * 2 * 2 * 12 * 4 * len(reference_model(small()).model.layers)
     assert 0.5 < held / (torch.cuda.mem_get_info()[1] if GPU else 32 << 20) <= 1
     start(small())  # which leaves the card to the other tests' ranks
 

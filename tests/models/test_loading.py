@@ -8,8 +8,7 @@ from batchline.engine.requests import Request
 from batchline.models.config import load_config
 from batchline.models.errors import ModelError
 from batchline.models.loading import load_layers
-from batchline.models.split import split_layers
-from tests.support.ranks import SMOL, checkpoint
+from tests.support.ranks import checkpoint
 
 ROW = [Request(prompts=["a"], max_tokens=1)]
 
@@ -23,14 +22,6 @@ def test_middle_stage_loads_only_its_own_layers(tiny):
     model = load_layers(tiny(), load_config(tiny(), False), range(1, 3), "eager", False)
     matrices = {name for name, parameter in model.named_parameters() if parameter.ndim == 2}
     assert {name.split(".")[2] for name in matrices} == {"1", "2"}
-
-
-@pytest.mark.parametrize("size", [1, 2, 3, 7, 30, 40])
-def test_split_covers_every_layer_and_counts_the_head(size):
-    stages = split_layers(load_config(checkpoint(SMOL).folder, False), size)
-    assert [layer for stage in stages for layer in stage] == list(range(30))
-    assert len(stages) == min(size, 30)
-    assert size not in (2, 3) or len(stages[-1]) < len(stages[0])
 
 
 def test_missing_weight_is_refused_and_the_ranks_go_on(ranks, tiny, copy):

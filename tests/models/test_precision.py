@@ -58,7 +58,7 @@ def test_int8_takes_a_quarter_of_the_memory():
 
 
 def test_second_start_compiles_nothing(ranks, tiny):
-    ranks(1).run(tiny(), varied_requests(3, temperature=1.0))
+    ranks(1).run(tiny(), varied_requests(4, temperature=1.0))
     script = "from tests.support.ranks import *\n"
     script += f"Ranks().run({str(tiny())!r}, [Request(prompts=['a b c'], temperature=1.0)])"
     script = "from batchline.engine.requests import Request\n" + script

@@ -22,7 +22,7 @@ def checkpoint(name):
 
 class Ranks:
     def __init__(self, **options):
-        self._options = EngineOptions(**{"device": "cpu"} | options)
+        self._options = EngineOptions(**{"device": "cpu", "model_cache": 0} | options)
         self.group = Group(self._options, step_seconds=300)
         self._ids = itertools.count(1)
 
@@ -35,9 +35,8 @@ class Ranks:
         if fresh or options != group.options:
             group.options = options
             group.forget()
-        group.use(model if isinstance(model, Checkpoint) else checkpoint(model))
         requests = [replace(request, id=next(self._ids)) for request in requests]
-        group.add(requests)
+        group.add(model if isinstance(model, Checkpoint) else checkpoint(model), requests)
         results = {}
         while len(results) < len(requests):
             assert time.monotonic() < deadline, "the ranks did not finish"

@@ -69,6 +69,7 @@ PAGED = {
         _SHAPE | {"ffn_dim": 88, "word_embed_proj_dim": 32, "do_layer_norm_before": False},
     ),
     "persimmon": ("persimmon", _MLP),
+    "bloom": ("bloom", {"hidden_size": 48, "n_layer": 4, "n_head": 6}),  # not a power of two, for its slopes
 }
 GENERAL = {
     "falcon": ("falcon", _SHAPE),

@@ -13,8 +13,11 @@ class BrittleGroup:
     def __init__(self, poison):
         self.poison, self.rows = poison, []
 
-    def add(self, requests):
+    def add(self, _model, requests):
         self.rows += [request.id for request in requests]
+
+    def abort(self, _ids):
+        pass
 
     def poll(self, _timeout):
         rows, self.rows = self.rows, []
@@ -25,7 +28,7 @@ class BrittleGroup:
 
 def run(count, poison):
     feeder, done, guilty, failures = Feeder(BrittleGroup(poison)), [], [], 0
-    feeder.add(Request(id=row) for row in range(count))
+    feeder.add("model", (Request(id=row) for row in range(count)))
     while feeder and failures < MAX_FAILURES:
         feeder.feed()
         try:
