@@ -78,7 +78,8 @@ def report(name: str, folder: Path, rows: int) -> list[str]:
         )
     switch, copy = ours["switch"]
     lines.append(
-        f"| First token after a switch | {switch:.3f} s; the bare copy {copy:.3f} s | {switch / copy:.2f}x | 1.15x or less |"
+        f"| First token after a switch | {switch:.3f} s; the bare copy {copy:.3f} s | "
+        f"{switch / copy:.2f}x | 1.15x or less |"
     )
     return [*lines, "", "```", ours["profile"], "```", ""]
 

@@ -17,6 +17,7 @@ _MODULES: dict[str, str] = {
     "trace": "jobs",
     "check": "check",
     "schedule": "schedules",
+    "serve": "serve",
     **dict.fromkeys(("worker", "workers", "db"), "workers"),
 }
 

@@ -112,7 +112,7 @@ class Library:
             entry.rows.clear()
             self._unload(entry)
 
-    def _try(self, action: Callable[[_Entry], None], entry: _Entry) -> bool:
+    def _try(self, action: Callable[[_Entry], object], entry: _Entry) -> bool:
         try:
             action(entry)
         except ModelError as error:

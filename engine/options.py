@@ -1,6 +1,6 @@
 """How to run the engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -47,4 +47,4 @@ class Model:
 
     @classmethod
     def from_json(cls, given: dict[str, Any]) -> "Model":
-        return cls(**given | {"options": EngineOptions(**given["options"])})
+        return replace(cls(**given), options=EngineOptions(**given["options"]))

@@ -108,12 +108,12 @@ class Prompter:
 
     def _prompt(self, request: Request, text: str | None, tokens: list[int]) -> Prompt:
         param = "input" if request.embed else "prompt" if request.messages is None else "messages"
-        if not tokens:
+        if not tokens or (request.add_bos and tokens[0] != self.tokenizer.inner.bos_token_id):
             if self.tokenizer.inner.bos_token_id is None:
-                raise Refusal(
-                    f"the prompt is empty, and {self.name} has no token to start a text with.", param
-                )
-            text, tokens = None, [self.tokenizer.inner.bos_token_id]
+                cause = "add_bos is set" if tokens else "the prompt is empty"
+                raise Refusal(f"{cause}, and {self.name} has no token to start a text with.", param)
+            text = text if tokens or request.add_bos else None
+            tokens = [self.tokenizer.inner.bos_token_id, *tokens]
         self._check_ids(param, tokens)
         room, wanted = self.context - len(tokens), request.max_tokens
         if self.config.is_encoder_decoder and room >= 0:  # its output has a context of its own

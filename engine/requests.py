@@ -34,6 +34,7 @@ class Request:
     stop_token_ids: list[int] = field(default_factory=list)
     ignore_eos: bool = False
     grammar: tuple[str, Any] | None = None  # ("json", schema), ("regex", pattern) or ("choice", texts)
+    add_bos: bool = False  # where the tokenizer adds none
     embed: bool = False
     priority: int = 0
 

@@ -79,7 +79,8 @@ class Sample:
     def _spell_prompt(self) -> tuple[str, list[int]]:
         if self.prompt.text is not None:
             wanted = self.request.echo and self.request.logprobs is not None
-            return self.prompt.text, self._tokenizer.offsets(self.prompt.text) if wanted else []
+            offsets = self._tokenizer.offsets(self.prompt.text) if wanted else []
+            return self.prompt.text, [0] * (len(self.prompt.tokens) - len(offsets)) + offsets
         text, starts = bytearray(), []
         for token in self.prompt.tokens:
             starts.append(len(text))

@@ -1,18 +1,21 @@
 """Every change of a job's status. Whoever changes a job and its shards locks the job first."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, exists, func, insert, select, update
 
 from ..storage.database import Database
-from ..storage.errors import Damaged, Refused
-from ..storage.tables import ACTIVE, COUNTERS, ENDED, events, jobs, outputs, parts, shards, unfiled
+from ..storage.errors import Damaged, Refused, Unknown
+from ..storage.tables import ACTIVE, COUNTERS, ENDED, events, jobs, outputs, parts, shards, totals, unfiled
 from .backend import Backend
 from .shards import prefix_of, read_entries
 
 _ADD = update(jobs).where(jobs.c.id == bindparam("job"))
 _ADD = _ADD.values({name: jobs.c[name] + bindparam(f"more_{name}") for name in COUNTERS})
+_ADD_TOTAL = update(totals).where(totals.c.name == bindparam("total"))
+_ADD_TOTAL = _ADD_TOTAL.values(count=totals.c.count + bindparam("more"))
 
 
 def find_job(connection: Connection, job_id: str, lock: bool = False) -> Any:
@@ -23,7 +26,7 @@ def find_job(connection: Connection, job_id: str, lock: bool = False) -> Any:
         and connection.execute(query.with_for_update(key_share=True) if lock else query).first()
     )
     if not job:
-        raise Refused(f"there is no job {job_id!r}. `batchline list` shows the jobs.")
+        raise Unknown(f"there is no job {job_id!r}. `batchline list` shows the jobs.")
     return job
 
 
@@ -43,6 +46,13 @@ def add_counts(connection: Connection, job_id: str, counts: dict[str, int], sign
     connection.execute(
         _ADD, {"job": job_id} | {f"more_{name}": sign * counts.get(name, 0) for name in COUNTERS}
     )
+
+
+def add_totals(connection: Connection, counts: Mapping[str, int]) -> None:
+    """Call it last in a transaction, since every job shares these rows."""
+    more = [{"total": name, "more": counts[name]} for name in sorted(counts) if counts[name]]
+    if more:
+        connection.execute(_ADD_TOTAL, more)
 
 
 def settle(connection: Connection, database: Database, job_id: str) -> None:
@@ -121,7 +131,7 @@ def retry(backend: Backend, job_id: str) -> int:
             "lease_until": None,
             "error": None,
         }
-        if connection.execute(
+        if reopened := connection.execute(
             update(shards).where(runnable, shards.c.saved < shards.c.rows).values(fresh)
         ).rowcount:
             add_counts(connection, job_id, counts, -1)
@@ -131,6 +141,7 @@ def retry(backend: Backend, job_id: str) -> int:
             connection.execute(insert(events).values(job_id=job_id, status="queued", at=database.now))
             again = {"state": "due", "error": None, "owner": None, "tries": 0, "not_before": 0}
             connection.execute(update(outputs).where(outputs.c.job_id == job_id).values(again))
+            add_totals(connection, {**counts, "retries": reopened})
         return int(connection.scalar(select(unrun).where(runnable)) or 0)
 
 
@@ -143,9 +154,17 @@ def _intact(backend: Backend, part: Any) -> bool:
 
 def remove(backend: Backend, job_id: str) -> None:
     with backend.database.write() as connection:
-        if find_job(connection, job_id, lock=True).status in ACTIVE:
+        if (job := find_job(connection, job_id, lock=True)).status in ACTIVE:
             raise Refused(f"{job_id} has not ended. Cancel it first.")
-        connection.execute(delete(jobs).where(jobs.c.id == job_id))
-        # This stays for a later sweep, in case we crash now or a stale worker writes one more part.
-        connection.execute(insert(unfiled).values(job_id=job_id, touched_at=backend.database.now))
+        unfile(connection, backend.database, [job])
     backend.store.clear(prefix_of(job_id))
+
+
+def unfile(connection: Connection, database: Database, locked: Sequence[Any]) -> None:
+    """Delete jobs from the database. Their objects are the caller's to clear."""
+    connection.execute(delete(jobs).where(jobs.c.id.in_([job.id for job in locked])))
+    # These stay for a later sweep, in case we crash now or a stale worker writes one more part.
+    connection.execute(
+        insert(unfiled).values(touched_at=database.now), [{"job_id": job.id} for job in locked]
+    )
+    add_totals(connection, {name: sum(getattr(job, name) for job in locked) for name in COUNTERS})

@@ -113,6 +113,7 @@ class Parameters(_Model):
     stop: Annotated[list[StrictStr], Field(max_length=256)] | None = None
     stop_token_ids: Annotated[list[StrictInt], Field(max_length=256)] | None = None
     ignore_eos: bool = False
+    add_bos: bool = False
     response_format: ResponseFormat | None = None
     guided_choice: Annotated[list[Text], Field(min_length=1)] | None = None
     guided_json: dict[str, Any] | None = None

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, bindparam, case, exists, func, insert, select
 from ..engine.requests import RowError
 from ..storage.tables import ACTIVE, answers, events, job_models, jobs, parts, shards
 from .backend import Backend
-from .lifecycle import add_counts, advance, settle
+from .lifecycle import add_counts, add_totals, advance, settle
 from .options import JobOptions
 
 MAX_FAILURES = 6  # of one shard, with no row of it succeeding in between
@@ -159,6 +159,7 @@ class Queue:
                 if shard.saved
                 else []
             )
+            add_totals(connection, {"retries": int(shard.failures > 0)})
         if shard.failures >= MAX_FAILURES:
             self.fail(
                 offer.job_id,
@@ -228,6 +229,7 @@ class Queue:
         with self._database.write() as connection:
             counted = update(shards).where(_held(leases)).values(failures=shards.c.failures + 1)
             rows = connection.execute(counted.returning(shards.c.job_id, shards.c.failures)).all()
+            add_totals(connection, {"retries": len(rows)})
         for job_id in {job_id for job_id, failures in rows if failures >= MAX_FAILURES}:
             self.fail(job_id, f"gave up after {MAX_FAILURES} attempts. In the last, {cause}")
 

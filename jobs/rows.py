@@ -166,6 +166,7 @@ def _request(given: Parameters, endpoint: str, openai: bool) -> Request:
         stop_token_ids=given.stop_token_ids or [],
         ignore_eos=given.ignore_eos,
         grammar=_grammar(given),
+        add_bos=given.add_bos,
     )
 
 

@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import IO
 
@@ -24,8 +24,9 @@ def cause_of(message: str) -> str:
 
 
 def screen(
-    file: IO[bytes], name: str, options: JobOptions, warnings: Warnings
+    file: IO[bytes], name: str, options: JobOptions, warnings: Warnings, resolve: Callable[[str], str] = str
 ) -> Iterator[tuple[Record, Row | Refusal]]:
+    """`resolve` may refuse a row for the model that it names."""
     first_problem, any_valid = None, False
     # A temporary database spills to disk, so the ids of millions of rows take no memory.
     with closing(sqlite3.connect("")) as ids:
@@ -35,6 +36,8 @@ def screen(
                 raise Refused(f"{name} has more than {MAX_ROWS:,} rows. Split it.")
             try:
                 row = record.problem or _parse(record, options, ids, warnings)
+                if isinstance(row, Row):
+                    resolve(row.model)
             except Refusal as refusal:
                 row = refusal
             if isinstance(row, Refusal):

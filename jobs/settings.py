@@ -17,6 +17,7 @@ class Settings(BaseModel):
     database_url: str | None = Field(default=None, repr=False)
     broker_url: str | None = Field(default=None, repr=False)
     store_url: str | None = None
+    api_key: str | None = Field(default=None, repr=False)
     lease_seconds: float = Field(default=30, ge=1)
     step_seconds: float = Field(default=300, ge=1)
     form_seconds: float = Field(default=60, ge=1)

@@ -77,5 +77,5 @@ class Part:
         return (
             write_entries(store, self.key, self.entries)
             | self.counts
-            | {"row_numbers": rows, "causes": self.causes or None}
+            | {"bytes": self.size + len(rows), "row_numbers": rows, "causes": self.causes or None}
         )

@@ -17,7 +17,8 @@ def job_status(database: Database, job_id: str) -> dict[str, Any]:
 
 
 def list_jobs(database: Database, status: str | None, limit: int | None) -> list[dict[str, Any]]:
-    query = select(jobs).order_by(jobs.c.created_at.desc(), jobs.c.id).limit(limit)
+    query = select(jobs).where(jobs.c.expires_at.is_(None))
+    query = query.order_by(jobs.c.created_at.desc(), jobs.c.id).limit(limit)
     with database.read() as connection:
         found = connection.execute(query.where(jobs.c.status == status) if status else query).all()
         return [

@@ -6,15 +6,17 @@ Objects are written first and the job's rows last, in one transaction, so a job 
 import hashlib
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import IO, Any
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, exists, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
+from ..storage.database import Database
 from ..storage.errors import Missing, Refused, Unavailable
 from ..storage.locations import open_input
 from ..storage.tables import ACTIVE, events, job_models, jobs, outputs, parts, shards, unfiled
@@ -26,7 +28,7 @@ from .options import JobOptions
 from .records import Warnings
 from .screening import screen, warn_of_bad
 from .shards import prefix_of, write_entries
-from .windows import Window, cut_windows
+from .windows import MAX_MODELS, Window, cut_windows
 
 
 @dataclass(frozen=True)
@@ -37,21 +39,26 @@ class Input:
 
 
 @contextmanager
-def spooled(location: str) -> Iterator[Input]:
-    """A private copy, which cannot change between being hashed and being read."""
+def spooled(location: str, blocks: Iterable[bytes] | None = None) -> Iterator[Input]:
+    """A private copy, which cannot change between being hashed and being read. With blocks, nothing is opened."""
     digest = hashlib.sha256()
     try:
         with tempfile.TemporaryFile() as copy:
-            with open_input(location) as source:
-                while block := source.read(1 << 20):
-                    digest.update(block)
-                    copy.write(block)
+            for block in _read(location) if blocks is None else blocks:
+                digest.update(block)
+                copy.write(block)
             copy.seek(0)
             yield Input("stdin" if location == "-" else location, copy, digest.hexdigest())
     except Missing as error:
         raise Refused(str(error)) from None
     except OSError as error:
         raise Unavailable(f"cannot copy {location} to {tempfile.gettempdir()}: {error.strerror}") from error
+
+
+def _read(location: str) -> Iterator[bytes]:
+    with open_input(location) as source:
+        while block := source.read(1 << 20):
+            yield block
 
 
 def _identity(backend: Backend, source: Input, options: JobOptions, output: str | None = None) -> str:
@@ -65,6 +72,26 @@ def find_unfinished(backend: Backend, source: Input, options: JobOptions) -> str
         return connection.scalar(select(jobs.c.id).where(same).order_by(jobs.c.created_at.desc()).limit(1))
 
 
+def new_job_id() -> str:
+    return f"job_{secrets.token_hex(8)}"
+
+
+def reserve(connection: Connection, database: Database, name: str) -> None:
+    """Before any object is written under a name, so that a sweep finds them if we crash."""
+    if not connection.scalar(select(exists().where(unfiled.c.job_id == name))):
+        connection.execute(insert(unfiled).values(job_id=name, touched_at=database.now))
+
+
+def take_reservation(connection: Connection, name: str) -> None:
+    """A sweep sets touched_at to zero before it deletes anything."""
+    if not connection.execute(
+        delete(unfiled).where(unfiled.c.job_id == name, unfiled.c.touched_at > 0)
+    ).rowcount:
+        raise Unavailable(
+            "the submission stalled for so long that its objects were swept away. Submit it again."
+        )
+
+
 def submit(
     backend: Backend,
     source: Input,
@@ -72,11 +99,17 @@ def submit(
     warnings: Warnings,
     key: str | None = None,
     output: str | None = None,
+    *,
+    resolve: Callable[[str, dict[str, str]], str] = resolve_model,
+    filed: Callable[[Connection], None] = lambda _: None,
     **columns: Any,
 ) -> str:
-    """Returns the job's id. With a key that is taken, that is the earlier job's."""
-    job = columns | {
-        "id": f"job_{secrets.token_hex(8)}",
+    """Returns the job's id. With a key that is taken, that is the earlier job's.
+
+    An `id` among the columns must be reserved already. `filed` runs in the transaction that makes the job.
+    """
+    job = {
+        "id": new_job_id(),
         "name": source.name,
         "key": key and hashlib.sha256(encode(key)).hexdigest(),
         "identity": _identity(backend, source, options, output),
@@ -84,16 +117,17 @@ def submit(
         "seed": secrets.randbits(62) if options.seed is None else options.seed,
         "queue": options.queue,
         "priority": options.priority,
-    }
+    } | columns
     if earlier := _holder_of_key(backend, job):
         return earlier
-    with backend.database.write() as connection:
-        connection.execute(insert(unfiled).values(job_id=job["id"], touched_at=backend.database.now))
+    if "id" not in columns:
+        with backend.database.write() as connection:
+            reserve(connection, backend.database, job["id"])
     try:
         stored: list[dict[str, Any]] = []
-        screened = screen(source.file, source.name, options, warnings)
-        aliases, urgent = backend.settings.aliases, options.priority > 0
-        for window in cut_windows(job["id"], warn_of_bad(screened, warnings), aliases, urgent):
+        named = lru_cache(MAX_MODELS)(lambda name: resolve(name, backend.settings.aliases))
+        screened = warn_of_bad(screen(source.file, source.name, options, warnings, named), warnings)
+        for window in cut_windows(job["id"], screened, named, urgent=options.priority > 0):
             stored += _store(backend, job["id"], window)
     except (Refused, KeyboardInterrupt):
         discard(backend, job["id"])
@@ -103,6 +137,7 @@ def submit(
             _file(connection, backend, job, stored)
             if output:
                 connection.execute(insert(outputs).values(job_id=job["id"], location=output))
+            filed(connection)
     except IntegrityError:
         if not (earlier := _holder_of_key(backend, job)):
             raise
@@ -151,13 +186,7 @@ def _file(
     connection: Connection, backend: Backend, job: dict[str, Any], stored: list[dict[str, Any]]
 ) -> None:
     job_id, now = job["id"], backend.database.now
-    # A sweep sets touched_at to zero before it deletes anything.
-    if not connection.execute(
-        delete(unfiled).where(unfiled.c.job_id == job_id, unfiled.c.touched_at > 0)
-    ).rowcount:
-        raise Unavailable(
-            "the submission stalled for so long that its objects were swept away. Submit it again."
-        )
+    take_reservation(connection, job_id)
     total, failed = (
         sum(shard["rows"] for shard in stored),
         sum(shard["rows"] for shard in stored if shard["part"]),

@@ -4,20 +4,25 @@ Only prefixes that this database knows of are touched, so a store that it shares
 """
 
 from contextlib import suppress
+from typing import Any
 
-from sqlalchemy import func, select, update
+from sqlalchemy import delete, func, select, update
 
 from ..storage.errors import Refused
-from ..storage.tables import jobs, outputs, parts, shards, unfiled
+from ..storage.tables import batches, jobs, outputs, parts, shards, unfiled, uploads
 from .backend import Backend
+from .batch_files import delete_result_file, list_result_files
+from .direct import forget
 from .lifecycle import remove
 from .shards import prefix_of
 from .submission import discard
+from .uploads import delete_upload
 
 
 def delete_older_than(backend: Backend, seconds: float) -> list[str]:
     database, deleted = backend.database, []
-    ended = select(jobs.c.id, jobs.c.ended_at).outerjoin(outputs).where(jobs.c.ended_at.is_not(None))
+    ended = select(jobs.c.id, jobs.c.ended_at).outerjoin(outputs)
+    ended = ended.where(jobs.c.ended_at.is_not(None), jobs.c.expires_at.is_(None))
     with database.read() as connection:
         found = connection.execute(ended.where(func.coalesce(outputs.c.state, "") != "due")).all()
     cutoff = database.clock() - seconds
@@ -28,8 +33,34 @@ def delete_older_than(backend: Backend, seconds: float) -> list[str]:
                 deleted.append(job.id)
         else:
             _sweep_parts(backend, job.id, job.ended_at)
+    _delete_uploads(backend, uploads.c.created_at <= cutoff)
+    with database.write() as connection:
+        connection.execute(
+            delete(batches).where(batches.c.outcome.is_not(None), batches.c.created_at <= cutoff)
+        )
     sweep_unfiled(backend, 2 * backend.settings.lease_seconds)
     return deleted
+
+
+def _delete_uploads(backend: Backend, condition: Any) -> None:
+    with backend.database.read() as connection:
+        found = connection.scalars(select(uploads.c.id).where(condition)).all()
+    for upload_id in found:
+        with suppress(Refused):
+            delete_upload(backend, upload_id)
+
+
+def sweep_expired(backend: Backend) -> None:
+    """Files whose time is up, and the direct requests of a server that has died."""
+    now = backend.database.now
+    with backend.database.read() as connection:
+        abandoned = connection.scalars(select(jobs.c.id).where(jobs.c.expires_at < now).limit(1000)).all()
+    if abandoned:
+        forget(backend, abandoned)
+    _delete_uploads(backend, uploads.c.expires_at < now)
+    for file in list_result_files(backend, expired=True):
+        with suppress(Refused):
+            delete_result_file(backend, file)
 
 
 def _sweep_parts(backend: Backend, job_id: str, ended_at: float) -> None:

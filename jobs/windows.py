@@ -7,14 +7,13 @@ they came.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ..engine.requests import Refusal, Request, RowError
 from ..storage.errors import Refused
 from . import replies
-from .aliases import resolve_model
 from .lines import DECODER, encode
 from .records import Record
 from .rows import Row, body_of, is_openai
@@ -39,7 +38,7 @@ class Window:
 
 
 def cut_windows(
-    job_id: str, screened: Iterable[tuple[Record, Row | Refusal]], aliases: dict[str, str], urgent: bool
+    job_id: str, screened: Iterable[tuple[Record, Row | Refusal]], resolve: Callable[[str], str], urgent: bool
 ) -> Iterator[Window]:
     models: dict[str, str] = {}
     by_model: dict[str, list[_Keyed]] = defaultdict(list)
@@ -63,7 +62,7 @@ def cut_windows(
             bad.append((Entry(number, record.line, text), row.error))
         else:
             if row.model not in models:
-                models[row.model] = resolve_model(row.model, aliases)
+                models[row.model] = resolve(row.model)
             by_model[models[row.model]].append((_prompt_order(row.request), number, record.line, text))
             openai = is_openai(record.value) if openai is None else openai
         rows, size = rows + 1, size + len(text)

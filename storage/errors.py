@@ -17,5 +17,9 @@ class Refused(BatchlineError):
     """The file, the options or the job named are wrong, and nothing was changed."""
 
 
+class Unknown(Refused):
+    """Nothing has that id."""
+
+
 class Damaged(BatchlineError):
     """A stored object is gone, or is not what was written."""

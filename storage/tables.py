@@ -69,6 +69,7 @@ jobs = Table(
     *(_required(name, BigInteger, default=0) for name in COUNTERS),
     _required("created_at", Double, index=True),
     Column("ended_at", Double),
+    Column("expires_at", Double, index=True),  # set for a direct request, which is never listed
     Column("schedule_id", ForeignKey("schedules.id", ondelete="SET NULL"), index=True),
     CheckConstraint(f"status IN {ACTIVE + ENDED}", name="known_status"),
     CheckConstraint(f"(ended_at IS NULL) = (status IN {ACTIVE})", name="ended_when_not_active"),
@@ -116,6 +117,7 @@ parts = _numbered(
     _belongs_to("shard_id", "shards.id"),
     _required("key", Text, unique=True),
     _required("sha256", Text),
+    _required("bytes", BigInteger),  # of its lines in the results
     _required("row_numbers", _Json),
     *(_required(name, BigInteger, default=0) for name in COUNTERS),
     Column("causes", _Json),  # of failed rows: {cause: [rows, one whole message]}
@@ -191,3 +193,34 @@ formations = Table(
     _required("epoch", Integer),
     _required("lineup", _Json),
 )
+
+uploads = Table(
+    "uploads",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("name", _Json),
+    _required("purpose", Text),
+    _required("bytes", BigInteger),
+    _required("created_at", Double),
+    Column("expires_at", Double, index=True),
+)
+
+# A job that came through the HTTP API. With neither job_id nor outcome, its file is still being read.
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", Text, primary_key=True),  # its job's
+    Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), index=True),
+    _required("upload_id", Text),
+    _required("request", _Json),
+    _required("options", _Json),
+    _required("created_at", Double, index=True),
+    Column("held_until", Double, index=True),  # by the server that is reading its file
+    Column("outcome", _Json),  # how it ended, if it has no job to tell
+    Column("keep_seconds", Double),  # its result files, after it has ended
+    _required("output_deleted", Boolean, default=False),
+    _required("errors_deleted", Boolean, default=False),
+)
+
+# Counts that no job holds any more, so that the metrics never go down.
+totals = Table("totals", metadata, Column("name", Text, primary_key=True), _required("count", BigInteger))

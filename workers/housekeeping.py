@@ -3,7 +3,7 @@
 from ..jobs import roster
 from ..jobs.backend import Backend
 from ..jobs.delivery import deliver_due
-from ..jobs.sweeping import sweep_unfiled
+from ..jobs.sweeping import sweep_expired, sweep_unfiled
 from ..jobs.ticks import fire_due
 
 ABANDONED_SECONDS = 3600
@@ -13,4 +13,5 @@ def keep_house(backend: Backend, worker_id: str) -> None:
     roster.bury(backend)
     deliver_due(backend, worker_id)
     fire_due(backend, worker_id, backend.database.clock())
+    sweep_expired(backend)
     sweep_unfiled(backend, ABANDONED_SECONDS)

@@ -30,7 +30,7 @@ class _Standby:
             with theirs:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", f"{__package__}.standby"],
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=2,
                     start_new_session=True,
                     env=os.environ | _ENVIRONMENT,

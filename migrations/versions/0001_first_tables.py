@@ -60,6 +60,7 @@ def upgrade() -> None:
         sa.Column("completion_tokens", sa.BigInteger(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("ended_at", sa.Double(), nullable=True),
+        sa.Column("expires_at", sa.Double(), nullable=True, index=True),
         sa.Column("schedule_id", SERIAL, nullable=True),
         sa.CheckConstraint(
             "(ended_at IS NULL) = (status IN ('queued', 'initialized', 'model_loaded'))",
@@ -177,6 +178,7 @@ def upgrade() -> None:
         sa.Column("shard_id", SERIAL, nullable=False),
         sa.Column("key", sa.Text(), nullable=False),
         sa.Column("sha256", sa.Text(), nullable=False),
+        sa.Column("bytes", sa.BigInteger(), nullable=False),
         sa.Column("row_numbers", sa.JSON(), nullable=False),
         sa.Column("succeeded", sa.BigInteger(), nullable=False),
         sa.Column("failed", sa.BigInteger(), nullable=False),
@@ -199,3 +201,34 @@ def upgrade() -> None:
         sa.Column("lineup", sa.JSON(), nullable=False),
         sa.PrimaryKeyConstraint("name"),
     )
+    op.create_table(
+        "uploads",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("name", sa.JSON(), nullable=False),
+        sa.Column("purpose", sa.Text(), nullable=False),
+        sa.Column("bytes", sa.BigInteger(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=True, index=True),
+    )
+    op.create_table(
+        "batches",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("job_id", sa.Text(), sa.ForeignKey("jobs.id", ondelete="CASCADE"), index=True),
+        sa.Column("upload_id", sa.Text(), nullable=False),
+        sa.Column("request", sa.JSON(), nullable=False),
+        sa.Column("options", sa.JSON(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False, index=True),
+        sa.Column("held_until", sa.Double(), nullable=True, index=True),
+        sa.Column("outcome", sa.JSON(), nullable=True),
+        sa.Column("keep_seconds", sa.Double(), nullable=True),
+        sa.Column("output_deleted", sa.Boolean(), nullable=False),
+        sa.Column("errors_deleted", sa.Boolean(), nullable=False),
+    )
+    totals = op.create_table(
+        "totals",
+        sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("count", sa.BigInteger(), nullable=False),
+    )
+    counted = ["succeeded", "failed", "truncated", "reused", "retries"]
+    counted += ["prompt_tokens", "cached_tokens", "completion_tokens"]
+    op.bulk_insert(totals, [{"name": name, "count": 0} for name in counted])

@@ -1,0 +1,74 @@
+"""The application, and running it."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from importlib.metadata import version
+
+import uvicorn
+from fastapi import FastAPI
+
+from ..jobs.backend import Backend
+from ..jobs.options import JobOptions
+from ..storage.errors import BatchlineError, Refused
+from . import batches, completions, files, megatron, monitoring
+from .bodies import EXPLAINED, explain
+from .chores import Chores
+from .guard import Guard, is_loopback
+from .options import ServerOptions
+from .waiting import Waiting
+
+DRAIN_SECONDS = 5
+
+log = logging.getLogger("batchline")
+
+
+def make_app(backend: Backend, options: ServerOptions) -> FastAPI:
+    chores, waiting = Chores(backend), Waiting(backend, options)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        tasks = [asyncio.create_task(loop()) for loop in (chores.repeat, waiting.watch)]
+        yield
+        for task in tasks:
+            task.cancel()
+        with suppress(BatchlineError):
+            await waiting.tidy()
+
+    # The pages that show a schema load their scripts from elsewhere, so only the schema itself is served.
+    app = FastAPI(
+        title="batchline", version=version("batchline"), lifespan=lifespan, docs_url=None, redoc_url=None
+    )
+    app.include_router(files.routes(backend))
+    app.include_router(batches.routes(backend, JobOptions(queue=options.queue), chores))
+    app.include_router(completions.routes(backend, waiting, options.queue))
+    app.include_router(megatron.routes(waiting))
+    app.include_router(monitoring.routes(backend, waiting))
+    for kind in EXPLAINED:
+        app.add_exception_handler(kind, explain)
+    app.add_middleware(Guard, key=backend.settings.api_key, max_upload=options.max_upload)
+    return app
+
+
+def serve(backend: Backend, options: ServerOptions, host: str, port: int) -> None:
+    """Answer until SIGTERM or SIGINT."""
+    if not backend.settings.api_key and not is_loopback(host):
+        raise Refused(f"other machines could reach --host {host}, so it needs a key. Set BATCHLINE_API_KEY.")
+    backend.database.clock()  # a wrong setting is better told now than to every caller
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, UnicodeError, TypeError) as error:
+        raise BatchlineError(f"cannot listen on {host}:{port}: {error}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
+    config = uvicorn.Config(
+        make_app(backend, options),
+        log_config=None,
+        access_log=False,
+        ws="none",
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    uvicorn.Server(config).run([listener])

@@ -1,0 +1,106 @@
+"""JSON in and out, and errors as OpenAI's clients expect them."""
+
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ..engine.requests import Refusal
+from ..jobs.lines import decode, encode
+from ..storage.errors import BatchlineError, Refused, Unknown
+
+_STATUS_OF = {
+    "model_not_available": 404,
+    "row_too_large": 413,
+    "rate_limit_exceeded": 429,
+    "server_error": 500,
+    "no_worker": 503,
+    "timeout": 504,
+}
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return encode(content)
+
+
+def error(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return Json({"error": {"message": message, "type": kind, "param": param, "code": code}}, status)
+
+
+async def explain(_request: Request, raised: Exception) -> Response:
+    match raised:
+        case Refusal(error=found):
+            return error(_STATUS_OF.get(found["code"], 400), found["message"], found["param"], found["code"])
+        case ValidationError() | RequestValidationError():
+            first = raised.errors()[0]
+            steps = first["loc"][isinstance(raised, RequestValidationError) :]
+            place = ".".join(str(step)[:60] for step in steps)
+            return error(400, f"{place or 'the body'}: {first['msg'].removeprefix('Input ')}.", place or None)
+        case HTTPException():
+            response = error(raised.status_code, raised.detail)
+            response.headers.update(raised.headers or {})
+            return response
+        case ClientDisconnect():
+            return error(499, "the client left.")
+        case Refused():
+            return error(404 if isinstance(raised, Unknown) else 400, str(raised))
+        case _:
+            return error(503, str(raised))
+
+
+EXPLAINED = (
+    Refusal,
+    ValidationError,
+    RequestValidationError,
+    HTTPException,
+    ClientDisconnect,
+    BatchlineError,
+)
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    try:
+        body = decode((await request.body()).decode("utf-8-sig"))
+    except UnicodeError:
+        raise Refusal("the body is not UTF-8 text.", code="invalid_json") from None
+    except Refusal as refusal:
+        message = str(refusal).replace("the line", "the body", 1).replace("the row", "the body", 1)
+        raise Refusal(message, code="invalid_json") from None
+    if not isinstance(body, dict):
+        raise Refusal("the body should be a JSON object.", code="invalid_json")
+    return body
+
+
+def documented(model: type[BaseModel], media_type: str = "application/json") -> dict[str, Any]:
+    """The OpenAPI description of a body that a route reads for itself."""
+    schema = model.model_json_schema()
+    named = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, dict) and "$ref" in node:
+            return inline(named[node["$ref"].rpartition("/")[2]])
+        if isinstance(node, dict):
+            return {name: inline(child) for name, child in node.items()}
+        return [inline(child) for child in node] if isinstance(node, list) else node
+
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": inline(schema)}}}}
+
+
+def page(found: list[dict[str, Any]], more: bool) -> Json:
+    ends = (
+        {"first_id": found[0]["id"], "last_id": found[-1]["id"]}
+        if found
+        else {"first_id": None, "last_id": None}
+    )
+    return Json({"object": "list", "data": found, **ends, "has_more": more})

@@ -1,0 +1,61 @@
+"""What a server does besides answering: it reads the files of new batches, and sweeps what has expired."""
+
+import asyncio
+import logging
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+
+from fastapi.concurrency import run_in_threadpool
+
+from ..jobs.backend import Backend
+from ..jobs.batches import claim_unread, end_unread, validate
+from ..jobs.sweeping import sweep_expired
+from ..storage.errors import BatchlineError, Unavailable
+
+READERS = 2  # so that a small file need not wait for a large one. Each takes some 100 MB.
+LOOK_SECONDS = 2.0
+
+log = logging.getLogger("batchline")
+
+
+class Chores:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._reading: dict[str, Future[None]] = {}
+        self._lock = threading.Lock()
+
+    async def repeat(self) -> None:
+        while True:
+            await run_in_threadpool(self._claim)
+            with suppress(BatchlineError):
+                await run_in_threadpool(sweep_expired, self._backend)
+            await asyncio.sleep(min(LOOK_SECONDS, self._backend.settings.lease_seconds / 4))
+
+    async def validate(self, batch_id: str, seconds: float) -> None:
+        """Start on it now if there is room, and wait a little."""
+        await run_in_threadpool(self._claim)
+        if reading := self._reading.get(batch_id):
+            await asyncio.wait([asyncio.wrap_future(reading)], timeout=seconds)
+
+    def _claim(self) -> None:
+        with self._lock, suppress(Unavailable):
+            mine = list(self._reading)
+            for batch_id in claim_unread(self._backend, mine, READERS - len(mine)):
+                self._reading[batch_id] = Future()
+                threading.Thread(target=self._read, args=[batch_id], daemon=True).start()
+
+    def _read(self, batch_id: str) -> None:
+        try:
+            validate(self._backend, batch_id)
+        except Unavailable as error:
+            log.warning("%s; %s will be tried again", error, batch_id)
+        except Exception as error:  # trying again would only fail again, and hold up the batches behind it
+            log.exception("cannot read the file of %s", batch_id)
+            with suppress(Unavailable):
+                end_unread(
+                    self._backend, batch_id, "failed", f"its file cannot be read ({type(error).__name__})."
+                )
+        finally:
+            self._reading.pop(batch_id).set_result(None)
+        self._claim()

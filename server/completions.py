@@ -1,0 +1,70 @@
+"""The routes that answer directly, and the list of models."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import create_model
+
+from ..engine.requests import Refusal
+from ..jobs.aliases import resolve_model
+from ..jobs.backend import Backend
+from ..jobs.parameters import Parameters
+from ..jobs.roster import living
+from ..jobs.rows import CHAT, COMPLETIONS, EMBEDDINGS
+from ..storage.errors import Unknown
+from .bodies import Body, Json, documented, read_json
+from .waiting import Waiting
+
+
+class _Message(Body):
+    role: str
+    content: str | list[dict[str, Any]]
+
+
+_Prompts = str | list[str] | list[int] | list[list[int]]
+# These only describe the bodies, which are checked as any job's rows are.
+_BODIES = {
+    COMPLETIONS: create_model("Completion", __base__=Parameters, prompt=(_Prompts, ...)),
+    CHAT: create_model("Chat", __base__=Parameters, messages=(list[_Message], ...)),
+    EMBEDDINGS: create_model("Embedding", __base__=Parameters, input=(_Prompts, ...)),
+}
+
+
+def routes(backend: Backend, waiting: Waiting, queue: str) -> APIRouter:
+    router = APIRouter()
+
+    async def answer(request: Request) -> Response:
+        with waiting.place():
+            if (body := await read_json(request)).get("stream"):
+                message = (
+                    "this server does not stream. Leave `stream` out, and the whole answer comes at once."
+                )
+                raise Refusal(message, "stream", "unsupported_parameter")
+            return Json(await waiting.answer(request, request.scope["route"].path, body))
+
+    for url, body in _BODIES.items():
+        router.post(url, openapi_extra=documented(body))(answer)
+
+    def held() -> dict[str, dict[str, Any]]:
+        with backend.database.read() as connection:
+            workers = living(connection, backend.database)
+        names = {name for worker in workers if queue in worker["queues"] for name in worker["models"]}
+        aliases = backend.settings.aliases
+        named = {alias for alias in aliases if resolve_model(alias, aliases) in names}
+        named |= {name for name in names if not name.startswith("/")}  # a caller cannot ask for a folder
+        return {
+            name: {"id": name, "object": "model", "created": 0, "owned_by": "batchline"}
+            for name in sorted(named)
+        }
+
+    @router.get("/v1/models")
+    def models() -> Response:
+        return Json({"object": "list", "data": list(held().values())})
+
+    @router.get("/v1/models/{name:path}")
+    def model(name: str) -> Response:
+        if not (found := held().get(name)):
+            raise Unknown(f"no worker holds {name[:100]!r}.")
+        return Json(found)
+
+    return router

@@ -1,0 +1,64 @@
+"""PUT /api, the route of Megatron's text server."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from ..engine.requests import Refusal
+from ..jobs.rows import COMPLETIONS
+from .bodies import Body, Json, documented, error, read_json
+from .waiting import Waiting
+
+_THEIR_NAMES = {"prompt": "prompts", "max_tokens": "tokens_to_generate", "add_bos": "add_BOS"}
+
+
+class Generation(Body):
+    prompts: list[str] = Field(min_length=1, max_length=128)
+    tokens_to_generate: int = Field(64, ge=0, le=10**9)
+    logprobs: bool = False
+    temperature: float = Field(1.0, gt=0, le=100)
+    top_k: int = Field(0, ge=0, le=10**9)
+    top_p: float = Field(0.0, ge=0, le=1)  # 0 turns it off
+    add_BOS: bool = False
+    random_seed: int | None = Field(None, ge=0)
+    model: str | None = None
+
+    def as_completion(self) -> dict[str, Any]:
+        if not self.tokens_to_generate and not self.logprobs:
+            raise Refusal("with tokens_to_generate 0, logprobs should be true.", "tokens_to_generate")
+        if not self.add_BOS and not all(self.prompts):
+            raise Refusal("an empty prompt needs add_BOS.", "prompts")
+        asked = {"model": self.model, "prompt": self.prompts, "max_tokens": self.tokens_to_generate}
+        asked |= {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p or 1}
+        return asked | {"add_bos": self.add_BOS, "seed": self.random_seed, "echo": True, "logprobs": 0}
+
+
+def routes(waiting: Waiting) -> APIRouter:
+    router = APIRouter()
+
+    @router.put("/api", openapi_extra=documented(Generation))
+    async def generate(request: Request) -> Response:
+        try:
+            with waiting.place():
+                given = Generation.model_validate(await read_json(request))
+                choices = (await waiting.answer(request, COMPLETIONS, given.as_completion()))["choices"]
+        except Refusal as refusal:
+            param, code = refusal.error["param"], refusal.error["code"]
+            if not param:
+                raise
+            return error(400, str(refusal), _THEIR_NAMES.get(param, param), code)
+        return Json(
+            {
+                "text": [choice["text"] for choice in choices],
+                "generations": [
+                    one["text"][len(prompt) :] for one, prompt in zip(choices, given.prompts, strict=True)
+                ],
+                "logprobs": [
+                    one["logprobs"]["token_logprobs"][1:] if given.logprobs else None for one in choices
+                ],
+                "human_readable_tokens": [choice["logprobs"]["tokens"] for choice in choices],
+            }
+        )
+
+    return router
