@@ -1,10 +1,9 @@
 """What each feature costs, as a ratio between runs of batchline itself on SmolLM2-135M."""
 
-import argparse
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from tests.support.ranks import SMOL, Ranks, checkpoint
 from tests.support.servers import Servers
 from tests.support.site import Site
 
-from .measuring import Run, compute_seconds, interleaved, machine, run_job
+from .measuring import Run, choose, compute_seconds, ratios, run_job
 from .workloads import make_rows, prose
 
 SCHEMA = {
@@ -48,17 +47,6 @@ def bare(ranks: Ranks, rows: list[dict[str, Any]], **settings: Any) -> Run:
     return Run(
         time.perf_counter() - began, 0, {"completion": sum(result["completion_tokens"] for result in results)}
     )
-
-
-def ratios(contenders: dict[str, Callable[[], Run]], runs: int) -> None:
-    """Each one's time against the first's."""
-    (base_name, base), *others = interleaved(contenders, runs).items()
-    for name, run in others:
-        print(
-            f"{name}: {run.seconds / base.seconds:.3f} of the time of {base_name} "
-            f"({run.tokens['completion']} and {base.tokens['completion']} tokens)",
-            flush=True,
-        )
 
 
 def sampling(runs: int) -> None:
@@ -156,16 +144,5 @@ def memory(_runs: int) -> None:
             )
 
 
-def main() -> None:
-    known = {one.__name__: one for one in (sampling, scoring, pipeline, service, reuse, quality, memory)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=known, default=[*known])
-    parser.add_argument("--runs", type=int, default=3)
-    given = parser.parse_args()
-    print(machine())
-    for name in given.only:
-        known[name](given.runs)
-
-
 if __name__ == "__main__":
-    main()
+    choose(__doc__, [sampling, scoring, pipeline, service, reuse, quality, memory])

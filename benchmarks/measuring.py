@@ -1,5 +1,6 @@
 """Timing jobs and watching memory."""
 
+import argparse
 import json
 import platform
 import re
@@ -93,3 +94,26 @@ def interleaved(contenders: Mapping[str, Callable[[], Run]], runs: int) -> dict[
         )
         for name in contenders
     }
+
+
+def ratios(contenders: dict[str, Callable[[], Run]], runs: int) -> None:
+    """Each one's time against the first's."""
+    (base_name, base), *others = interleaved(contenders, runs).items()
+    for name, run in others:
+        print(
+            f"{name}: {run.seconds / base.seconds:.3f} of the time of {base_name} "
+            f"({run.tokens['completion']} and {base.tokens['completion']} tokens)",
+            flush=True,
+        )
+
+
+def choose(description: str | None, benchmarks: list[Callable[[int], None]]) -> None:
+    """A command that runs some or all of them."""
+    known = {one.__name__: one for one in benchmarks}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=known, default=[*known])
+    parser.add_argument("--runs", type=int, default=3)
+    given = parser.parse_args()
+    print(machine())
+    for name in given.only:
+        known[name](given.runs)

@@ -27,16 +27,23 @@ class Trial:
         self.log.touch()
         self.workers, self._saved = [], []
 
-    def start_worker(self):
-        faults = {
+    @property
+    def faults(self):
+        return {
             "slow": 0.05,
             "slow_while": str(self.brake),
             "hang": str(self.hang),
             "before_commit": str(self.trap),
             "log": str(self.log),
         }
+
+    def start_worker(self):
         worker = self.site.worker(
-            "--max-batch-tokens", 24, *self._arguments, faults=faults, env={"BATCHLINE_STEP_SECONDS": "5"}
+            "--max-batch-tokens",
+            24,
+            *self._arguments,
+            faults=self.faults,
+            env={"BATCHLINE_STEP_SECONDS": "5"},
         )
         self.workers.append(worker)
         return worker
@@ -152,6 +159,51 @@ class Trial:
 
     def stop_s3(self, seconds=3):
         self._outage(self.site.servers.s3, seconds)
+
+
+class GroupTrial(Trial):
+    """The same on a group of two hosts and a spare."""
+
+    def __init__(self, site, model, hosts):
+        super().__init__(site, model, 2500)
+        self.hosts, self.recoveries = hosts, []
+
+    def start_worker(self, host=None):
+        flags = ("--pipeline", 2, "--max-batch-tokens", 24, "--throughput", 100)
+        self.workers.append(self.hosts.worker(*flags, host=host, faults=self.faults))
+
+    def pick(self, role):
+        """Once the group is whole, with its spare."""
+        until(lambda: all(self.hosts.with_role(one, self.workers) for one in ("leader", "member", "spare")))
+        self.goes_on()
+        return self.hosts.with_role(role, self.workers)[0]
+
+    def taken_over(self, victim):
+        began, others = time.monotonic(), [one for one in self.workers if one is not victim]
+        until(lambda: sorted(self.hosts.entry(one)["role"] for one in others) == ["leader", "member"])
+        self.goes_on()
+        self.recoveries.append(time.monotonic() - began)
+
+    def kill(self, role):
+        (victim := self.pick(role)).kill()
+        self.workers.remove(victim)
+        self.taken_over(victim)
+        self.start_worker(victim.host)
+
+    def cut(self, role):
+        self.hosts.cut((victim := self.pick(role)).host)
+        self.taken_over(victim)
+        self.hosts.mend(victim.host)
+
+    def freeze(self, role):
+        victim = self.pick(role)
+        processes = [victim, *victim.ranks()]
+        for process in processes:
+            process.send_signal(signal.SIGSTOP)
+        self.taken_over(victim)
+        for process in processes:
+            process.send_signal(signal.SIGCONT)
+        until(lambda: self.hosts.entry(victim)["role"] == "spare")
 
 
 FAULTS = (

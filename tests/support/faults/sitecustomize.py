@@ -29,13 +29,20 @@ def die():
 
 def spoil_rank():
     from batchline.engine.engine import Engine
+    from batchline.engine.shelf import Shelf
     from batchline.engine.station import Station
 
-    @before(Engine, "add")
-    def _(_engine, requests):
-        if "log" in FAULTS:
-            with open(FAULTS["log"], "a") as log:
-                log.write("".join(f"{request.prompts[0]}\n" for request in requests))
+    if "slow_layer" in FAULTS:
+        from batchline.models.stage import Stage
+
+        before(Stage, "forward")(lambda stage, *_: time.sleep(FAULTS["slow_layer"] * len(stage.layers)))
+
+    def note(lines):
+        with open(FAULTS.get("log", os.devnull), "a") as log:
+            log.write("".join(f"{line}\n" for line in lines))
+
+    before(Engine, "add")(lambda _, requests: note(request.prompts[0] for request in requests))
+    before(Shelf, "_build")(lambda _, folder, *__: note([f"built {folder}"]))
 
     @before(Station, "handle")
     def _(station, message, _hidden=None):
@@ -59,8 +66,9 @@ def spoil_rank():
 
 def spoil_command():
     from batchline.jobs import queue, submission
-    from batchline.workers import service
+    from batchline.workers import intake, service
 
+    intake.PATIENCE_SECONDS = FAULTS.get("patience", intake.PATIENCE_SECONDS)
     service.SWEEP_SECONDS = FAULTS.get("sweep_seconds", service.SWEEP_SECONDS)
 
     @before(queue.Queue, "commit")

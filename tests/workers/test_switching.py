@@ -1,0 +1,147 @@
+"""One group, many models, and urgent jobs first."""
+
+import shlex
+import sys
+from contextlib import closing
+
+import psutil
+import pytest
+from sqlalchemy import func, select
+
+from batchline.engine.requests import Request
+from batchline.storage.tables import shards
+from tests.support.chaos import Trial
+from tests.support.ranks import Ranks, checkpoint
+from tests.support.reference import tokens_of, varied_requests
+from tests.support.servers import until
+from tests.support.site import sampled_rows
+
+WIDE = {"hidden_size": 256, "intermediate_size": 512}  # 10 MB, so that a model left behind would show
+
+
+def test_the_least_recently_used_model_goes_first(tiny):
+    first, second, third = (tiny(seed=seed) for seed in range(3))
+    size = (first / "model.safetensors").stat().st_size
+    with closing((ranks := Ranks(model_cache=int(2.5 * size))).group):
+        answers = [tokens_of(ranks.run(model, varied_requests(4))) for model in (first, second, first, third)]
+        assert {model.folder for model in ranks.group.models} == {first, third}
+        assert answers[0] == answers[2] != answers[1] == tokens_of(ranks.run(second, varied_requests(4)))
+
+
+@pytest.mark.parametrize("cache", [0, 10**9], ids=["loaded anew", "kept"])
+def test_a_hundred_switches_leak_nothing(tiny, cache):
+    models = [checkpoint(tiny(seed=seed, **WIDE)) for seed in range(2)]
+    known = set(psutil.Process().children(recursive=True))
+    with closing((ranks := Ranks(model_cache=cache, threads=1)).group):
+
+        def memory_after(switches):
+            for turn in range(switches):
+                ranks.run(models[turn % 2], [Request(prompts=[list(range(2 + turn, 200))], max_tokens=2)])
+            [rank] = [
+                one for one in psutil.Process().children(True) if one not in known and not one.children()
+            ]
+            return rank.pid, rank.memory_info().rss
+
+        (pid, before), (same, after) = memory_after(20), memory_after(100)
+    assert pid == same
+    assert after - before < 20e6
+
+
+def held(site):
+    return {name for worker in site.client.workers() for name in worker["models"]}
+
+
+def test_preloaded_models_are_ready_again_after_a_crash(embedded, tiny):
+    worker = embedded.worker("--preload", tiny(), "--preload", tiny("gpt2"))
+    until(lambda: held(embedded) == {str(tiny()), str(tiny("gpt2"))})
+    [rank] = worker.ranks()
+    standby = rank.parent()
+    rank.kill()
+    until(lambda: worker.output().count(" loaded ") == 4)
+    assert [one.parent() for one in worker.ranks()] == [standby]  # which had imported torch long before
+    embedded.finish(embedded.submit(sampled_rows(tiny("gpt2"), 2)))
+    assert worker.output().count(" loaded ") == 4
+
+
+def test_the_next_jobs_model_is_opened_while_this_one_runs(embedded, tiny):
+    trial = Trial(embedded, tiny(), 400)
+    trial.submit()
+    following = embedded.submit(sampled_rows(tiny("gpt2"), 2))
+    trial.start_worker()
+    until(lambda: f"built {tiny('gpt2')}" in trial.log.read_text())
+    trial.goes_on()
+    assert embedded.client.status(following)["status"] == "queued"
+    trial.check()
+    assert len(embedded.finish(following)) == 2
+    assert trial.log.read_text().count(f"built {tiny('gpt2')}") == 1
+
+
+@pytest.mark.parametrize(("patience", "order"), [(600, [1, 0]), (0, [0, 1])])
+def test_a_held_model_goes_first_until_another_job_has_waited_long(embedded, tiny, patience, order):
+    trial = Trial(embedded, tiny(), 60)
+    trial.job = embedded.submit(trial.rows, priority=1)
+    jobs = [embedded.submit(sampled_rows(model, 2)) for model in (tiny("gpt2"), tiny())]
+    embedded.worker(
+        "--model-cache", 1, "--max-batch-tokens", 24, faults=trial.faults | {"patience": patience}
+    )
+    for job in jobs:
+        embedded.finish(job)
+    ends = [embedded.client.status(job)["history"][-1]["at"] for job in jobs]
+    assert ends[order[0]] < ends[order[1]]
+
+
+def failures(site):
+    with site.backend.database.read() as connection:
+        return connection.scalar(select(func.sum(shards.c.failures)))
+
+
+@pytest.mark.parametrize("flags", [(), ("--pipeline", 2, "--model-cache", 1)], ids=["kept", "evicted"])
+def test_urgent_jobs_overtake_a_shard_and_change_nothing(site, tiny, flags):
+    trial = Trial(site, tiny(), 500, *flags)  # one shard
+    trial.submit()
+    trial.start_worker()
+    for model in (tiny("gpt2"), tiny(), tiny("gpt2")):
+        trial.goes_on()
+        assert len(site.finish(site.submit(sampled_rows(model, 1), priority=5))) == 1
+    trial.goes_on()
+    assert failures(site) == 0
+    trial.check()
+
+
+def test_only_one_group_yields_to_one_row(embedded, tiny):
+    trial = Trial(embedded, tiny(), 2000)
+    trial.submit()
+    workers = [trial.start_worker() for _ in range(2)]
+    until(lambda: [one["activity"] for one in embedded.client.workers()] == ["running"] * 2)
+    embedded.finish(embedded.submit(sampled_rows(tiny("gpt2"), 1), priority=5))
+    trial.goes_on()
+    assert sum(f"loaded {tiny('gpt2')}" in worker.output() for worker in workers) == 1
+    trial.check()
+
+
+TRAINING = """
+import os, signal, time
+signal.signal(signal.SIGTERM, lambda *_: print("asked to stop", flush=True))
+print(os.getpid(), flush=True)
+time.sleep(1000)
+"""
+
+
+def test_the_idle_command_makes_way_for_jobs(embedded, tiny):
+    (log := embedded.folder / "training.log").touch()
+    command = f"{shlex.join([sys.executable, '-c', TRAINING])} >> training.log"
+    worker = embedded.worker("--idle-command", command, "--idle-grace", 1)
+
+    def runs():
+        return [int(line) for line in log.read_text().splitlines() if line.isdecimal()]
+
+    def alive(pid):
+        return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+    [first] = until(runs)
+    embedded.finish(embedded.submit(sampled_rows(tiny(), 2)))
+    assert "asked to stop" in log.read_text()
+    assert not alive(first)
+    [second] = until(lambda: runs()[1:])
+    worker.kill()
+    until(lambda: not alive(second), 20, "the command ending with its worker")
