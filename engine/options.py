@@ -29,9 +29,10 @@ class EngineOptions:
     def precision(self, device: str, stated: str | None) -> str:
         """All that these options change in a result, given the type that the checkpoint states."""
         automatic = stated if device == "cuda" and stated in ("bfloat16", "float16") else "float32"
-        return (automatic if self.dtype == "auto" else self.dtype) + (
-            f"+{self.quantize}" if self.quantize else ""
-        )
+        parts = [automatic if self.dtype == "auto" else self.dtype, self.quantize]
+        if self.pipeline > 1 and self.compression not in ("none", parts[0]):
+            parts.append(f"{self.compression} between {self.pipeline} stages")
+        return "+".join(filter(None, parts))
 
 
 @dataclass(frozen=True)

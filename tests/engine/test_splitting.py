@@ -136,3 +136,4 @@ def test_compressed_activations_are_small_and_close(compression, share, error):
 def test_int8_activations_keep_perplexity(ranks):
     exact = perplexity(ranks(2), SMOL, 4)
     assert 0 < abs(perplexity(ranks(2), SMOL, 4, compression="int8") / exact - 1) < 0.02
+    assert ranks(2).group.precision(checkpoint(SMOL)) == "float32+int8 between 2 stages"

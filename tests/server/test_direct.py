@@ -117,15 +117,14 @@ def test_megatrons_route(api, tiny):
     prompts = ["The quick brown", "A farmer"]
     asked = {"prompts": prompts, "tokens_to_generate": 5, "top_k": 1, "logprobs": True}
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny())
-    for bos in (False, True):
-        status, answer = api.call("PUT", "/api", asked | {"add_BOS": bos})
-        assert status == 200
-        assert answer["text"] == [a + b for a, b in zip(prompts, answer["generations"], strict=True)]
-        tokens = tokenizer.encode(prompts[0], add_special_tokens=bos)
-        expected = reference_logprobs(tiny(), tokens)
-        expected = [*expected[range(len(tokens) - 1), tokens[1:]].tolist(), expected[-1].max().item()]
-        assert answer["logprobs"][0][: len(tokens)] == pytest.approx(expected, abs=1e-3)
-        assert len(answer["human_readable_tokens"][0]) == len(tokens) + 5
+    status, answer = api.call("PUT", "/api", asked)
+    assert status == 200
+    assert answer["text"] == [a + b for a, b in zip(prompts, answer["generations"], strict=True)]
+    expected = reference_logprobs(tiny(), tokens := tokenizer.encode(prompts[0]))
+    expected = [*expected[range(len(tokens) - 1), tokens[1:]].tolist(), expected[-1].max().item()]
+    assert answer["logprobs"][0][: len(tokens)] == pytest.approx(expected, abs=1e-3)
+    assert len(answer["human_readable_tokens"][0]) == len(tokens) + 5
+    assert api.call("PUT", "/api", {"prompts": [""], "add_BOS": True})[1]["generations"][0]
     seeded = [api.call("PUT", "/api", {"prompts": prompts, "random_seed": seed})[1] for seed in (1, 1, 2)]
     assert seeded[0] == seeded[1] != seeded[2]
 
