@@ -151,7 +151,7 @@ def _download(name: str, revision: str | None, patterns: list[str], progress: Pr
                 raise ModelError(
                     "the model hub has no such model, or wants an HF_TOKEN with access to it"
                 ) from None
-            if tries == HUB_TRIES:
+            if tries == HUB_TRIES or isinstance(error.__cause__, errors.OfflineModeIsEnabled):
                 cause = (
                     error.strerror
                     if isinstance(error, OSError) and error.strerror

@@ -18,6 +18,8 @@ def consuming(tensors: Iterable[Tensor]) -> Iterator[None]:
         tensor.untyped_storage() for tensor in tensors if tensor.ndim == 2 and tensor.nbytes > 1 << 18
     ]
     yield
+    if matrices and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)  # or the copies that packing made would pile up between what is kept
     lines = _MAPS.read_bytes().splitlines() if matrices and _MAPS.exists() else []
     # Private, writable, and backed by a file: on any other memory this would destroy the contents.
     files = [
@@ -32,3 +34,12 @@ def consuming(tensors: Iterable[Tensor]) -> Iterator[None]:
             ctypes.CDLL(None).madvise(
                 ctypes.c_void_p(begin), ctypes.c_size_t(end - begin), mmap.MADV_DONTNEED
             )
+
+
+def copied(matrix: Tensor) -> Tensor:
+    """Off the file, a block at a time."""
+    copy = matrix.new_empty(matrix.shape)
+    for block, target in zip(matrix.chunk(16), copy.chunk(16), strict=True):
+        with consuming([block]):
+            target.copy_(block)
+    return copy

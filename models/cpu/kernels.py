@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import ModelError
 from ..kernels import Forward, Heads
+from ..mapping import copied
 from ..step import Step
 from ..tensor import Share
 from .attention import PagedAttention
@@ -53,7 +54,7 @@ class CpuKernels:
             if table := type(module) is nn.Embedding:
                 module.register_forward_hook(lambda _module, _ids, rows: rows.float())
             for parameter in module.parameters(recurse=False):
-                parameter.data = parameter.data.to(parameter.dtype if table else self.dtype, copy=True)
+                parameter.data = copied(parameter.data) if table else parameter.data.to(self.dtype, copy=True)
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.clone())
         keep_freed_memory()

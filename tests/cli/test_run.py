@@ -139,3 +139,13 @@ def test_users_text_cannot_drive_the_terminal(embedded):
     )
     assert "\x1b" not in shown
     assert shown.count("[bold]a.jsonl") == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [(["--device", "cuda"], "needs a GPU"), (["--device", "cpu", "--dtype", "float16"], "use bfloat16")],
+)
+def test_what_needs_a_gpu_says_so(embedded, tiny, flags, said):
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    rows = embedded.file([{"prompt": "a"}])
+    assert said in embedded.cli("run", rows, "--model", tiny(), *flags, code=1, env=hidden).stderr

@@ -111,7 +111,7 @@ def test_another_worker_finishes_a_dead_ones_tick(nightly, monkeypatch):
     nightly.add("2031-06-01T12:00Z", input="in")
     nightly.put("in/a.jsonl")
     nightly.put("in/b.jsonl")
-    beat(nightly.site.backend, "w", this_process() | {"only": None, "queues": []})
+    beat(nightly.site.backend, "w", this_process() | {"only": None, "queues": [], "role": "leader"})
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(ticks, "wake_workers", lambda *_: 1 / 0)
         nightly.fire("2031-06-02T00:00Z")

@@ -84,7 +84,7 @@ def test_health_follows_the_database(service):
 
 def test_schemathesis_finds_no_server_error(site, tiny):
     name_models(site, tiny=tiny())
-    site.worker("--allow-model", tiny())
+    site.worker(env={"HF_HUB_OFFLINE": "1"})  # it makes up names of models
     api = Api(site, "--model", "tiny")
     site.await_idle()
     command = [

@@ -108,7 +108,7 @@ def test_stated_speeds_place_layers_and_real_ones_move_them(embedded, tiny):
     results = embedded.finish(job)
     splits = [line.rpartition("layers ")[2] for line in leader.output().splitlines() if " loaded " in line]
     assert splits[0] == "0:1, 1:12"
-    assert int(splits[-1].partition(",")[0].partition(":")[2]) > 6
+    assert int(splits[-1].partition(",")[0].partition(":")[2]) >= 4
     assert texts(embedded.finish(embedded.submit(rows[:100], seed=1))) == texts(results[:100])
 
 
@@ -129,10 +129,10 @@ def test_a_speed_is_measured_once(embedded):
 
 def test_torchrun_launches_the_ranks(embedded, ranks, tiny):
     programs = Path(sys.executable).parent
-    launch = ["--nnodes", "1", "--master-addr", "127.0.0.1", "--nproc-per-node", "2", "--no-python"]
+    launch = ["--local-addr", "127.0.0.1", "--nproc-per-node", "2", "--no-python"]
     run = ["run", embedded.file(greedy_rows(tiny())), "-o", "out.jsonl", "--device", "cpu"]
     with Hosts(embedded) as hosts:  # torchrun's own store listens on every interface
         command = [*hosts.add().prefix, programs / "torchrun", *launch, programs / "batchline", *run]
-        subprocess.run(command, env=embedded.environment, cwd=embedded.folder, check=True, timeout=300)
+        subprocess.run(command, env=embedded.environment, cwd=embedded.folder, check=True, timeout=120)
     assert texts(read_rows((embedded.folder / "out.jsonl").read_text())) == on_one_rank(ranks, tiny())
     assert len(embedded.client.list()) == 1

@@ -14,7 +14,6 @@ from tests.support.chaos import Trial
 from tests.support.ranks import Ranks, checkpoint
 from tests.support.reference import tokens_of, varied_requests
 from tests.support.servers import until
-from tests.support.site import sampled_rows
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512}  # 10 MB, so that a model left behind would show
 
@@ -47,6 +46,10 @@ def test_a_hundred_switches_leak_nothing(tiny, cache):
     assert after - before < 20e6
 
 
+def errand(model):
+    return [{"prompt": "an errand", "model": str(model), "max_tokens": 4}]
+
+
 def held(site):
     return {name for worker in site.client.workers() for name in worker["models"]}
 
@@ -59,20 +62,20 @@ def test_preloaded_models_are_ready_again_after_a_crash(embedded, tiny):
     rank.kill()
     until(lambda: worker.output().count(" loaded ") == 4)
     assert [one.parent() for one in worker.ranks()] == [standby]  # which had imported torch long before
-    embedded.finish(embedded.submit(sampled_rows(tiny("gpt2"), 2)))
+    embedded.finish(embedded.submit(errand(tiny("gpt2"))))
     assert worker.output().count(" loaded ") == 4
 
 
 def test_the_next_jobs_model_is_opened_while_this_one_runs(embedded, tiny):
     trial = Trial(embedded, tiny(), 400)
     trial.submit()
-    following = embedded.submit(sampled_rows(tiny("gpt2"), 2))
+    following = embedded.submit(errand(tiny("gpt2")))
     trial.start_worker()
     until(lambda: f"built {tiny('gpt2')}" in trial.log.read_text())
     trial.goes_on()
     assert embedded.client.status(following)["status"] == "queued"
     trial.check()
-    assert len(embedded.finish(following)) == 2
+    assert len(embedded.finish(following)) == 1
     assert trial.log.read_text().count(f"built {tiny('gpt2')}") == 1
 
 
@@ -80,7 +83,7 @@ def test_the_next_jobs_model_is_opened_while_this_one_runs(embedded, tiny):
 def test_a_held_model_goes_first_until_another_job_has_waited_long(embedded, tiny, patience, order):
     trial = Trial(embedded, tiny(), 60)
     trial.job = embedded.submit(trial.rows, priority=1)
-    jobs = [embedded.submit(sampled_rows(model, 2)) for model in (tiny("gpt2"), tiny())]
+    jobs = [embedded.submit(errand(model)) for model in (tiny("gpt2"), tiny())]
     embedded.worker(
         "--model-cache", 1, "--max-batch-tokens", 24, faults=trial.faults | {"patience": patience}
     )
@@ -102,7 +105,7 @@ def test_urgent_jobs_overtake_a_shard_and_change_nothing(site, tiny, flags):
     trial.start_worker()
     for model in (tiny("gpt2"), tiny(), tiny("gpt2")):
         trial.goes_on()
-        assert len(site.finish(site.submit(sampled_rows(model, 1), priority=5))) == 1
+        assert len(site.finish(site.submit(errand(model), priority=5))) == 1
     trial.goes_on()
     assert failures(site) == 0
     trial.check()
@@ -113,7 +116,7 @@ def test_only_one_group_yields_to_one_row(embedded, tiny):
     trial.submit()
     workers = [trial.start_worker() for _ in range(2)]
     until(lambda: [one["activity"] for one in embedded.client.workers()] == ["running"] * 2)
-    embedded.finish(embedded.submit(sampled_rows(tiny("gpt2"), 1), priority=5))
+    embedded.finish(embedded.submit(errand(tiny("gpt2")), priority=5))
     trial.goes_on()
     assert sum(f"loaded {tiny('gpt2')}" in worker.output() for worker in workers) == 1
     trial.check()
@@ -139,7 +142,7 @@ def test_the_idle_command_makes_way_for_jobs(embedded, tiny):
         return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
     [first] = until(runs)
-    embedded.finish(embedded.submit(sampled_rows(tiny(), 2)))
+    embedded.finish(embedded.submit(errand(tiny())))
     assert "asked to stop" in log.read_text()
     assert not alive(first)
     [second] = until(lambda: runs()[1:])

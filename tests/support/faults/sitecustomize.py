@@ -41,7 +41,7 @@ def spoil_rank():
         with open(FAULTS.get("log", os.devnull), "a") as log:
             log.write("".join(f"{line}\n" for line in lines))
 
-    before(Engine, "add")(lambda _, requests: note(request.prompts[0] for request in requests))
+    before(Engine, "add")(lambda _, requests: note(text for row in requests for text in row.prompts))
     before(Shelf, "_build")(lambda _, folder, *__: note([f"built {folder}"]))
 
     @before(Station, "handle")
