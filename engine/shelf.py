@@ -36,10 +36,25 @@ class Held:
     options: EngineOptions
 
 
+class Loader:
+    """Runs one task at a time, each on a thread that ends with it. A thread that stayed would keep its OpenMP
+    team, and with more threads than cores OpenMP sleeps at every barrier of every step instead of spinning."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._turns = device, ThreadPoolExecutor(1)
+
+    def submit(self, task: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        def run() -> Any:
+            with ThreadPoolExecutor(1, initializer=self._device.enter_thread) as thread:
+                return thread.submit(task, *arguments).result()
+
+        return self._turns.submit(run)
+
+
 class Shelf:
     def __init__(self, device: Device, host: Host, share: Share) -> None:
         self._device, self._host, self._share = device, host, share
-        self.loader = ThreadPoolExecutor(1, initializer=device.enter_thread)
+        self.loader = Loader(device)
         self._finder = ThreadPoolExecutor(4)  # a download must not hold up a model that is at hand
         self._held: dict[str, Future[Held]] = {}
         self._folders: dict[str, Future[str]] = {}
