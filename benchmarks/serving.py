@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,12 @@ from .workloads import make_rows, prose
 
 
 @contextmanager
-def service() -> Iterator[Site]:
-    with tempfile.TemporaryDirectory() as folder, Servers() as servers, Site(folder, servers, 10) as site:
+def service(embedded: bool = False) -> Iterator[Site]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        nullcontext() if embedded else Servers() as servers,
+        Site(folder, servers, lease_seconds=30) as site,
+    ):
         yield site
 
 
@@ -59,9 +63,9 @@ def upload(_runs: int) -> None:
         print(f"after a restart the batch has {total:,} of {rows:,} rows; {peak(api)}", flush=True)
 
 
-def direct(runs: int) -> None:
+def direct(runs: int, embedded: bool = False) -> None:
     """64 callers, each of whom sends a new request as soon as the last is answered."""
-    with service() as site:
+    with service(embedded) as site:
         site.start("worker", "--device", "cpu", "--preload", SMOL)
         api, turns = Api(site), iter(range(1000))
         until(lambda: api.openai.models.list().data)
@@ -90,5 +94,9 @@ def direct(runs: int) -> None:
         ratios({"direct requests": as_requests, "a batch": as_batch}, runs)
 
 
+def direct_embedded(runs: int) -> None:
+    direct(runs, embedded=True)
+
+
 if __name__ == "__main__":
-    choose(__doc__, [upload, direct])
+    choose(__doc__, [upload, direct, direct_embedded])

@@ -1,6 +1,7 @@
 """Telling Celery workers that a queue has work. A message carries nothing else, so losing one does no harm."""
 
 import logging
+from functools import cache
 from typing import Any
 
 from sqlalchemy import select
@@ -34,6 +35,9 @@ def celery_app(broker_url: str) -> Any:
     return app
 
 
+_sender = cache(celery_app)  # making one costs more than sending does
+
+
 def celery_queue(queue: str) -> str:
     return f"batchline.{queue}"
 
@@ -46,7 +50,8 @@ def wake_workers(backend: Backend, job_id: str) -> None:
         with backend.database.read() as connection:
             queue = connection.execute(select(jobs.c.queue).where(jobs.c.id == job_id)).scalar_one()
             count = max(len(serving(connection, backend.database, queue, job_id)), 1)
-        with celery_app(url) as app, app.connection_for_write(transport_options={"max_retries": 0}) as broker:
+        app = _sender(url)
+        with app.connection_for_write(transport_options={"max_retries": 0}) as broker:
             for _ in range(count):
                 app.send_task(TASK, queue=celery_queue(queue), retry=False, connection=broker)
     except Exception as error:  # kombu passes on each transport's own errors

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, case, exists, func, insert, select, tuple_, update
+from sqlalchemy import Connection, bindparam, case, func, insert, select, tuple_, update
 
 from ..engine.requests import RowError
 from ..storage.tables import ACTIVE, answers, events, job_models, jobs, parts, shards
@@ -12,6 +12,7 @@ from .backend import Backend
 from .lifecycle import add_counts, add_totals, advance, settle
 from .options import JobOptions
 
+MAX_COUNTED = 64
 MAX_FAILURES = 6  # of one shard, with no row of it succeeding in between
 _NEWS = select(func.max(events.c.id))
 
@@ -25,6 +26,7 @@ class Offer:
     model: str
     commit: str | None
     fingerprint: str | None
+    free: int  # shards to claim, counted up to MAX_COUNTED
     priority: int
     waited: float
     seed: int
@@ -56,10 +58,17 @@ class Queue:
         now = self._database.now
         self._expiry = now + backend.settings.lease_seconds
         free = shards.c.open & (shards.c.lease_until.is_(None) | (shards.c.lease_until < now))
+        claimable = (
+            select(shards.c.id).where(shards.c.job_model_id == job_models.c.id, free).correlate(job_models)
+        )
         # These two run many times a second, so they are built once.
         self._offers = (
             select(
                 job_models,
+                select(func.count())
+                .select_from(claimable.limit(MAX_COUNTED).subquery())
+                .scalar_subquery()
+                .label("free"),
                 jobs.c.priority,
                 (now - jobs.c.created_at).label("waited"),
                 jobs.c.seed,
@@ -67,7 +76,7 @@ class Queue:
             )
             .join(jobs)
             .where(jobs.c.status.in_(ACTIVE), jobs.c.id == job_id if job_id else jobs.c.queue.in_(queues))
-            .where(exists().where(shards.c.job_model_id == job_models.c.id, free))
+            .where(claimable.exists())
             .where(
                 job_models.c.id.not_in(bindparam("refused", expanding=True)),
             )
@@ -108,6 +117,7 @@ class Queue:
                 r.model,
                 r.commit,
                 r.fingerprint,
+                r.free,
                 r.priority,
                 r.waited,
                 r.seed,

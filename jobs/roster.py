@@ -80,14 +80,15 @@ def is_gone(database: Database, owner: Any) -> Any:
     return ~exists().where(workers.c.id == owner, workers.c.alive_until > database.now)
 
 
+def serves(worker: dict[str, Any], queue: str, job_id: str) -> bool:
+    """Whether it would look at a job."""
+    return worker["role"] not in ("member", "spare") and (
+        worker["only"] == job_id if worker["only"] else queue in worker["queues"]
+    )
+
+
 def serving(connection: Connection, database: Database, queue: str, job_id: str) -> list[dict[str, Any]]:
-    """The living workers that would look at a job."""
-    return [
-        w
-        for w in living(connection, database)
-        if w["role"] not in ("member", "spare")
-        and (w["only"] == job_id if w["only"] else queue in w["queues"])
-    ]
+    return [worker for worker in living(connection, database) if serves(worker, queue, job_id)]
 
 
 def describe_workers(backend: Backend) -> list[dict[str, Any]]:

@@ -18,7 +18,8 @@ from ..jobs.options import JobOptions
 from ..storage.errors import BatchlineError
 from .options import ServerOptions
 
-LOOK_SECONDS = 0.02
+# Between looks. The more callers wait, the longer each waits anyway, and the more one look can gather.
+LOOK_SECONDS, MAX_LOOK_SECONDS = 0.02, 0.2
 HOPE_SECONDS = 3.0  # for which a request waits though no worker will take it: one may be starting
 SUBMITTERS = 2  # more would only wait for each other, in the database and for the interpreter
 
@@ -92,7 +93,7 @@ class Waiting:
 
     async def watch(self) -> None:
         while await self._stirred.wait():
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(min(LOOK_SECONDS * max(len(self._answers) / 6, 1), MAX_LOOK_SECONDS))
             with suppress(BatchlineError):  # the next look may do better, and each caller has a time-out
                 await self.tidy()
                 asked = {job_id: at for job_id, (answer, at) in self._answers.items() if not answer.done()}

@@ -43,6 +43,7 @@ class Heartbeat:
         self._counts = deque([(time.monotonic(), group.tokens)], maxlen=round(RATE_SECONDS / LOOK_SECONDS))
         self._logged = self._counts[0]
         self._told: tuple[float, dict[str, Any]] = (0.0, {})
+        self._renewed = 0.0
         self._beat()
         self._thread = threading.Thread(target=self._repeat, daemon=True)
         self._thread.start()
@@ -68,10 +69,12 @@ class Heartbeat:
     def _beat(self) -> None:
         """When something has changed, and otherwise often enough to outlast a few misses."""
         state, now = self._state(), time.monotonic()
-        if state == self._told[1] and now - self._told[0] < min(self._backend.settings.lease_seconds / 6, 5):
-            return
-        if held := self._leases.held:
+        pause = min(self._backend.settings.lease_seconds / 6, 5)
+        if now - self._renewed >= pause and (held := self._leases.held):
             self._queue.renew(held)
+            self._renewed = now
+        if state == self._told[1] and now - self._told[0] < pause:
+            return
         roster.beat(
             self._backend,
             self._id,

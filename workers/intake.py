@@ -2,15 +2,17 @@
 
 import logging
 import math
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import wait
 from dataclasses import dataclass
+from typing import Any
 
 from ..engine.requests import Refusal
 from ..jobs.backend import Backend
 from ..jobs.queue import Lease, Offer, Queue
-from ..jobs.roster import serving
+from ..jobs.roster import living, serves
 from ..models.checkpoints import Checkpoint
 from ..models.errors import ModelError
 from .fetching import Fetcher
@@ -19,6 +21,7 @@ from .options import WorkerOptions
 
 REFUSAL_SECONDS = 60  # after which the worker looks again: its copy of a model may have been mended
 PATIENCE_SECONDS = 60  # for which later jobs may go ahead of one, because their models are loaded
+ROSTER_SECONDS = 0.25  # for which a look at the other workers serves. They report only twice a second.
 SLOW_FETCH_SECONDS = 3  # after which later jobs may go ahead of one whose model is still on its way
 
 log = logging.getLogger("batchline")
@@ -39,6 +42,7 @@ class Intake:
         self.fetcher = fetcher
         self.considering: list[str] = []  # jobs that it will take when their model or the ranks are ready
         self._refused: dict[int, _Refused] = {}
+        self._roster: tuple[float, list[dict[str, Any]]] = (-math.inf, [])
 
     @property
     def refusals(self) -> dict[str, str]:
@@ -105,8 +109,10 @@ class Intake:
 
     def share(self, offer: Offer) -> tuple[int, bool]:
         """How many of an offer's shards this worker may hold, and whether another is idle for want of one."""
-        with self._backend.database.read() as connection:
-            workers = serving(connection, self._backend.database, offer.options.queue, offer.job_id)
+        if time.monotonic() - self._roster[0] > ROSTER_SECONDS:
+            with self._backend.database.read() as connection:
+                self._roster = time.monotonic(), living(connection, self._backend.database)
+        workers = [w for w in self._roster[1] if serves(w, offer.options.queue, offer.job_id)]
         others = [w for w in workers if w["id"] != self._options.id and offer.job_id not in w["refusals"]]
         helping = [
             other
@@ -118,5 +124,7 @@ class Intake:
                 or other["priority"] < offer.priority
             )
         ]
+        if not helping:
+            return sys.maxsize, False
         idle = any(other["activity"] == "idle" for other in helping)
         return math.ceil(self._queue.open_shards(offer) / (1 + len(helping))), idle

@@ -91,8 +91,9 @@ class Worker:
         if self._feeder and len(self.leases.held) < shards:
             self.group.rebalance()
         if self._should_look():
-            self._next_look = time.monotonic() + LOOK_SECONDS
-            self._feeder.abort(self.leases.release(self.leases.unwanted()))
+            if time.monotonic() >= self._next_look:
+                self._next_look = time.monotonic() + LOOK_SECONDS
+                self._feeder.abort(self.leases.release(self.leases.unwanted()))
             self._give_way()
             self._preload()
             self._claim()
@@ -154,7 +155,7 @@ class Worker:
         held = sum(lease.offer.id == offer.id for lease in self.leases.held)
         if not held and not self.intake.accept(offer, model):
             return
-        for _ in range(share - held):
+        for _ in range(min(share - held, offer.free)):
             if self._feeder.count(offer.priority) >= BACKLOG or self.leases.unsaved >= 8 * BACKLOG:
                 self._more = True
                 return

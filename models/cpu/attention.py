@@ -337,7 +337,9 @@ class PagedAttention:
         self.allocate(1)
 
     def allocate(self, pages: int) -> None:
-        self.cache = aligned([pages, self.kv_heads, 2, -(-self.size // LANES) * LANES, PAGE], self._kind)
+        # One urgent row should not wait for a huge page to be zeroed in every layer.
+        shape = [pages, self.kv_heads, 2, -(-self.size // LANES) * LANES, PAGE]
+        self.cache = aligned(shape, self._kind, sparse=1 << 20)
 
     @property
     def page_bytes(self) -> int:

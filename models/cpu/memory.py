@@ -15,12 +15,15 @@ from numpy.typing import DTypeLike
 _scratch: dict[str, np.ndarray] = {}
 
 
-def aligned(shape: Sequence[int], dtype: DTypeLike = np.float32) -> np.ndarray:
-    """Zeros that start on a cache line, take memory only once written, and give it back when dropped."""
+def aligned(shape: Sequence[int], dtype: DTypeLike = np.float32, sparse: int = 0) -> np.ndarray:
+    """Zeros that start on a cache line, take memory only once written, and give it back when dropped.
+    The first `sparse` bytes take it in small pages, which suits what may hardly be used."""
     count = math.prod(shape)
     memory = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    with contextlib.suppress(
+        AttributeError, OSError, ValueError
+    ):  # huge pages are Linux's, and optional there
+        memory.madvise(mmap.MADV_HUGEPAGE, sparse)
     return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
