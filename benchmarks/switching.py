@@ -64,6 +64,9 @@ def measure(site: Site, switches: int) -> None:
             worker.wait()
             worker = site.start(*WORKER)
             waits["Worker restarted"].append(urgent(site, other, rng))
+            # A new one each time, since a job whose workers keep dying before they save a row is failed.
+            site.client.cancel(bulk)
+            bulk = site.submit(rows[:1000], model=busy)
         site.client.cancel(bulk)
         site.stop(worker)
     print(f"\n{machine()}. Milliseconds; a bulk step takes {statistics.mean(steps):.0f}.\n")
