@@ -70,7 +70,7 @@ def test_run_resumes_at_once_after_ctrl_c_and_after_kill(embedded, tiny):
 
     assert "Resuming" in embedded.cli(*command, faults={"log": str(log)}).stderr
     resumed = read_rows((embedded.folder / "out.jsonl").read_text())
-    assert sorted(log.read_text().splitlines()[1:]) == sorted(
+    assert sorted(line for line in log.read_text().splitlines() if line.startswith("row")) == sorted(
         {row["prompt"] for row in rows} - {row["request"]["prompt"] for row in saved}
     )
     assert len(embedded.client.list()) == 1

@@ -69,7 +69,7 @@ def test_workers_share_a_small_job_and_celery_wakes_them(service, tiny):
     until(lambda: service.servers.redis_client().info("clients")["blocked_clients"] == 2)
     rows = sampled_rows(tiny(), 16, max_tokens=30)
     assert len(service.finish(service.submit(rows), timeout=60)) == 16
-    assert [len(log.read_text().splitlines()[1:]) for log in logs] == [8, 8]
+    assert [log.read_text().count("row number") for log in logs] == [8, 8]
 
 
 def test_late_worker_is_given_a_share(embedded, tiny):
