@@ -24,7 +24,7 @@ class EngineOptions:
 
     @property
     def step_tokens(self) -> int:
-        return max((self.max_batch_tokens or (8192 if self.device == "cuda" else 512)) >> self.halvings, 1)
+        return max((self.max_batch_tokens or (8192 if self.device == "cuda" else 256)) >> self.halvings, 1)
 
     def precision(self, device: str, stated: str | None) -> str:
         """All that these options change in a result, given the type that the checkpoint states."""

@@ -26,6 +26,7 @@ from .simd import (
     max_lane,
     maximum,
     parallel,
+    prefetch,
     serial,
     splat,
     store,
@@ -36,7 +37,9 @@ from .simd import (
 from .tile import STRIPS, TILE_COLUMNS, TILE_ROWS, paged_tile, tile
 
 QUERY_TOKENS = 32  # of one chunk that share each pass over its keys
+LONE_TOKENS = 8  # of different chunks with one prefix, that do the same
 KEY_BLOCK = 256  # keys scored at a time, so that memory does not grow with the context
+TABLE, POSITION, PRIVATE = range(3)  # the facts about a token
 NO_ROTARY = (np.empty((0, 0), np.float32),) * 3 + (0.0,)
 Rotary = tuple[
     np.ndarray, np.ndarray, np.ndarray, float
@@ -130,18 +133,32 @@ def _soften(scores: int, count: int, state: np.ndarray, row: int, sums: int, wid
 
 
 @serial
+def _same_block(pages: np.ndarray, one: np.ndarray, other: np.ndarray, block: int) -> bool:
+    """Whether two tokens find a block of keys in the same pages."""
+    if one[TABLE] == other[TABLE]:
+        return True
+    if min(one[POSITION], other[POSITION]) < block + KEY_BLOCK:
+        return False
+    same = True
+    for page in range(block // PAGE, (block + KEY_BLOCK) // PAGE):
+        same &= pages[one[TABLE] + page] == pages[other[TABLE] + page]
+    return same
+
+
+@serial
 def _attend(
     qkv: np.ndarray,
     out: np.ndarray,
     cache: np.ndarray,
-    pages: np.ndarray,
-    span: tuple[int, int, int, int],
+    tables: np.ndarray,
+    facts: np.ndarray,
+    span: tuple[int, int, int],
     shape: tuple[int, int, int],
     scoring: np.ndarray,
     work: np.ndarray,
 ) -> None:
     """One KV head for a few adjacent tokens. A row is one query head of one token."""
-    token, tokens, position, head = span
+    token, tokens, head = span
     group, size, window = shape
     scale, softcap = scoring[0], scoring[1]
     rows, width = tokens * group, -(-size // TILE_COLUMNS) * TILE_COLUMNS
@@ -161,11 +178,22 @@ def _attend(
     page_bytes, step = cache.strides[0], cache.strides[3]
     keys = address(cache) + head * cache.strides[1]
     values, last_strip = keys + cache.strides[2], cache.shape[3] - LANES
-    for block in range(max(position - window + 1, 0) // KEY_BLOCK * KEY_BLOCK, position + tokens, KEY_BLOCK):
-        for top in range(0, rows, TILE_ROWS):
-            height = min(TILE_ROWS, rows - top)
-            begin = max(block, (position + top // group - window + 1) // PAGE * PAGE)
-            end = min(block + KEY_BLOCK, position + (top + height - 1) // group + 1)
+    positions = facts[token : token + tokens, POSITION]
+    earliest = max(positions.min() - window + 1, 0) // KEY_BLOCK * KEY_BLOCK
+    for block in range(earliest, positions.max() + 1, KEY_BLOCK):
+        top = height = 0
+        while (top := top + height) < rows:
+            leader, height = facts[token + top // group], 1
+            lowest = highest = leader[POSITION]
+            while height < min(TILE_ROWS, rows - top):
+                other = facts[token + (top + height) // group]
+                if not _same_block(tables, leader, other, block):
+                    break
+                lowest, highest = min(lowest, other[POSITION]), max(highest, other[POSITION])
+                height += 1
+            pages = tables[leader[TABLE] :]
+            begin = max(block, (lowest - window + 1) // PAGE * PAGE)
+            end = min(block + KEY_BLOCK, highest + 1)
             if begin >= end:
                 continue
             first, last = begin // PAGE, (end - 1) // PAGE
@@ -188,7 +216,7 @@ def _attend(
                     for at in range(line, line + count * 4, LINE):
                         grown = exp(load(at) * splat(2 / softcap))
                         store(at, splat(softcap) * (grown - splat(1)) / (grown + splat(1)))
-                seen = position + (top + r) // group + 1 - begin
+                seen = positions[(top + r) // group] + 1 - begin
                 slope = scoring[2 + head * group + (top + r) % group]
                 if slope != 0:
                     for column in range(count):
@@ -221,25 +249,29 @@ def _attend(
 
 
 @serial
-def _spans(starts: np.ndarray, page_starts: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    """Cut the chunks into [page table, first token, tokens, private], the latest and so dearest first.
+def _spans(layout: tuple[np.ndarray, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The facts about each token, and spans of [first token, tokens], the latest and so dearest first.
 
-    A private span is a lone token that does not fill its page, so no other chunk reads its key.
+    A private token is a lone one that does not fill its page, so no other chunk reads its key.
     """
-    spans = np.empty((len(starts) + starts[-1] // QUERY_TOKENS, 4), np.int64)
-    count = 0
+    positions, slots, starts, pages, page_starts = layout
+    facts = np.empty((len(positions), 3), np.int64)
+    spans = np.empty((len(starts) + starts[-1] // QUERY_TOKENS, 2), np.int64)
+    count, joinable = 0, False
     for chunk in range(len(starts) - 2, -1, -1):
-        private = starts[chunk + 1] - starts[chunk] == 1 and slots[starts[chunk]] % PAGE < PAGE - 1
-        for end in range(starts[chunk + 1], starts[chunk], -QUERY_TOKENS):
-            begin = max(end - QUERY_TOKENS, starts[chunk])
-            spans[count, 0], spans[count, 1], spans[count, 2], spans[count, 3] = (
-                page_starts[chunk],
-                begin,
-                end - begin,
-                private,
-            )
-            count += 1
-    return spans[:count]
+        first, lone = starts[chunk], starts[chunk + 1] - starts[chunk] == 1
+        for token in range(first, starts[chunk + 1]):
+            facts[token, TABLE], facts[token, POSITION] = page_starts[chunk], positions[token]
+            facts[token, PRIVATE] = lone and slots[token] % PAGE < PAGE - 1
+        if lone and joinable and _same_block(pages, facts[first], facts[first + 1], 0):
+            spans[count - 1, 0], spans[count - 1, 1] = first, spans[count - 1, 1] + 1
+        else:
+            for end in range(starts[chunk + 1], first, -QUERY_TOKENS):
+                begin = max(end - QUERY_TOKENS, first)
+                spans[count, 0], spans[count, 1] = begin, end - begin
+                count += 1
+        joinable = lone and spans[count - 1, 1] < LONE_TOKENS
+    return facts, spans[:count]
 
 
 @serial
@@ -247,8 +279,7 @@ def _share(
     qkv: np.ndarray,
     out: np.ndarray,
     cache: np.ndarray,
-    spans: np.ndarray,
-    layout: tuple[np.ndarray, ...],
+    plan: tuple[np.ndarray, ...],
     rotary: Rotary,
     shape: tuple[int, int, int],
     scoring: np.ndarray,
@@ -257,7 +288,7 @@ def _share(
     attend: bool,
 ) -> None:
     """One thread's part of writing the keys that others may read or, with `attend`, of the rest."""
-    positions, slots, _, pages, _ = layout
+    slots, pages, facts, spans = plan
     group, size, _ = shape
     # With many spans each ticket is for all the heads, whose pages lie together.
     heads = cache.shape[1] if len(spans) >= 32 else 1
@@ -265,21 +296,20 @@ def _share(
         index, first = divmod(take_ticket(address(tickets) + attend * LINE) * heads, cache.shape[1])
         if index >= len(spans):
             return
-        table, token, tokens, private = spans[index]
+        token, tokens = spans[index]
         for head in range(first, first + heads):
-            for one in range(token, token + tokens * (private == attend)):
-                _write(qkv, slots[one], cache, rotary, group, size, one, head)
+            for one in range(token, token + tokens):
+                if facts[one, PRIVATE] == attend:
+                    if one == token or slots[one] // PAGE != slots[one - 1] // PAGE:
+                        # Scattered stores would wait for their lines one after another.
+                        start = (
+                            address(cache) + slots[one] // PAGE * cache.strides[0] + head * cache.strides[1]
+                        )
+                        for at in range(start, start + cache.strides[1], LINE):
+                            prefetch(at)
+                    _write(qkv, slots[one], cache, rotary, group, size, one, head)
             if attend:
-                _attend(
-                    qkv,
-                    out,
-                    cache,
-                    pages[table:],
-                    (token, tokens, np.int64(positions[token]), head),
-                    shape,
-                    scoring,
-                    work,
-                )
+                _attend(qkv, out, cache, pages, facts, (token, tokens, head), shape, scoring, work)
 
 
 @parallel
@@ -295,24 +325,22 @@ def _attention(
     work: np.ndarray,
     tickets: np.ndarray,
 ) -> None:
-    positions, slots, starts, pages, page_starts = layout
+    slots, pages = layout[1], layout[3]
     (group, size, window), (cos, sin, norms, epsilon) = (
         shape,
         rotary,
     )  # a parallel loop cannot take these tuples
-    spans = _spans(starts, page_starts, slots)
+    facts, spans = _spans(layout)
     # Every key is written before any is read: a chunk may share pages that another fills in this step.
     for phase in range(2):
         if phase:
             _copy(cache, copies)
         for thread in prange(len(work)):
-            own = (positions, slots, starts, pages, page_starts)
             _share(
                 qkv,
                 out,
                 cache,
-                spans,
-                own,
+                (slots, pages, facts, spans),
                 (cos, sin, norms, epsilon),
                 (group, size, window),
                 scoring,

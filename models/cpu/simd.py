@@ -133,6 +133,9 @@ def load(builder: Any, address: Any) -> Any:
     return emit_load(builder, address)
 
 
+prefetch = instruction(types.void, types.int64)(emit_prefetch)
+
+
 @instruction(types.void, types.int64, vector)
 def store(builder: Any, address: Any, value: Any) -> Any:
     emit_store(builder, address, value)
