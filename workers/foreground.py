@@ -13,7 +13,7 @@ from .group import Group
 from .meetings import Dismissed
 from .worker import Worker
 
-WATCH_SECONDS = 0.25
+WATCH_SECONDS = 1.0  # each look takes a core from the ranks for a moment
 
 
 def work_on(worker: Worker, job_id: str) -> Generator[dict[str, Any], None, None]:
