@@ -32,9 +32,12 @@ from tests.support.reference import (
 from tests.support.tiny import PAGED
 
 GPU = torch.cuda.is_available()
-# The interpreter takes milliseconds for each token of each layer.
-QUICK = ("llama", "qwen3", "gemma2", "gpt2")
-FAMILIES = [name if GPU or name in QUICK else pytest.param(name, marks=pytest.mark.long) for name in PAGED]
+
+
+def families(*names):
+    """The interpreter takes milliseconds for each token of each layer, so under it most are long cases."""
+    quick = names if GPU else ("llama", "gemma2")
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.long) for name in names]
 
 
 def some_requests(**settings):
@@ -72,7 +75,7 @@ def compare(engine, folder, requests, **tolerance):
     return results
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families(*PAGED))
 def test_tokens_equal_transformers(start, small, family):
     engine = start(small(family), max_batch_tokens=37)
     general = family == "gpt-j" and not transformers.GPTJForCausalLM._can_set_attn_implementation()
@@ -188,7 +191,7 @@ class Waits(TorchDispatchMode):
         return operation(*arguments, **options or {})
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", families("llama", "gpt2"))
 def test_no_step_waits_for_the_device(start, small, family):
     engine = start(small(family))
     requests = [

@@ -82,6 +82,7 @@ def test_health_follows_the_database(service):
     assert api.call("GET", "/healthz")[0] == 200
 
 
+@pytest.mark.parametrize("site", ["service", pytest.param("embedded", marks=pytest.mark.long)], indirect=True)
 def test_schemathesis_finds_no_server_error(site, tiny):
     name_models(site, tiny=tiny())
     site.worker(env={"HF_HUB_OFFLINE": "1"})  # it makes up names of models

@@ -98,7 +98,19 @@ def failures(site):
         return connection.scalar(select(func.sum(shards.c.failures)))
 
 
-@pytest.mark.parametrize("flags", [(), ("--pipeline", 2, "--model-cache", 1)], ids=["kept", "evicted"])
+EVICTING = ("--pipeline", 2, "--model-cache", 1)
+
+
+@pytest.mark.parametrize(
+    ("site", "flags"),
+    [
+        pytest.param("embedded", (), id="embedded-kept"),
+        pytest.param("service", EVICTING, id="service-evicted"),
+        pytest.param("embedded", EVICTING, id="embedded-evicted", marks=pytest.mark.long),
+        pytest.param("service", (), id="service-kept", marks=pytest.mark.long),
+    ],
+    indirect=["site"],
+)
 def test_urgent_jobs_overtake_a_shard_and_change_nothing(site, tiny, flags):
     trial = Trial(site, tiny(), 500, *flags)  # one shard
     trial.submit()
