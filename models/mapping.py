@@ -9,37 +9,60 @@ from pathlib import Path
 from torch import Tensor
 
 _MAPS = Path("/proc/self/maps")
+_BLOCK_NUMBERS = 1 << 19  # few enough that the copies made of a block weigh little beside a layer
 
 
-@contextmanager
-def consuming(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Afterwards, those of the matrices that are mapped from a file take no memory until they are read again."""
-    matrices = [
-        tensor.untyped_storage() for tensor in tensors if tensor.ndim == 2 and tensor.nbytes > 1 << 18
-    ]
-    yield
-    if matrices and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)  # or the copies that packing made would pile up between what is kept
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.ndim == 2 and tensor.nbytes > 1 << 18
+
+
+def _file_spans(matrices: list[Tensor]) -> list[range]:
+    """The whole pages of those that are mapped from a file."""
     lines = _MAPS.read_bytes().splitlines() if matrices and _MAPS.exists() else []
-    # Private, writable, and backed by a file: on any other memory this would destroy the contents.
+    # Private, writable, and backed by a file: dropping any other memory would destroy its contents.
     files = [
         [int(end, 16) for end in fields[0].split(b"-")]
         for line in lines
         if b" rw-p " in line and (fields := line.split())[4] != b"0"
     ]
-    for storage in matrices:
+    spans = []
+    for storage in (matrix.untyped_storage() for matrix in matrices):
         begin = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
         end = (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE * mmap.PAGESIZE
         if any(low <= begin < end <= high for low, high in files):
-            ctypes.CDLL(None).madvise(
-                ctypes.c_void_p(begin), ctypes.c_size_t(end - begin), mmap.MADV_DONTNEED
-            )
+            spans.append(range(begin, end))
+    return spans
+
+
+def _drop(spans: list[range]) -> None:
+    for span in spans:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(span.start), ctypes.c_size_t(len(span)), mmap.MADV_DONTNEED)
+
+
+@contextmanager
+def consuming(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Afterwards, those of the matrices that are mapped from a file take no memory until they are read again."""
+    matrices = [tensor.detach() for tensor in tensors if _is_large(tensor)]
+    yield
+    if matrices and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)  # or the copies that packing made would pile up between what is kept
+    _drop(_file_spans(matrices))
+
+
+def blocks(matrix: Tensor, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
+    """A matrix's rows in small blocks, each with its first row's number. Only one at a time is read from the file."""
+    rows = max(_BLOCK_NUMBERS // matrix.shape[1] // multiple, 1) * multiple
+    # Looking for the file costs about as much as packing a few blocks.
+    spans = _file_spans([matrix]) if len(matrix) > 16 * rows else []
+    for start in range(0, len(matrix), rows):
+        yield start, matrix[start : start + rows]
+        _drop(spans)
 
 
 def copied(matrix: Tensor) -> Tensor:
     """Off the file, a block at a time."""
     copy = matrix.new_empty(matrix.shape)
-    for block, target in zip(matrix.chunk(16), copy.chunk(16), strict=True):
-        with consuming([block]):
-            target.copy_(block)
+    with consuming([matrix]):
+        for start, block in blocks(matrix):
+            copy[start : start + len(block)] = block
     return copy

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..mapping import blocks
 from ..quantise import to_int8
 from .formats import FLOAT, GROUP, GROUP_BYTES, PAIR, QUAD
 from .matmul import ADD, BLOCK_ROWS, GATE, STORE, multiply
@@ -13,7 +14,6 @@ from .tile import STRIPS, TILE_COLUMNS
 
 KINDS = {"float32": FLOAT, "bfloat16": PAIR, "int8": QUAD}
 _NO_NORM = np.empty(0, np.float32)
-_PACKED_AT_ONCE = 64 * TILE_COLUMNS  # rows, so that packing a large matrix takes little memory
 
 
 def _pad_rows(matrix: Tensor, multiple: int) -> Tensor:
@@ -58,8 +58,8 @@ class PackedLinear(nn.Module):
         )
         self.packed = aligned([len(bias) // TILE_COLUMNS, STRIPS, steps, LANES], kind)
         target = torch.from_numpy(self.packed.view(np.int32)).flatten(0, 1)
-        for start in range(0, len(weight), _PACKED_AT_ONCE):
-            block = _pad_rows(weight[start : start + _PACKED_AT_ONCE], TILE_COLUMNS).float()
+        for start, rows in blocks(weight, TILE_COLUMNS):
+            block = _pad_rows(rows, TILE_COLUMNS).float()
             block = block if less is None else block - less
             if kind is QUAD:
                 block, affine[0, start : start + len(block)] = to_int8(block)
