@@ -1,5 +1,6 @@
 """Rank 0's side of the paged pipeline: turning the scheduler's plans into steps, and keeping them in flight."""
 
+import heapq
 from collections import deque
 from typing import Any
 
@@ -13,12 +14,15 @@ from .station import Station
 # Host memory is taken only as it is touched, so prefixes that no row holds should not fill the cache.
 REMEMBERED_PAGES = 128
 MAX_DECODES = 1024  # in one step
+# The slowest steps say nothing of a stage's speed: they compile a kernel, or build a grammar's tables.
+UNCOUNTED_STEPS = 3
 
 
 class PagedRunner:
     def __init__(self, station: Station, key: str, pages: int, stages: int, options: EngineOptions) -> None:
         self.capacity = pages * PAGE
         self.seconds = [0.0] * stages  # that each stage has computed for
+        self._slowest = [(0.0, self.seconds)] * UNCOUNTED_STEPS
         self._station, self._key, self._allocated = station, key, False
         tokens, gpu = options.step_tokens, options.device == "cuda"
         # A GPU must always have its next step queued. Where one rank both plans and samples, it plans that
@@ -116,7 +120,8 @@ class PagedRunner:
         chunks = self._in_flight.popleft()
         reply, _ = self._station.ring.receive()
         self._scheduler.returned(chunks)
-        self.seconds = [sum(pair) for pair in zip(self.seconds, reply["seconds"], strict=True)]
+        _, counted = heapq.heappushpop(self._slowest, (max(reply["seconds"]), reply["seconds"]))
+        self.seconds = [sum(pair) for pair in zip(self.seconds, counted, strict=True)]
         scores, samples = iter(reply["scores"]), iter(reply["samples"])
         advances = []
         for chunk in chunks:

@@ -1,6 +1,7 @@
 """Splitting a model by tensor and by stage changes no token, and each rank holds only its share."""
 
 import itertools
+import os
 import random
 from contextlib import closing
 
@@ -17,6 +18,7 @@ from batchline.workers.lineup import line_up
 from tests.support.perplexity import perplexity
 from tests.support.ranks import SMOL, Ranks, checkpoint
 from tests.support.reference import assert_greedy, tokens_of, varied_requests
+from tests.support.site import FAULTS
 from tests.support.tiny import PAGED
 
 
@@ -62,6 +64,19 @@ def test_each_of_four_stages_loads_only_its_share(tiny):
         shares = [(peak_resident(one) - peak) / (361.8e6 * 4) for one, peak in before.items()]
     assert len(shares) == 4
     assert 0.15 < min(shares) <= max(shares) < 0.4
+
+
+def test_a_stall_is_not_taken_for_a_slow_stage(tiny, monkeypatch, caplog):
+    """As when a first run compiles its kernels."""
+    caplog.set_level("INFO", "batchline")
+    monkeypatch.setenv("PYTHONPATH", FAULTS, prepend=os.pathsep)
+    monkeypatch.setenv("FAULTS", '{"stalls": [4, 4]}')
+    model, requests = tiny(num_hidden_layers=12), [Request(prompts=[[5, 6]], max_tokens=6, ignore_eos=True)]
+    with closing((two := Ranks(pipeline=2)).group):
+        two.run(model, requests)
+        two.group.rebalance()
+        two.run(model, requests)
+    assert caplog.text.count(" loaded ") == 1
 
 
 def splits(layers, stages):

@@ -37,6 +37,11 @@ def spoil_rank():
 
         before(Stage, "forward")(lambda stage, *_: time.sleep(FAULTS["slow_layer"] * len(stage.layers)))
 
+    if stalls := FAULTS.get("stalls"):  # seconds, for each of the last stage's first steps
+        from batchline.engine.sampler import Sampler
+
+        before(Sampler, "sample")(lambda *_: stalls and time.sleep(stalls.pop(0)))
+
     def note(lines):
         with open(FAULTS.get("log", os.devnull), "a") as log:
             log.write("".join(f"{line}\n" for line in lines))
