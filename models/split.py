@@ -6,8 +6,9 @@ from itertools import pairwise
 
 from .errors import ModelError
 
-# The head runs for every generated token but for few prompt tokens. This share suits both kinds of job.
-HEAD_SHARE = 0.65
+# The head runs for every generated token but for few prompt tokens. On SmolLM2-135M it takes 0.2 of the time
+# that its size suggests when a job is mostly prompts, and 0.75 when it is mostly output. This share suits both.
+HEAD_SHARE = 0.45
 
 
 @dataclass(frozen=True)
