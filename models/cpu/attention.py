@@ -1,7 +1,8 @@
 """Causal attention over a paged KV cache, for prefill and decode in one call.
 
 A page holds, for each KV head, its keys as [head size, 16 tokens] and its values as strips of
-[16 tokens, 16 columns], so that both products are the matmul's own tile.
+[16 tokens, 16 columns], so that both products are the matmul's own tile. In bfloat16, a key's numbers
+lie in pairs, and so do the values of adjacent tokens.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ..kernels import Heads
 from ..step import PAGE, Step
-from .formats import FLOAT, HALF, write, write_spread
+from .formats import FLOAT, PAIR, number_bytes, write, write_column, write_row
 from .matmul import rms_factor
 from .memory import aligned, scratch
 from .simd import (
@@ -32,14 +33,14 @@ from .simd import (
     store,
     store_first,
     sum_lanes,
-    take_ticket,
+    take_tickets,
 )
 from .tile import STRIPS, TILE_COLUMNS, TILE_ROWS, paged_tile, tile
 
 QUERY_TOKENS = 32  # of one chunk that share each pass over its keys
 LONE_TOKENS = 8  # of different chunks with one prefix, that do the same
 KEY_BLOCK = 256  # keys scored at a time, so that memory does not grow with the context
-TABLE, POSITION, PRIVATE = range(3)  # the facts about a token
+TABLE, POSITION, PRIVATE, LAST = range(4)  # the facts about a token
 NO_ROTARY = (np.empty((0, 0), np.float32),) * 3 + (0.0,)
 Rotary = tuple[
     np.ndarray, np.ndarray, np.ndarray, float
@@ -73,6 +74,7 @@ def _write(
     size: int,
     token: int,
     head: int,
+    last: bool,
 ) -> None:
     """Cache one KV head of one token. If there is a rotary table, its key and its queries are rotated first."""
     cos, sin, norms, epsilon = rotary
@@ -83,45 +85,46 @@ def _write(
         _rotate(key, size, address(cos) + at, address(sin) + at, norm + size * 4 if norm else 0, epsilon)
         for query in range(head * group, (head + 1) * group):
             _rotate(row + query * size * 4, size, address(cos) + at, address(sin) + at, norm, epsilon)
-    keys, offset, line = (
-        address(cache) + slot // PAGE * cache.strides[0] + head * cache.strides[1],
-        slot % PAGE,
-        cache.strides[3],
-    )
+    keys, offset = address(cache) + slot // PAGE * cache.strides[0] + head * cache.strides[1], slot % PAGE
     for d in range(0, size, LANES):
-        write_spread(
-            cache, keys + d * line + offset * cache.itemsize, line, load_first(key + d * 4, size - d, 0)
-        )
-        write(
-            cache,
-            keys + cache.strides[2] + (d + offset) * line,
-            load_first(key + (kv_heads * size + d) * 4, size - d, 0),
-        )
+        strip = keys + d * PAGE * number_bytes(cache)
+        write_column(cache, strip + offset * 4, load_first(key + d * 4, size - d, 0))
+        strip += cache.strides[2]
+        write_row(cache, strip, offset, load_first(key + (kv_heads * size + d) * 4, size - d, 0))
+        if last and number_bytes(cache) == 2 and offset % 2 == 0:
+            # The rest of the pair is read too. Its weight is 0, but an earlier row may have left a NaN there.
+            write_row(cache, strip, offset + 1, splat(0))
 
 
 @serial
 def _copy(cache: np.ndarray, copies: np.ndarray) -> None:
+    paired = 4 // number_bytes(cache)
     for source, target in copies:
+        was, now = source % PAGE, target % PAGE
         for head in range(cache.shape[1]):
             old, new = cache[source // PAGE, head], cache[target // PAGE, head]
-            for d in range(cache.shape[3]):
-                new[0, d, target % PAGE] = old[0, d, source % PAGE]
-                new[1, d - d % LANES + target % PAGE, d % LANES] = old[
-                    1, d - d % LANES + source % PAGE, d % LANES
-                ]
+            new[0, :, now] = old[0, :, was]
+            old_values, new_values = old[1].view(np.uint16), new[1].view(np.uint16)
+            for strip in range(0, cache.shape[3], PAGE // paired):
+                for at in range(0, 2 * LANES, paired):
+                    new_values[strip + now // paired, at + now % paired] = old_values[
+                        strip + was // paired, at + was % paired
+                    ]
 
 
 @serial
-def _soften(scores: int, count: int, state: np.ndarray, row: int, sums: int, width: int) -> None:
-    """Turn one row of scores into weights, and rescale its running sums to the new peak."""
+def _soften(
+    cache: np.ndarray, scores: int, count: int, state: np.ndarray, row: int, sums: int, width: int
+) -> None:
+    """Turn one row of scores into weights of the cache's type, and rescale its running sums to the new peak."""
     peaks = splat(state[0, row])
     for at in range(scores, scores + count * 4, LINE):
         peaks = maximum(load(at), peaks)
     peak = max_lane(peaks)
     total = splat(0)
-    for at in range(scores, scores + count * 4, LINE):
-        weight = exp(load(at) - splat(peak))
-        store(at, weight)
+    for column in range(0, count, LANES):
+        weight = exp(load(scores + column * 4) - splat(peak))
+        write(cache, scores + column * number_bytes(cache), weight)
         total = total + weight
     if peak > state[0, row] and state[1, row] > 0:
         shrink = exp(splat(state[0, row] - peak))
@@ -171,13 +174,18 @@ def _attend(
             address(qkv) + ((token + row // group) * qkv.shape[1] + (head * group + row % group) * size) * 4
         )
         for d in range(0, width, LANES):
-            store(queries + (row * width + d) * 4, load_first(source + d * 4, size - d, 0) * splat(scale))
+            query = load_first(source + d * 4, size - d, 0) * splat(scale)
+            write(cache, queries + row * width * 4 + d * number_bytes(cache), query)
             store(sums + (row * width + d) * 4, splat(0))
         state[0, row], state[1, row] = -1e30, 0
 
-    page_bytes, step = cache.strides[0], cache.strides[3]
+    page_bytes, step, depth = (
+        cache.strides[0],
+        PAGE * number_bytes(cache),
+        -(-size * number_bytes(cache) // 4),
+    )
     keys = address(cache) + head * cache.strides[1]
-    values, last_strip = keys + cache.strides[2], cache.shape[3] - LANES
+    values, last_strip = keys + cache.strides[2], (size - 1) // LANES * LANES
     positions = facts[token : token + tokens, POSITION]
     earliest = max(positions.min() - window + 1, 0) // KEY_BLOCK * KEY_BLOCK
     for block in range(earliest, positions.max() + 1, KEY_BLOCK):
@@ -205,9 +213,9 @@ def _attend(
                     keys + pages[min(page + 3, last)] * page_bytes,
                 )
                 target = (address(scores) + (page - first) * LINE, KEY_BLOCK * 4)
-                ahead = (strips[0] + cache.strides[2], step)
+                ahead = (strips[0] + cache.strides[2], LINE)
                 tile(
-                    cache, height, (queries + top * width * 4, width * 4), strips, size, target, False, ahead
+                    cache, height, (queries + top * width * 4, width * 4), strips, depth, target, False, ahead
                 )
             count = (last + 1 - first) * PAGE
             for r in range(height):
@@ -225,7 +233,7 @@ def _attend(
                     scores[r, column] = -np.inf
                 for column in range(min(seen - window, count)):
                     scores[r, column] = -np.inf
-                _soften(line, count, state, top + r, sums + (top + r) * width * 4, width)
+                _soften(cache, line, count, state, top + r, sums + (top + r) * width * 4, width)
             for d in range(0, size, TILE_COLUMNS):
                 strips = (
                     values + d * step,
@@ -255,7 +263,7 @@ def _spans(layout: tuple[np.ndarray, ...]) -> tuple[np.ndarray, np.ndarray]:
     A private token is a lone one that does not fill its page, so no other chunk reads its key.
     """
     positions, slots, starts, pages, page_starts = layout
-    facts = np.empty((len(positions), 3), np.int64)
+    facts = np.empty((len(positions), 4), np.int64)
     spans = np.empty((len(starts) + starts[-1] // QUERY_TOKENS, 2), np.int64)
     count, joinable = 0, False
     for chunk in range(len(starts) - 2, -1, -1):
@@ -263,6 +271,7 @@ def _spans(layout: tuple[np.ndarray, ...]) -> tuple[np.ndarray, np.ndarray]:
         for token in range(first, starts[chunk + 1]):
             facts[token, TABLE], facts[token, POSITION] = page_starts[chunk], positions[token]
             facts[token, PRIVATE] = lone and slots[token] % PAGE < PAGE - 1
+            facts[token, LAST] = token == starts[chunk + 1] - 1
         if lone and joinable and _same_block(pages, facts[first], facts[first + 1], 0):
             spans[count - 1, 0], spans[count - 1, 1] = first, spans[count - 1, 1] + 1
         else:
@@ -293,7 +302,7 @@ def _share(
     # With many spans each ticket is for all the heads, whose pages lie together.
     heads = cache.shape[1] if len(spans) >= 32 else 1
     while True:
-        index, first = divmod(take_ticket(address(tickets) + attend * LINE) * heads, cache.shape[1])
+        index, first = divmod(take_tickets(address(tickets) + attend * LINE, 1) * heads, cache.shape[1])
         if index >= len(spans):
             return
         token, tokens = spans[index]
@@ -307,7 +316,7 @@ def _share(
                         )
                         for at in range(start, start + cache.strides[1], LINE):
                             prefetch(at)
-                    _write(qkv, slots[one], cache, rotary, group, size, one, head)
+                    _write(qkv, slots[one], cache, rotary, group, size, one, head, facts[one, LAST])
             if attend:
                 _attend(qkv, out, cache, pages, facts, (token, tokens, head), shape, scoring, work)
 
@@ -355,7 +364,7 @@ class PagedAttention:
 
     def __init__(self, heads: Heads, narrow: bool) -> None:
         self.heads, self.kv_heads, self.size = heads.queries, heads.keys, heads.size
-        self._kind, size = HALF if narrow else FLOAT, heads.size
+        self._kind, size = PAIR if narrow else FLOAT, heads.size
         # The scale, the soft cap, and each query head's ALiBi slope.
         self._scoring = np.array([heads.scale, heads.softcap or 0, *(heads.slopes or [0] * heads.queries)])
         self._shape = (heads.queries // heads.keys, size, heads.window or 2**31)
@@ -366,7 +375,8 @@ class PagedAttention:
 
     def allocate(self, pages: int) -> None:
         # One urgent row should not wait for a huge page to be zeroed in every layer.
-        shape = [pages, self.kv_heads, 2, -(-self.size // LANES) * LANES, PAGE]
+        lines = -(-self.size // LANES) * (LANES if self._kind is FLOAT else LANES // 2)
+        shape = [pages, self.kv_heads, 2, lines, PAGE]
         self.cache = aligned(shape, self._kind, sparse=1 << 20)
 
     @property

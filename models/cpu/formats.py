@@ -31,7 +31,6 @@ from .simd import (
 )
 
 FLOAT = np.float32
-HALF = np.uint16  # one bfloat16, widened when it is read: for the KV cache
 PAIR = np.uint32  # two bfloat16 along the shared dimension
 QUAD = np.int32  # four int8 along it; the weights' are stored with 128 added, as the instruction wants
 
@@ -43,33 +42,6 @@ _SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _WIDE_SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 
 
-def _ints(value: int) -> Any:
-    return INTS([value] * LANES)
-
-
-def _to_halves(builder: Any, value: Any) -> Any:
-    """Round to the nearest bfloat16."""
-    bits = builder.bitcast(value, INTS)
-    odd = builder.and_(builder.lshr(bits, _ints(16)), _ints(1))
-    return builder.trunc(builder.lshr(builder.add(builder.add(bits, _ints(0x7FFF)), odd), _ints(16)), _SHORTS)
-
-
-def vector_bytes(kind: Any) -> int:
-    return LINE // 2 if kind is HALF else LINE
-
-
-def emit_read(builder: Any, kind: Any, address: Any) -> Any:
-    if kind is HALF:
-        widened = builder.shl(builder.zext(emit_load(builder, address, _SHORTS), INTS), _ints(16))
-        return builder.bitcast(widened, FLOATS)
-    return emit_load(builder, address, FLOATS if kind is FLOAT else INTS)
-
-
-def emit_factor(builder: Any, kind: Any, address: Any) -> Any:
-    """One step of one row of the left matrix, in every lane."""
-    return emit_splat(builder, emit_load(builder, address, F32 if kind in (FLOAT, HALF) else I32))
-
-
 class _BFloat(ir.Type):
     """LLVM has this type, and llvmlite has no name for it."""
 
@@ -78,6 +50,29 @@ class _BFloat(ir.Type):
 
 
 _BFLOAT = _BFloat()
+
+
+def _ints(value: int) -> Any:
+    return INTS([value] * LANES)
+
+
+def _to_halves(builder: Any, value: Any) -> Any:
+    """Round to the nearest bfloat16."""
+    if "avx512bf16" in FEATURES:
+        rounded = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFLOAT, LANES), value)
+        return builder.bitcast(rounded, _SHORTS)
+    bits = builder.bitcast(value, INTS)
+    odd = builder.and_(builder.lshr(bits, _ints(16)), _ints(1))
+    return builder.trunc(builder.lshr(builder.add(builder.add(bits, _ints(0x7FFF)), odd), _ints(16)), _SHORTS)
+
+
+def emit_read(builder: Any, kind: Any, address: Any) -> Any:
+    return emit_load(builder, address, FLOATS if kind is FLOAT else INTS)
+
+
+def emit_factor(builder: Any, kind: Any, address: Any) -> Any:
+    """One step of one row of the left matrix, in every lane."""
+    return emit_splat(builder, emit_load(builder, address, F32 if kind is FLOAT else I32))
 
 
 def emit_multiply_add(builder: Any, kind: Any, left: Any, right: Any, sums: Any) -> Any:
@@ -115,22 +110,38 @@ def emit_multiply_add(builder: Any, kind: Any, left: Any, right: Any, sums: Any)
     return emit_fma(builder, left, right, sums)
 
 
+@instruction_by_dtype(types.int64)
+def number_bytes(_builder: Any, kind: Any) -> Any:
+    """The size of one number as FLOAT or PAIR, as a constant."""
+    return I64(4 if kind is FLOAT else 2)
+
+
 @instruction_by_dtype(types.void, types.int64, vector)
 def write(builder: Any, kind: Any, address: Any, value: Any) -> Any:
-    """Store 16 numbers as FLOAT or HALF."""
+    """Store 16 numbers of a left matrix's row, as FLOAT or PAIR."""
     emit_store(builder, address, value if kind is FLOAT else _to_halves(builder, value))
 
 
+@instruction_by_dtype(types.void, types.int64, vector)
+def write_column(builder: Any, kind: Any, address: Any, value: Any) -> Any:
+    """The same, down one column of a strip."""
+    if kind is PAIR:
+        value = builder.bitcast(_to_halves(builder, value), ir.VectorType(I32, LANES // 2))
+    for lane in range(value.type.count):
+        emit_store(builder, builder.add(address, I64(lane * LINE)), builder.extract_element(value, I32(lane)))
+
+
 @instruction_by_dtype(types.void, types.int64, types.int64, vector)
-def write_spread(builder: Any, kind: Any, address: Any, stride: Any, value: Any) -> Any:
-    """The same, with `stride` bytes from each to the next."""
-    value = value if kind is FLOAT else _to_halves(builder, value)
-    for lane in range(LANES):
-        emit_store(
-            builder,
-            builder.add(address, builder.mul(stride, I64(lane))),
-            builder.extract_element(value, I32(lane)),
-        )
+def write_row(builder: Any, kind: Any, strip: Any, row: Any, value: Any) -> Any:
+    """The same, along one row of a strip. Another thread may be writing the row that it is paired with."""
+    if kind is FLOAT:
+        return emit_store(builder, builder.add(strip, builder.mul(row, I64(LINE))), value)
+    line, odd = builder.mul(builder.lshr(row, I64(1)), I64(LINE)), builder.and_(row, I64(1))
+    address = builder.add(builder.add(strip, line), builder.add(odd, odd))
+    spread = builder.bitcast(builder.zext(_to_halves(builder, value), INTS), _WIDE_SHORTS)
+    pointer = builder.inttoptr(address, _WIDE_SHORTS.as_pointer())
+    mask = ir.VectorType(ir.IntType(1), 2 * LANES)([1, 0] * LANES)
+    call(builder, "llvm.masked.store.v32i16.p0", ir.VoidType(), spread, pointer, I32(2), mask)
 
 
 @instruction_by_dtype(types.int64, types.int64, types.UniTuple(vector, GROUP // LANES))

@@ -9,7 +9,7 @@ from ..quantise import to_int8
 from .formats import FLOAT, GROUP, GROUP_BYTES, PAIR, QUAD
 from .matmul import ADD, BLOCK_ROWS, GATE, STORE, multiply
 from .memory import aligned, scratch
-from .simd import LANES
+from .simd import LANES, LINE
 from .tile import STRIPS, TILE_COLUMNS
 
 KINDS = {"float32": FLOAT, "bfloat16": PAIR, "int8": QUAD}
@@ -85,7 +85,8 @@ class PackedLinear(nn.Module):
         """Write or add the product of x [rows, inputs] to out [rows, outputs]. `norm` is an RMS norm's weight."""
         left = scratch("left", len(x), self._left_floats)
         sums = scratch("sums", torch.get_num_threads(), BLOCK_ROWS * TILE_COLUMNS)
-        multiply(x, norm, epsilon, self.packed, self._affine, out, ADD if add else self._mode, left, sums)
+        mode, tickets = ADD if add else self._mode, np.zeros((len(sums), LINE // 8), np.int64)
+        multiply(x, norm, epsilon, self.packed, self._affine, out, mode, left, sums, tickets)
         return out
 
     def forward(self, x: Tensor) -> Tensor:

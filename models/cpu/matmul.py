@@ -19,6 +19,7 @@ from .simd import (
     splat,
     store_first,
     sum_lanes,
+    take_tickets,
 )
 from .tile import STRIPS, TILE_ROWS, tile
 
@@ -79,50 +80,73 @@ def _finish(
 
 
 @serial
-def _multiply_share(
+def _multiply_panel(
     x: np.ndarray,
     weights: np.ndarray,
     affine: np.ndarray,
     out: np.ndarray,
     mode: int,
     sums: int,
-    thread: int,
-    threads: int,
+    panels: tuple[int, int],
+    span: tuple[int, int, int],
 ) -> None:
-    panels, _, depth, _ = weights.shape
+    """`panels` is this one and the next. `span` is the first tile, how many, and how many x has in all."""
+    (panel, next_panel), (first, count, tiles) = panels, span
+    depth = weights.shape[2]
     strip_bytes = depth * LINE
     cuts = -(-STRIPS * strip_bytes // PANEL_BYTES)
     cut_depth = -(-depth // (cuts * LANES)) * LANES
-    blocks = -(-len(x) // BLOCK_ROWS)
-    for block in range(blocks):
-        top = len(x) * block // blocks
-        height = len(x) * (block + 1) // blocks - top
-        tiles = -(-height // TILE_ROWS)
-        # Threads split tiles, not whole panels, so that nine panels keep two threads equally busy.
-        begin, end = panels * tiles * thread // threads, panels * tiles * (thread + 1) // threads
-        for panel in range(begin // tiles, -(-end // tiles)):
-            first, last = max(begin - panel * tiles, 0), min(end - panel * tiles, tiles)
-            for start in range(0, depth, cut_depth):
-                steps = min(cut_depth, depth - start)
-                here = address(weights) + panel * STRIPS * strip_bytes + start * LINE
-                strips = (here, here + strip_bytes, here + 2 * strip_bytes, here + 3 * strip_bytes)
-                done = start + steps == depth
-                following = here + (STRIPS * strip_bytes - start * LINE if done else steps * LINE)
-                # Each tile fetches its part of the next weights, so that memory and arithmetic overlap.
-                shares = max((last - first) // STRIPS, 1)
-                pace = -(-LINE // shares)
-                for index in range(first, last):
-                    row = top + height * index // tiles
-                    rows = top + height * (index + 1) // tiles - row
-                    turn = index - first
-                    ahead = following + turn % STRIPS * strip_bytes + turn // STRIPS * pace * steps
-                    partial = sums + (turn * TILE_ROWS * STRIPS * LINE if cuts > 1 else 0)
-                    left = (address(x) + row * x.strides[0] + left_bytes(weights, start), x.strides[0])
-                    tile(
-                        weights, rows, left, strips, steps, (partial, STRIPS * LINE), start > 0, (ahead, pace)
-                    )
-                    if done:
-                        _finish(partial, rows, affine, out, row, panel, mode)
+    # Each tile fetches its part of the next weights, so that memory and arithmetic overlap.
+    pace = -(-LINE // max(count // STRIPS, 1))
+    for start in range(0, depth, cut_depth):
+        steps = min(cut_depth, depth - start)
+        here = address(weights) + panel * STRIPS * strip_bytes + start * LINE
+        strips = (here, here + strip_bytes, here + 2 * strip_bytes, here + 3 * strip_bytes)
+        done = start + steps == depth
+        following = address(weights) + next_panel * STRIPS * strip_bytes if done else here + steps * LINE
+        for turn in range(count):
+            row = len(x) * (first + turn) // tiles
+            rows = len(x) * (first + turn + 1) // tiles - row
+            ahead = following + turn % STRIPS * strip_bytes + turn // STRIPS * pace * steps
+            partial = sums + (turn * TILE_ROWS * STRIPS * LINE if cuts > 1 else 0)
+            left = (address(x) + row * x.strides[0] + left_bytes(weights, start), x.strides[0])
+            tile(weights, rows, left, strips, steps, (partial, STRIPS * LINE), start > 0, (ahead, pace))
+            if done:
+                _finish(partial, rows, affine, out, row, panel, mode)
+
+
+@serial
+def _multiply_share(
+    x: np.ndarray,
+    weights: np.ndarray,
+    affine: np.ndarray,
+    out: np.ndarray,
+    mode: int,
+    sums: np.ndarray,
+    tickets: np.ndarray,
+    thread: int,
+) -> None:
+    """Two threads work through one run of tiles from its two ends, until they meet. So a core that is slowed
+    holds up no other, and yet each knows which weights to fetch next."""
+    panels, blocks = len(weights), max(-(-len(x) // BLOCK_ROWS), 1)
+    tiles = -(-len(x) // (blocks * TILE_ROWS))  # in a block
+    pair, backwards, total = thread - thread % 2, thread % 2, blocks * panels * tiles
+    begin, end = total * pair // len(sums), total * min(pair + 2, len(sums)) // len(sums)
+    counter, size = address(tickets[pair]), end - begin
+    while begin < end:
+        in_panel = (end - 1) % tiles + 1 if backwards else tiles - begin % tiles
+        count = min(in_panel, max(size - take_tickets(counter, 0), 0) // 3 + 1)  # fewer as they near
+        count = min(count, size - take_tickets(counter, count))
+        if count <= 0:
+            return
+        if backwards:
+            first = end = end - count
+        else:
+            first, begin = begin, begin + count
+        block, panel = divmod(first // tiles, panels)
+        order = (panel, panel - 1 if backwards else panel + 1)
+        span = (block * tiles + first % tiles, count, blocks * tiles)
+        _multiply_panel(x, weights, affine, out, mode, address(sums[thread]), order, span)
 
 
 @parallel
@@ -136,8 +160,9 @@ def multiply(
     mode: int,
     left: np.ndarray,
     sums: np.ndarray,
+    tickets: np.ndarray,
 ) -> None:
-    """`affine` is each column's scale and bias. `left` and `sums` are room to work in."""
+    """`affine` is each column's scale and bias. `left`, `sums` and the zeroed `tickets` are room to work in."""
     for row in prange(len(x)):
         _prepare(
             weights,
@@ -148,4 +173,4 @@ def multiply(
             address(left[row]),
         )
     for thread in prange(len(sums)):
-        _multiply_share(left, weights, affine, out, mode, address(sums[thread]), np.int64(thread), len(sums))
+        _multiply_share(left, weights, affine, out, mode, sums, tickets, np.int64(thread))

@@ -199,10 +199,10 @@ def exp(builder: Any, x: Any) -> Any:
     return builder.select(tiny, _constant(0), builder.fmul(series, scale))
 
 
-@instruction(types.int64, types.int64)
-def take_ticket(builder: Any, counter: Any) -> Any:
+@instruction(types.int64, types.int64, types.int64)
+def take_tickets(builder: Any, counter: Any, count: Any) -> Any:
     """Atomically raise the int64 at an address, and return its old value."""
-    return builder.atomic_rmw("add", builder.inttoptr(counter, I64.as_pointer()), I64(1), "monotonic")
+    return builder.atomic_rmw("add", builder.inttoptr(counter, I64.as_pointer()), count, "monotonic")
 
 
 @_intrinsic

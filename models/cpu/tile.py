@@ -10,7 +10,7 @@ from typing import Any
 
 from numba.core import cgutils, types
 
-from .formats import FLOAT, GROUP, GROUP_BYTES, QUAD, emit_factor, emit_multiply_add, emit_read, vector_bytes
+from .formats import FLOAT, GROUP, GROUP_BYTES, QUAD, emit_factor, emit_multiply_add, emit_read
 from .simd import (
     FEATURES,
     FLOATS,
@@ -22,6 +22,7 @@ from .simd import (
     emit_fma,
     emit_load,
     emit_prefetch,
+    emit_splat,
     emit_store,
     instruction_by_dtype,
 )
@@ -72,8 +73,7 @@ class _Sums:
             if self.strips.start == 0 and ahead:
                 emit_prefetch(builder, builder.add(ahead[0], builder.mul(loop.index, ahead[1])))
             right = {
-                s: emit_read(builder, kind, self.offset(strips[s], loop.index, vector_bytes(kind)))
-                for s in self.strips
+                s: emit_read(builder, kind, self.offset(strips[s], loop.index, LINE)) for s in self.strips
             }
             for r in self.rows:
                 factor = emit_factor(builder, kind, self.offset(left[r], loop.index, 4))
@@ -88,18 +88,18 @@ class _Sums:
     ) -> None:
         """For int8: sum each group exactly, then scale it into the result."""
         builder, group_steps = self.builder, GROUP // 4
+        # A zero that LLVM cannot see keeps it from calling memset, and from unrolling and spilling the sums.
+        zero = builder.srem(steps, I64(group_steps))
         with builder.if_then(builder.not_(accumulate)):
             for out in self.out.values():
-                emit_store(builder, out, FLOATS(None))
+                emit_store(builder, out, emit_splat(builder, builder.trunc(zero, I32)))
         with cgutils.for_range(builder, builder.sdiv(steps, I64(group_steps))) as loop:
             groups = [self.offset(start, loop.index, GROUP_BYTES) for start in left]
             for (r, _), cell in self.cells.items():
                 builder.store(emit_factor(builder, QUAD, builder.add(groups[r], I64(GROUP + 4))), cell)
             moved = [self.offset(strip, loop.index, group_steps * LINE) for strip in strips]
             further = [self.offset(ahead[0], builder.mul(loop.index, ahead[1]), group_steps), ahead[1]]
-            # A count that LLVM cannot see keeps it from unrolling the loop and spilling the sums.
-            count = builder.add(I64(group_steps), builder.srem(steps, I64(group_steps)))
-            self.multiply(groups, moved, count, further)
+            self.multiply(groups, moved, builder.add(I64(group_steps), zero), further)
             for (r, s), cell in self.cells.items():
                 scale = emit_factor(builder, FLOAT, builder.add(groups[r], I64(GROUP)))
                 total = emit_fma(
@@ -139,26 +139,27 @@ def tile(
 
 @instruction_by_dtype(types.void, _INT, _MATRIX, _STRIPS, _MATRIX, _INT, _MATRIX)
 def paged_tile(
-    builder: Any, kind: Any, rows: Any, left: Any, strips: Any, pages: Any, depth: Any, out: Any
+    builder: Any, kind: Any, rows: Any, left: Any, strips: Any, pages: Any, tokens: Any, out: Any
 ) -> Any:
-    """out += left[rows, depth] @ strips, where each 16 steps of the strips lie in another page.
+    """out += left[rows, tokens] @ strips, where each 16 tokens of the strips lie in another page.
 
     `pages` is the address of the int32 page numbers and the size of a page; `strips` point into page 0.
     """
     table, page_bytes = cgutils.unpack_tuple(builder, pages)
-    count = builder.sdiv(builder.add(depth, I64(LANES - 1)), I64(LANES))
+    count = builder.sdiv(builder.add(tokens, I64(LANES - 1)), I64(LANES))
+    depth = tokens if kind is FLOAT else builder.lshr(builder.add(tokens, I64(1)), I64(1))
+    page_steps = I64(LANES if kind is FLOAT else LANES // 2)
 
     def emit(sums: _Sums) -> None:
         with sums.added_to_out(cgutils.true_bit), cgutils.for_range(builder, count) as loop:
             page = builder.sext(emit_load(builder, sums.offset(table, loop.index, 4), I32), I64)
-            rest = builder.sub(depth, builder.mul(loop.index, I64(LANES)))
-            steps = builder.select(builder.icmp_signed("<", rest, I64(LANES)), rest, I64(LANES))
+            rest = builder.sub(depth, builder.mul(loop.index, page_steps))
+            steps = builder.select(builder.icmp_signed("<", rest, page_steps), rest, page_steps)
             moved = [
                 builder.add(strip, builder.mul(page, page_bytes))
                 for strip in cgutils.unpack_tuple(builder, strips)
             ]
-            sums.multiply(
-                [sums.offset(sums.row(left, r), loop.index, LINE) for r in sums.rows], moved, steps, []
-            )
+            done = builder.mul(loop.index, page_steps)
+            sums.multiply([sums.offset(sums.row(left, r), done, 4) for r in sums.rows], moved, steps, [])
 
     _for_each_shape(builder, kind, rows, out, emit)

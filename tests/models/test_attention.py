@@ -1,4 +1,4 @@
-"""The CPU's attention kernel, where decoding rows share their passes over a prefix."""
+"""The CPU's attention kernel: rows that share a prefix, and pages that held another row before."""
 
 import numpy as np
 import pytest
@@ -11,11 +11,12 @@ from batchline.models.step import PAGE, Step
 SIZE, GROUP = 24, 4
 
 
+@pytest.mark.parametrize("narrow", [False, True])
 @pytest.mark.parametrize("window", [None, 100, 400])
-def test_rows_with_one_prefix_get_exactly_what_each_gets_alone(window):
+def test_rows_with_one_prefix_get_exactly_what_each_gets_alone(window, narrow):
     rng, attention = (
         np.random.default_rng(0),
-        PagedAttention(Heads(GROUP, 1, SIZE, 0.2, window, None, ()), False),
+        PagedAttention(Heads(GROUP, 1, SIZE, 0.2, window, None, ()), narrow),
     )
     attention.allocate(400)
     fresh, prefix = (
@@ -38,4 +39,30 @@ def test_rows_with_one_prefix_get_exactly_what_each_gets_alone(window):
         assert torch.equal(found, alone)
         queries, keys, values = qkv[-(window or len(qkv)) :].split([GROUP * SIZE, SIZE, SIZE], 1)
         expected = (queries[-1].view(GROUP, SIZE) @ keys.T * 0.2).softmax(1) @ values
-        torch.testing.assert_close(found, expected.flatten())
+        torch.testing.assert_close(found, expected.flatten(), atol=0.01 if narrow else 1e-5, rtol=1e-6)
+
+
+def filled(size, narrow, value):
+    attention = PagedAttention(Heads(GROUP, 1, size, 0.2, None, None, ()), narrow)
+    attention.allocate(4)
+    stale = torch.full((4 * PAGE, (GROUP + 2) * size), value)
+    attention(stale, Step.pack([0] * len(stale), [[0, len(stale)]], [*range(4)], []))
+    return attention
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+@pytest.mark.parametrize("size", [7, 80])
+@pytest.mark.parametrize("cut", [1, 6, 7])
+def test_what_a_page_held_before_changes_nothing(narrow, size, cut):
+    """Nor does it matter how a row is cut into steps, or whether its start is copied from another page."""
+    qkv = torch.randn(13, (GROUP + 2) * size, generator=torch.Generator().manual_seed(0))
+
+    def run(attention, begin, end, page, copies=()):
+        return attention(
+            qkv[begin:end], Step.pack([0] * (end - begin), [[begin, end - begin]], [page], [], copies)
+        )
+
+    whole, used = run(filled(size, narrow, 0.0), 0, 13, 0), filled(size, narrow, torch.nan)
+    assert torch.equal(torch.cat([run(used, 0, cut, 1), run(used, cut, 13, 1)]), whole)
+    copies = [(PAGE + token, 2 * PAGE + token) for token in range(cut)]
+    assert torch.equal(run(used, cut, 13, 2, copies), whole[cut:])

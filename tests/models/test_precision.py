@@ -49,6 +49,18 @@ def test_packed_linear_equals_torch(weights, tolerance, rows, inputs, outputs):
     assert (PackedLinear(weight, bias, weights)(x) - expected).norm() < tolerance * expected.norm() * 2
 
 
+@pytest.mark.parametrize("threads", [1, 2, 3, 16])
+@pytest.mark.parametrize(("rows", "outputs"), [(0, 70), (1, 3), (100, 600), (1100, 130)])
+def test_threads_add_each_tile_once(monkeypatch, threads, rows, outputs):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    torch.manual_seed(0)
+    x, weight = torch.randint(9, (rows, 900)).float(), torch.randint(9, (outputs, 900)).float()
+    found = PackedLinear(weight, None, "float32").into(
+        x.numpy(), np.ones((rows, outputs), np.float32), add=True
+    )
+    assert torch.equal(torch.from_numpy(found), x @ weight.T + 1)
+
+
 def test_int8_takes_a_quarter_of_the_memory():
     sizes = [
         PackedLinear(torch.randn(576, 1536), None, weights).packed.nbytes
@@ -79,7 +91,7 @@ def test_second_start_compiles_nothing(ranks, tiny):
 )
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="these are x86 processors")
 def test_kernels_are_right_on_older_processors(tmp_path, processor, features):
-    chosen = "test_packed_linear_equals_torch or (test_every_family and qwen3-1)"
+    chosen = "test_packed_linear_equals_torch or test_what_a_page_held or (test_every_family and qwen3-1)"
     command = [
         sys.executable,
         "-m",
@@ -89,6 +101,7 @@ def test_kernels_are_right_on_older_processors(tmp_path, processor, features):
         "-k",
         chosen,
         __file__,
+        "tests/models/test_attention.py",
         "tests/engine/test_parity.py",
     ]
     done = subprocess.run(
@@ -97,4 +110,4 @@ def test_kernels_are_right_on_older_processors(tmp_path, processor, features):
         capture_output=True,
         text=True,
     )
-    assert "10 passed" in done.stdout, done.stdout
+    assert "22 passed" in done.stdout, done.stdout
