@@ -4,13 +4,11 @@ import hashlib
 import json
 import os
 import re
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from .errors import ModelError
 
@@ -18,7 +16,6 @@ DESCRIPTIONS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*vocab*.txt", "me
 WEIGHTS = ["model*.safetensors", "[0-9]*/model.safetensors"]
 CODE = ["*.py"]
 PICKLES = ["pytorch_model*.bin"]
-HUB_TRIES = 3
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
@@ -124,39 +121,6 @@ def _hash(path: Path, stamp: str, hashes: Path) -> str:
 
 
 def _download(name: str, revision: str | None, patterns: list[str], progress: Progress | None) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from tqdm.auto import tqdm
+    from .hub import download  # the hub's client is slow to import, and a folder does without it
 
-    class Bar(tqdm):
-        def __init__(self, *given: Any, **options: Any) -> None:
-            options.pop("name", None)
-            self._bytes, self._done = options.get("unit") == "B", 0
-            super().__init__(*given, **options | {"disable": True})
-
-        def update(self, n: float | None = 1) -> None:
-            self._done += int(n or 0)
-            if progress and self._bytes and self.total:
-                progress(self._done, int(self.total))
-
-    for tries in range(1, HUB_TRIES + 1):
-        try:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
-        except errors.HFValidationError:
-            raise ModelError("it is not a folder, nor a valid name on the model hub") from None
-        except errors.RevisionNotFoundError:
-            raise ModelError(f"it has no revision {revision}") from None
-        except Exception as error:  # the hub's client passes on its HTTP library's own errors
-            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-            if getattr(response, "status_code", None) in (401, 403, 404):
-                raise ModelError(
-                    "the model hub has no such model, or wants an HF_TOKEN with access to it"
-                ) from None
-            if tries == HUB_TRIES or isinstance(error.__cause__, errors.OfflineModeIsEnabled):
-                cause = (
-                    error.strerror
-                    if isinstance(error, OSError) and error.strerror
-                    else type(error.__cause__ or error).__name__
-                )
-                raise ModelError(f"it could not be downloaded from the model hub ({cause})") from error
-            time.sleep(tries)
-    raise AssertionError
+    return download(name, revision, patterns, progress)

@@ -1,0 +1,110 @@
+"""Downloads through a mirror. Each is a process, since the hub's client reads its settings at import."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.mirror import MODEL, Mirror
+
+FILES = {
+    "config.json": b"{}",
+    "tokenizer.json": b'{"a": 1}',
+    "model-00001-of-00002.safetensors": b"first" * 1000,
+    "model-00002-of-00002.safetensors": b"second" * 1000,
+}
+FIND = """
+import json, pathlib, sys
+from batchline.models.checkpoints import find_checkpoint, find_description
+from batchline.models.errors import ModelError
+
+name, revision, weights = json.loads(sys.argv[1])
+seen = []
+try:
+    if weights:
+        folder = find_checkpoint(name, revision, False, pathlib.Path(), lambda *now: seen.append(now)).folder
+    else:
+        folder = find_description(name, revision)
+    files = sorted(path.name for path in folder.iterdir())
+    print(json.dumps({"commit": folder.name, "files": files, "bytes": max(seen, default=None)}))
+except ModelError as error:
+    print(json.dumps({"error": str(error)}))
+"""
+
+
+@pytest.fixture
+def mirror():
+    with Mirror() as running:
+        running.push(FILES | {"pytorch_model.bin": b"pickle", "modeling.py": b"code"})
+        yield running
+        running.shutdown()
+
+
+@pytest.fixture
+def find(mirror, tmp_path):
+    def run(revision=None, name=MODEL, weights=True, offline=False):
+        env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | {
+            "HF_ENDPOINT": mirror.url,
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_OFFLINE": str(int(offline)),
+        }
+        command = [sys.executable, "-c", FIND, json.dumps([name, revision, weights])]
+        done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+        assert (done.returncode, done.stderr) == (0, "")
+        return json.loads(done.stdout)
+
+    return run
+
+
+def test_weights_are_downloaded_once_and_code_and_pickles_never(mirror, find):
+    size = sum(map(len, FILES.values()))
+    assert find() == {"commit": mirror.branches["main"], "files": sorted(FILES), "bytes": [size, size]}
+    assert find()["bytes"] is None
+    assert sorted(mirror.sent) == sorted(FILES)
+
+
+def test_another_host_gets_a_jobs_commit_and_keeps_it_when_the_branch_moves(mirror, find):
+    pinned = mirror.branches["main"]
+    assert find(pinned)["files"] == sorted(FILES)
+    moved = mirror.push(FILES | {"config.json": b'{"new": 1}'})
+    assert find()["commit"] == moved
+    asked = mirror.asked
+    assert (find(pinned)["commit"], mirror.asked) == (pinned, asked)
+
+
+def test_a_branch_has_its_own_files(mirror, find):
+    commit = mirror.push({"config.json": b"{}", "model.safetensors": b"small"}, "small")
+    found = find("small")
+    assert (found["commit"], found["files"]) == (commit, ["config.json", "model.safetensors"])
+
+
+def test_a_whole_copy_needs_no_hub(mirror, find, tmp_path):
+    whole = find() | {"bytes": None}
+    for mirror.status in (401, 429, 503):
+        assert find() == whole
+    shutil.rmtree(next(tmp_path.glob("hub/*/listings")))  # as another program would leave the cache
+    assert find(offline=True) == whole
+
+
+def test_half_a_copy_is_refused_and_then_completed(mirror, find):
+    assert find(weights=False)["files"] == ["config.json", "tokenizer.json"]
+    assert "could not be downloaded" in find(offline=True)["error"]
+    mirror.lost = {"model-00002-of-00002.safetensors"}
+    assert "lists its 'model-00002-of-00002.safetensors', but does not have it" in find()["error"]
+    assert "could not be downloaded" in find(offline=True)["error"]
+    mirror.lost = set()
+    assert find()["files"] == sorted(mirror.sent) == sorted(FILES)
+
+
+def test_errors_name_their_cause(mirror, find):
+    mirror.push({"model.gguf": b"other"}, "gguf")
+    assert find("gguf") == {"error": "it has no config.json"}
+    assert find("typo") == {"error": "it has no revision typo"}
+    assert "has no such model" in find(name="team/other")["error"]
+    assert "nor a valid name" in find(name="two words")["error"]
+    mirror.status = 503
+    assert "could not be downloaded" in find()["error"]
