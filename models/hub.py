@@ -7,9 +7,9 @@ which is how transformers asks for them.
 import json
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatch
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -82,8 +82,8 @@ def _fetch(
     with suppress(OSError):  # a cache may be read-only
         _listing(folder).parent.mkdir(exist_ok=True)
         _listing(folder).write_text(json.dumps(files))
-    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
-        list(pool.map(get, _matching(files, patterns)))
+    with ThreadPool(FILES_AT_ONCE) as pool:  # unlike an executor's, its threads do not hold up an exit
+        pool.map(get, _matching(files, patterns), chunksize=1)
     return folder
 
 

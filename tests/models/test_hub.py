@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from tests.support.mirror import MODEL, Mirror
+from tests.support.servers import until
 
 FILES = {
     "config.json": b"{}",
@@ -40,6 +42,7 @@ def mirror():
     with Mirror() as running:
         running.push(FILES | {"pytorch_model.bin": b"pickle", "modeling.py": b"code"})
         yield running
+        running.flowing.set()
         running.shutdown()
 
 
@@ -108,3 +111,15 @@ def test_errors_name_their_cause(mirror, find):
     assert "nor a valid name" in find(name="two words")["error"]
     mirror.status = 503
     assert "could not be downloaded" in find()["error"]
+
+
+def test_ctrl_c_does_not_wait_for_a_download(mirror, embedded, tmp_path):
+    mirror.flowing.clear()
+    rows = embedded.file([{"prompt": "a", "model": MODEL}])
+    process = embedded.start(
+        "run", rows, env={"HF_ENDPOINT": mirror.url, "HF_HUB_CACHE": str(tmp_path / "hub")}
+    )
+    until(lambda: any(name.endswith(".safetensors") for name in mirror.sent))
+    process.send_signal(signal.SIGINT)
+    assert process.wait(10) == 130
+    assert "Traceback" not in process.log.read_text()

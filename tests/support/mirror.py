@@ -15,6 +15,8 @@ class Mirror(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.branches = {}, {}
         self.lost = set()  # files that it lists and does not have
+        self.flowing = threading.Event()  # weights wait for it
+        self.flowing.set()
         self.status = None  # answers every request, if set
         self.asked, self.sent = 0, []
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -48,6 +50,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, headers={"X-Error-Code": "EntryNotFound"})
         if self.command == "GET":
             mirror.sent.append(name)
+            if name.endswith(".safetensors"):
+                mirror.flowing.wait()
         etag = hashlib.sha256(files[name]).hexdigest()
         self._answer(200, files[name], {"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
 
