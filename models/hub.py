@@ -8,12 +8,12 @@ import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from fnmatch import fnmatch
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils import filter_repo_objects
 from tqdm import tqdm
 
 from .errors import ModelError
@@ -26,11 +26,8 @@ def download(
     name: str, revision: str | None, patterns: list[str], progress: Callable[[int, int], None] | None
 ) -> Path:
     """The folder, named after its commit, with the files that match. A whole copy in the cache needs no hub."""
-    if (
-        (folder := _cached(name, revision, patterns))
-        and folder.name == revision
-        and _listing(folder).exists()
-    ):
+    folder = _cached(name, revision, patterns) if revision else None
+    if folder and folder.name == revision and _listing(folder).exists():
         return folder  # a commit never changes
     for tries in range(1, TRIES + 1):
         try:
@@ -83,7 +80,7 @@ def _fetch(
         _listing(folder).parent.mkdir(exist_ok=True)
         _listing(folder).write_text(json.dumps(files))
     with ThreadPool(FILES_AT_ONCE) as pool:  # unlike an executor's, its threads do not hold up an exit
-        pool.map(get, _matching(files, patterns), chunksize=1)
+        pool.map(get, filter_repo_objects(files, allow_patterns=patterns), chunksize=1)
     return folder
 
 
@@ -96,16 +93,13 @@ def _cached(name: str, revision: str | None, patterns: list[str]) -> Path | None
         files = json.loads(_listing(folder).read_text()) if _listing(folder).exists() else ["config.json"]
     except (OSError, ValueError):
         return None
-    return folder if all((folder / file).exists() for file in _matching(files, patterns)) else None
+    wanted = filter_repo_objects(files, allow_patterns=patterns)
+    return folder if all((folder / file).exists() for file in wanted) else None
 
 
 def _listing(folder: Path) -> Path:
     """Where the names of a commit's files are kept. A copy that another program downloaded has none."""
     return folder.parent.parent / "listings" / folder.name
-
-
-def _matching(files: list[str], patterns: list[str]) -> list[str]:
-    return [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
 
 
 def _bar(progress: Callable[[int, int], None] | None) -> type[tqdm]:
