@@ -13,6 +13,8 @@ from .requests import Refusal
 _JSON_OPTIONS: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _JSON_OPTIONS |= {"lenient": False, "coerce_one_of": False}
 
+MOST_CHOICE_TOKENS = 10_000  # a grammar of tokens takes half a second to build by here, and fails at 65,000
+
 
 @lru_cache(maxsize=256)
 def compile_grammar(described: str) -> str:
@@ -35,6 +37,23 @@ def compile_grammar(described: str) -> str:
         param = "response_format" if kind == "json" else f"guided_{kind}"
         raise Refusal(f"{param} cannot be enforced: {' '.join(problem.split())[:300]}.", param)
     return grammar
+
+
+def _in_own_tokens(choices: list[str], index: Any) -> str | None:
+    """A grammar that allows each choice only as the tokenizer spells it, if it can spell them all.
+
+    Allowed any spelling, a model that wants to say "nice" draws "n", and must then go on to "negative".
+    """
+    from llguidance import LLMatcher
+
+    spellings = [index.tokenize_str(choice) for choice in choices]
+    if sum(map(len, spellings)) > MOST_CHOICE_TOKENS or any(
+        index.decode_bytes(tokens) != choice.encode() or any(map(index.is_special_token, tokens))
+        for choice, tokens in zip(choices, spellings, strict=True)
+    ):
+        return None
+    rules = (" ".join(f"<[{token}]>" for token in tokens) or '""' for tokens in spellings)
+    return LLMatcher.grammar_from_lark("start: " + " | ".join(rules))
 
 
 class Guide:
@@ -68,7 +87,14 @@ class Guides:
 
         size, ends = max(vocabulary, len(tokenizer.inner)), sorted(tokenizer.end_tokens)
         index = hf.from_tokenizer(tokenizer.inner, size, [end for end in ends if end < size] or None)
-        self._fresh = lru_cache(maxsize=256)(lambda grammar: LLMatcher(index, grammar, log_level=0))
 
-    def begin(self, grammar: str) -> Guide:
-        return Guide(self._fresh(grammar).deep_copy())
+        @lru_cache(maxsize=256)
+        def fresh(described: str) -> Any:
+            kind, shape = json.loads(described)
+            grammar = _in_own_tokens(shape, index) if kind == "choice" else None
+            return LLMatcher(index, grammar or compile_grammar(described), log_level=0)
+
+        self._fresh = fresh
+
+    def begin(self, described: str) -> Guide:
+        return Guide(self._fresh(described).deep_copy())

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..models.devices import Device
 from ..models.tokenizer import Tokenizer
 from ..models.transfers import download, upload
-from .grammars import Guide, Guides, compile_grammar
+from .grammars import Guide, Guides
 from .requests import Request, Score
 
 LOWEST_LOGPROB = -9999.0  # as OpenAI has it; JSON has no infinity
@@ -154,7 +154,7 @@ class Sampler:
     def begin(self, sequence: int, settings: dict[str, Any]) -> None:
         state = self._states[sequence] = _State(**settings)
         if state.grammar:
-            state.guide = self._guides.begin(compile_grammar(state.grammar))
+            state.guide = self._guides.begin(state.grammar)
 
     def forget(self, sequence: int) -> None:
         self._states.pop(sequence, None)

@@ -5,8 +5,13 @@ import re
 
 import jsonschema
 import pytest
+from tokenizers import normalizers
+from transformers import AutoTokenizer
 
 from batchline.engine.requests import Request
+from tests.support.ranks import SMOL, checkpoint
+from tests.support.reference import reference_logprobs, tokens_of
+from tests.support.tiny import make_tiny, make_tokenizer
 
 SCHEMA = {
     "type": "object",
@@ -42,6 +47,47 @@ def test_choices_may_be_prefixes_of_each_other(ranks, tiny):
     assert {(choice["text"], choice["finish_reason"]) for choice in choices} == {
         (label, "stop") for label in labels
     }
+
+
+def test_the_label_is_the_one_that_transformers_finds_likeliest(ranks):
+    """After each of these prompts "n" is likelier than either label, and would lead to "negative"."""
+    folder, labels = checkpoint(SMOL).folder, ["positive", "negative"]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokens = tokenizer.convert_tokens_to_ids(labels)
+    prompts = [
+        tokenizer.apply_chat_template(
+            [
+                {"role": "system", "content": "You label product reviews."},
+                {"role": "user", "content": f"Review: {review} Sentiment:"},
+            ],
+            add_generation_prompt=True,
+        )["input_ids"]
+        for review in ("Sturdy, quiet and easy to clean.", "The lid leaks and the handle gets hot.")
+    ]
+    expected = [[tokens[reference_logprobs(folder, prompt)[-1, tokens].argmax()]] for prompt in prompts]
+    assert expected[0] != expected[1]
+    request = Request(prompts=prompts, max_tokens=8, grammar=("choice", labels))
+    assert tokens_of(ranks(2).run(SMOL, [request])) == [expected]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [["", "the", "the"], [f"code {number}" for number in range(20_000)]],
+    ids=["empty and repeated", "too many to spell out"],
+)
+def test_unusual_lists_of_choices_hold(ranks, tiny, labels):
+    choices = sample(ranks(1), tiny(), ("choice", labels), n=30, temperature=3.0)["choices"]
+    texts = {choice["text"] for choice in choices}
+    assert len(texts) > 1 and texts <= set(labels)
+    assert {choice["finish_reason"] for choice in choices} == {"stop"}
+
+
+def test_a_choice_is_never_changed_by_the_tokenizer(ranks, tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.save_pretrained(make_tiny(tmp_path))
+    choices = sample(ranks(1), tmp_path, ("choice", ["The", "A"]), n=30, temperature=3.0)["choices"]
+    assert {choice["text"] for choice in choices} == {"The", "A"}
 
 
 def test_pattern_holds_even_when_the_end_token_is_ignored(ranks, tiny):
