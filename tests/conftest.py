@@ -21,6 +21,14 @@ os.environ |= {
 pytest.register_assert_rewrite("tests.support")
 
 
+def pytest_configure():
+    """Triton reads this when it is imported, which transformers may do while any test file is collected."""
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny("gpt2") is the folder of a tiny model of that family."""
