@@ -56,7 +56,8 @@ class Process(subprocess.Popen):
 
 
 class Site:
-    def __init__(self, folder, servers=None, lease_seconds=4):
+    def __init__(self, folder, servers=None, lease_seconds=4, prepare=lambda site: None):
+        """`prepare` runs before the database is first opened."""
         self.folder, self.servers = Path(folder), servers
         settings = {"home": str(self.folder / "home"), "lease_seconds": lease_seconds}
         self._before = dict(os.environ)
@@ -75,8 +76,9 @@ class Site:
             f"BATCHLINE_{name.upper()}": str(value) for name, value in settings.items()
         }
         self.client = Client(**settings)
-        self.client.upgrade()
         self.backend = self.client._backend
+        prepare(self)
+        self.client.upgrade()
         self._database = self.backend.database
         self._processes = []
         self._files = itertools.count()
