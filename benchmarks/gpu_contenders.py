@@ -57,15 +57,18 @@ def bounds() -> tuple[float, float]:
 
 
 def batchline(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
-    from batchline.engine.library import Library
+    from batchline.engine.model_manager import ModelManager
     from batchline.engine.options import EngineOptions, Model
+    from batchline.engine.pipeline.ring import Ring
+    from batchline.engine.pipeline.stage_runner import StageRunner
     from batchline.engine.requests import Request
-    from batchline.engine.ring import Ring
-    from batchline.engine.station import Station
     from batchline.models.devices import open_device
 
     flop_rate, byte_rate = bounds()
-    library, options = Library(Station(Ring(open_device("cuda", None)))), EngineOptions("cuda", DTYPE)
+    library, options = (
+        ModelManager(StageRunner(Ring(open_device("cuda", None)))),
+        EngineOptions("cuda", DTYPE),
+    )
     engine = library.open(model := Model("model", "model", str(folder), options))
 
     def run(job: Job) -> None:

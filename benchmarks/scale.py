@@ -14,7 +14,7 @@ import psutil
 import transformers
 
 from batchline.jobs import Client
-from batchline.jobs.queue import Queue
+from batchline.jobs.queue.work import Queue
 from batchline.storage.tables import COUNTERS
 from tests.support.servers import Servers
 from tests.support.site import Site

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from ..engine.options import EngineOptions
-from ..jobs.options import JobOptions
+from ..jobs.protocol.options import JobOptions
 from .jobs import client
 from .options import POSITIVE, job_options, json_option, pick_job_options
 from .terminal import say, say_json
@@ -20,7 +20,7 @@ from .terminal import say, say_json
 @json_option
 def check(input: str, max_context: int | None, trust_remote_code: bool, as_json: bool, **given: Any) -> None:
     """Find a job's mistakes and size, without running it."""
-    from ..workers.checking import check_job  # transformers takes seconds to import
+    from ..workers.dry_run import check_job  # transformers takes seconds to import
 
     engine = EngineOptions(max_context=max_context, trust_remote_code=trust_remote_code)
     report = check_job(client()._backend, input, JobOptions.checked(pick_job_options(given)), engine)

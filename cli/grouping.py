@@ -9,8 +9,8 @@ import click
 from ..engine.options import EngineOptions
 from ..jobs.settings import Settings
 from ..workers.fetching import Fetcher
-from ..workers.meetings import Launched, Local
-from ..workers.membership import address_of
+from ..workers.group.membership import address_of
+from ..workers.group.rendezvous import Launched, Local
 from ..workers.options import HostOptions
 
 _ACROSS_HOSTS = {

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ..jobs import Client, Refused
-from ..jobs.naming import find_inputs, name_outputs
+from ..jobs.schedules.naming import find_inputs, name_outputs
 from ..storage.locations import absolute, is_s3, open_output
 from ..storage.tables import ACTIVE, ENDED
 from .options import duration, job_options, json_option, pick_job_options, result_options

@@ -9,8 +9,8 @@ from typing import IO, Any
 import click
 
 from ..engine.options import EngineOptions
-from ..jobs.export import FORMATS
-from ..jobs.options import JobOptions
+from ..jobs.protocol.options import JobOptions
+from ..jobs.results.export import FORMATS
 
 Command = Callable[..., Any]
 POSITIVE = click.IntRange(min=1)

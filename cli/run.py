@@ -9,18 +9,18 @@ from typing import Any
 import click
 
 from ..jobs.backend import Backend
-from ..jobs.export import write_results
-from ..jobs.lifecycle import commonest_error
-from ..jobs.options import JobOptions
-from ..jobs.records import Warnings
+from ..jobs.inputs.records import Warnings
+from ..jobs.inputs.submission import find_unfinished, spooled, submit
+from ..jobs.protocol.options import JobOptions
+from ..jobs.queue.lifecycle import commonest_error
+from ..jobs.results.export import write_results
 from ..jobs.settings import load_settings
-from ..jobs.submission import find_unfinished, spooled, submit
 from ..storage.errors import BatchlineError
 from ..storage.locations import check_output
 from ..workers.fetching import Fetcher
 from ..workers.foreground import follow, work_on
-from ..workers.group import Group
-from ..workers.meetings import Launched, Meeting
+from ..workers.group.group import Group
+from ..workers.group.rendezvous import Launched, Rendezvous
 from ..workers.options import WorkerOptions
 from ..workers.worker import Worker
 from .grouping import refuse_host_options, this_host, under_torchrun
@@ -52,7 +52,7 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
         meeting = Launched(engine, this_host(name, given, settings, fetcher))
     else:
         refuse_host_options(given, "torchrun")
-        meeting = Meeting(engine, settings.form_seconds)
+        meeting = Rendezvous(engine, settings.form_seconds)
     for location in filter(None, (output, errors) if meeting.leads else ()):
         check_output(location, input)
     for number in (signal.SIGTERM, signal.SIGINT):  # a shell starts a background job with SIGINT ignored

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ..jobs.cron import local_time
+from ..jobs.schedules.cron import local_time
 from .jobs import client
 from .options import job_options, json_option, pick_job_options
 from .terminal import say, say_json, say_table

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from ..jobs.aliases import resolve_model
 from ..jobs.backend import Backend
-from ..jobs.options import JobOptions
+from ..jobs.inputs.aliases import resolve_model
+from ..jobs.protocol.options import JobOptions
 from ..jobs.settings import load_settings
 from ..server.options import ServerOptions
 from .options import POSITIVE, size

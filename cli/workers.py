@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
-from ..jobs.aliases import resolve_model
 from ..jobs.backend import Backend
-from ..jobs.options import QUEUE_NAME
+from ..jobs.inputs.aliases import resolve_model
+from ..jobs.protocol.options import QUEUE_NAME
 from ..jobs.settings import load_settings
 from ..workers.fetching import Fetcher
-from ..workers.group import Group
-from ..workers.meetings import Meeting
-from ..workers.membership import Membership
+from ..workers.group.group import Group
+from ..workers.group.membership import Membership
+from ..workers.group.rendezvous import Rendezvous
 from ..workers.options import WorkerOptions
 from ..workers.service import serve
 from ..workers.worker import Worker
@@ -76,7 +76,7 @@ def worker(queues: tuple[str, ...], group: str | None, **given: Any) -> None:
     options = WorkerOptions(engine, queues, None, preload, given["idle_command"], given["idle_grace"])
     if not group:
         refuse_host_options(given, "--group")
-        meeting = Meeting(engine, settings.form_seconds)
+        meeting = Rendezvous(engine, settings.form_seconds)
     elif (given["ranks"] or 1) > (size := engine.pipeline * engine.tensor):
         raise click.UsageError(f"--ranks is more than the {size} that --pipeline and --tensor make together.")
     else:

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .paged import PagedRunner
-from .prompts import Prompt, Prompter
-from .recorder import Recorder
+from .detokenizer import Detokenizer
+from .input_processor import InputProcessor, Prompt
+from .pipeline.recorder import Recorder
 from .requests import Refusal, Request, Result
-from .runner import Advance, Runner
-from .sample import Sample
+from .runners.paged import PagedRunner
+from .runners.runner import Advance, Runner
 from .sampler import sampling_settings
 from .scheduler import Sequence
 
@@ -20,20 +20,20 @@ from .scheduler import Sequence
 @dataclass(eq=False, slots=True)
 class _Row:
     request: Request
-    samples: dict[Sequence, Sample] = field(default_factory=dict)  # best_of for each prompt in turn
+    samples: dict[Sequence, Detokenizer] = field(default_factory=dict)  # best_of for each prompt in turn
     open: int = 0
     started: float | None = None
 
 
 class Engine:
-    def __init__(self, runner: Runner, prompter: Prompter, recorder: Recorder) -> None:
-        self.runner, self._prompter, self._recorder = runner, prompter, recorder
+    def __init__(self, runner: Runner, input_processor: InputProcessor, recorder: Recorder) -> None:
+        self.runner, self._input_processor, self._recorder = runner, input_processor, recorder
         self.generated = 0  # tokens
         self._rows: dict[int, _Row] = {}
         self._row_of: dict[Sequence, _Row] = {}
         self._results: list[Result] = []
         self._sequence_ids = itertools.count()
-        embed = bool(prompter.embedding)
+        embed = bool(input_processor.embedding)
         runner.enter()
         with recorder.muted():  # compiles the kernels, and proves every rank
             self.run([Request(prompts=[[0]], max_tokens=int(not embed), embed=embed)])
@@ -45,7 +45,7 @@ class Engine:
 
     def add(self, requests: list[Request]) -> None:
         sequences = []
-        for request, prompts in zip(requests, self._prompter.prepare(requests), strict=True):
+        for request, prompts in zip(requests, self._input_processor.prepare(requests), strict=True):
             if isinstance(prompts, Refusal):
                 self._results.append(Result(id=request.id, error=prompts.error))
             else:
@@ -55,7 +55,7 @@ class Engine:
     def _open(self, request: Request, prompts: list[Prompt]) -> list[tuple[Sequence, dict[str, Any]]]:
         row = self._rows[request.id] = _Row(request)
         scoring = request.logprobs if request.echo else None
-        opens_text = request.messages is not None or self._prompter.config.is_encoder_decoder
+        opens_text = request.messages is not None or self._input_processor.config.is_encoder_decoder
         sequences = []
         for index, prompt in enumerate(prompts):
             for number in range(max(request.n, request.best_of)):
@@ -68,7 +68,9 @@ class Engine:
                     request.priority,
                     scoring,
                 )
-                row.samples[sequence] = Sample(request, prompt, self._prompter.tokenizer, opens_text)
+                row.samples[sequence] = Detokenizer(
+                    request, prompt, self._input_processor.tokenizer, opens_text
+                )
                 self._row_of[sequence] = row
                 sequences.append((sequence, sampling_settings(request, tokens, index, number)))
         row.open = len(sequences)

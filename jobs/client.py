@@ -10,19 +10,21 @@ from typing import Any
 
 from ..storage.errors import Refused, Unavailable
 from ..storage.tables import ACTIVE, ENDED
-from . import lifecycle, schedules, sweeping, ticks
+from . import sweeping
 from .backend import Backend
-from .delivery import check_destination
-from .dispatch import wake_workers
-from .export import write_results
-from .options import JobOptions
-from .records import Warnings
-from .results import outcomes
-from .roster import describe_workers
+from .inputs.records import Warnings
+from .inputs.submission import spooled, submit
+from .protocol.options import JobOptions
+from .queue import lifecycle
+from .queue.roster import describe_workers
+from .queue.status import is_over, job_status, list_jobs
+from .queue.waking import wake_workers
+from .results.delivery import check_destination
+from .results.export import write_results
+from .results.merging import outcomes
+from .results.traces import read_trace
+from .schedules import definitions, ticks
 from .settings import load_settings
-from .status import is_over, job_status, list_jobs
-from .submission import spooled, submit
-from .traces import read_trace
 
 Location = str | os.PathLike[str]
 log = logging.getLogger("batchline")
@@ -126,25 +128,25 @@ class Client:
         **options: Any,
     ) -> None:
         checked = JobOptions.checked(options)
-        schedules.add(
+        definitions.add(
             self._backend, name, os.fspath(input), os.fspath(output) if output else None, cron, tz, checked
         )
 
     def schedules(self) -> builtins.list[dict[str, Any]]:
-        return schedules.describe(self._backend)
+        return definitions.describe(self._backend)
 
     def run_schedule(self, name: str) -> dict[str, Any]:
         """Fire a tick now, and return it."""
         return ticks.fire_now(self._backend, name)
 
     def pause_schedule(self, name: str) -> None:
-        schedules.pause(self._backend, name)
+        definitions.pause(self._backend, name)
 
     def resume_schedule(self, name: str) -> None:
-        schedules.resume(self._backend, name)
+        definitions.resume(self._backend, name)
 
     def remove_schedule(self, name: str) -> None:
-        schedules.remove(self._backend, name)
+        definitions.remove(self._backend, name)
 
     def workers(self) -> builtins.list[dict[str, Any]]:
         return describe_workers(self._backend)

@@ -10,13 +10,13 @@ from sqlalchemy import delete, func, select, update
 
 from ..storage.errors import Refused
 from ..storage.tables import batches, jobs, outputs, parts, shards, unfiled, uploads
+from .api.batch_files import delete_result_file, list_result_files
+from .api.direct import forget
+from .api.uploads import delete_upload
 from .backend import Backend
-from .batch_files import delete_result_file, list_result_files
-from .direct import forget
-from .lifecycle import remove
-from .shards import prefix_of
-from .submission import discard
-from .uploads import delete_upload
+from .inputs.submission import discard
+from .queue.lifecycle import remove
+from .queue.shards import prefix_of
 
 
 def delete_older_than(backend: Backend, seconds: float) -> list[str]:

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from .splitting.tensor import Share
 from .step import Step
-from .tensor import Share
 
 # A stage's layers, from a step in the kernels' own form and the activations that came with it.
 Forward = Callable[[Any, Tensor | None], Tensor]

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from . import bloom
-from .config import sliding_window
+from .checkpoints.config import sliding_window
 from .errors import NotPageable
+from .families import bloom
 from .kernels import Heads, Kernels
-from .loading import Absent, find_trunk, is_bloom, load_layers, replace
+from .loading.layers import Absent, find_trunk, is_bloom, load_layers, replace
+from .loading.swapping import swap_modules
+from .splitting.tensor import WHOLE, Share
 from .step import PAGE, Step
-from .swapping import swap_modules
-from .tensor import WHOLE, Share
 
 ATTENTION = "batchline"
 

@@ -11,7 +11,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from ..jobs.backend import Backend
-from ..jobs.options import JobOptions
+from ..jobs.protocol.options import JobOptions
 from ..storage.errors import BatchlineError, Refused
 from . import batches, completions, files, megatron, monitoring
 from .bodies import EXPLAINED, explain

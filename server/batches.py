@@ -6,10 +6,10 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
+from ..jobs.api.batch_files import files_of
+from ..jobs.api.batches import Batch, add_batch, cancel_batch, get_batch, list_batches
 from ..jobs.backend import Backend
-from ..jobs.batch_files import files_of
-from ..jobs.batches import Batch, add_batch, cancel_batch, get_batch, list_batches
-from ..jobs.options import JobOptions
+from ..jobs.protocol.options import JobOptions
 from ..storage.tables import ACTIVE
 from .bodies import Body, Json, documented, page, read_json
 from .chores import Chores

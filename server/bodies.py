@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ..engine.requests import Refusal
-from ..jobs.lines import decode, encode
+from ..jobs.protocol.json_codec import decode, encode
 from ..storage.errors import BatchlineError, Refused, Unknown
 
 _STATUS_OF = {

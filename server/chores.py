@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from fastapi.concurrency import run_in_threadpool
 
+from ..jobs.api.batches import claim_unread, end_unread, validate
 from ..jobs.backend import Backend
-from ..jobs.batches import claim_unread, end_unread, validate
 from ..jobs.sweeping import sweep_expired
 from ..storage.errors import BatchlineError, Unavailable
 

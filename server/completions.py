@@ -6,11 +6,11 @@ from fastapi import APIRouter, Request, Response
 from pydantic import create_model
 
 from ..engine.requests import Refusal
-from ..jobs.aliases import resolve_model
 from ..jobs.backend import Backend
-from ..jobs.parameters import Parameters
-from ..jobs.roster import living
-from ..jobs.rows import CHAT, COMPLETIONS, EMBEDDINGS
+from ..jobs.inputs.aliases import resolve_model
+from ..jobs.protocol.parameters import Parameters
+from ..jobs.protocol.rows import CHAT, COMPLETIONS, EMBEDDINGS
+from ..jobs.queue.roster import living
 from ..storage.errors import Unknown
 from .bodies import Body, Json, documented, read_json
 from .waiting import Waiting

@@ -10,8 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from starlette.datastructures import UploadFile
 
 from ..engine.requests import Refusal
-from ..jobs.backend import Backend
-from ..jobs.batch_files import (
+from ..jobs.api.batch_files import (
     ResultFile,
     delete_result_file,
     find_result_file,
@@ -19,7 +18,8 @@ from ..jobs.batch_files import (
     read_result_file,
     size_of,
 )
-from ..jobs.uploads import add_upload, delete_upload, find_upload, list_uploads, read_upload
+from ..jobs.api.uploads import add_upload, delete_upload, find_upload, list_uploads, read_upload
+from ..jobs.backend import Backend
 from .bodies import Json, documented, page
 
 MAX_KEEP_SECONDS = 10**9

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..jobs.lines import MAX_LINE
+from ..jobs.protocol.json_codec import MAX_LINE
 from .bodies import error
 
 FORM_BYTES = 64 << 10  # that an upload's form may add to its file

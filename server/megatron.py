@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from ..engine.requests import Refusal
-from ..jobs.rows import COMPLETIONS
+from ..jobs.protocol.rows import COMPLETIONS
 from .bodies import Body, Json, documented, error, read_json
 from .waiting import Waiting
 

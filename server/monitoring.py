@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fastapi import APIRouter, Response
 
 from ..jobs.backend import Backend
-from ..jobs.metrics import measure
+from ..jobs.queue.metrics import measure
 from ..storage.errors import BatchlineError
 from .bodies import Json
 from .waiting import Waiting

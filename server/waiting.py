@@ -12,9 +12,9 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
 from ..engine.requests import Refusal
-from ..jobs import direct
+from ..jobs.api import direct
 from ..jobs.backend import Backend
-from ..jobs.options import JobOptions
+from ..jobs.protocol.options import JobOptions
 from ..storage.errors import BatchlineError
 from .options import ServerOptions
 

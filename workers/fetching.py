@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..models.checkpoints import Checkpoint, find_checkpoint, is_folder
+from ..models.checkpoints.files import Checkpoint, find_checkpoint, is_folder
 
 if TYPE_CHECKING:  # a group of ranks can be used without a database
-    from ..jobs.queue import Offer
+    from ..jobs.queue.work import Offer
 
 HUB_SECONDS = 300  # for which a branch on the hub is taken not to have moved
 

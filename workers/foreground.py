@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
 
-from ..jobs import roster
-from ..jobs.status import job_status
+from ..jobs.queue import roster
+from ..jobs.queue.status import job_status
 from ..storage.errors import BatchlineError, Unavailable
 from ..storage.tables import ACTIVE
-from .group import Group
-from .meetings import Dismissed
+from .group.group import Group
+from .group.rendezvous import Dismissed
 from .worker import Worker
 
 WATCH_SECONDS = 1.0  # each look takes a core from the ranks for a moment

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ..jobs.dispatch import TASK, celery_app, celery_queue
+from ..jobs.queue.waking import TASK, celery_app, celery_queue
 from ..storage.errors import BatchlineError, Unavailable
-from .housekeeping import keep_house
+from .chores.housekeeping import keep_house
 from .worker import Worker
 
 SWEEP_SECONDS = 3.0  # between looks at the queue when a broker does the waking

@@ -7,23 +7,23 @@ from contextlib import suppress
 from typing import Any
 
 from ..engine.requests import Refusal, Result
-from ..jobs import roster
-from ..jobs.answers import describe_weights
 from ..jobs.backend import Backend
-from ..jobs.dispatch import wake_workers
-from ..jobs.queue import Lease, Offer, Queue
-from ..models.checkpoints import Checkpoint
+from ..jobs.queue import roster
+from ..jobs.queue.waking import wake_workers
+from ..jobs.queue.work import Lease, Offer, Queue
+from ..jobs.results.reuse import describe_weights
+from ..models.checkpoints.files import Checkpoint
 from ..models.errors import ModelError
 from ..storage.errors import BatchlineError, Damaged, Unavailable
-from .feeder import Feeder
+from .chores.heartbeat import Heartbeat
+from .chores.idle_command import Idling
+from .chores.tracing import Tracing
+from .claiming import Intake
 from .fetching import Fetcher
-from .group import Crash, Group, Unloadable
-from .heartbeat import Heartbeat
-from .idling import Idling
-from .intake import Intake
-from .leases import Leases
+from .group.crash_isolation import Feeder
+from .group.group import Crash, Group, Unloadable
+from .held_shards import Leases
 from .options import WorkerOptions
-from .tracing import Tracing
 
 LOOK_SECONDS = 0.5  # between looks at the database, unless it is known to have more
 POLL_SECONDS = 0.05

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ..errors import ModelError
 from ..kernels import Forward, Heads
-from ..mapping import copied
+from ..loading.mapping import copied
+from ..splitting.tensor import Share
 from ..step import Step
-from ..tensor import Share
 from .attention import PagedAttention
 from .layer import FusedLayer
 from .linear import PackedHead, PackedLinear

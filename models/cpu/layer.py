@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..llama import stacked
+from ..families.llama import stacked
+from ..splitting.tensor import Share
 from ..step import Step
-from ..tensor import Share
 from .attention import PagedAttention
 from .linear import PackedLinear
 from .memory import scratch

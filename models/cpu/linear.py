@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..mapping import blocks
-from ..quantise import to_int8
+from ..loading.mapping import blocks
+from ..loading.quantise import to_int8
 from .formats import FLOAT, GROUP, GROUP_BYTES, PAIR, QUAD
 from .matmul import ADD, BLOCK_ROWS, GATE, STORE, multiply
 from .memory import aligned, scratch

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels import Forward, Heads
+from ..splitting.tensor import Share
 from ..step import Step
-from ..tensor import Share
 from ..transfers import upload
 from .attention import PagedAttention
 from .graphs import Graphs

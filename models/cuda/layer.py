@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..llama import stacked
-from ..tensor import Share
+from ..families.llama import stacked
+from ..splitting.tensor import Share
 from .attention import PagedAttention
 from .linear import Linear
 from .pointwise import gate, rms_norm

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from ..quantise import to_int8
+from ..loading.quantise import to_int8
 
 STREAMED_ROWS = 64  # beyond this a matmul is bound by arithmetic, and widening the weights first costs little
 COLUMNS = 32

@@ -1,7 +1,6 @@
 """Splitting a model by tensor and by stage changes no token, and each rank holds only its share."""
 
 import itertools
-import os
 import random
 from contextlib import closing
 
@@ -10,15 +9,13 @@ import pytest
 import torch
 import transformers
 
-from batchline.engine import wire
+from batchline.engine.pipeline import wire
 from batchline.engine.requests import Request
 from batchline.models.errors import ModelError
-from batchline.models.split import Footprint, Seat, place_layers, slowest
-from batchline.workers.lineup import line_up
+from batchline.models.splitting.placement import Footprint, Seat, place_layers, slowest
 from tests.support.perplexity import perplexity
 from tests.support.ranks import SMOL, Ranks, checkpoint
 from tests.support.reference import assert_greedy, tokens_of, varied_requests
-from tests.support.site import FAULTS
 from tests.support.tiny import PAGED
 
 
@@ -66,19 +63,6 @@ def test_each_of_four_stages_loads_only_its_share(tiny):
     assert 0.15 < min(shares) <= max(shares) < 0.4
 
 
-def test_a_stall_is_not_taken_for_a_slow_stage(tiny, monkeypatch, caplog):
-    """As when a first run compiles its kernels."""
-    caplog.set_level("INFO", "batchline")
-    monkeypatch.setenv("PYTHONPATH", FAULTS, prepend=os.pathsep)
-    monkeypatch.setenv("FAULTS", '{"stalls": [4, 4]}')
-    model, requests = tiny(num_hidden_layers=12), [Request(prompts=[[5, 6]], max_tokens=6, ignore_eos=True)]
-    with closing((two := Ranks(pipeline=2)).group):
-        two.run(model, requests)
-        two.group.rebalance()
-        two.run(model, requests)
-    assert caplog.text.count(" loaded ") == 1
-
-
 def splits(layers, stages):
     for cuts in itertools.combinations(range(1, layers), stages - 1):
         yield [range(*pair) for pair in itertools.pairwise([0, *cuts, layers])]
@@ -118,23 +102,6 @@ def test_a_model_that_cannot_fit_fails_before_any_weight_is_read(ranks, tiny, tm
     config.save_pretrained(tmp_path)
     with pytest.raises(ModelError, match=r"its weights need 23,040\.0 GB, and the worker has [\d.,]+ GB"):
         ranks(1).run(tmp_path, varied_requests(4))
-
-
-@pytest.mark.parametrize(
-    ("free", "size", "expected"),
-    [
-        ([(1, None)] * 3, 2, [0, 1]),
-        ([(2, None), (2, None), (1, None)], 3, [0, 2]),
-        ([(2, None), (2, None)], 3, None),
-        ([(1, (8, -1)), (1, None), (1, (0, 4))], 3, [2, 1, 0]),
-        ([(1, (0, 4)), (1, (0, 4)), (1, None)], 2, [0, 2]),
-        ([(1, (0, 4)), (1, (6, -1))], 2, None),
-    ],
-)
-def test_members_line_up_by_their_ranks_and_pins(free, size, expected):
-    members = [{"id": index, "ranks": count, "pin": pin} for index, (count, pin) in enumerate(free)]
-    lineup = line_up(members, size, 1)
-    assert (lineup and [one["id"] for one in lineup]) == expected
 
 
 @pytest.mark.parametrize(

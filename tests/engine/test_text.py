@@ -5,9 +5,9 @@ import transformers
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
-from batchline.engine.prompts import Prompt
+from batchline.engine.detokenizer import Detokenizer
+from batchline.engine.input_processor import Prompt
 from batchline.engine.requests import Request
-from batchline.engine.sample import Sample
 from batchline.engine.sampler import Draw
 from batchline.models.tokenizer import Tokenizer
 from tests.support.ranks import checkpoint
@@ -47,7 +47,9 @@ def tokenizer(request, tmp_path_factory):
 def continue_with(tokenizer, prompt, completion, **settings):
     opening, whole = tokenizer.encode([prompt, prompt + completion])
     tokens = whole[len(opening) :]
-    sample = Sample(Request(**settings), Prompt(prompt, opening, len(tokens)), tokenizer, opens_text=False)
+    sample = Detokenizer(
+        Request(**settings), Prompt(prompt, opening, len(tokens)), tokenizer, opens_text=False
+    )
     sample.prompt_scores = [(-1.0, [])] * (len(opening) - 1)
     for token in tokens:
         if not sample.finish_reason:

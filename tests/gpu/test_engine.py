@@ -13,13 +13,13 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from batchline.engine.library import Library
+from batchline.engine.model_manager import ModelManager
 from batchline.engine.options import EngineOptions, Model
-from batchline.engine.paged import PagedRunner
+from batchline.engine.pipeline.ring import Ring
+from batchline.engine.pipeline.stage_runner import StageRunner
 from batchline.engine.requests import Request
-from batchline.engine.ring import Ring
-from batchline.engine.station import Station
-from batchline.models.config import load_config
+from batchline.engine.runners.paged import PagedRunner
+from batchline.models.checkpoints.config import load_config
 from batchline.models.stage import Stage
 from batchline.models.step import Step
 from tests.support.reference import (
@@ -55,7 +55,7 @@ def small(tiny):
 
 @pytest.fixture(scope="module")
 def start(device):
-    library = Library(Station(Ring(device)))
+    library = ModelManager(StageRunner(Ring(device)))
 
     def start(folder, **options):
         options = EngineOptions(**{"device": "cuda", "dtype": "float32", "kv_cache": 8 << 20} | options)

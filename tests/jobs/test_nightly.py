@@ -5,7 +5,9 @@ import time
 import pytest
 from sqlalchemy import update
 
-from batchline.jobs import Refused, Unavailable, delivery, submission
+from batchline.jobs import Refused, Unavailable
+from batchline.jobs.inputs import submission
+from batchline.jobs.results import delivery
 from batchline.jobs.sweeping import sweep_unfiled
 from batchline.storage.tables import jobs, outputs, unfiled
 from tests.support.answering import Answerer, numbered

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import select, update
 
-from batchline.jobs import Damaged, Refused, Unavailable, windows
-from batchline.jobs.queue import MAX_FAILURES, Queue
+from batchline.jobs import Damaged, Refused, Unavailable
+from batchline.jobs.inputs import sharding
+from batchline.jobs.queue.work import MAX_FAILURES, Queue
 from batchline.storage.tables import parts, shards
 from tests.support.answering import Answerer, numbered
 from tests.support.site import texts
@@ -28,7 +29,7 @@ def assert_whole(site, job, rows):
 
 
 def test_results_come_in_input_order_across_windows_and_models(site, monkeypatch):
-    monkeypatch.setattr(windows, "WINDOW_ROWS", 70)
+    monkeypatch.setattr(sharding, "WINDOW_ROWS", 70)
     rows = [row | {"model": f"m{index % 3}"} for index, row in enumerate(numbered(200))]
     job = site.submit(rows)
     Answerer(site.backend).drain()

@@ -14,11 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchline.engine.requests import Refusal
-from batchline.jobs import Refused, screening
-from batchline.jobs.lines import MAX_LINE
-from batchline.jobs.options import JobOptions
-from batchline.jobs.records import Warnings
-from batchline.jobs.screening import screen
+from batchline.jobs import Refused
+from batchline.jobs.inputs import validation
+from batchline.jobs.inputs.records import Warnings
+from batchline.jobs.inputs.validation import screen
+from batchline.jobs.protocol.json_codec import MAX_LINE
+from batchline.jobs.protocol.options import JobOptions
 
 ROWS = [{"prompt": "café ☕\u2028", "max_tokens": 3}, {"prompt": 'say "x",\nthen y'}, {"prompt": "三"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -42,7 +43,7 @@ def read(data, name="input", **options):
         f"{record.line}: {row}"
         if isinstance(row, Refusal)
         else row.request.messages or row.request.prompts[0]
-        for record, row in screening.warn_of_bad(screened, warnings)
+        for record, row in validation.warn_of_bad(screened, warnings)
     ]
     return rows, list(warnings)
 
@@ -266,7 +267,7 @@ def test_limits_refuse_without_reading_on(monkeypatch):
             buffer[: len(self.line)] = self.line
             return len(self.line)
 
-    monkeypatch.setattr(screening, "MAX_ROWS", 20_000)
+    monkeypatch.setattr(validation, "MAX_ROWS", 20_000)
     for line, said in ((b'{"text": "a"}\n', "No valid row"), (b'{"prompt": "a"}\n', "more than 20,000 rows")):
         with pytest.raises(Refused, match=said):
             list(screen(io.BufferedReader(Endless(line)), "input", JobOptions(model="m"), Warnings("input")))
@@ -297,7 +298,7 @@ def test_arbitrary_bytes_are_read_or_refused(opening, rest, template):
 
 names = st.sampled_from(
     [
-        *screening.parameters.NAMES,
+        *validation.parameters.NAMES,
         "body",
         "request",
         "custom_id",

@@ -2,10 +2,10 @@
 
 import pytest
 
-from batchline.jobs.aliases import resolve_model
-from batchline.jobs.options import JobOptions
-from batchline.jobs.parameters import NAMES
-from batchline.jobs.rows import parse_row
+from batchline.jobs.inputs.aliases import resolve_model
+from batchline.jobs.protocol.options import JobOptions
+from batchline.jobs.protocol.parameters import NAMES
+from batchline.jobs.protocol.rows import parse_row
 from batchline.jobs.settings import load_settings
 
 HELLO = [{"role": "user", "content": "Hello\nthere"}]

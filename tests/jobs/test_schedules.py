@@ -5,9 +5,10 @@ from datetime import datetime
 
 import pytest
 
-from batchline.jobs import Refused, ticks
-from batchline.jobs.delivery import deliver_due
-from batchline.jobs.roster import beat, leave, this_process
+from batchline.jobs import Refused
+from batchline.jobs.queue.roster import beat, leave, this_process
+from batchline.jobs.results.delivery import deliver_due
+from batchline.jobs.schedules import ticks
 from batchline.storage.locations import open_input, open_output
 from tests.support.answering import Answerer, numbered
 from tests.support.site import read_rows, texts

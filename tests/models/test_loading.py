@@ -5,9 +5,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from batchline.engine.requests import Request
-from batchline.models.config import load_config
+from batchline.models.checkpoints.config import load_config
 from batchline.models.errors import ModelError
-from batchline.models.loading import load_layers
+from batchline.models.loading.layers import load_layers
 from tests.support.ranks import checkpoint
 
 ROW = [Request(prompts=["a"], max_tokens=1)]

@@ -1,7 +1,7 @@
 """The queue's side of a worker, with answers made up by the test instead of by ranks."""
 
-from batchline.jobs.queue import Queue
-from batchline.workers.leases import Leases
+from batchline.jobs.queue.work import Queue
+from batchline.workers.held_shards import Leases
 
 
 class Answerer:

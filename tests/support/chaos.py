@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from batchline.jobs.dispatch import wake_workers
+from batchline.jobs.queue.waking import wake_workers
 
 from .servers import until
 from .site import sampled_rows, texts

@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchline.engine.options import EngineOptions
-from batchline.models.checkpoints import Checkpoint, find_checkpoint
-from batchline.workers.group import Group
+from batchline.models.checkpoints.files import Checkpoint, find_checkpoint
+from batchline.workers.group.group import Group
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAGED_PATH = "the paged path"
 
 
 _HASHES = tempfile.TemporaryDirectory()
@@ -42,3 +43,23 @@ class Ranks:
             assert time.monotonic() < deadline, "the ranks did not finish"
             results.update((result["id"], result) for result in group.poll(0.1))
         return [results[request.id] for request in requests]
+
+    def close(self):
+        self.group.close()
+
+    @property
+    def layers(self):
+        """Of each stage of the model that ran last."""
+        return self.group.layers
+
+    @property
+    def path(self):
+        """Which runner that model got: PAGED_PATH, or a text that starts with "the general path"."""
+        return self.group.path
+
+    @property
+    def device(self):
+        return self.group.device
+
+    def precision(self, model):
+        return self.group.precision(checkpoint(model))

@@ -47,7 +47,7 @@ class Process(subprocess.Popen):
 
     def ranks(self):
         standby = [
-            child for child in psutil.Process(self.pid).children() if "standby" in str(child.cmdline())
+            child for child in psutil.Process(self.pid).children() if "forkserver" in str(child.cmdline())
         ]
         return sorted((rank for one in standby for rank in one.children()), key=lambda rank: rank.pid)
 

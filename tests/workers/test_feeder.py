@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchline.engine.requests import Request
-from batchline.jobs.queue import MAX_FAILURES
-from batchline.workers.feeder import Feeder
-from batchline.workers.group import Crash
+from batchline.jobs.queue.work import MAX_FAILURES
+from batchline.workers.group.crash_isolation import Feeder
+from batchline.workers.group.group import Crash
 
 
 class BrittleGroup:

@@ -1,0 +1,93 @@
+"""Dataclasses to JSON and back, for the messages between a worker and its ranks and between ranks.
+
+pydantic could do this, but the engine must load on a GPU machine that has only torch and transformers. Nothing is
+pickled: a message can only become one of the classes that its reader names.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Generic, TypeVar, Union, get_args, get_origin, get_type_hints
+
+T = TypeVar("T")
+_Converter = Callable[[Any], Any]
+
+
+class Codec(Generic[T]):
+    """Writes and reads one family of messages, given as a union of dataclasses. A message carries its class's name."""
+
+    def __init__(self, union: Any) -> None:
+        self._classes = {kind.__name__: kind for kind in get_args(union) or [union]}
+
+    def encode(self, message: T) -> bytes:
+        """The result holds no line break."""
+        return json.dumps([type(message).__name__, message], default=_as_dict).encode()
+
+    def decode(self, data: bytes) -> T:
+        name, values = json.loads(data)
+        return from_json(self._classes[name], values)
+
+
+def from_json(kind: type[T], value: Any) -> T:
+    """Rebuild a dataclass from its fields as JSON has them. Keys that it does not have are left out."""
+    convert = _converter(kind)
+    return convert(value) if convert else value
+
+
+def _as_dict(value: Any) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in _field_names(type(value))}
+
+
+@cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind))
+
+
+@cache
+def _converter(kind: Any) -> _Converter | None:
+    """None if JSON's own value will do, so that a long list of numbers is never walked."""
+    origin = get_origin(kind)
+    if is_dataclass(kind):
+        return _dataclass_converter(kind)
+    if origin in (Union, UnionType):
+        return _union_converter(get_args(kind))
+    if origin is tuple:
+        return _tuple_converter(get_args(kind))
+    if origin is list and (convert := _converter(get_args(kind)[0])):
+        return lambda items: [convert(item) for item in items]
+    if origin is dict and (convert := _converter(get_args(kind)[1])):
+        return lambda items: {key: convert(item) for key, item in items.items()}
+    return None
+
+
+def _dataclass_converter(kind: Any) -> _Converter:
+    names = _field_names(kind)
+    hints = get_type_hints(kind)
+    nested = {name: convert for name in names if (convert := _converter(hints[name]))}
+
+    def convert(values: dict[str, Any]) -> Any:
+        known = {name: values[name] for name in names if name in values}
+        for name in nested.keys() & known.keys():
+            known[name] = nested[name](known[name])
+        return kind(**known)
+
+    return convert
+
+
+def _union_converter(options: tuple[Any, ...]) -> _Converter | None:
+    if not any(map(_converter, options)):
+        return None
+    others = [option for option in options if option is not NoneType]
+    if len(others) > 1:
+        raise TypeError(f"JSON cannot tell {others} apart. Send each as a message of its own.")
+    return lambda value: None if value is None else from_json(others[0], value)
+
+
+def _tuple_converter(items: tuple[Any, ...]) -> _Converter:
+    if items[-1] is Ellipsis:
+        return lambda values: tuple(from_json(items[0], value) for value in values)
+    if not any(map(_converter, items)):
+        return tuple
+    return lambda values: tuple(map(from_json, items, values))

@@ -1,0 +1,52 @@
+"""What the model manager reports of the models that it holds. Each is named by its `Model.key`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ModelHeld:
+    """Room is set aside for it, and its weights are being read in the background."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class ModelLoading:
+    """It is needed now, and the ranks do nothing else until it has loaded."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class ModelRunning:
+    """It has loaded, and has the ranks."""
+
+    key: str
+    layers: list[list[int]]  # for each stage, its first layer and the one after its last
+    path: str  # which runner it got and, unless that is the paged one, why
+
+
+@dataclass(frozen=True)
+class ModelUnbalanced:
+    """Its stages' measured speeds are far from those that it was split by, so it will be split again."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class ModelDropped:
+    """Its memory is free. Any rows that it still has will load it again."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class ModelUnloadable:
+    """It cannot load, and its rows are dropped."""
+
+    key: str
+    cause: str
+    one_member: bool  # only one host's copy is at fault
+
+
+ModelEvent = ModelHeld | ModelLoading | ModelRunning | ModelUnbalanced | ModelDropped | ModelUnloadable

@@ -1,0 +1,1 @@
+"""The three ways to run a model: the paged pipeline, the general path and embeddings."""

@@ -1,0 +1,99 @@
+"""A batch's output file and error file. They are not stored, but merged from its job's parts when read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from sqlalchemy import func, select, update
+
+from ...storage.errors import Unknown
+from ...storage.tables import batches, jobs, parts, shards
+from ..backend import Backend
+from ..queue.lifecycle import find_job, unfile
+from ..queue.shards import prefix_of
+from ..results.merging import outcomes
+from .batches import OF_JOB, WITH_JOBS, Batch, as_batch, find_batch, get_batch
+from .uploads import BLOCK, FILE_ID, file_id, no_such_file
+
+
+@dataclass(frozen=True)
+class ResultFile:
+    id: str  # a `retry` makes new files, with new ids
+    job_id: str
+    kind: str
+    rows: int
+    created_at: float
+    expires_at: float | None
+
+
+def files_of(batch: Batch, deleted_too: bool = False) -> dict[str, ResultFile]:
+    if not batch["ended_at"] or not batch["total"]:
+        return {}
+    at, token = batch["ended_at"], batch["id"].removeprefix("job_")
+    counts = {"output": batch["succeeded"], "errors": batch["total"] - batch["succeeded"]}
+    expires_at = batch["keep_seconds"] and at + batch["keep_seconds"]
+    return {
+        kind: ResultFile(file_id(at, token, kind), batch["id"], kind, rows, at, expires_at)
+        for kind, rows in counts.items()
+        if rows and (deleted_too or not batch[f"{kind}_deleted"])
+    }
+
+
+def list_result_files(backend: Backend, expired: bool = False) -> list[ResultFile]:
+    due = jobs.c.ended_at + batches.c.keep_seconds < backend.database.now
+    with backend.database.read() as connection:
+        rows = connection.execute(WITH_JOBS.where(due if expired else jobs.c.ended_at.is_not(None)))
+        return [file for row in rows for file in files_of(as_batch(row)).values()]
+
+
+def find_result_file(backend: Backend, given: str) -> ResultFile:
+    try:
+        batch = get_batch(backend, f"job_{match['token']}" if (match := FILE_ID.fullmatch(given)) else "")
+    except Unknown:
+        raise no_such_file(given) from None
+    for file in files_of(batch).values():
+        if file.id == given:
+            return file
+    raise no_such_file(given)
+
+
+def read_result_file(backend: Backend, file: ResultFile) -> Iterator[bytes]:
+    block = bytearray()
+    for row in outcomes(backend, file.job_id):
+        if row.failed == (file.kind == "errors"):
+            block += row.json + b"\n"
+        if len(block) >= BLOCK:
+            yield bytes(block)
+            block.clear()
+    yield bytes(block)
+
+
+@lru_cache(maxsize=100_000)
+def size_of(backend: Backend, file: ResultFile) -> int:
+    rows = parts.c.failed if file.kind == "errors" else parts.c.succeeded
+    saved = (
+        select(func.sum(rows), func.sum(parts.c.bytes))
+        .join(shards)
+        .where(shards.c.job_id == file.job_id, rows > 0)
+    )
+    with backend.database.read() as connection:
+        count, size = connection.execute(saved).one()
+    # Rows that never ran are in no part.
+    return int(size or 0) if count == file.rows else sum(map(len, read_result_file(backend, file)))
+
+
+def delete_result_file(backend: Backend, file: ResultFile) -> None:
+    """With the last of its files, the job goes too. The batch keeps its counts."""
+    own = update(batches).where(batches.c.id == file.job_id)
+    with backend.database.write() as connection:
+        job = find_job(connection, file.job_id, lock=True)
+        if job.ended_at != file.created_at:
+            raise no_such_file(file.id)
+        connection.execute(own.values({f"{file.kind}_deleted": True}))
+        if files_of(batch := find_batch(connection, job.id)):
+            return
+        connection.execute(
+            own.values(job_id=None, outcome={name: batch[name] for name in (*OF_JOB, "filed_at")})
+        )
+        unfile(connection, backend.database, [job])
+    backend.store.clear(prefix_of(job.id))

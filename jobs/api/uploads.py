@@ -1,0 +1,83 @@
+"""Files that were uploaded through the HTTP API."""
+
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from typing import IO, Any
+
+from sqlalchemy import Connection, delete, exists, insert, select
+
+from ...storage.errors import Refused, Unknown
+from ...storage.tables import batches, uploads
+from ..backend import Backend
+from ..inputs.submission import discard, reserve, take_reservation
+from ..queue.shards import prefix_of
+
+BLOCK = 1 << 20
+KINDS = ("upload", "output", "errors")
+FILE_ID = re.compile("file-[0-9a-f]{12}(?P<token>[0-9a-f]{16})(?P<kind>[012])")
+
+
+def file_id(at: float, token: str, kind: str) -> str:
+    """Ids sort by time, so that a list can go on after a file that has since been deleted."""
+    return f"file-{int(at * 1000):012x}{token}{KINDS.index(kind)}"
+
+
+def _key(upload_id: str) -> str:
+    return f"{prefix_of(upload_id)}content"
+
+
+def no_such_file(given: str) -> Unknown:
+    return Unknown(f"there is no file {given[:80]!r}.")
+
+
+def find_upload(connection: Connection, upload_id: str, lock: bool = False) -> Any:
+    query = select(uploads).where(uploads.c.id == upload_id)
+    found = (
+        FILE_ID.fullmatch(upload_id)
+        and connection.execute(query.with_for_update() if lock else query).first()
+    )
+    if not found:
+        raise no_such_file(upload_id)
+    return found
+
+
+def list_uploads(backend: Backend) -> list[Any]:
+    with backend.database.read() as connection:
+        return list(connection.execute(select(uploads)))
+
+
+def add_upload(backend: Backend, file: IO[bytes], name: str, purpose: str, keep_seconds: int | None) -> Any:
+    database, now = backend.database, backend.database.clock()
+    upload_id, size = file_id(now, secrets.token_hex(8), "upload"), file.seek(0, os.SEEK_END)
+    with database.write() as connection:
+        reserve(connection, database, upload_id)
+    file.seek(0)
+    backend.store.put_file(_key(upload_id), file)
+    times = {"created_at": now, "expires_at": keep_seconds and now + keep_seconds}
+    with database.write() as connection:
+        take_reservation(connection, upload_id)
+        connection.execute(
+            insert(uploads).values(id=upload_id, name=name, purpose=purpose, bytes=size, **times)
+        )
+        return find_upload(connection, upload_id)
+
+
+def read_upload(backend: Backend, upload_id: str) -> Iterator[bytes]:
+    with backend.store.reader(_key(upload_id)) as file:
+        while block := file.read(BLOCK):
+            yield block
+
+
+def delete_upload(backend: Backend, upload_id: str) -> None:
+    """A job has its own copy of the rows, so it needs the file only until that has been read."""
+    with backend.database.write() as connection:
+        find_upload(connection, upload_id, lock=True)
+        if connection.scalar(
+            select(exists().where(batches.c.upload_id == upload_id, batches.c.held_until >= 0))
+        ):
+            raise Refused(f"a batch is still validating {upload_id}. Wait for it, or cancel it.")
+        connection.execute(delete(uploads).where(uploads.c.id == upload_id))
+        reserve(connection, backend.database, upload_id)
+    discard(backend, upload_id)

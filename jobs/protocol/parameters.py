@@ -1,0 +1,202 @@
+"""The parameters of a row: which exist, what values they take, and which we must not pretend to honour."""
+
+import difflib
+import json
+from functools import lru_cache
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    StrictStr,
+    ValidationError,
+    field_validator,
+)
+
+from ...engine.requests import Refusal
+from ...storage.errors import Refused
+from .prompts import check_text
+
+MAX_SAMPLES = 4096  # in one row: prompts times the larger of n and best_of
+MAX_ALTERNATIVES = 100
+
+# These change nothing in a result.
+HARMLESS = frozenset(
+    {"user", "metadata", "store", "stream_options", "service_tier", "safety_identifier", "prompt_cache_key"}
+    | {
+        "prompt_cache_retention",
+        "parallel_tool_calls",
+        "priority",
+        "request_id",
+        "request_type",
+        "cache_salt",
+    }
+)
+# These would, unless they have one of the listed values.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        ("tools", "functions", "bad_words", "documents", "logits_processors", "stop_sequences"), ([],)
+    ),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("stream", "use_beam_search", "include_stop_str_in_output", "echo_prompt"), (False,)),
+    **dict.fromkeys(("min_tokens", "min_new_tokens", "no_repeat_ngram_size", "top_a"), (0,)),
+    **dict.fromkeys(
+        ("length_penalty", "num_beams", "typical_p", "num_completions", "num_return_sequences"), (1,)
+    ),
+    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
+    **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "prompt_logprobs", "guided_grammar"), ()),
+    **dict.fromkeys(("reasoning_effort", "prediction", "audio", "web_search_options", "chat_template"), ()),
+    **dict.fromkeys(("add_special_tokens", "safety_model", "do_sample", "dimensions", "top_k_per_token"), ()),
+    "suffix": ("",),
+    "modalities": (["text"],),
+    "trust_remote_code": (False,),
+}
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Text = Annotated[StrictStr, Field(min_length=1)]
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)  # most commands never read a row
+
+
+class JsonSchemaFormat(_Model):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(_Model):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")  # where Together puts it
+
+
+class StructuredOutputs(_Model):
+    """vLLM's newer spelling of the guided_ parameters."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    json_: dict[str, Any] | None = Field(None, alias="json")
+    regex: Text | None = None
+    choice: Annotated[list[Text], Field(min_length=1)] | None = None
+
+
+class Parameters(_Model):
+    """All but the prompt."""
+
+    model: Annotated[StrictStr, Field(pattern=r"^[^\x00-\x1f\x7f]{1,1000}$")] | None = None
+    max_tokens: Annotated[Whole, Field(ge=0, le=10**9)] | None = None
+    temperature: Annotated[Number, Field(ge=0, le=100)] | None = None
+    top_k: Annotated[Whole, Field(ge=-1, le=10**9)] = 0
+    top_p: Annotated[Number, Field(ge=0, le=1)] = 1.0
+    min_p: Annotated[Number, Field(ge=0, le=1)] = 0.0
+    presence_penalty: Annotated[Number, Field(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[Number, Field(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[Number, Field(ge=0.01, le=100)] = 1.0
+    logit_bias: dict[Whole, Annotated[Number, Field(ge=-100, le=100)]] | None = None
+    seed: Whole | None = None
+    n: Annotated[Whole, Field(ge=1, le=MAX_SAMPLES)] = 1
+    best_of: Annotated[Whole, Field(ge=0, le=MAX_SAMPLES)] = 1
+    echo: bool = False
+    logprobs: bool | Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] = False
+    top_logprobs: Annotated[Whole, Field(ge=0, le=MAX_ALTERNATIVES)] | None = None
+    stop: Annotated[list[StrictStr], Field(max_length=256)] | None = None
+    stop_token_ids: Annotated[list[StrictInt], Field(max_length=256)] | None = None
+    ignore_eos: bool = False
+    add_bos: bool = False
+    response_format: ResponseFormat | None = None
+    guided_choice: Annotated[list[Text], Field(min_length=1)] | None = None
+    guided_json: dict[str, Any] | None = None
+    guided_regex: Text | None = None
+    structured_outputs: StructuredOutputs | None = None
+    chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    encoding_format: Literal["float", "base64"] = "float"
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logprobs", mode="plain")
+    @classmethod
+    def _flag_or_count(cls, value: Any) -> Any:
+        if isinstance(value, int) and 0 <= value <= MAX_ALTERNATIVES:
+            return value
+        raise ValueError(f"should be true, false, or a whole number from 0 to {MAX_ALTERNATIVES}")
+
+
+SETTINGS = frozenset(Parameters.model_fields)
+NAMES = SETTINGS | {"prompt", "input", "messages"}
+_KNOWN = NAMES | HARMLESS | UNSUPPORTED.keys()
+SYNONYMS = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
+
+
+def stated(given: dict[str, Any]) -> dict[str, Any]:
+    """The parameters under their usual names. Null is the same as leaving one out."""
+    found = {name: value for name, value in given.items() if value is not None}
+    for synonym, name in SYNONYMS.items():
+        if synonym in found:
+            found[name] = found.pop(synonym)
+    return found
+
+
+def validate(given: dict[str, Any]) -> Parameters:
+    for name in given.keys() & SETTINGS:
+        check_text(name, json.dumps(given[name], ensure_ascii=False))
+    for name in given.keys() & UNSUPPORTED.keys():
+        if given[name] not in UNSUPPORTED[name]:
+            raise Refusal(
+                f"{name} is not supported, and would change the output. Remove it.",
+                name,
+                "unsupported_parameter",
+            )
+    try:
+        return Parameters.model_validate(given)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        place = ".".join(str(step)[:60] for step in first["loc"])
+        problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if first["type"] == "too_short":
+            problem = "should not be empty"
+        raise Refusal(f"{place}: {problem}.", str(first["loc"][0]) if first["loc"] else None) from None
+
+
+def unknown(given: dict[str, Any]) -> list[str]:
+    return [name for name in given if name not in _KNOWN]
+
+
+@lru_cache(maxsize=1024)
+def nearest(name: str) -> str | None:
+    """The parameter that a name is probably a misspelling of."""
+    return next(
+        iter(
+            difflib.get_close_matches(name[:60].lower().strip(), [*NAMES - {"input", "n"}, *SYNONYMS], 1, 0.8)
+        ),
+        None,
+    )
+
+
+def not_a_parameter(name: str) -> str:
+    return f"{name[:60]!r} is not a parameter." + (f" Did you mean {nearest(name)}?" if nearest(name) else "")
+
+
+def check_given(flag: str, given: dict[str, Any]) -> None:
+    """Refuse a wrong --set or --default once, and not in every row."""
+    try:
+        validate(stated(given))
+    except Refusal as refusal:
+        raise Refused(f"{flag} {refusal}") from None
+    for name in unknown(stated(given)):
+        raise Refused(f"{flag} {not_a_parameter(name)}")

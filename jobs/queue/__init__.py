@@ -1,0 +1,1 @@
+"""The queue in the database: leases, offers, commits, status, the roster, and waking workers."""

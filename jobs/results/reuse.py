@@ -1,0 +1,46 @@
+"""--reuse: which rows are the same, and what they were answered before."""
+
+import hashlib
+from collections.abc import Iterable
+from datetime import date
+
+from sqlalchemy import select
+
+from ...engine.requests import Request
+from ...storage.database import Database
+from ...storage.tables import answers
+from ..protocol.json_codec import encode
+from ..protocol.rows import Row
+
+LOOKUP_KEYS = 1000
+_DEFAULTS = vars(Request())
+
+
+def describe_weights(fingerprint: str, precision: str, dated: bool) -> str:
+    """All that decides a row's output, apart from the row."""
+    return f"{fingerprint} {precision} {date.today() if dated else ''}"
+
+
+def answer_key(weights: str, row: Row) -> bytes | None:
+    """None for a sampled row with no seed of its own, which is meant to come out differently each time."""
+    if row.request.temperature and not row.seeded:
+        return None
+    idle = ("id", "priority") if row.request.temperature else ("id", "priority", "seed")
+    # Every field counts unless it is named above. Defaults are left out, so a new field keeps old keys good.
+    asked = {
+        name: value
+        for name, value in vars(row.request).items()
+        if name not in idle and value != _DEFAULTS[name]
+    }
+    return hashlib.sha256(encode([weights, asked])).digest()
+
+
+def look_up(database: Database, keys: Iterable[bytes]) -> dict[bytes, bytes]:
+    wanted, found = list(set(keys)), {}
+    for start in range(0, len(wanted), LOOKUP_KEYS):
+        query = select(answers.c.key, answers.c.result).where(
+            answers.c.key.in_(wanted[start : start + LOOKUP_KEYS])
+        )
+        with database.read() as connection:
+            found.update((row.key, row.result) for row in connection.execute(query))
+    return found

@@ -1,0 +1,38 @@
+"""When a cron expression falls due."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+from cronsim import CronSim, CronSimError
+
+from ...storage.errors import Refused
+
+_WORDS = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@midnight": "0 0 * * *", "@weekly": "0 0 * * 0"}
+_WORDS |= {"@monthly": "0 0 1 * *", "@yearly": "0 0 1 1 *", "@annually": "0 0 1 1 *"}
+
+
+def check(cron: str, tz: str) -> tuple[str, str]:
+    """The expression and the zone, in their usual spelling."""
+    fields = _WORDS.get(cron.strip().lower(), cron).split()
+    tz = next((zone for zone in available_timezones() if zone.lower() == tz.lower()), tz)
+    if len(fields) != 5:
+        raise Refused(f"--cron {cron!r} should have five fields: minute, hour, day, month and weekday.")
+    try:
+        next(ticks_after(" ".join(fields), tz, datetime.now().timestamp()))
+    except CronSimError as error:
+        raise Refused(f"--cron {cron!r}: {error}.") from None
+    except StopIteration:
+        raise Refused(f"--cron {cron!r} never falls due.") from None
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise Refused(f"--tz {tz!r} is not a time zone. Name one like Europe/Berlin.") from None
+    return " ".join(fields), tz
+
+
+def local_time(seconds: float, tz: str) -> datetime:
+    return datetime.fromtimestamp(seconds, ZoneInfo(tz))
+
+
+def ticks_after(cron: str, tz: str, seconds: float) -> Iterator[float]:
+    # Started in the hour that repeats when the clocks go back, cronsim can name a moment that has passed.
+    return (due for moment in CronSim(cron, local_time(seconds, tz)) if (due := moment.timestamp()) > seconds)

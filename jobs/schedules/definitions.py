@@ -1,0 +1,121 @@
+"""Adding, changing and showing schedules."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy.exc import IntegrityError
+
+from ...storage.errors import Refused
+from ...storage.locations import absolute, is_s3, matches
+from ...storage.tables import jobs, outputs, schedules, ticks
+from ..backend import Backend
+from ..inputs.aliases import resolve_model
+from ..inputs.templates import Template
+from ..protocol.options import QUEUE_NAME, JobOptions
+from ..queue.roster import timestamp
+from . import cron as timing
+from .naming import fill, is_many
+
+SHOWN_TICKS = 10
+
+
+def add(
+    backend: Backend, name: str, input: str, output: str | None, cron: str, tz: str, options: JobOptions
+) -> None:
+    if not re.fullmatch(QUEUE_NAME, name):
+        raise Refused(f"the name {name!r} should be made of letters, digits, '_', '.' and '-'.")
+    cron, tz = timing.check(cron, tz)
+    for location in filter(None, (input, output)):
+        if location == "-" or (backend.shared and not is_s3(location)):
+            raise Refused(
+                f"any worker may fire a schedule, and {location} is not the same on each. Use s3://."
+            )
+    now = backend.database.clock()
+    input, output = absolute(input), output and absolute(output)
+    today = fill(input, timing.local_time(now, tz))
+    if output and is_many(today) and "{name}" not in output:
+        raise Refused("the input may be several files, so put {name} in --output.")
+    if output and matches(fill(output, timing.local_time(now, tz), "name"), today):
+        raise Refused("the output would be read as input at the next tick. Put it somewhere else.")
+    if options.template is not None:
+        Template(options.template, options.system)
+    stored = options.stored()
+    if options.model:  # the worker that fires has its own aliases and working directory
+        stored["model"] = resolve_model(options.model, backend.settings.aliases)
+    row = {"name": name, "input": input, "output": output, "cron": cron, "tz": tz, "options": stored}
+    try:
+        with backend.database.write() as connection:
+            connection.execute(
+                insert(schedules).values(**row, next_at=next(timing.ticks_after(cron, tz, now)))
+            )
+    except IntegrityError:
+        raise Refused(f"there is already a schedule {name!r}. Remove it first.") from None
+
+
+def find_schedule(connection: Connection, name: str) -> Any:
+    query = select(schedules).where(schedules.c.name == name).with_for_update(key_share=True)
+    if not (schedule := name.isprintable() and connection.execute(query).first()):
+        raise Refused(f"there is no schedule {name!r}. `batchline schedule list` shows the schedules.")
+    return schedule
+
+
+def pause(backend: Backend, name: str) -> None:
+    with backend.database.write() as connection:
+        connection.execute(
+            update(schedules).where(schedules.c.id == find_schedule(connection, name).id).values(next_at=None)
+        )
+
+
+def resume(backend: Backend, name: str) -> None:
+    """Ticks that fell within the pause are not made up for."""
+    now = backend.database.clock()
+    with backend.database.write() as connection:
+        schedule = find_schedule(connection, name)
+        next_at = schedule.next_at or next(timing.ticks_after(schedule.cron, schedule.tz, now))
+        connection.execute(update(schedules).where(schedules.c.id == schedule.id).values(next_at=next_at))
+
+
+def remove(backend: Backend, name: str) -> None:
+    """Its jobs stay."""
+    with backend.database.write() as connection:
+        connection.execute(delete(schedules).where(schedules.c.id == find_schedule(connection, name).id))
+
+
+def describe(backend: Backend) -> list[dict[str, Any]]:
+    with backend.database.read() as connection:
+        return [
+            {name: getattr(schedule, name) for name in ("name", "input", "output", "cron", "tz", "options")}
+            | {"paused": not schedule.next_at, "next_tick": schedule.next_at and timestamp(schedule.next_at)}
+            | {"ticks": describe_ticks(connection, ticks.c.schedule_id == schedule.id)}
+            for schedule in connection.execute(select(schedules).order_by(schedules.c.name)).all()
+        ]
+
+
+def describe_ticks(connection: Connection, which: Any) -> list[dict[str, Any]]:
+    """The newest first."""
+    return [
+        {
+            "due_at": timestamp(tick.due_at),
+            "outcome": tick.outcome,
+            "detail": tick.detail,
+            "missed": tick.missed,
+        }
+        | {"jobs": tick.jobs or [], "job_statuses": _job_statuses(connection, tick.jobs or [])}
+        for tick in connection.execute(
+            select(ticks).where(which).order_by(ticks.c.id.desc()).limit(SHOWN_TICKS)
+        ).all()
+    ]
+
+
+def _job_statuses(connection: Connection, ids: list[str]) -> dict[str, int]:
+    found = connection.execute(
+        select(jobs.c.status, jobs.c.failed, outputs.c.state).outerjoin(outputs).where(jobs.c.id.in_(ids))
+    )
+    return Counter(
+        "output not written"
+        if output == "failed"
+        else status + " with failed rows" * (status == "finished" and failed > 0)
+        for status, failed, output in found
+    )

@@ -1,0 +1,109 @@
+"""Loading a transformers model with only one stage's weights."""
+
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForTextEncoding
+
+from ..checkpoints.config import sliding_window
+from ..errors import ModelError, NotPageable
+
+
+class Absent(nn.Module):
+    """Stands where another stage's module would."""
+
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+        # Some families take element 0 of what a layer returns, so there must always be one more axis.
+        return hidden.reshape(1, 1, -1)
+
+
+def find_trunk(model: Any) -> tuple[str, nn.ModuleList]:
+    """The name of the module that runs the decoder layers, and the layers."""
+    count = model.config.get_text_config().num_hidden_layers
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count and "vision" not in name:
+            return name.rpartition(".")[0], module
+    raise NotPageable("it has no plain list of decoder layers")
+
+
+def replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    model.set_submodule(next(name for name, module in model.named_modules() if module is old), new)
+
+
+def _load(kind: Any, folder: Path, trusted: bool, **options: Any) -> Any:
+    """transformers fills what a checkpoint lacks with random numbers; refuse that. No pooler is ever used."""
+    safety = {"trust_remote_code": trusted, "use_safetensors": None if trusted else True}
+    model, report = kind.from_pretrained(folder, output_loading_info=True, **safety, **options)
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+        raise ModelError(f"its checkpoint lacks {len(missing)} of the weights, such as {missing[0]}")
+    return model.eval().requires_grad_(False)
+
+
+def _stored_dtype(folder: Path) -> torch.dtype:
+    """The type of the checkpoint's matrices. Its config may name another."""
+    found = set()
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            slices = [file.get_slice(key) for key in file.keys()]  # noqa: SIM118
+            found |= {part.get_dtype() for part in slices if len(part.get_shape()) == 2}
+    return {"BF16": torch.bfloat16, "F16": torch.float16}.get("+".join(found), torch.float32)
+
+
+def skeleton(config: Any, trust_remote_code: bool) -> Any:
+    """The causal model without its weights, if the paged path can take it."""
+    if config.is_encoder_decoder:
+        raise NotPageable("it has an encoder")
+    text = config.get_text_config()
+    if not all(isinstance(getattr(text, name, None), int) for name in ("num_hidden_layers", "hidden_size")):
+        raise NotPageable("its config does not describe a stack of like layers")
+    for layer in range(text.num_hidden_layers):
+        sliding_window(text, layer)  # refuses other kinds of layer
+    with torch.device("meta"):
+        model: Any = AutoModelForCausalLM.from_config(deepcopy(config), trust_remote_code=trust_remote_code)
+    if not (model._supports_attention_backend or model._can_set_attn_implementation() or is_bloom(config)):
+        raise NotPageable("transformers does not let its attention be replaced")
+    return model
+
+
+def is_bloom(config: Any) -> bool:
+    return type(config).__name__ == "BloomConfig" and type(config).__module__.startswith("transformers.")
+
+
+def load_layers(folder: Path, config: Any, keep: range, attention: str, trust_remote_code: bool) -> Any:
+    """The causal model with the layers in `keep`. Matrices stay in their stored type, mapped from the file."""
+    family: Any = type(skeleton(config, trust_remote_code))
+    stored = _stored_dtype(folder)
+
+    def build(self: Any, config: Any) -> None:
+        family.__init__(self, config)
+        _, layers = find_trunk(self)
+        first, last = keep.start == 0, keep.stop == len(layers)
+        for index in range(len(layers)):
+            if index not in keep:
+                layers[index] = Absent()
+        if not (self.all_tied_weights_keys and (first or last)):
+            self.all_tied_weights_keys = {}
+            for needed, end in ((first, self.get_input_embeddings()), (last, self.get_output_embeddings())):
+                if not needed:
+                    replace(self, end, Absent())
+        for parameter in self.parameters():
+            if parameter.ndim == 2:
+                parameter.data = parameter.data.to(stored)
+
+    # transformers converts a checkpoint's key names only for classes that look like its own.
+    pruned: Any = type(family.__name__, (family,), {"__init__": build, "__module__": family.__module__})
+    return _load(
+        pruned, folder, trust_remote_code, config=config, dtype=torch.float32, attn_implementation=attention
+    )
+
+
+def load_whole(folder: Path, config: Any, embeds: bool, dtype: str, trust_remote_code: bool) -> Any:
+    """The model as transformers runs it."""
+    kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if embeds:
+        kind = AutoModelForTextEncoding if "Encoder" in str(config.architectures) else AutoModel
+    return _load(kind, folder, trust_remote_code, config=config, dtype=getattr(torch, dtype))
