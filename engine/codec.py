@@ -67,13 +67,13 @@ def _dataclass_converter(kind: Any) -> _Converter:
     hints = get_type_hints(kind)
     nested = {name: convert for name in names if (convert := _converter(hints[name]))}
 
-    def convert(values: dict[str, Any]) -> Any:
+    def build(values: dict[str, Any]) -> Any:
         known = {name: values[name] for name in names if name in values}
         for name in nested.keys() & known.keys():
             known[name] = nested[name](known[name])
         return kind(**known)
 
-    return convert
+    return build
 
 
 def _union_converter(options: tuple[Any, ...]) -> _Converter | None:
