@@ -31,7 +31,7 @@ class FusedLayer(nn.Module):
             PackedLinear(*stacked(mlp.gate_proj, mlp.up_proj), weights, gated=True),
             PackedLinear(*stacked(mlp.down_proj), weights),
         )
-        self.head_norms = np.empty((0, attention.size), np.float32)
+        self.head_norms = np.empty((0, attention.heads.size), np.float32)
         if hasattr(source, "q_norm"):
             self.head_norms = np.stack([_weight(source.q_norm), _weight(source.k_norm)])
 

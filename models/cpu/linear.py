@@ -6,13 +6,14 @@ from torch import Tensor, nn
 
 from ..loading.mapping import blocks
 from ..loading.quantise import to_int8
-from .formats import FLOAT, GROUP, GROUP_BYTES, PAIR, QUAD
-from .matmul import ADD, BLOCK_ROWS, GATE, STORE, multiply
+from .compiling import load_kernel
+from .jit.formats import FLOAT, GROUP, GROUP_BYTES, KINDS, PAIR, QUAD
+from .jit.matmul import ADD, BLOCK_ROWS, GATE, STORE
+from .jit.simd import LANES, LINE
+from .jit.tile import STRIPS, TILE_COLUMNS
+from .kernel_cache import Variant
 from .memory import aligned, scratch
-from .simd import LANES, LINE
-from .tile import STRIPS, TILE_COLUMNS
 
-KINDS = {"float32": FLOAT, "bfloat16": PAIR, "int8": QUAD}
 _NO_NORM = np.empty(0, np.float32)
 
 
@@ -41,6 +42,7 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.in_features = weight.shape[1]
         self.out_features = len(weight) // 2 if gated else len(weight)
+        self._variant = Variant("matmul", weights)
         self._mode = GATE if gated else STORE
         bias = torch.zeros(len(weight)) if bias is None else bias
         if gated:
@@ -86,6 +88,7 @@ class PackedLinear(nn.Module):
         left = scratch("left", len(x), self._left_floats)
         sums = scratch("sums", torch.get_num_threads(), BLOCK_ROWS * TILE_COLUMNS)
         mode, tickets = ADD if add else self._mode, np.zeros((len(sums), LINE // 8), np.int64)
+        multiply = load_kernel(self._variant)
         multiply(x, norm, epsilon, self.packed, self._affine, out, mode, left, sums, tickets)
         return out
 

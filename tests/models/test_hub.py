@@ -20,7 +20,7 @@ FILES = {
 }
 FIND = """
 import json, pathlib, sys
-from batchline.models.checkpoints import find_checkpoint, find_description
+from batchline.models.checkpoints.files import find_checkpoint, find_description
 from batchline.models.errors import ModelError
 
 name, revision, weights = json.loads(sys.argv[1])

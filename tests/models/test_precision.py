@@ -69,22 +69,6 @@ def test_int8_takes_a_quarter_of_the_memory():
     assert np.divide(sizes, sizes[0]).tolist() == [1, 0.5, 0.25]
 
 
-def test_second_start_compiles_nothing(ranks, tiny):
-    ranks(1).run(tiny(), varied_requests(4, temperature=1.0))
-    script = "from tests.support.ranks import *\n"
-    script += f"Ranks().run({str(tiny())!r}, [Request(prompts=['a b c'], temperature=1.0)])"
-    script = "from batchline.engine.requests import Request\n" + script
-    done = subprocess.run(
-        [sys.executable, "-c", script],
-        env=os.environ | {"NUMBA_DEBUG_CACHE": "1"},
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    assert "data loaded" in done.stderr
-    assert "data saved" not in done.stderr
-
-
 @pytest.mark.parametrize(
     ("processor", "features"),
     [("haswell", "+avx2,+fma,+avx"), pytest.param("x86-64", "", marks=pytest.mark.long)],

@@ -27,9 +27,8 @@ FEATURES = frozenset(flag[1:] for flag in _flags.split(",") if flag.startswith("
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
-serial: Any = numba.njit(**_OPTIONS)
-parallel: Any = numba.njit(parallel=True, **_OPTIONS)
+# For functions that only kernels call. Each is cached inside its kernel, and needs no wrapper for Python.
+serial: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 _intrinsic: Any = intrinsic
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from numba import prange
+from numba.core import types
 
 from .formats import GROUP, left_bytes, write_group
 from .simd import (
@@ -14,7 +15,6 @@ from .simd import (
     fma,
     load,
     load_first,
-    parallel,
     serial,
     splat,
     store_first,
@@ -149,8 +149,7 @@ def _multiply_share(
         _multiply_panel(x, weights, affine, out, mode, address(sums[thread]), order, span)
 
 
-@parallel
-def multiply(
+def kernel(
     x: np.ndarray,
     norm: np.ndarray,
     epsilon: float,
@@ -174,3 +173,12 @@ def multiply(
         )
     for thread in prange(len(sums)):
         _multiply_share(left, weights, affine, out, mode, sums, tickets, np.int64(thread))
+
+
+def signature(number: types.Type) -> tuple[types.Type, ...]:
+    """The types of the kernel's arguments, for weights of such numbers."""
+    matrix = types.float32[:, ::1]
+    weights = types.Array(number, 4, "C")
+    norm = types.float32[::1]
+    tickets = types.int64[:, ::1]
+    return matrix, norm, types.float64, weights, matrix, matrix, types.int64, matrix, matrix, tickets

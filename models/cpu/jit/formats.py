@@ -33,6 +33,7 @@ from .simd import (
 FLOAT = np.float32
 PAIR = np.uint32  # two bfloat16 along the shared dimension
 QUAD = np.int32  # four int8 along it; the weights' are stored with 128 added, as the instruction wants
+KINDS = {"float32": FLOAT, "bfloat16": PAIR, "int8": QUAD}
 
 # int8 activations are scaled in groups within a row, so an outlier spoils little and no row affects another.
 GROUP = 64

@@ -1,0 +1,97 @@
+"""Compiling the CPU's kernels, or loading them from the disk cache. Imports Numba, but not torch.
+
+`python -m batchline.models.cpu.compiling WEIGHTS` fills the cache for float32, bfloat16 or int8 weights, so that
+it can be done while a rank imports torch. It may be killed at any moment.
+"""
+
+import gc
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numba
+from numba.core import caching
+
+from . import kernel_cache
+from .jit import attention, matmul, sampling
+from .jit.formats import KINDS
+from .kernel_cache import Variant
+
+_MODULES = {"attention": attention, "matmul": matmul, "sampling": sampling}
+
+
+class Locator(caching.UserProvidedCacheLocator):
+    """Tells Numba to use the kernel cache's folder, whose name already stands for the sources."""
+
+    @classmethod
+    def from_function(cls, py_func: Any, py_file: Any) -> "Locator":
+        return cls(py_func, py_file)
+
+    def get_cache_path(self) -> str:
+        return str(kernel_cache.folder())
+
+    def get_source_stamp(self) -> Any:
+        return 0
+
+
+def _declare(function: Callable[..., None]) -> Any:
+    """A kernel that runs on all of Numba's threads, and is cached if there is a folder to write in."""
+    kernel: Any = numba.njit(function, parallel=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    if kernel_cache.folder():
+        # Numba reads this setting only here, so other users of Numba in this process keep their own.
+        config: Any = numba.config
+        usual = config.CACHE_LOCATOR_CLASSES
+        config.CACHE_LOCATOR_CLASSES = f"{__name__}.Locator"
+        kernel.enable_caching()
+        config.CACHE_LOCATOR_CLASSES = usual
+    return kernel
+
+
+_KERNELS = {name: _declare(module.kernel) for name, module in _MODULES.items()}
+
+
+@cache
+def load_kernel(variant: Variant) -> Callable[..., None]:
+    """The kernel, ready to call. If another process is compiling it, this waits for that one's result."""
+    kernel = _KERNELS[variant.kernel]
+    signature = _MODULES[variant.kernel].signature(numba.from_dtype(KINDS[variant.numbers]))
+    with kernel_cache.claim(variant):
+        kernel.compile(signature)
+    return kernel
+
+
+def main(weights: str) -> None:
+    """Compile each missing kernel in a process of its own, since Numba compiles on one core."""
+    missing = [variant for variant in kernel_cache.variants(weights) if not kernel_cache.has(variant)]
+    if not missing or not kernel_cache.folder():
+        return
+    gc.disable()  # these processes are brief, and scanning Numba's objects would take a tenth of their time
+    context = multiprocessing.get_context("fork")
+    children = [context.Process(target=_compile_in_child, args=[variant]) for variant in missing]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    sys.exit(any(child.exitcode for child in children))
+
+
+def _compile_in_child(variant: Variant) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    load_kernel(variant)
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2 or sys.argv[1] not in KINDS:
+        sys.exit(f"Give one argument, the format of the weights: {', '.join(KINDS)}.")
+    main(sys.argv[1])
