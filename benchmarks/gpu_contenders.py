@@ -19,7 +19,8 @@ import transformers
 from .workloads import mixed_lengths
 
 GPU = torch.cuda.is_available()
-DEVICE, DTYPE = ("cuda", "bfloat16") if GPU else ("cpu", "float32")
+DEVICE = "cuda" if GPU else "cpu"
+DTYPE = "bfloat16" if GPU else "float32"
 Job = list[tuple[list[int], int]]  # prompts, each with the tokens to generate
 _seeds = itertools.count()
 
@@ -34,7 +35,8 @@ def timed(action: Callable[[], object]) -> float:
 
 def make_job(lengths: list[tuple[int, int]], seed: int) -> Job:
     """No two seeds share a prefix. The interpreter gets a sixteenth of each length."""
-    rng, cut = random.Random(seed), 1 if GPU else 16
+    rng = random.Random(seed)
+    cut = 1 if GPU else 16
     return [(rng.choices(range(2, 360), k=-(-prompt // cut)), -(-new // cut)) for prompt, new in lengths]
 
 
@@ -49,11 +51,19 @@ def bounds() -> tuple[float, float]:
     size = 8192 if GPU else 256
     square = torch.randn(size, size, device=DEVICE, dtype=getattr(torch, DTYPE))
     large = square.repeat(8, 1)
-    matmul, copy = (
-        min(timed(lambda action=action: [action().shape for _ in range(20)]) for _ in range(3)) / 20
-        for action in (lambda: square @ square.T, large.clone)
-    )
-    return 2 * size**3 / matmul, 2 * large.nbytes / copy
+    flop_rate = 2 * size**3 / _best_seconds(lambda: square @ square.T)
+    byte_rate = 2 * large.nbytes / _best_seconds(large.clone)
+    return flop_rate, byte_rate
+
+
+def _best_seconds(action: Callable[[], object]) -> float:
+    """For one call, in the best of three runs of twenty."""
+
+    def twenty() -> None:
+        for _ in range(20):
+            action()
+
+    return min(timed(twenty) for _ in range(3)) / 20
 
 
 def batchline(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
@@ -65,11 +75,11 @@ def batchline(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
     from batchline.models.devices import open_device
 
     flop_rate, byte_rate = bounds()
-    library, options = (
-        ModelManager(StageRunner(Ring(open_device("cuda", None)))),
-        EngineOptions("cuda", DTYPE),
-    )
-    engine = library.open(model := Model("model", "model", str(folder), options))
+    manager = ModelManager(StageRunner(Ring(open_device("cuda", None))))
+    options = EngineOptions("cuda", DTYPE)
+    model = Model("model", "model", str(folder), options)
+    other = Model("other", "other", str(folder / "other"), replace(options, kv_cache=1 << 20))
+    engine = manager.open(model)
 
     def run(job: Job) -> None:
         requests = [
@@ -78,33 +88,54 @@ def batchline(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
         if [result["completion_tokens"] for result in engine.run(requests)] != [new for _, new in job]:
             raise SystemExit("a row came out short")
 
-    config = transformers.AutoConfig.from_pretrained(folder)
-    width, keys = config.hidden_size, 2 * config.num_key_value_heads * config.head_dim
-    layers = config.num_hidden_layers * width * (2 * width + keys + 3 * config.intermediate_size)
+    def switch_back() -> None:
+        """From a model that waits in the host's memory to its first token."""
+        manager.open(model)
+        run(make_job([(16, 1)], next(_seeds)))
+
     rows = min(64, len(lengths))
     prefill = median_seconds(run, [(512, 1)] * rows, 3)
     step = (median_seconds(run, [(16, 129)] * rows, 3) - median_seconds(run, [(16, 1)] * rows, 3)) / 128
-    read = 2 * (layers + width * config.vocab_size + rows * (16 + 64) * config.num_hidden_layers * keys)
     seconds = median_seconds(run, lengths, 3)
     with torch.profiler.profile() as profiler:
         run(make_job(lengths[:256], -1))
-    # A switch: from a model that waits in the host's memory to its first token.
-    switches, other = [], Model("other", "other", str(folder / "other"), replace(options, kv_cache=1 << 20))
+    switches = []
     for _ in range(5 if GPU else 1):
-        library.open(other)
-        switches.append(timed(lambda: (library.open(model), run(make_job([(16, 1)], next(_seeds))))))
-    library.rest()
+        manager.open(other)
+        switches.append(timed(switch_back))
+    manager.rest()
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return {
+        "switch": [statistics.median(switches), _upload_seconds(folder)],
+        "seconds": seconds,
+        "flops": [2 * _layer_weights(config) * 512 * rows / prefill, flop_rate],
+        "bytes": [_decode_bytes(config, rows, context=16 + 64) / step, byte_rate],
+        "profile": profiler.key_averages().table(sort_by=f"self_{DEVICE}_time_total", row_limit=20),
+    }
+
+
+def _kv_width(config: Any) -> int:
+    return 2 * config.num_key_value_heads * config.head_dim
+
+
+def _layer_weights(config: Any) -> int:
+    width = config.hidden_size
+    return config.num_hidden_layers * width * (2 * width + _kv_width(config) + 3 * config.intermediate_size)
+
+
+def _decode_bytes(config: Any, rows: int, context: int) -> int:
+    """What one step of decoding must read: the layers, the head and each row's KV cache."""
+    head = config.hidden_size * config.vocab_size
+    cache = rows * context * config.num_hidden_layers * _kv_width(config)
+    return 2 * (_layer_weights(config) + head + cache)
+
+
+def _upload_seconds(folder: Path) -> float:
+    """For a bare copy of the weights from pinned memory to the card."""
     size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     source = torch.empty(min(size, 1 << 30), dtype=torch.uint8, pin_memory=GPU)
     target = torch.empty_like(source, device=DEVICE)
-    copy = min(timed(lambda: target.copy_(source, non_blocking=True)) for _ in range(3)) * size / len(source)
-    return {
-        "switch": [statistics.median(switches), copy],
-        "seconds": seconds,
-        "flops": [2 * layers * 512 * rows / prefill, flop_rate],
-        "bytes": [read / step, byte_rate],
-        "profile": profiler.key_averages().table(sort_by=f"self_{DEVICE}_time_total", row_limit=20),
-    }
+    return min(timed(lambda: target.copy_(source, non_blocking=True)) for _ in range(3)) * size / len(source)
 
 
 def _load(folder: Path) -> Any:
@@ -141,9 +172,8 @@ def continuous(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
         def run(job: Job) -> None:
             for prompt, new in sorted(job, key=lambda row: -row[1]):
                 manager.add_request(prompt, max_new_tokens=new)
-            if sum(len(manager.get_result(timeout=60).generated_tokens) for _ in job) < sum(
-                new for _, new in job
-            ):
+            generated = sum(len(manager.get_result(timeout=60).generated_tokens) for _ in job)
+            if generated < sum(new for _, new in job):
                 raise SystemExit("a row came out short")
 
         return {"seconds": median_seconds(run, lengths, 1)}

@@ -1,6 +1,7 @@
-"""One sample's text as it grows, where it ends, and its finished form."""
+"""One sequence's text as it grows, where it ends, and its finished form."""
 
 import codecs
+from collections.abc import Iterable
 
 from ..models.tokenizer import Tokenizer
 from .input_processor import Prompt
@@ -9,106 +10,135 @@ from .sampler import Draw
 
 
 class Detokenizer:
+    """Owns one sequence's output: its tokens, their text and their scores. It decides when the sequence ends.
+
+    The text is kept as bytes, since a token may be part of a character. It never holds a stop string.
+    """
+
     def __init__(self, request: Request, prompt: Prompt, tokenizer: Tokenizer, opens_text: bool) -> None:
-        self.request, self.prompt, self._tokenizer = request, prompt, tokenizer
-        # A chat reply does not continue the prompt's text. But a grammar sees every token with its space.
-        self._opens_text = opens_text and not request.grammar
-        self._stops = [stop.encode() for stop in request.stop]
-        self._text = bytearray()
-        self._starts: list[int] = []  # of each token, in bytes
+        """`opens_text` says that the output does not continue the prompt's text, as a chat reply does not."""
         self.tokens: list[int] = []
-        self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []
         self.embedding: list[float] | None = None
         self.finish_reason = None if prompt.max_tokens else "length"
+        self._request = request
+        self._prompt = prompt
+        self._tokenizer = tokenizer
+        self._opens_text = opens_text and not request.grammar  # a grammar sees every token with its space
+        self._stops = [stop.encode() for stop in request.stop]
+        # "stop" promises output that fits its grammar, so a stop that comes sooner counts as a cut.
+        self._early_reason = "length" if request.grammar else "stop"
+        self._text = bytearray()
+        self._starts: list[int] = []  # of each token in the text, in bytes
+        self._scores: list[Score] = []
 
     @property
     def mean_logprob(self) -> float:
-        return sum(logprob for logprob, _ in self.scores) / max(len(self.scores), 1)
+        return sum(logprob for logprob, _ in self._scores) / max(len(self._scores), 1)
 
     def append(self, draw: Draw) -> None:
-        request, before, token, score = self.request, len(self._text), draw.token, draw.score
-        # "stop" promises output that fits its grammar, so a stop that comes sooner counts as a cut.
-        stopped = "length" if request.grammar else "stop"
+        """Add a token, and set `finish_reason` if it is the last."""
+        token = draw.token
+        start = len(self._text)
         self.tokens.append(token)
-        self._starts.append(before)
-        if score:
-            self.scores.append(score)
-        if token in request.stop_token_ids or (
-            token in self._tokenizer.end_tokens and not request.ignore_eos
-        ):
-            self.finish_reason = "stop" if draw.complete and token in self._tokenizer.end_tokens else stopped
+        self._starts.append(start)
+        if draw.score:
+            self._scores.append(draw.score)
+        is_end_token = token in self._tokenizer.end_tokens
+        if token in self._request.stop_token_ids or (is_end_token and not self._request.ignore_eos):
+            self.finish_reason = "stop" if is_end_token and draw.complete else self._early_reason
             return
         if token not in self._tokenizer.special:
-            self._text += self._tokenizer.piece(token, self._opens_text and not before)
-        found = [
-            at for stop in self._stops if (at := self._text.find(stop, max(before - len(stop) + 1, 0))) >= 0
-        ]
-        if found:
-            del self._text[min(found) :]
-            self.finish_reason = stopped
+            self._text += self._tokenizer.piece(token, self._opens_text and not start)
+        stop_at = self._find_stop(start)
+        if stop_at is not None:
+            del self._text[stop_at:]
+            self.finish_reason = self._early_reason
         elif draw.complete:
             self.finish_reason = "stop"
-        elif len(self.tokens) == self.prompt.max_tokens:
+        elif len(self.tokens) == self._prompt.max_tokens:
             self.finish_reason = "length"
 
+    def _find_stop(self, new_from: int) -> int | None:
+        """Where the first stop string starts. Only one that reaches into the new bytes can be there."""
+        first = None
+        for stop in self._stops:
+            at = self._text.find(stop, max(new_from - len(stop) + 1, 0))
+            if at >= 0 and (first is None or at < first):
+                first = at
+        return first
+
     def choice(self) -> Choice:
-        request = self.request
-        prompt_text, prompt_offsets = (
-            self._spell_prompt() if request.echo or request.logprobs is not None else ("", [])
-        )
+        request = self._request
         text = self._text.decode(errors="replace")
         choice = Choice(text=text, finish_reason=self.finish_reason or "length", token_ids=self.tokens)
-        if request.logprobs is not None:
-            # Tokens that only spell the stop, or end the text, are not part of it.
-            kept = (
-                sum(start < len(self._text) for start in self._starts)
-                if self.finish_reason == "stop"
-                else None
-            )
-            offsets = [len(prompt_text) + offset for offset in _character_offsets(self._text, self._starts)]
-            choice["tokens"] = self._describe(self.tokens, offsets, [*self.scores], self._opens_text)[:kept]
+        if not request.echo and request.logprobs is None:
+            return choice
+        prompt_text, prompt_offsets = self._spell_prompt()
         if request.echo:
             choice["text"] = prompt_text + text
-            if "tokens" in choice:
-                choice["tokens"][:0] = self._describe(
-                    self.prompt.tokens, prompt_offsets, [None, *self.prompt_scores], True
-                )
+        if request.logprobs is not None:
+            echoed = self._describe_prompt(prompt_offsets) if request.echo else []
+            choice["tokens"] = echoed + self._describe_output(len(prompt_text))
         return choice
 
     def _spell_prompt(self) -> tuple[str, list[int]]:
-        if self.prompt.text is not None:
-            wanted = self.request.echo and self.request.logprobs is not None
-            offsets = self._tokenizer.offsets(self.prompt.text) if wanted else []
-            return self.prompt.text, [0] * (len(self.prompt.tokens) - len(offsets)) + offsets
-        text, starts = bytearray(), []
-        for token in self.prompt.tokens:
+        """The prompt's text and, if its tokens are to be listed, where each starts in it."""
+        prompt = self._prompt
+        if prompt.text is not None:
+            listed = self._request.echo and self._request.logprobs is not None
+            offsets = self._tokenizer.offsets(prompt.text) if listed else []
+            added = len(prompt.tokens) - len(offsets)  # such as a start token, which is not in the text
+            return prompt.text, [0] * added + offsets
+        text = bytearray()
+        starts = []
+        for token in prompt.tokens:
             starts.append(len(text))
             text += self._tokenizer.piece(token, not text)
         return text.decode(errors="replace"), _character_offsets(text, starts)
 
+    def _describe_prompt(self, offsets: list[int]) -> list[Token]:
+        return self._describe(self._prompt.tokens, offsets, [None, *self.prompt_scores], opening=True)
+
+    def _describe_output(self, prompt_characters: int) -> list[Token]:
+        offsets = [prompt_characters + offset for offset in _character_offsets(self._text, self._starts)]
+        described = self._describe(self.tokens, offsets, self._scores, self._opens_text)
+        if self.finish_reason != "stop":
+            return described
+        # Tokens that only spell the stop, or end the text, are not part of it.
+        return described[: sum(start < len(self._text) for start in self._starts)]
+
     def _describe(
-        self, tokens: list[int], offsets: list[int], scores: list[Score | None], opening: bool
+        self, tokens: list[int], offsets: list[int], scores: Iterable[Score | None], opening: bool
     ) -> list[Token]:
+        """`opening` says that these tokens start a text, so the first that is not special may lose its space."""
+
         def piece(token: int) -> str:
             return self._tokenizer.piece(token, opening).decode("latin-1")
 
         described = []
         for token, offset, score in zip(tokens, offsets, scores, strict=True):
-            top = score and [(piece(other), logprob) for other, logprob in score[1]]
-            described.append(Token(piece=piece(token), offset=offset, logprob=score and score[0], top=top))
-            opening = opening and token in self._tokenizer.special
+            entry = Token(piece=piece(token), offset=offset, logprob=None, top=None)
+            if score:
+                entry["logprob"], alternatives = score
+                entry["top"] = [(piece(other), logprob) for other, logprob in alternatives]
+            described.append(entry)
+            if token not in self._tokenizer.special:
+                opening = False
         return described
 
 
 def _character_offsets(text: bytearray, starts: list[int]) -> list[int]:
     """For each byte position, the character that it falls in."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    offsets, characters, read = [], 0, 0
+    offsets = []
+    characters = 0
+    read = 0
     for start in starts:
         characters += len(decoder.decode(text[read:start]))
         read = start
+        pending, _ = decoder.getstate()
+        continues = start < len(text) and text[start] & 0xC0 == 0x80
         # The start of a character that this byte does not continue becomes one replacement character.
-        broken = bool(decoder.getstate()[0]) and (start >= len(text) or text[start] & 0xC0 != 0x80)
-        offsets.append(characters + broken)
+        offsets.append(characters + 1 if pending and not continues else characters)
     return offsets

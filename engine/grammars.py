@@ -10,15 +10,20 @@ from ..models.tokenizer import Tokenizer
 from .requests import Refusal
 
 # Free whitespace lets a model spend all its tokens on it. The rest keeps a schema from loosening itself.
-_JSON_OPTIONS: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_JSON_OPTIONS |= {"lenient": False, "coerce_one_of": False}
+_JSON_OPTIONS: Any = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": False,
+    "coerce_one_of": False,
+}
 
 MOST_CHOICE_TOKENS = 10_000  # a grammar of tokens takes half a second to build by here, and fails at 65,000
 
 
 @lru_cache(maxsize=256)
 def compile_grammar(described: str) -> str:
-    """From a request's grammar as JSON, to llguidance's form of it."""
+    """From a request's grammar as JSON, to llguidance's form of it. Refuses one that cannot be enforced."""
     from llguidance import LLMatcher
 
     kind, shape = json.loads(described)
@@ -32,11 +37,15 @@ def compile_grammar(described: str) -> str:
             grammar = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
         problem = LLMatcher.validate_grammar(grammar)
     except ValueError as error:
-        grammar, problem = "", str(error)
+        raise _unenforceable(kind, str(error)) from error
     if problem:
-        param = "response_format" if kind == "json" else f"guided_{kind}"
-        raise Refusal(f"{param} cannot be enforced: {' '.join(problem.split())[:300]}.", param)
+        raise _unenforceable(kind, problem)
     return grammar
+
+
+def _unenforceable(kind: str, problem: str) -> Refusal:
+    param = "response_format" if kind == "json" else f"guided_{kind}"
+    return Refusal(f"{param} cannot be enforced: {' '.join(problem.split())[:300]}.", param)
 
 
 def _in_own_tokens(choices: list[str], index: Any) -> str | None:
@@ -47,22 +56,23 @@ def _in_own_tokens(choices: list[str], index: Any) -> str | None:
     from llguidance import LLMatcher
 
     spellings = [index.tokenize_str(choice) for choice in choices]
-    if sum(map(len, spellings)) > MOST_CHOICE_TOKENS or any(
-        index.decode_bytes(tokens) != choice.encode() or any(map(index.is_special_token, tokens))
-        for choice, tokens in zip(choices, spellings, strict=True)
-    ):
+    if sum(map(len, spellings)) > MOST_CHOICE_TOKENS:
         return None
+    for choice, tokens in zip(choices, spellings, strict=True):
+        if index.decode_bytes(tokens) != choice.encode() or any(map(index.is_special_token, tokens)):
+            return None
     rules = (" ".join(f"<[{token}]>" for token in tokens) or '""' for tokens in spellings)
     return LLMatcher.grammar_from_lark("start: " + " | ".join(rules))
 
 
 class Guide:
-    """One sample's way through its grammar."""
+    """One sequence's place in its grammar. It must be given every token that the sequence draws, in order."""
 
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
 
     def forbidden(self, vocabulary: int) -> np.ndarray:
+        """bool [vocabulary]: the tokens that cannot come next."""
         allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         return np.unpackbits(~allowed, count=vocabulary, bitorder="little").view(bool)
 
@@ -72,7 +82,9 @@ class Guide:
 
     @property
     def error(self) -> str | None:
-        return self._matcher.get_error().partition("\n")[0][:300] if self._matcher.is_error() else None
+        if not self._matcher.is_error():
+            return None
+        return self._matcher.get_error().partition("\n")[0][:300]
 
     @property
     def complete(self) -> bool:
@@ -80,21 +92,25 @@ class Guide:
 
 
 class Guides:
-    """Indexing a vocabulary takes a while, so it is done only for a model that is asked for a grammar."""
+    """Owns llguidance's index of one model's vocabulary, and an unused matcher for each recent grammar.
+
+    Indexing takes a while, so make one only for a model that is asked for a grammar.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         from llguidance import LLMatcher, hf
 
-        size, ends = max(vocabulary, len(tokenizer.inner)), sorted(tokenizer.end_tokens)
-        index = hf.from_tokenizer(tokenizer.inner, size, [end for end in ends if end < size] or None)
+        size = max(vocabulary, len(tokenizer.inner))
+        end_tokens = sorted(token for token in tokenizer.end_tokens if token < size)
+        index = hf.from_tokenizer(tokenizer.inner, size, end_tokens or None)
 
         @lru_cache(maxsize=256)
-        def fresh(described: str) -> Any:
+        def unused_matcher(described: str) -> Any:
             kind, shape = json.loads(described)
             grammar = _in_own_tokens(shape, index) if kind == "choice" else None
             return LLMatcher(index, grammar or compile_grammar(described), log_level=0)
 
-        self._fresh = fresh
+        self._unused_matcher = unused_matcher
 
     def begin(self, described: str) -> Guide:
-        return Guide(self._fresh(described).deep_copy())
+        return Guide(self._unused_matcher(described).deep_copy())

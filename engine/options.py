@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class EngineOptions:
+    """A worker's settings for its ranks and the models on them."""
+
     device: str = "auto"
     dtype: str = "auto"
     quantize: str | None = None
@@ -24,15 +26,21 @@ class EngineOptions:
 
     @property
     def step_tokens(self) -> int:
-        return max((self.max_batch_tokens or (8192 if self.device == "cuda" else 256)) >> self.halvings, 1)
+        """The most tokens in one step."""
+        default = 8192 if self.device == "cuda" else 256
+        return max((self.max_batch_tokens or default) >> self.halvings, 1)
 
     def precision(self, device: str, stated: str | None) -> str:
         """All that these options change in a result, given the type that the checkpoint states."""
-        automatic = stated if device == "cuda" and stated in ("bfloat16", "float16") else "float32"
-        parts = [automatic if self.dtype == "auto" else self.dtype, self.quantize]
-        if self.pipeline > 1 and self.compression not in ("none", parts[0]):
+        dtype = self.dtype
+        if dtype == "auto":
+            dtype = stated if device == "cuda" and stated in ("bfloat16", "float16") else "float32"
+        parts = [dtype]
+        if self.quantize:
+            parts.append(self.quantize)
+        if self.pipeline > 1 and self.compression not in ("none", dtype):
             parts.append(f"{self.compression} between {self.pipeline} stages")
-        return "+".join(filter(None, parts))
+        return "+".join(parts)
 
 
 @dataclass(frozen=True)

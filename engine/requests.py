@@ -9,7 +9,7 @@ Score = tuple[float, list[tuple[int, float]]]
 
 @dataclass
 class Request:
-    """One row. It has either prompts or messages."""
+    """One row. It has either prompts or messages. The fields' names and defaults are a stored format."""
 
     id: int = 0
     prompts: list[str] | list[list[int]] = field(default_factory=list)
@@ -40,13 +40,17 @@ class Request:
 
 
 class Token(TypedDict):
+    """One token of a choice, for a request that asks for logprobs."""
+
     piece: str  # its bytes, one Latin-1 character each, since they may be part of a UTF-8 character
     offset: int  # where it starts in the prompt followed by the completion, in characters
     logprob: float | None
-    top: list[tuple[str, float]] | None
+    top: list[tuple[str, float]] | None  # the likeliest pieces in its place, with their logprobs
 
 
 class Choice(TypedDict):
+    """One finished sample of one prompt."""
+
     text: str
     finish_reason: str
     token_ids: list[int]
@@ -54,13 +58,15 @@ class Choice(TypedDict):
 
 
 class RowError(TypedDict):
+    """Why a row failed, in the form of OpenAI's errors."""
+
     code: str
     message: str
     param: str | None
 
 
 class Result(TypedDict):
-    """The answer to a request: an error, or all the rest."""
+    """The answer to a request: an error, or choices or embeddings with their counts. The keys are a stored format."""
 
     id: int
     error: NotRequired[RowError]

@@ -3,14 +3,16 @@
 import heapq
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..models.step import PAGE
-from .pages import Page, Pages
+from .pages import Child, Page, Pages
 
 # A sequence is admitted with room for this many more tokens. Most stop long before their max_tokens, so
 # reserving all of it would leave the cache empty; those that outgrow it may be preempted.
 RESERVED_TOKENS = 128
 LONG_PROMPT = 1024  # from here on, staying next to the rows that share it matters more than starting early
+LONGEST_OUTPUT_SIZE = 64  # more bits than any max_tokens has
 
 
 def pages_for(tokens: int) -> int:
@@ -19,10 +21,10 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """One sample of one prompt."""
+    """One sample of one prompt. The engine appends its tokens, and the scheduler keeps the rest up to date."""
 
     id: int
-    tokens: list[int]
+    tokens: list[int]  # the prompt's, and then those generated
     prompt_length: int
     max_tokens: int
     priority: int = 0
@@ -41,18 +43,43 @@ class Sequence:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
+    """The tokens from `start` up to `end` of one sequence, in one step."""
+
     sequence: Sequence
     start: int
     end: int
-    pages: list[Page]
+    pages: list[Page]  # the sequence's, as far as `end`
     last: bool  # it reaches the end of the sequence, so the next token follows from it
-    scoring: int | None
+    scoring: int | None  # the sequence's, when this was planned
     copies: list[tuple[int, int]]  # slots whose keys fill the start of its first page: from, to
 
 
+class _Waiting(NamedTuple):
+    """A sequence in the queue. These sort by their fields in turn, and the least goes first."""
+
+    negated_priority: int
+    arrival: int  # 0 for one that was preempted
+    negated_output_size: int  # long outputs start first, so that the job does not end on a thin batch
+    tokens: list[int]  # puts each prompt next to the one that it shares most with
+    id: int
+    sequence: Sequence
+
+
+@dataclass(slots=True)
+class _Draft:
+    """The step that is being planned."""
+
+    budget: int  # tokens that it still has room for
+    chunks: list[Chunk] = field(default_factory=list)
+    origins: dict[int, int] = field(default_factory=dict)  # for each slot that it copies to, the slot read
+
+
 class Scheduler:
-    """Pages are shared from the moment that their step is planned. That is sound because every stage runs
-    steps in order, and writes all of a step's keys before it reads any."""
+    """Owns one model's sequences and pages. A sequence is running and holds pages, or is waiting and holds none.
+
+    Pages are shared from the moment that their step is planned. That is sound because every stage runs steps in
+    order, and writes all of a step's keys before it reads any.
+    """
 
     def __init__(
         self,
@@ -62,174 +89,223 @@ class Scheduler:
         micro_batches: int = 1,
         remembered: int | None = None,
     ) -> None:
+        """`max_tokens` is for one step, and `max_sequences` for all the micro-batches together."""
         self.pages = Pages(pages, remembered)
-        self.max_tokens, self.max_sequences, self.micro_batches = max_tokens, max_sequences, micro_batches
         self.running: dict[Sequence, None] = {}  # oldest first
-        self._waiting: list[tuple[int, int, int, list[int], int, Sequence]] = []
+        self._max_tokens = max_tokens
+        self._max_sequences = max_sequences
+        self._micro_batches = micro_batches
+        self._waiting: list[_Waiting] = []  # a heap
         self._arrivals = 0
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         self._arrivals += 1
         for sequence in sequences:
-            self._wait(sequence, self._arrivals)
-
-    def _wait(self, sequence: Sequence, arrival: int) -> None:
-        # Long outputs start first, so that the job does not end on a thin batch. Among similar lengths,
-        # token order puts each prompt next to the one that it shares most with.
-        length = 64 if sequence.prompt_length >= LONG_PROMPT else sequence.max_tokens.bit_length()
-        order = (-sequence.priority, arrival, -length, sequence.tokens, sequence.id)
-        heapq.heappush(self._waiting, (*order, sequence))
+            self._enqueue(sequence, self._arrivals)
 
     def finish(self, sequence: Sequence) -> None:
         sequence.done = True
-        self._evict(sequence)
-
-    def _evict(self, sequence: Sequence) -> None:
-        self.running.pop(sequence, None)
-        self.pages.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        self._release(sequence)
 
     def plan(self) -> list[Chunk]:
         """The next step. Pass it to `returned` once it has run, before appending its tokens."""
-        chunks: list[Chunk] = []
-        budget = self.max_tokens
-        while self._waiting and self._waiting[0][-1].done:
-            heapq.heappop(self._waiting)
+        draft = _Draft(self._max_tokens)
         # Only the most urgent sequences run. The others keep their pages, unless those are needed.
-        level = max((one.priority for one in (*self.running, *(w[-1] for w in self._waiting[:1]))), default=0)
-        active = [sequence for sequence in self.running if sequence.priority == level]
-        # Each micro-batch takes its share of the decoding sequences, so that the stages have even work.
-        decodes = -(-len(active) // self.micro_batches)
-        stalled = False
-        for sequence in active:
-            left = len(sequence.tokens) - sequence.computed
-            if not budget or not left or sequence not in self.running or (left == 1 and not decodes):
-                continue
-            if not self._grow(sequence):
-                stalled = True
-                continue
-            decodes -= left == 1
-            budget -= self._advance(sequence, budget, chunks)
-
-        origins: dict[int, int] = {}
-        active = [sequence for sequence in active if sequence in self.running]
-        owed = sum(sequence.reserved_pages - len(sequence.pages) for sequence in active)
-        while budget and self._waiting and not stalled and len(active) < self.max_sequences:
-            sequence = self._waiting[0][-1]
-            if not sequence.done:
-                if sequence.priority < level:
-                    break
-                if not self._admit(sequence, self.pages.available - owed):
-                    if self._displace(level):
-                        continue
-                    break
-                active.append(sequence)
-                owed += sequence.reserved_pages - len(sequence.pages)
-                budget -= self._advance(sequence, budget, chunks, self._borrow(sequence, origins))
-            heapq.heappop(self._waiting)
-        return chunks
-
-    def restart(self) -> None:
-        """The cache is gone. With nothing in flight, have every sequence compute its keys again."""
-        for sequence in list(self.running):
-            self._send_back(sequence)
-        self.pages = Pages(self.pages.count, self.pages.remembered)
-
-    def _send_back(self, sequence: Sequence) -> None:
-        self._evict(sequence)
-        self._wait(sequence, 0)
-
-    def _displace(self, level: int) -> bool:
-        """Take the pages of one sequence that is less urgent."""
-        victim = next(
-            (one for one in reversed(self.running) if one.priority < level and not one.in_flight), None
-        )
-        if victim:
-            self._send_back(victim)
-        return bool(victim)
+        priority = self._highest_priority()
+        all_have_pages = self._continue_running(draft, priority)
+        if all_have_pages and self._waiting:
+            self._start_waiting(draft, priority)
+        return draft.chunks
 
     def returned(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             chunk.sequence.in_flight -= 1
 
+    def restart(self) -> None:
+        """The cache is gone. With nothing in flight, have every sequence compute its keys again."""
+        for sequence in list(self.running):
+            self._preempt(sequence)
+        self.pages = Pages(self.pages.count, self.pages.remembered)
+
+    def _highest_priority(self) -> int:
+        priorities = [sequence.priority for sequence in self.running]
+        if waiting := self._next_waiting():
+            priorities.append(waiting.priority)
+        return max(priorities, default=0)
+
+    def _running_at(self, priority: int) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.priority == priority]
+
+    def _continue_running(self, draft: _Draft, priority: int) -> bool:
+        """Add the running sequences' next chunks. False if one of them had to wait for a page."""
+        active = self._running_at(priority)
+        # Each micro-batch takes its share of the decoding sequences, so that the stages have even work.
+        decodes = -(-len(active) // self._micro_batches)
+        all_have_pages = True
+        for sequence in active:
+            if not draft.budget:
+                break
+            left = len(sequence.tokens) - sequence.computed
+            decoding = left == 1
+            if not left or (decoding and not decodes):
+                continue
+            if sequence not in self.running:  # an older one has just taken its pages
+                continue
+            if not self._grow(sequence):
+                all_have_pages = False
+                continue
+            if decoding:
+                decodes -= 1
+            self._add_chunk(draft, sequence, copies=[])
+        return all_have_pages
+
+    def _start_waiting(self, draft: _Draft, priority: int) -> None:
+        """Admit waiting sequences, for as long as the step and the cache have room."""
+        active = self._running_at(priority)
+        places = self._max_sequences - len(active)
+        promised = sum(sequence.reserved_pages - len(sequence.pages) for sequence in active)
+        while draft.budget and places > 0:
+            sequence = self._next_waiting()
+            if not sequence or sequence.priority < priority:
+                return
+            if self._admit(sequence, room=self.pages.available - promised):
+                heapq.heappop(self._waiting)
+                places -= 1
+                promised += sequence.reserved_pages - len(sequence.pages)
+                copies = self._copy_rest_of_prefix(draft, sequence)
+                if sequence.cached is None:  # or it has been preempted, and finds its own pages
+                    sequence.cached = sequence.computed
+                self._add_chunk(draft, sequence, copies)
+            elif not self._preempt_less_urgent(priority):
+                return
+
+    def _enqueue(self, sequence: Sequence, arrival: int) -> None:
+        output_size = sequence.max_tokens.bit_length()
+        if sequence.prompt_length >= LONG_PROMPT:
+            output_size = LONGEST_OUTPUT_SIZE
+        entry = _Waiting(-sequence.priority, arrival, -output_size, sequence.tokens, sequence.id, sequence)
+        heapq.heappush(self._waiting, entry)
+
+    def _next_waiting(self) -> Sequence | None:
+        """The head of the queue, after discarding any that were aborted while they waited."""
+        while self._waiting and self._waiting[0].sequence.done:
+            heapq.heappop(self._waiting)
+        return self._waiting[0].sequence if self._waiting else None
+
+    def _release(self, sequence: Sequence) -> None:
+        self.running.pop(sequence, None)
+        self.pages.release(sequence.pages)
+        sequence.pages = []
+        sequence.computed = 0
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Take its pages. It starts again before any other of its priority."""
+        self._release(sequence)
+        self._enqueue(sequence, arrival=0)
+
+    def _preempt_less_urgent(self, priority: int) -> bool:
+        """Preempt the youngest sequence below this priority, if there is one."""
+        for sequence in reversed(self.running):
+            if sequence.priority < priority and not sequence.in_flight:
+                self._preempt(sequence)
+                return True
+        return False
+
     def _grow(self, sequence: Sequence) -> bool:
-        """Find a page for the next token, if need be from a younger sequence, which then starts again."""
+        """Find a page for the next token, if need be by preempting a less urgent or a younger sequence."""
         if len(sequence.pages) * PAGE >= len(sequence.tokens):
             return True
         while not self.pages.available:
-            if self._displace(sequence.priority):
+            if self._preempt_less_urgent(sequence.priority):
                 continue
-            victim = next(
+            youngest = next(
                 other for other in reversed(self.running) if other is sequence or not other.in_flight
             )
-            if victim is sequence:
+            if youngest is sequence:
                 return False
-            self._send_back(victim)
+            self._preempt(youngest)
         sequence.pages.append(self.pages.take())
         return True
 
     def _admit(self, sequence: Sequence, room: int) -> bool:
-        shared: list[Page] = []
-        # The last token is always computed, since its logits are needed.
-        while len(shared) < min(len(sequence.tokens) - 1, sequence.prompt_length) // PAGE:
-            if not (page := self.pages.find(_key(sequence, shared, len(shared)))):
-                break
-            shared.append(page)
-        if sequence.reserved_pages - sum(page.holders > 0 for page in shared) > room:
+        """Give a waiting sequence its pages, unless it would reserve more than `room` of those available."""
+        shared = self._find_prefix(sequence)
+        already_held = sum(page.holders > 0 for page in shared)
+        if sequence.reserved_pages - already_held > room:
             return False
         for page in shared:
             self.pages.hold(page)
-        sequence.pages = shared + [
-            self.pages.take() for _ in range(pages_for(len(sequence.tokens)) - len(shared))
-        ]
+        own = [self.pages.take() for _ in range(pages_for(len(sequence.tokens)) - len(shared))]
+        sequence.pages = shared + own
         sequence.computed = len(shared) * PAGE
         self.running[sequence] = None
         return True
 
-    def _borrow(self, sequence: Sequence, origins: dict[int, int]) -> list[tuple[int, int]]:
+    def _find_prefix(self, sequence: Sequence) -> list[Page]:
+        """The published pages that the sequence starts with."""
+        shared: list[Page] = []
+        for index in range(_shareable_tokens(sequence) // PAGE):
+            page = self.pages.find(_page_key(sequence, shared, index))
+            if not page:
+                break
+            shared.append(page)
+        return shared
+
+    def _copy_rest_of_prefix(self, draft: _Draft, sequence: Sequence) -> list[tuple[int, int]]:
         """A prefix seldom ends with a page. Copy the rest of it from the page that a neighbour has there."""
-        index, copies = sequence.computed // PAGE, []
-        sibling = sequence.pages[index - 1].child if index and sequence.scoring is None else None
-        if sibling and sibling[0].holders:  # so nothing in this step can be given its place
-            end = min(len(sequence.tokens) - 1, sequence.prompt_length, sequence.computed + PAGE - 1)
-            for offset, token in enumerate(sequence.tokens[sequence.computed : end]):
-                if token != sibling[1][offset]:
-                    break
-                # The neighbour may itself be copying in this step, and a step's copies have no order.
-                source, target = (page.number * PAGE + offset for page in (sibling[0], sequence.pages[index]))
-                origins[target] = origins.get(source, source)
-                copies.append((origins[target], target))
+        index = sequence.computed // PAGE
+        if not index or sequence.scoring is not None:
+            return []
+        neighbour = sequence.pages[index - 1].child
+        if not neighbour or not neighbour.page.holders:  # or this very step might give its place away
+            return []
+        copies = []
+        end = min(_shareable_tokens(sequence), sequence.computed + PAGE - 1)
+        for offset, token in enumerate(sequence.tokens[sequence.computed : end]):
+            if token != neighbour.tokens[offset]:
+                break
+            source = neighbour.page.number * PAGE + offset
+            target = sequence.pages[index].number * PAGE + offset
+            # The neighbour may itself be copying in this step, and a step's copies have no order.
+            draft.origins[target] = draft.origins.get(source, source)
+            copies.append((draft.origins[target], target))
         sequence.computed += len(copies)
-        if sequence.cached is None:
-            sequence.cached = sequence.computed
         return copies
 
-    def _advance(
-        self,
-        sequence: Sequence,
-        budget: int,
-        chunks: list[Chunk],
-        copies: list[tuple[int, int]] | None = None,
-    ) -> int:
-        start, end = sequence.computed, min(len(sequence.tokens), sequence.computed + budget)
+    def _add_chunk(self, draft: _Draft, sequence: Sequence, copies: list[tuple[int, int]]) -> None:
+        start = sequence.computed
+        end = min(len(sequence.tokens), start + draft.budget)
         sequence.computed = end
         sequence.in_flight += 1
-        known = sequence.prompt_length - (sequence.scoring is not None)
-        for index in range(start // PAGE, min(end, known) // PAGE):
-            self.pages.publish(sequence.pages[index], _key(sequence, sequence.pages, index))
-            if index:
-                sequence.pages[index - 1].child = (
-                    sequence.pages[index],
-                    sequence.tokens[index * PAGE : (index + 1) * PAGE],
-                )
+        if start < sequence.prompt_length:
+            self._publish_pages(sequence, start, end)
         pages = sequence.pages[: pages_for(end)]
-        chunks.append(
-            Chunk(sequence, start, end, pages, end == len(sequence.tokens), sequence.scoring, copies or [])
-        )
-        return end - start
+        last = end == len(sequence.tokens)
+        draft.chunks.append(Chunk(sequence, start, end, pages, last, sequence.scoring, copies))
+        draft.budget -= end - start
+
+    def _publish_pages(self, sequence: Sequence, start: int, end: int) -> None:
+        """Let other sequences find the pages of the prompt that a chunk fills."""
+        known = sequence.prompt_length
+        if sequence.scoring is not None:
+            known -= 1  # a scored page's key holds the token after the page, too
+        for index in range(start // PAGE, min(end, known) // PAGE):
+            page = sequence.pages[index]
+            self.pages.publish(page, _page_key(sequence, sequence.pages, index))
+            if index:
+                tokens = sequence.tokens[index * PAGE : (index + 1) * PAGE]
+                sequence.pages[index - 1].child = Child(page, tokens)
 
 
-def _key(sequence: Sequence, pages: list[Page], index: int) -> Hashable:
+def _shareable_tokens(sequence: Sequence) -> int:
+    """Only the prompt is shared, and the last token is always computed, since its logits are needed."""
+    return min(len(sequence.tokens) - 1, sequence.prompt_length)
+
+
+def _page_key(sequence: Sequence, pages: list[Page], index: int) -> Hashable:
     """A page is known by its parent and its tokens. A scored one holds the next token's logprob as well."""
-    end = (index + 1) * PAGE + (sequence.scoring is not None)
-    return (pages[index - 1].serial if index else 0, sequence.scoring, *sequence.tokens[index * PAGE : end])
+    parent = pages[index - 1].serial if index else 0
+    end = (index + 1) * PAGE
+    if sequence.scoring is not None:
+        end += 1
+    return (parent, sequence.scoring, *sequence.tokens[index * PAGE : end])

@@ -16,7 +16,10 @@ MAX_OUTSTANDING = 4  # sends, each of which holds its activations on the device
 
 
 def direct_backend(device: Device, store: Any) -> str | None:
-    """NCCL needs a GPU for each rank. Under Triton's interpreter gloo stands in for it."""
+    """The backend for `Links`, or None unless each rank has a GPU of its own. Every rank must call this.
+
+    Under Triton's interpreter gloo stands in for NCCL.
+    """
     store.set(f"card/{dist.get_rank()}", json.dumps(device.card))
     cards = [json.loads(store.get(f"card/{rank}")) for rank in range(dist.get_world_size())]
     if None in cards or len(set(cards)) < len(cards):
@@ -25,10 +28,14 @@ def direct_backend(device: Device, store: Any) -> str | None:
 
 
 class Links:
-    """For the thread that computes. With NCCL it is the device that waits, and never the host."""
+    """One rank's direct connections to its neighbours' devices. Only the computing thread may use them.
+
+    With NCCL it is the device that waits for a transfer, and never the host.
+    """
 
     def __init__(self, device: Device, backend: str) -> None:
-        self._place, self._rank = device.place, dist.get_rank()
+        self._place = device.place
+        self._rank = dist.get_rank()
         # Each hop has a communicator, and so a stream, of its own: a send does not hold up a receive.
         self._hops: list[Any] = [
             dist.new_group([rank, rank + 1], FOREVER, backend) for rank in range(dist.get_world_size() - 1)

@@ -6,20 +6,23 @@ from contextlib import contextmanager
 
 
 class Watchdog:
+    """A clock that the computing thread restarts whenever it takes up work. Any thread may read it."""
+
     def __init__(self) -> None:
-        self._since: float | None = None
-        self.loading = False  # which may take much longer than a step
+        self.loading = False  # the work is loading a model, which may take much longer than a step
+        self._since: float | None = None  # None while the rank waits
 
     @contextmanager
     def resting(self) -> Iterator[None]:
-        """While it waits for another, a rank is not the one that hangs."""
+        """Stop the clock. A rank that is waiting for another is not the one that hangs."""
         self._since = None
         yield
         self._since = time.monotonic()
 
     def set_loading(self, loading: bool) -> None:
-        self._since, self.loading = time.monotonic(), loading
+        self._since = time.monotonic()
+        self.loading = loading
 
     def stuck_for(self) -> float:
-        since = self._since
+        since = self._since  # read once, since the computing thread may clear it
         return time.monotonic() - since if since else 0.0
