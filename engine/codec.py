@@ -16,7 +16,11 @@ _Converter = Callable[[Any], Any]
 
 
 class Codec(Generic[T]):
-    """Writes and reads one family of messages, given as a union of dataclasses. A message carries its class's name."""
+    """Writes and reads one family of messages, given as a union of dataclasses. A message carries its class's name.
+
+    Reading rebuilds the dataclasses and tuples that the fields' annotations name, inside lists, dicts and `X | None`.
+    Anything else stays as JSON has it, unchecked: a TypedDict, a `Sequence`, the keys of a dict.
+    """
 
     def __init__(self, union: Any) -> None:
         self._classes = {kind.__name__: kind for kind in get_args(union) or [union]}

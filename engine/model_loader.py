@@ -1,21 +1,21 @@
 """Loading a model on the best path that can run it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..models.checkpoints.config import load_config
 from ..models.errors import ModelError, NotPageable, loading
 from ..models.families.sentence_transformers import Embedder, embeds
 from ..models.loading.layers import load_whole
-from ..models.splitting.placement import Seat, place_layers, slowest
+from ..models.splitting.placement import Footprint, Seat, place_layers, slowest
 from ..models.splitting.sizing import WIDTHS, footprint
 from ..models.splitting.tensor import check_split
 from .engine import Engine
 from .input_processor import InputProcessor
+from .model_files import ModelFiles
 from .options import Model
+from .pipeline.messages import AwaitStage, ClearDevice, CountPages, DropStage, IsLoaded, LoadStage, ProveStage
 from .pipeline.stage_runner import StageRunner
 from .runners.embedding import EmbeddingRunner
 from .runners.general import GeneralRunner
@@ -26,130 +26,147 @@ from .sampler import Sampler
 BALANCE_SECONDS = 3.0  # of the busiest stage's work, before its speed is believed
 
 
-@contextmanager
-def patiently(stage_runner: StageRunner) -> Iterator[None]:
-    stage_runner.tell("loading", on=True)
-    try:
-        yield
-    except ModelError:  # after any other, the ring may not be in a state to be told anything
-        stage_runner.tell("loading", on=False)
-        raise
-    stage_runner.tell("loading", on=False)
+class ModelLoader:
+    """Where one model lies on the ranks, and the loading of it.
 
-
-class Plan:
-    """Where a model will lie on the ranks. `begin` loads it in the background, and `finish` makes its engine."""
+    Making one chooses the path and places the layers, and reads no weights. `begin` then loads them in the
+    background, and `finish` makes the engine. A model that fails the paged path's check there takes the general path.
+    """
 
     def __init__(self, stage_runner: StageRunner, model: Model, seats: list[Seat]) -> None:
-        self._stage_runner, self._model, self._folder = stage_runner, model, Path(model.folder)
-        options, tensor = model.options, stage_runner.share.count
-        self._seats = [seats[at : at + tensor] for at in range(0, len(seats), tensor)]
-        self.path, self.stages = "the paged path", list[range]()
-        self.bytes = [0.0] * len(seats)  # on each rank
+        """There is a seat for each rank."""
+        tensor = stage_runner.share.count
+        self.path = "the paged path"
+        self.bytes = [0.0] * len(seats)  # of its weights, on each rank
+        self._stage_runner = stage_runner
+        self._model = model
+        self._files = ModelFiles(Path(model.folder), model.options.trust_remote_code)
+        self._seats = [seats[at : at + tensor] for at in range(0, len(seats), tensor)]  # by stage
+        self._stages: list[range] = []  # each one's layers; none on the general path
+        self._input_processor: Future[InputProcessor]  # from `begin` on
+        self._whole: Future[Any] | None = None  # on the general path, transformers' model while it loads
+        with loading():
+            self._config = self._files.config()
         try:
-            with loading():
-                self._config = load_config(self._folder, options.trust_remote_code)
-                if embeds(self._folder):
-                    raise NotPageable("it makes embeddings")
-                precision = (stage_runner.ring.device.kind, options.dtype, options.quantize)
-                self._size = footprint(self._config, *precision, tensor, options.trust_remote_code)
-        except ModelError as error:
-            self._go_general(error)
+            self._footprint = self._measure()
+        except NotPageable as reason:
+            self._choose_general_path(reason)
             return
         check_split(self._config, tensor)
-        self.stages = place_layers(self._size, self._seats)
-        for rank in range(len(self.stages) * tensor):
-            self.bytes[rank] = self._size.bytes(self.stages[rank // tensor])
+        self._stages = place_layers(self._footprint, self._seats)
+        for rank in range(len(self._stages) * tensor):
+            self.bytes[rank] = self._footprint.bytes(self._stages[rank // tensor])
 
-    def _go_general(self, error: ModelError) -> None:
-        if not isinstance(error, NotPageable):
-            raise error
-        options, stated = self._model.options, 2 if str(self._config.dtype).endswith("16") else 4
-        self.path = f"the general path, on one rank, since {error}"
-        self.path += ", with no quantisation" * bool(options.quantize)
-        files = sum(path.stat().st_size for path in self._folder.glob("*.safetensors"))
-        self.stages, self.bytes = [], [files * WIDTHS[options.dtype] / stated] + [0.0] * (len(self.bytes) - 1)
+    def _measure(self) -> Footprint:
+        options = self._model.options
+        device = self._stage_runner.ring.device.kind
+        tensor = self._stage_runner.share.count
+        with loading():
+            if embeds(self._files.folder):
+                raise NotPageable("it makes embeddings")
+            return footprint(
+                self._config, device, options.dtype, options.quantize, tensor, options.trust_remote_code
+            )
+
+    def _choose_general_path(self, reason: NotPageable) -> None:
+        options = self._model.options
+        self.path = f"the general path, on one rank, since {reason}"
+        if options.quantize:
+            self.path += ", with no quantisation"
+        stored_bytes = sum(path.stat().st_size for path in self._files.folder.glob("*.safetensors"))
+        stored_width = 2 if str(self._config.dtype).endswith("16") else 4
+        self._stages = []
+        self.bytes = [0.0] * len(self.bytes)
+        self.bytes[0] = stored_bytes * WIDTHS[options.dtype] / stored_width
 
     @property
     def layers(self) -> list[list[int]]:
+        """For each stage, its first layer and the one after its last."""
         whole = range(getattr(self._config.get_text_config(), "num_hidden_layers", 1))
-        return [[stage.start, stage.stop] for stage in self.stages or [whole]]
+        return [[stage.start, stage.stop] for stage in self._stages or [whole]]
 
     def begin(self) -> None:
-        model, loader = self._model, self._stage_runner.stages.loader
-        self._input_processor = loader.submit(InputProcessor, model.name, self._folder, model.options)
-        self._whole = None if self.stages else loader.submit(self._load_whole)
-        if self.stages:
-            self._stage_runner.tell("load", model.key, source=asdict(model), stages=self.layers)
-
-    @property
-    def loaded(self) -> bool:
-        """Whether `finish` would be quick."""
-        return (self._whole or self._input_processor).done() and all(
-            self._stage_runner.ask("loaded?", self._model.key)
+        model = self._model
+        stages = self._stage_runner.stages
+        self._input_processor = stages.loader.submit(
+            lambda: InputProcessor(model.name, self._files.folder, model.options, self._files)
         )
+        if self._stages:
+            stages.reuse_files(model.key, self._files)
+            self._stage_runner.tell(LoadStage(model, self.layers))
+        else:
+            self._whole = stages.loader.submit(self._load_whole)
+
+    def is_loaded(self) -> bool:
+        """Whether `finish` would be quick."""
+        last_task = self._whole or self._input_processor
+        return last_task.done() and self._stage_runner.ask(IsLoaded(self._model.key)).loaded
 
     def finish(self) -> Engine:
         input_processor = self._input_processor.result()
-        runner = (self._paged(input_processor) if self.stages else None) or self._general(input_processor)
-        return Engine(runner, input_processor, self._stage_runner.ring.recorder)
+        return Engine(self._runner(input_processor), input_processor, self._stage_runner.ring.recorder)
 
-    def _paged(self, input_processor: InputProcessor) -> Runner | None:
-        stage_runner, key = self._stage_runner, self._model.key
-        try:
-            stage_runner.ask("await", key)
-            stage_runner.ask("prove", key)
-        except ModelError as error:
-            self._go_general(error)
-            stage_runner.tell("drop", key)
-            return None
-        if not (pages := min(count for count in stage_runner.ask("room", key) if count is not None)):
+    def _runner(self, input_processor: InputProcessor) -> Runner:
+        if self._stages:
+            try:
+                self._check_stages()
+            except NotPageable as reason:
+                self._choose_general_path(reason)
+                self._stage_runner.tell(DropStage(self._model.key))
+            else:
+                return self._paged_runner(input_processor)
+        return self._whole_model_runner(input_processor)
+
+    def _check_stages(self) -> None:
+        """Wait for every stage to load, and then have each prove itself. Raises the first error of any rank."""
+        for question in (AwaitStage(self._model.key), ProveStage(self._model.key)):
+            if failure := self._stage_runner.ask(question).failure:
+                raise failure.as_error()
+
+    def _paged_runner(self, input_processor: InputProcessor) -> Runner:
+        key = self._model.key
+        pages = min(self._stage_runner.ask(CountPages(key)).pages)
+        if not pages:
             raise ModelError("--kv-cache is too small for a single page of it")
-        runner = PagedRunner(stage_runner, key, pages, len(self.stages), self._model.options)
+        runner = PagedRunner(self._stage_runner, key, pages, len(self._stages), self._model.options)
         input_processor.restrict(runner.capacity, "the KV cache", "raise --kv-cache")
         return runner
 
     def _load_whole(self) -> Any:
         options = self._model.options
+        folder = self._files.folder
         with loading():
-            return load_whole(
-                self._folder, self._config, embeds(self._folder), options.dtype, options.trust_remote_code
-            )
+            return load_whole(folder, self._config, embeds(folder), options.dtype, options.trust_remote_code)
 
-    def _general(self, input_processor: InputProcessor) -> Runner:
-        stage_runner, options, device = (
-            self._stage_runner,
-            self._model.options,
-            self._stage_runner.ring.device,
-        )
-        # Always on the loader's thread: transformers cannot load two models at once.
-        model, self._whole = (
-            (self._whole or stage_runner.stages.loader.submit(self._load_whole)).result(),
-            None,
-        )
-        stage_runner.tell("clear")
+    def _whole_model_runner(self, input_processor: InputProcessor) -> Runner:
+        options = self._model.options
+        device = self._stage_runner.ring.device
+        # A model that has only just left the paged path has not begun to load as a whole.
+        whole = (self._whole or self._stage_runner.stages.loader.submit(self._load_whole)).result()
+        self._whole = None
+        self._stage_runner.tell(ClearDevice())
         with loading():
-            model.to(device.place)
+            whole.to(device.place)
             if input_processor.embedding:
-                return EmbeddingRunner(Embedder(self._folder, model), options)
-        sampler = Sampler(device, lambda: input_processor.tokenizer, input_processor.vocabulary)
-        return GeneralRunner(model, sampler, input_processor.context, options)
+                return EmbeddingRunner(Embedder(self._files.folder, whole), options)
+        sampler = Sampler(device, self._files.tokenizer, input_processor.vocabulary)
+        return GeneralRunner(whole, sampler, input_processor.context, options)
 
-    def better_speeds(self, runner: Runner) -> list[float] | None:
-        """Each stage's speed in recent steps, if by those the split is too far from the best."""
-        if not isinstance(runner, PagedRunner) or len(self.stages) < 2:
+    def speeds_if_unbalanced(self, runner: Runner) -> list[float] | None:
+        """Each stage's speed in recent steps, if by those speeds the split is too far from the best."""
+        if not isinstance(runner, PagedRunner) or len(self._stages) < 2:
             return None
         if max(runner.seconds) < BALANCE_SECONDS or not min(runner.seconds):
             return None
         speeds = [
-            self._size.work(stage) / time for stage, time in zip(self.stages, runner.seconds, strict=True)
+            self._footprint.work(stage) / seconds
+            for stage, seconds in zip(self._stages, runner.seconds, strict=True)
         ]
         runner.seconds = [0.0] * len(speeds)
         seats = [
-            [replace(seat, speed=speed) for seat in own]
-            for own, speed in zip(self._seats, speeds, strict=False)
+            [replace(seat, speed=speed) for seat in stage_seats]
+            for stage_seats, speed in zip(self._seats, speeds, strict=False)
         ]
-        best, now = (
-            slowest(self._size, seats, one) for one in (place_layers(self._size, seats), self.stages)
-        )
-        return speeds if best / now < self._model.options.balance_quality else None
+        best = slowest(self._footprint, seats, place_layers(self._footprint, seats))
+        current = slowest(self._footprint, seats, self._stages)
+        return speeds if best / current < self._model.options.balance_quality else None

@@ -1,6 +1,7 @@
 """The models that a group holds, and whose turn it is. This is the engine as rank 0 offers it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from ..models.errors import MemberLacks, ModelError
@@ -15,31 +16,46 @@ from .events import (
     ModelUnbalanced,
     ModelUnloadable,
 )
-from .model_loader import Plan, patiently
+from .model_loader import ModelLoader
 from .options import Model
+from .pipeline.messages import ClearDevice, DropStage, Offer, SetLoading, Survey
 from .pipeline.stage_runner import StageRunner
 from .requests import Request, Result
 
 
 @dataclass(eq=False)
 class _Entry:
+    """One model and its rows. It has a loader while memory is set aside for it, and an engine once it has loaded."""
+
     model: Model
-    plan: Plan | None = None
+    loader: ModelLoader | None = None
     engine: Engine | None = None
-    rows: dict[int, Request] = field(default_factory=dict)  # unfinished
-    unsent: list[int] = field(default_factory=list)  # those that the engine has not been given
+    rows: dict[int, Request] = field(default_factory=dict)  # unfinished, by id
+    unsent: list[int] = field(default_factory=list)  # ids of those that the engine has not been given
     speeds: list[float] = field(default_factory=list)  # of the stages, as its own steps showed them
+
+    def take_unsent(self) -> list[Request]:
+        requests = [self.rows[row] for row in dict.fromkeys(self.unsent) if row in self.rows]
+        self.unsent = []
+        return requests
 
 
 class ModelManager:
+    """Owns every model on the ranks and every unfinished row, and gives the ranks to one model at a time.
+
+    A row stays here until it has a result, is aborted or its model is dropped, so it outlives an unloading of its
+    model. Only the current model has steps in flight, and they are settled before the ranks are told anything else.
+    """
+
     def __init__(
         self, stage_runner: StageRunner, report: Callable[[ModelEvent], None] = lambda _: None
     ) -> None:
-        self._stage_runner, self._report = stage_runner, report
-        self._entries: dict[str, _Entry] = {}  # the least recently used first
+        self.generated = 0  # tokens, since the caller last reset this
+        self._stage_runner = stage_runner
+        self._report = report
+        self._entries: dict[str, _Entry] = {}  # by key, the least recently used first
         self._current: _Entry | None = None
         self._results: list[Result] = []
-        self.generated = 0  # tokens
 
     @property
     def busy(self) -> bool:
@@ -47,12 +63,7 @@ class ModelManager:
 
     @property
     def preparing(self) -> bool:
-        return any(entry.plan and not entry.engine for entry in self._entries.values())
-
-    def _entry(self, model: Model) -> _Entry:
-        entry = self._entries.setdefault(model.key, _Entry(model))
-        entry.model = model  # the same files may since have moved
-        return entry
+        return any(entry.loader and not entry.engine for entry in self._entries.values())
 
     def add(self, model: Model, requests: list[Request]) -> None:
         entry = self._entry(model)
@@ -68,147 +79,196 @@ class ModelManager:
 
     def step(self) -> list[Result]:
         """Run one step of the model with the most urgent row, and return the rows that have finished."""
-        wanted = [entry for entry in self._entries.values() if entry.rows]
-        if len(wanted) > 1:
-            wanted.sort(
-                key=lambda one: (max(row.priority for row in one.rows.values()), one is self._current)
-            )
-        if wanted and self._try(self._switch, entry := wanted[-1]) and (engine := entry.engine):
-            if unsent := [entry.rows[row] for row in dict.fromkeys(entry.unsent) if row in entry.rows]:
-                engine.add(unsent)
-            entry.unsent = []
-            self._collect(entry, engine, engine.step())
-        results, self._results = self._results, []
+        entry = self._most_urgent()
+        if entry:
+            with self._dropping_if_unloadable(entry):
+                self._switch_to(entry)
+        if entry and entry.engine:
+            if unsent := entry.take_unsent():
+                entry.engine.add(unsent)
+            self._collect(entry, entry.engine, entry.engine.step())
+        results = self._results
+        self._results = []
         return results
 
     def open(self, model: Model) -> Engine:
         """Load a model if need be, and give it the ranks."""
-        self._switch(entry := self._entry(model))
+        entry = self._entry(model)
+        self._switch_to(entry)
         assert entry.engine
         return entry.engine
 
     def prepare(self, model: Model) -> None:
         """Start loading a model in the background, if there is room beside those with work to do."""
-        if not (entry := self._entry(model)).plan:
-            self._try(lambda _: self._begin(entry, needed=False), entry)
+        entry = self._entry(model)
+        if entry.loader:
+            return
+        with self._dropping_if_unloadable(entry):
+            loader, room = self._place(entry)
+            if self._fit([other for other in self._held() if other.rows], room):
+                self._begin_loading(entry, loader, room)
+            else:
+                self._unload(entry)
 
     def finish_preparing(self) -> None:
-        """For an idle moment."""
+        """Make the engines of models that have loaded in the background. Call it when there are no rows to run."""
         for entry in list(self._entries.values()):
             self._settle()
-            if entry.plan and not entry.engine and entry.plan.loaded:
-                self._try(self._switch, entry)
+            if entry.loader and not entry.engine and entry.loader.is_loaded():
+                with self._dropping_if_unloadable(entry):
+                    self._switch_to(entry)
 
     def rebalance(self) -> None:
-        """The running model's unfinished rows start again, if it is placed afresh."""
+        """Split the current model afresh if its stages are uneven. Its unfinished rows then start again."""
         entry = self._current
-        if (
-            entry
-            and entry.plan
-            and entry.engine
-            and (speeds := entry.plan.better_speeds(entry.engine.runner))
-        ):
+        if not (entry and entry.loader and entry.engine):
+            return
+        if speeds := entry.loader.speeds_if_unbalanced(entry.engine.runner):
             self._report(ModelUnbalanced(entry.model.key))
             self._unload(entry)
             entry.speeds = speeds
 
     def rest(self) -> None:
         """Leave the device to another program."""
-        self._leave()
-        self._stage_runner.tell("clear")
+        self._leave_current()
+        self._stage_runner.tell(ClearDevice())
 
     def drop(self, key: str) -> None:
-        """With any rows that it has."""
+        """Unload a model, and forget any rows that it has."""
         if entry := self._entries.get(key):
             entry.rows.clear()
             self._unload(entry)
 
-    def _try(self, action: Callable[[_Entry], object], entry: _Entry) -> bool:
+    def _entry(self, model: Model) -> _Entry:
+        entry = self._entries.setdefault(model.key, _Entry(model))
+        entry.model = model  # the same files may since have moved
+        return entry
+
+    def _held(self) -> list[_Entry]:
+        """The models that have memory set aside, the least recently used first."""
+        return [entry for entry in self._entries.values() if entry.loader]
+
+    def _most_urgent(self) -> _Entry | None:
+        """Among equals, the current model goes on."""
+
+        def urgency(entry: _Entry) -> tuple[int, bool]:
+            return max(row.priority for row in entry.rows.values()), entry is self._current
+
+        wanted = [entry for entry in self._entries.values() if entry.rows]
+        if len(wanted) > 1:  # or every step would look at every row
+            wanted.sort(key=urgency)
+        return wanted[-1] if wanted else None
+
+    @contextmanager
+    def _dropping_if_unloadable(self, entry: _Entry) -> Iterator[None]:
         try:
-            action(entry)
+            yield
         except ModelError as error:
             self.drop(entry.model.key)
             self._report(ModelUnloadable(entry.model.key, str(error), isinstance(error, MemberLacks)))
-            return False
-        return True
 
     def _collect(self, entry: _Entry, engine: Engine, results: list[Result]) -> None:
-        self._results += [result for result in results if entry.rows.pop(result["id"], None)]
-        self.generated, engine.generated = self.generated + engine.generated, 0
+        for result in results:
+            if entry.rows.pop(result["id"], None):  # or it has been aborted
+                self._results.append(result)
+        self.generated += engine.generated
+        engine.generated = 0
 
     def _settle(self) -> None:
-        if (entry := self._current) and entry.engine:
+        """Wait for the steps in flight, which leaves the ring free for other messages."""
+        entry = self._current
+        if entry and entry.engine:
             self._collect(entry, entry.engine, entry.engine.settle())
 
-    def _leave(self) -> None:
+    def _leave_current(self) -> None:
         self._settle()
-        if (entry := self._current) and entry.engine:
+        entry = self._current
+        if entry and entry.engine:
             entry.engine.runner.leave(for_now=bool(entry.rows))
         self._current = None
 
-    def _switch(self, entry: _Entry) -> None:
+    def _switch_to(self, entry: _Entry) -> None:
         if entry is self._current:
             return
-        self._leave()
-        for other in self._entries.values():  # its rows may have been cancelled while it waited
+        self._leave_current()
+        for other in self._entries.values():
+            # A model that kept its KV cache for waiting rows may since have had them all aborted.
             if other.engine and not other.rows and other is not entry:
                 other.engine.runner.leave(for_now=False)
-        key = entry.model.key
         if entry.engine:
             entry.engine.runner.enter()
         else:
-            self._report(ModelLoading(key))
-            with patiently(self._stage_runner):
-                entry.engine = (entry.plan or self._begin(entry, needed=True)).finish()
-        assert entry.plan
-        self._current = self._entries[key] = self._entries.pop(key)
-        self._report(ModelRunning(key, entry.plan.layers, entry.plan.path))
+            self._load_now(entry)
+        assert entry.loader
+        key = entry.model.key
+        self._entries[key] = self._entries.pop(key)  # it is the most recently used
+        self._current = entry
+        self._report(ModelRunning(key, entry.loader.layers, entry.loader.path))
 
-    def _begin(self, entry: _Entry, needed: bool) -> Plan:
+    def _load_now(self, entry: _Entry) -> None:
+        self._report(ModelLoading(entry.model.key))
+        self._stage_runner.tell(SetLoading(True))
+        try:
+            loader = entry.loader
+            if not loader:
+                loader, room = self._place(entry)
+                self._begin_loading(entry, loader, room)
+            entry.engine = loader.finish()
+        except ModelError:  # after any other error, the ring may not be in a state to be told anything
+            self._stage_runner.tell(SetLoading(False))
+            raise
+        self._stage_runner.tell(SetLoading(False))
+
+    def _place(self, entry: _Entry) -> tuple[ModelLoader, list[float]]:
+        """Where the model would lie, and how many bytes that would leave on each rank for other models."""
         self._settle()
-        stage_runner, held = self._stage_runner, [other for other in self._entries.values() if other.plan]
+        offers = self._stage_runner.ask(Survey(self._bytes_of(self._held()))).offers
+        loader = ModelLoader(self._stage_runner, entry.model, self._seats(offers, entry.speeds))
+        room = [self._capacity(offer) - size for offer, size in zip(offers, loader.bytes, strict=True)]
+        return loader, room
 
-        def taken(entries: list[_Entry]) -> list[float]:
-            return [
-                sum(one.plan.bytes[rank] for one in entries if one.plan)
-                for rank in range(stage_runner.ring.size)
-            ]
+    def _seats(self, offers: list[Offer], stage_speeds: list[float]) -> list[Seat]:
+        """Speeds that the model's own steps have shown take the place of those that the ranks state."""
+        tensor = self._stage_runner.share.count
+        seats = [offer.seat for offer in offers]
+        for rank in range(len(stage_speeds) * tensor):
+            seats[rank] = replace(seats[rank], speed=stage_speeds[rank // tensor])
+        return seats
 
-        survey = stage_runner.ask("survey", held=taken(held))
-        seats = [Seat(**answer["seat"]) for answer in survey]
-        for rank in range(len(entry.speeds) * stage_runner.share.count):
-            seats[rank] = replace(seats[rank], speed=entry.speeds[rank // stage_runner.share.count])
-        plan = Plan(stage_runner, entry.model, seats)
-        on_host = (
-            stage_runner.ring.device.kind == "cpu"
-        )  # a GPU's models wait in its host's memory, not its own
-        room = [
-            (min(answer["cache"], seat.memory) if on_host else answer["cache"]) - size
-            for answer, seat, size in zip(survey, seats, plan.bytes, strict=True)
-        ]
+    def _capacity(self, offer: Offer) -> float:
+        """The bytes of models that a rank can hold."""
+        if self._stage_runner.ring.device.kind == "cpu":
+            return min(offer.cache, offer.seat.memory)
+        return offer.cache  # a GPU's models wait in its host's memory, not its own
 
-        def fits(entries: list[_Entry]) -> bool:
-            return all(size <= free for size, free in zip(taken(entries), room, strict=True))
+    def _bytes_of(self, entries: list[_Entry]) -> list[float]:
+        """What these models take together, on each rank."""
+        sizes = [entry.loader.bytes for entry in entries if entry.loader]
+        return [sum(size[rank] for size in sizes) for rank in range(self._stage_runner.ring.size)]
 
-        held.sort(key=lambda other: bool(other.rows))
-        if not needed and not fits([other for other in held if other.rows]):
-            self._unload(entry)
-            return plan
-        while held and not fits(held):
-            self._unload(held.pop(0))
-        plan.begin()
-        entry.plan = plan
+    def _fit(self, entries: list[_Entry], room: list[float]) -> bool:
+        return all(size <= free for size, free in zip(self._bytes_of(entries), room, strict=True))
+
+    def _begin_loading(self, entry: _Entry, loader: ModelLoader, room: list[float]) -> None:
+        """First unload other models until the rest fit in `room`: idle ones first, the least recently used first."""
+        others = sorted(self._held(), key=lambda other: bool(other.rows))
+        while others and not self._fit(others, room):
+            self._unload(others.pop(0))
+        loader.begin()
+        entry.loader = loader
         self._report(ModelHeld(entry.model.key))
-        return plan
 
     def _unload(self, entry: _Entry) -> None:
         """Its unfinished rows stay, and start again when it is next loaded."""
         self._settle()
         if entry.engine:
             entry.engine.runner.close()
-        entry.plan, entry.engine, entry.unsent = None, None, list(entry.rows)
-        self._current = None if entry is self._current else self._current
-        self._stage_runner.tell("drop", entry.model.key)
+        entry.loader = None
+        entry.engine = None
+        entry.unsent = list(entry.rows)
+        if entry is self._current:
+            self._current = None
+        self._stage_runner.tell(DropStage(entry.model.key))
         if not entry.rows:
             self._entries.pop(entry.model.key, None)
         self._report(ModelDropped(entry.model.key))

@@ -1,6 +1,5 @@
 """The ranks as a ring: each one hears from the rank before it and speaks to the rank after it."""
 
-import json
 import queue
 import threading
 import time
@@ -8,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,28 +17,47 @@ from ...models.devices import Device
 from ...models.transfers import download, upload
 from . import wire
 from .links import FOREVER, Links
+from .messages import CODEC, Mark, Message, RunStep, StepReply, StepWithActivations, WireMessage
 from .recorder import Recorder
 from .watchdog import Watchdog
 
-Message = dict[str, Any]
-Later = Callable[[], Message]  # a message that waits for the device
+PendingReply = Callable[[], StepReply]  # calling it waits for the device
 PIECE_BYTES = 4 << 20  # each has to arrive within the time-out, however slow the link
 
 
 class PeerLost(BaseException):
-    """Another rank is gone. This one is not the cause, so no handler of errors may take it for its own."""
+    """Another rank is gone. It is no Exception, so that no handler takes it for an error of this rank's own."""
 
 
 @contextmanager
 def among_peers() -> Iterator[None]:
+    """Around a call of torch.distributed, which reports a lost peer as a plain RuntimeError."""
     try:
         yield
     except RuntimeError as error:
         raise PeerLost(str(error)) from error
 
 
+class _Outgoing(NamedTuple):
+    """A message for the sending thread, and what waits for its activations to reach the host."""
+
+    message: WireMessage | PendingReply
+    activations: Callable[[], list[Tensor]] | None = None
+
+
+class _Incoming(NamedTuple):
+    """A message for the computing thread, and any bytes of activations that came with it."""
+
+    message: WireMessage | PendingReply
+    activations: Tensor | None = None
+
+
 class Ring:
-    """Threads do the sending and receiving, so that both overlap with compute. Nothing is pickled."""
+    """One rank's connections to its two neighbours, and its watchdog and recorder.
+
+    Messages arrive in the order in which they were sent. Threads do the sending and receiving, so that both overlap
+    with compute. A ring of one rank has no threads, and hands each message back without encoding it.
+    """
 
     def __init__(
         self,
@@ -48,46 +66,58 @@ class Ring:
         silence: float | None = None,
         failed: Callable[[BaseException], None] | None = None,
     ) -> None:
-        """Without a backend that links the devices, activations go through the host with their message.
-        Across a network, a neighbour that says nothing for `silence` seconds is lost."""
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self.device, self.silence = device, silence
-        self._failed = failed  # how its threads end the rank, which may be waiting for something else
-        self._links = Links(device, backend) if backend else None
-        self.watchdog, self.recorder = Watchdog(), Recorder(self.rank)
-        self._inbox: queue.SimpleQueue[tuple[Message | Later, Tensor | None]] = queue.SimpleQueue()
-        self._outbox: queue.SimpleQueue[tuple[Message | Later, Callable[[], list[Tensor]]]] = (
-            queue.SimpleQueue()
-        )
-        if self.size > 1:
-            for loop in (self._send_one, self._receive_one):
-                threading.Thread(target=self._repeat, args=[loop], daemon=True).start()
+        """Without a `backend` that links the devices, activations go through the host with their message.
 
-    def send(self, message: Message | Later) -> None:
+        Across a network, a neighbour that says nothing for `silence` seconds is lost. The threads report an error to
+        `failed`, which must end the rank, since that may be waiting for something else.
+        """
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.size = dist.get_world_size() if dist.is_initialized() else 1
+        self.device = device
+        self.silence = silence
+        self.watchdog = Watchdog()
+        self.recorder = Recorder(self.rank)
+        self._failed = failed
+        self._links = Links(device, backend) if backend else None
+        self._inbox = queue.SimpleQueue[_Incoming]()
+        self._outbox = queue.SimpleQueue[_Outgoing]()
+        if self.size > 1:
+            for action in (self._send_one, self._receive_one):
+                threading.Thread(target=self._repeat, args=[action], daemon=True).start()
+
+    def send(self, message: Message | PendingReply) -> None:
         """Never blocks. Rank 0 bounds what can pile up, by how many steps it keeps in flight."""
         if self.size > 1:
-            self._outbox.put((message, list))
+            self._outbox.put(_Outgoing(message))
         else:
-            self._inbox.put((message, None))
+            self._inbox.put(_Incoming(message))
 
-    def send_hidden(self, message: Message, hidden: Tensor, compression: str) -> None:
-        """The same, with activations [tokens, width], which must not change afterwards."""
+    def send_hidden(self, step: RunStep, hidden: Tensor, compression: str) -> None:
+        """Send a step with its activations [tokens, width], which must not change afterwards."""
         data = wire.encode(hidden, compression)
-        form = [len(data), list(hidden.shape), str(hidden.dtype).removeprefix("torch."), compression]
-        self._outbox.put((message | {"hidden": form}, list if self._links else download(data)))
+        dtype = str(hidden.dtype).removeprefix("torch.")
+        message = StepWithActivations(step, len(data), list(hidden.shape), dtype, compression)
         if self._links:
+            self._outbox.put(_Outgoing(message))
             self._links.send(data)
+        else:
+            self._outbox.put(_Outgoing(message, download(data)))
 
     def receive(self) -> tuple[Message, Tensor | None]:
+        """Wait for the next message. A step may come with its activations [tokens, width], on the device."""
         with self.watchdog.resting():
             message, data = self._inbox.get()
         if callable(message):
             return message(), None
-        if "hidden" not in message:
+        if not isinstance(message, StepWithActivations):
             return message, None
-        size, shape, dtype, compression = message.pop("hidden")
-        data = self._links.receive(size) if self._links else upload(data, self.device.place)  # pyright: ignore
-        return message, wire.decode(data, shape, getattr(torch, dtype), compression)
+        if self._links:
+            data = self._links.receive(message.size)
+        else:
+            assert data is not None
+            data = upload(data, self.device.place)
+        hidden = wire.decode(data, message.shape, getattr(torch, message.dtype), message.compression)
+        return message.step, hidden
 
     def _repeat(self, action: Callable[[], None]) -> None:
         try:
@@ -99,28 +129,53 @@ class Ring:
             self._failed(error)
 
     def _send_one(self) -> None:
+        """Send a header (the body's bytes, and the message's), and a body (any activations, then the message)."""
         try:
-            message, arrival = self._outbox.get(timeout=self.silence and self.silence / 5)
-        except queue.Empty:  # a sign of life
-            self._talk(dist.isend, [torch.zeros(2, dtype=torch.int64)], 1)
+            message, activations = self._outbox.get(timeout=self.silence / 5 if self.silence else None)
+        except queue.Empty:
+            self._send_pieces([torch.zeros(2, dtype=torch.int64)])  # a header with no body is a sign of life
             return
-        message, data = message() if callable(message) else message, arrival()
+        if callable(message):
+            message = message()
+        data = activations() if activations else []
         began = time.time()
-        text = torch.frombuffer(bytearray(zlib.compress(json.dumps(message).encode(), 1)), dtype=torch.uint8)
+        text = torch.frombuffer(bytearray(zlib.compress(CODEC.encode(message), 1)), dtype=torch.uint8)
         body = torch.cat([*data, text])  # together, since each exchange takes a round trip
-        self._talk(dist.isend, [torch.tensor([len(body), len(text)]), *body.split(PIECE_BYTES)], 1)
-        self.recorder.span("send", message.get("mark"), began, bytes=len(body))
+        self._send_pieces([torch.tensor([len(body), len(text)]), *body.split(PIECE_BYTES)])
+        self.recorder.span("send", _mark_of(message), began, bytes=len(body))
 
     def _receive_one(self) -> None:
-        self._talk(dist.irecv, [header := torch.empty(2, dtype=torch.int64)], -1)
-        began, (size, text) = time.time(), header.tolist()
-        if size:
-            self._talk(dist.irecv, (body := torch.empty(size, dtype=torch.uint8)).split(PIECE_BYTES), -1)
-            message = json.loads(zlib.decompress(body[size - text :].numpy().tobytes()))
-            self.recorder.span("receive", message.get("mark"), began)
-            self._inbox.put((message, body[: size - text]))
+        header = torch.empty(2, dtype=torch.int64)
+        self._receive_pieces([header])
+        began = time.time()
+        body_size, text_size = header.tolist()
+        if not body_size:
+            return
+        body = torch.empty(body_size, dtype=torch.uint8)
+        self._receive_pieces(body.split(PIECE_BYTES))
+        data, text = body.split([body_size - text_size, text_size])
+        message = CODEC.decode(zlib.decompress(text.numpy().tobytes()))
+        self.recorder.span("receive", _mark_of(message), began)
+        self._inbox.put(_Incoming(message, data))
 
-    def _talk(self, start: Callable[[Tensor, int], Any], pieces: Sequence[Tensor], direction: int) -> None:
+    def _send_pieces(self, pieces: Sequence[Tensor]) -> None:
+        self._transfer(dist.isend, pieces, (self.rank + 1) % self.size)
+
+    def _receive_pieces(self, pieces: Sequence[Tensor]) -> None:
+        self._transfer(dist.irecv, pieces, (self.rank - 1) % self.size)
+
+    def _transfer(self, start: Callable[[Tensor, int], Any], pieces: Sequence[Tensor], peer: int) -> None:
         with among_peers():
-            for work in [start(piece, (self.rank + direction) % self.size) for piece in pieces]:
-                work.wait(timedelta(seconds=self.silence) if self.silence else FOREVER)
+            transfers = [start(piece, peer) for piece in pieces]
+            for transfer in transfers:
+                transfer.wait(timedelta(seconds=self.silence) if self.silence else FOREVER)
+
+
+def _mark_of(message: WireMessage) -> Mark | None:
+    match message:
+        case StepWithActivations():
+            return message.step.mark
+        case RunStep() | StepReply():
+            return message.mark
+        case _:
+            return None

@@ -6,93 +6,118 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ...models.checkpoints.config import load_config
 from ...models.devices import Device
 from ...models.errors import loading
 from ...models.splitting.placement import Seat
 from ...models.splitting.tensor import Share
 from ...models.stage import Stage
-from ...models.tokenizer import Tokenizer
+from ..model_files import ModelFiles
 from ..options import EngineOptions, Model
 from ..sampler import Sampler
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Host:
-    """What a rank's own worker says, whatever the first rank's does."""
+    """What a rank's own worker has decided for it, which may differ from what rank 0's worker has."""
 
     seat: Seat = field(default_factory=Seat)
     cache: float = math.inf  # bytes of models to keep
-    settings: dict[str, Any] = field(default_factory=dict)  # engine options that each host has its own of
-    locate: Callable[[Model], str] = lambda model: model.folder
+    settings: dict[str, Any] = field(default_factory=dict)  # fields of EngineOptions that this host overrides
+    locate: Callable[[Model], str] = lambda model: model.folder  # finds, or downloads, this host's copy
 
 
 @dataclass(frozen=True)
-class Held:
+class LoadedStage:
+    """This rank's stage of one model. Only the model's last rank uses the sampler."""
+
     stage: Stage
     sampler: Sampler
-    options: EngineOptions
+    options: EngineOptions  # with the host's own settings
+
+    def count_pages(self) -> int:
+        """How many its KV cache may have. Ask once all ranks have loaded, since they may share their memory."""
+        room = self.stage.kernels.room() >> self.options.halvings
+        return (self.options.kv_cache or room) // self.stage.page_bytes
 
 
-class Loader:
-    """Runs one task at a time, each on a thread that ends with it. A thread that stayed would keep its OpenMP
-    team, and with more threads than cores OpenMP sleeps at every barrier of every step instead of spinning."""
+class BackgroundLoader:
+    """Runs one task at a time, since transformers cannot load two models at once.
+
+    Each task has a thread that ends with it. A thread that stayed would keep its OpenMP team, and with more threads
+    than cores OpenMP sleeps at every barrier of every step instead of spinning.
+    """
 
     def __init__(self, device: Device) -> None:
-        self._device, self._turns = device, ThreadPoolExecutor(1)
+        self._device = device
+        self._turns = ThreadPoolExecutor(1)
 
-    def submit(self, task: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        def run() -> Any:
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        def run() -> T:
             with ThreadPoolExecutor(1, initializer=self._device.enter_thread) as thread:
-                return thread.submit(task, *arguments).result()
+                return thread.submit(task).result()
 
         return self._turns.submit(run)
 
 
 class StageCache:
+    """This rank's stage of each model, by the model's key. A key is in it from `load` until `drop`.
+
+    It never drops a stage by itself: rank 0's model manager decides that for all the ranks.
+    """
+
     def __init__(self, device: Device, host: Host, share: Share) -> None:
-        self._device, self._host, self._share = device, host, share
-        self.loader = Loader(device)
+        self.loader = BackgroundLoader(device)
+        self._device = device
+        self._host = host
+        self._share = share
         self._finder = ThreadPoolExecutor(4)  # a download must not hold up a model that is at hand
-        self._held: dict[str, Future[Held]] = {}
+        self._stages: dict[str, Future[LoadedStage]] = {}
         self._folders: dict[str, Future[str]] = {}
+        self._opened: dict[str, ModelFiles] = {}
 
     def __contains__(self, key: str) -> bool:
-        return key in self._held
+        return key in self._stages
 
-    def __getitem__(self, key: str) -> Held:
-        """Waits for it, and raises what loading it did."""
-        return self._held[key].result()
+    def get(self, key: str) -> LoadedStage:
+        """Waits for it to load, and raises what loading it did."""
+        return self._stages[key].result()
 
     def await_files(self, key: str) -> None:
         self._folders[key].result()
 
     def is_loaded(self, key: str) -> bool:
-        return key not in self._held or self._held[key].done()
+        return self._stages[key].done()
+
+    def reuse_files(self, key: str, files: ModelFiles) -> None:
+        """Have the next `load` of this model use files that this process has already opened."""
+        self._opened[key] = files
 
     def load(self, model: Model, layers: range) -> None:
-        folder = self._folders[model.key] = self._finder.submit(self._host.locate, model)
-        self._held[model.key] = self._finder.submit(
-            lambda: self.loader.submit(self._build, Path(folder.result()), model, layers).result()
-        )
+        options = replace(model.options, **self._host.settings)
+        opened = self._opened.pop(model.key, None)
+        folder = self._finder.submit(self._host.locate, model)
 
-    def _build(self, folder: Path, model: Model, layers: range) -> Held:
-        options, device = replace(model.options, **self._host.settings), self._device
-        trusted = options.trust_remote_code
+        def build() -> LoadedStage:
+            files = opened or ModelFiles(Path(folder.result()), options.trust_remote_code)
+            return self.loader.submit(lambda: self._build(files, options, layers)).result()
+
+        self._folders[model.key] = folder
+        self._stages[model.key] = self._finder.submit(build)
+
+    def _build(self, files: ModelFiles, options: EngineOptions, layers: range) -> LoadedStage:
+        # Summing across ranks is kept out of graphs: gloo cannot be captured.
+        graphs = options.graphs and self._share.count == 1
         with loading():
-            config = load_config(folder, trusted)
-            # Summing across ranks is kept out of graphs: gloo cannot be captured.
-            kernels = device.kernels(
-                options.dtype, options.quantize, options.graphs and self._share.count == 1
-            )
-            stage = Stage(folder, config, layers, kernels, trusted, self._share)
-        return Held(
-            stage, Sampler(device, lambda: Tokenizer(folder, config, trusted), stage.vocabulary), options
-        )
+            config = files.config()
+            kernels = self._device.kernels(options.dtype, options.quantize, graphs)
+            stage = Stage(files.folder, config, layers, kernels, options.trust_remote_code, self._share)
+        return LoadedStage(stage, Sampler(self._device, files.tokenizer, stage.vocabulary), options)
 
     def drop(self, key: str) -> None:
         self._folders.pop(key, None)
-        self._held.pop(key, None)
+        self._stages.pop(key, None)
         gc.collect()

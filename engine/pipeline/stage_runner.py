@@ -1,31 +1,58 @@
 """What each rank does with the messages that go round the ring."""
 
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar, assert_never
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.errors import MemberLacks, ModelError, NotPageable, loading
+from ...models.errors import ModelError, loading
 from ...models.splitting.tensor import WHOLE, Share
-from ...models.stage import Stage
 from ...models.step import Step
 from ...models.transfers import Stopwatch, upload
-from ..options import Model
-from ..sampler import Sampler, score
-from .ring import Later, Message, Ring
-from .stage_cache import Held, Host, StageCache
+from ..requests import Score
+from ..sampler import Draw, score
+from .messages import (
+    AllocateCache,
+    AwaitStage,
+    ClearDevice,
+    CountPages,
+    DropStage,
+    Failure,
+    IsLoaded,
+    LoadStage,
+    Message,
+    Offer,
+    Order,
+    ProveStage,
+    Question,
+    RunStep,
+    Sampling,
+    SetLoading,
+    StepReply,
+    Survey,
+    VacateCache,
+)
+from .ring import Ring
+from .stage_cache import Host, LoadedStage, StageCache
 
-_ERRORS = {kind.__name__: kind for kind in (ModelError, NotPageable, MemberLacks)}
+Q = TypeVar("Q", bound=Question)
 
 
 class StageRunner:
-    """One rank. Ranks beyond a model's last stage only pass its messages on."""
+    """One rank: its place in the ring, and the stages that it holds.
+
+    It sends on exactly one message for each that it handles, so rank 0 gets back one for each that it starts.
+    """
 
     def __init__(self, ring: Ring, host: Host | None = None, share: Share = WHOLE) -> None:
-        self.ring, self.share, self._host = ring, share, host or Host()
+        self.ring = ring
+        self.share = share
+        self._host = host or Host()
         self.stages = StageCache(ring.device, self._host, share)
+        self._ends_stage = share.index == share.count - 1  # it is the last of the ranks that share its stage
         self._stopwatch = Stopwatch(ring.device.place)
         self._drawn: Tensor | None = None  # the last step's tokens, for a step that was planned without them
 
@@ -34,119 +61,154 @@ class StageRunner:
         while True:
             self.handle(*self.ring.receive())
 
-    def tell(self, order: str, key: str = "", **details: Any) -> None:
-        """For the first rank, with nothing in flight: have all the ranks do something, at the same time."""
-        self.handle({"do": order, "model": key, **details})
+    def tell(self, order: Order) -> None:
+        """Have all the ranks do something at the same time. For rank 0, with nothing in flight."""
+        self.handle(order)
         self.ring.receive()
 
-    def ask(self, question: str, key: str = "", **details: Any) -> list[Any]:
-        """The same, in turn, for each one's answer. Raises the first error that any has met."""
-        self.handle({"do": question, "model": key, "answers": [], **details})
-        answers = self.ring.receive()[0]["answers"]
-        for answer in answers:
-            if isinstance(answer, dict) and "error" in answer:
-                raise _ERRORS[answer["kind"]](answer["error"])
-        return answers
+    def ask(self, question: Q) -> Q:
+        """The question as it comes back, answered by each rank in turn. For rank 0, with nothing in flight."""
+        self.handle(question)
+        answered, _ = self.ring.receive()
+        assert isinstance(answered, type(question))
+        return answered
 
     def handle(self, message: Message, hidden: Tensor | None = None) -> None:
         """Do this rank's part, and send the next rank its own."""
-        key = message.get("model", "")
-        if message["do"] == "step" and key in self.stages:
-            self._step(self.stages[key], message, hidden)
-        elif "answers" in message:
-            # Ranks that sum with each other must all start before any can end.
-            together = message["do"] == "prove" and self.share.index < self.share.count - 1
-            if together:
+        match message:
+            case RunStep() if message.key in self.stages:
+                self._run_step(message, hidden)
+            case RunStep() | StepReply():  # this rank is beyond the model's last stage
                 self.ring.send(message)
-            try:
-                answer = self._answer(message, key)
-            except ModelError as error:
-                answer = {"error": str(error), "kind": type(error).__name__}
-            if not together:
-                self.ring.send(message | {"answers": [*message["answers"], answer]})
-        else:
-            self.ring.send(message)
-            self._obey(message, key)
+            case ProveStage() if not self._ends_stage:
+                # Ranks that sum with each other must all start before any can end. The last answers for them.
+                self.ring.send(message)
+                self._answer(message)
+            case Survey() | IsLoaded() | AwaitStage() | ProveStage() | CountPages():
+                self.ring.send(self._answer(message))
+            case _:
+                self.ring.send(message)
+                self._obey(message)
 
-    def _answer(self, message: Message, key: str) -> Any:
-        match message["do"]:
-            case "survey":
-                memory = self.ring.device.memory(message["held"][self.ring.rank])
-                return {"seat": asdict(replace(self._host.seat, memory=memory)), "cache": self._host.cache}
-            case "loaded?":
-                return self.stages.is_loaded(key)
-            case "await" if key in self.stages:
-                with self.ring.watchdog.resting():  # a download takes as long as it takes
-                    self.stages.await_files(key)
-                self.stages[key]
-            case "prove" if key in self.stages:
-                with loading():
-                    self.stages[key].stage.prove(self.stages[key].options.step_tokens)
-            case "room" if key in self.stages:  # once all have loaded, since ranks may share their memory
-                held = self.stages[key]
-                room = held.stage.kernels.room() >> held.options.halvings
-                return (held.options.kv_cache or room) // held.stage.page_bytes
-
-    def _obey(self, message: Message, key: str) -> None:
-        match message["do"]:
-            case "loading":
-                self.ring.watchdog.set_loading(message["on"])
-            case "load" if (stage := self.ring.rank // self.share.count) < len(message["stages"]):
-                self.stages.load(Model.from_json(message["source"]), range(*message["stages"][stage]))
-            case "allocate" if key in self.stages:
-                self.stages[key].stage.kernels.allocate(message["pages"])
-            case "vacate" if key in self.stages:
-                self.stages[key].stage.kernels.vacate()
-            case "drop":
-                self.stages.drop(key)
-            case "clear":
+    def _obey(self, order: Order) -> None:
+        match order:
+            case SetLoading():
+                self.ring.watchdog.set_loading(order.loading)
+            case LoadStage():
+                stage = self.ring.rank // self.share.count
+                if stage < len(order.layers):
+                    self.stages.load(order.model, range(*order.layers[stage]))
+            case DropStage():
+                self.stages.drop(order.key)
+            case AllocateCache():
+                if order.key in self.stages:
+                    self.stages.get(order.key).stage.kernels.allocate(order.pages)
+            case VacateCache():
+                if order.key in self.stages:
+                    self.stages.get(order.key).stage.kernels.vacate()
+            case ClearDevice():
                 self.ring.device.clear()
+            case _:
+                assert_never(order)
 
-    def _step(self, held: Held, message: Message, hidden: Tensor | None) -> None:
-        stage, speaks = held.stage, self.share.index == self.share.count - 1
-        if not speaks and hidden is None:  # the stage's next rank needs the same input
-            self.ring.send(message)
-        elif not speaks and hidden is not None:
-            self.ring.send_hidden(message, hidden.clone(), "none")
-        with self.ring.recorder.computing(message["mark"], tokens=len(message["tokens"])):
+    def _answer(self, question: Question) -> Question:
+        """The question, with this rank's answer added to those of the ranks before it."""
+        match question:
+            case Survey(held, offers):
+                seat = replace(self._host.seat, memory=self.ring.device.memory(held[self.ring.rank]))
+                return Survey(held, [*offers, Offer(seat, self._host.cache)])
+            case _ if question.key not in self.stages:
+                return question
+            case IsLoaded(key, loaded):
+                return IsLoaded(key, loaded and self.stages.is_loaded(key))
+            case AwaitStage(key, earlier):
+                own = _failure_of(self._await_stage, key)
+                return AwaitStage(key, earlier or own)
+            case ProveStage(key, earlier):
+                own = _failure_of(self._prove_stage, key)
+                return ProveStage(key, earlier or own)
+            case CountPages(key, pages):
+                return CountPages(key, [*pages, self.stages.get(key).count_pages()])
+
+    def _await_stage(self, key: str) -> None:
+        with self.ring.watchdog.resting():  # a download may take any time, and is no hang
+            self.stages.await_files(key)
+        self.stages.get(key)
+
+    def _prove_stage(self, key: str) -> None:
+        with loading():
+            loaded = self.stages.get(key)
+            loaded.stage.prove(loaded.options.step_tokens)
+
+    def _run_step(self, step: RunStep, hidden: Tensor | None) -> None:
+        loaded = self.stages.get(step.key)
+        batch = step.batch
+        if not self._ends_stage:
+            self._share_input(step, hidden)
+        outputs = None
+        with self.ring.recorder.computing(step.mark, tokens=len(batch.tokens)):
             began = self._stopwatch.now()
-            step = Step.pack(*(message[name] for name in ("tokens", "chunks", "pages", "wanted", "copies")))
-            hidden = stage.forward(step, hidden, self._drawn)
-            reply = self._conclude(stage, held.sampler, message, hidden) if stage.has_head else None
-            timing = {"seconds": [*message["seconds"], self._stopwatch.since(began)]}
-        if reply:
-            self.ring.send(lambda: reply() | timing)
-        elif speaks:
-            self.ring.send_hidden(message | timing, hidden, held.options.compression)
+            packed = Step.pack(batch.tokens, batch.chunks, batch.pages, batch.wanted, batch.copies)
+            hidden = loaded.stage.forward(packed, hidden, self._drawn)
+            if loaded.stage.has_head:
+                outputs = self._score_and_sample(loaded, step.sampling, hidden)
+            seconds = [*step.seconds, self._stopwatch.since(began)]
+        if outputs:
+            self.ring.send(lambda: StepReply(*outputs(), step.mark, seconds))
+        elif self._ends_stage:
+            timed = RunStep(step.key, batch, step.sampling, step.mark, seconds)
+            self.ring.send_hidden(timed, hidden, loaded.options.compression)
 
-    def _conclude(self, stage: Stage, sampler: Sampler, step: Message, hidden: Tensor) -> Later:
-        for sequence, settings in step["begun"]:
-            sampler.begin(sequence, settings)
-        # A wanted token is either scored against a known next token, or sampled from for a sequence.
-        scoring, rows = np.array(step["scored"], bool), stage.logit_rows
-        scored, sampled = hidden[:0], hidden
-        if step["targets"]:
-            scored, sampled = (
-                hidden[upload(np.flatnonzero(kind), hidden.device)] for kind in (scoring, ~scoring)
-            )
+    def _share_input(self, step: RunStep, hidden: Tensor | None) -> None:
+        """The next rank computes the same stage alongside this one, so it needs the same input first."""
+        if hidden is None:
+            self.ring.send(step)
+        else:
+            self.ring.send_hidden(step, hidden.clone(), "none")
+
+    def _score_and_sample(
+        self, loaded: LoadedStage, sampling: Sampling, hidden: Tensor
+    ) -> Callable[[], tuple[list[Score], list[Draw]]]:
+        """Queue the head's work on hidden [wanted, width]. What it returns waits for the device."""
+        stage = loaded.stage
+        for sequence, settings in sampling.begun:
+            loaded.sampler.begin(sequence, settings)
+        to_score, to_sample = _split_wanted(hidden, sampling)
         scores = [
-            score(
-                stage.logits(scored[at : at + rows]),
-                step["targets"][at : at + rows],
-                step["alternatives"][at : at + rows],
-            )
-            for at in range(0, len(scored), rows)
+            score(stage.logits(to_score[rows]), sampling.targets[rows], sampling.alternatives[rows])
+            for rows in _blocks(len(to_score), stage.logit_rows)
         ]
-        samples = [
-            sampler.sample(stage.logits(sampled[at : at + rows]), step["sampled"][at : at + rows])
-            for at in range(0, len(sampled), rows)
+        sampled = [
+            loaded.sampler.sample(stage.logits(to_sample[rows]), sampling.sampled[rows])
+            for rows in _blocks(len(to_sample), stage.logit_rows)
         ]
-        self._drawn = torch.cat([tokens for tokens, _ in samples]) if samples else None
-        for sequence in step["ended"]:
-            sampler.forget(sequence)
-        return lambda: {
-            "do": "return",
-            "mark": step["mark"],
-            "scores": [one for block in scores for one in block()],
-            "samples": [one for _, block in samples for one in block()],
-        }
+        self._drawn = torch.cat([block.tokens for block in sampled]) if sampled else None
+        for sequence in sampling.ended:
+            loaded.sampler.forget(sequence)
+        return lambda: (
+            [one for block in scores for one in block()],
+            [draw for block in sampled for draw in block.draws()],
+        )
+
+
+def _failure_of(action: Callable[[str], None], key: str) -> Failure | None:
+    try:
+        action(key)
+    except ModelError as error:
+        return Failure.of(error)
+    return None
+
+
+def _split_wanted(hidden: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """The rows of hidden [wanted, width] that are scored, and those that are sampled from."""
+    if not sampling.targets:
+        return hidden[:0], hidden
+    scored = np.array(sampling.scored, bool)
+    return (
+        hidden[upload(np.flatnonzero(scored), hidden.device)],
+        hidden[upload(np.flatnonzero(~scored), hidden.device)],
+    )
+
+
+def _blocks(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]

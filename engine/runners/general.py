@@ -11,32 +11,37 @@ from transformers import GenerationConfig
 
 from ..options import EngineOptions
 from ..requests import Score
-from ..sampler import Sampler, score
+from ..sampler import Sampler, SamplingSettings, score
 from ..scheduler import Sequence
-from .padding import Waiting, WholeModel, pad
-from .runner import Advance, Settings
+from .padding import BatchQueue, WholeModelRunner, pad
+from .runner import Advance
 
 SCORED_AT_ONCE = 128  # tokens
+KEPT_SETTINGS = ("decoder_start_token_id", "bos_token_id", "forced_bos_token_id")  # of a GenerationConfig
 
 
 class _Abandoned(Exception):
-    pass
+    """Ends a call of `generate` whose tokens nobody wants any more."""
 
 
 class _Generation:
-    """`generate` owns its loop, so it runs in a thread that stops at each step to be told the tokens."""
+    """One batch in `generate`. That owns its loop, so it runs in a thread, which stops at each step.
+
+    Call `logits` and `feed` in turn: the thread hands over each step's logits, and waits to be told the tokens.
+    """
 
     def __init__(self, model: Any, batch: list[Sequence]) -> None:
         self.batch = batch
-        self._logits: queue.SimpleQueue[Tensor | BaseException] = queue.SimpleQueue()
-        self._tokens: queue.SimpleQueue[list[int] | None] = queue.SimpleQueue()
-        self._threads = torch.get_num_threads()
-        self._thread = threading.Thread(target=self._generate, args=[model], daemon=True)
+        self._logits = queue.SimpleQueue[Tensor | BaseException]()
+        self._tokens = queue.SimpleQueue[list[int] | None]()
+        self._thread = threading.Thread(
+            target=self._generate, args=[model, torch.get_num_threads()], daemon=True
+        )
         self._thread.start()
 
-    def _generate(self, model: Any) -> None:
+    def _generate(self, model: Any, threads: int) -> None:
         try:
-            torch.set_num_threads(self._threads)
+            torch.set_num_threads(threads)
             inputs = pad(self.batch, model.device, left=not model.config.is_encoder_decoder)
             steps = max(sequence.max_tokens for sequence in self.batch)
             model.generate(**inputs, max_new_tokens=steps, do_sample=False, logits_processor=[self._exchange])
@@ -44,83 +49,98 @@ class _Generation:
             self._logits.put(error)
 
     def _exchange(self, _ids: Tensor, logits: Tensor) -> Tensor:
+        """Returns logits by which greedy search picks the tokens that our sampler drew."""
         self._logits.put(logits)
-        if (tokens := self._tokens.get()) is None:
+        tokens = self._tokens.get()
+        if tokens is None:
             raise _Abandoned
         return torch.zeros_like(logits).scatter_(1, torch.tensor(tokens, device=logits.device)[:, None], 1)
 
     def logits(self) -> Tensor:
-        if isinstance(logits := self._logits.get(), BaseException):
+        """[sequences, vocabulary]"""
+        logits = self._logits.get()
+        if isinstance(logits, BaseException):
             raise logits
         return logits
 
-    def tell(self, tokens: list[int]) -> None:
-        self._tokens.put(tokens)
+    def feed(self) -> None:
+        """Go on from each sequence's last token."""
+        self._tokens.put([sequence.tokens[-1] for sequence in self.batch])
 
     def close(self) -> None:
         self._tokens.put(None)
         self._thread.join()
 
 
-class GeneralRunner(WholeModel):
+class GeneralRunner(WholeModelRunner):
+    """Owns the waiting sequences and the batches that have begun. A batch runs until its last sequence ends.
+
+    A more urgent batch interrupts it, so the batches form a stack, and only the one on top runs.
+    """
+
     def __init__(self, model: Any, sampler: Sampler, context: int, options: EngineOptions) -> None:
-        # The checkpoint's own sampling settings must not change what a row asks for.
-        kept = {
-            name: getattr(model.generation_config, name)
-            for name in ("decoder_start_token_id", "bos_token_id", "forced_bos_token_id")
-        }
-        model.generation_config = GenerationConfig(**kept, pad_token_id=0)
         super().__init__(model)
-        self._sampler = sampler
+        # The checkpoint's own sampling settings must not change what a row asks for.
+        kept = {name: getattr(model.generation_config, name) for name in KEPT_SETTINGS}
+        model.generation_config = GenerationConfig(**kept, pad_token_id=0)
         # Padding would flow into a recurrent state.
         recurrent = any(re.search("Conv1d|Rwkv|xLSTM", type(module).__name__) for module in model.modules())
-        self._waiting = Waiting(
-            options, None if model.config.is_encoder_decoder else context, same_length=recurrent
-        )
-        self._generations: list[_Generation] = []  # the last one runs, and the others wait for it
+        shared_context = None if model.config.is_encoder_decoder else context  # by prompt and output
+        self._waiting = BatchQueue(options, shared_context, same_length=recurrent)
+        self._sampler = sampler
+        self._generations: list[_Generation] = []
 
-    def add(self, sequences: list[tuple[Sequence, Settings]]) -> None:
-        for sequence, settings in sequences:
+    def add(self, sequences: dict[Sequence, SamplingSettings]) -> None:
+        for sequence, settings in sequences.items():
             self._sampler.begin(sequence.id, settings)
-        self._waiting.add(sequence for sequence, _ in sequences)
+        self._waiting.add(sequences)
 
     def finish(self, sequence: Sequence) -> None:
         sequence.done = True
         self._sampler.forget(sequence.id)
 
     def step(self) -> list[Advance]:
-        generations = self._generations
-        while generations and all(sequence.done for sequence in generations[-1].batch):
-            generations.pop().close()
-        if generations and not self._waiting.outranks(generations[-1].batch[0].priority):
-            generations[-1].tell([sequence.tokens[-1] for sequence in generations[-1].batch])
-        else:
-            batch = self._waiting.take()
-            if not batch or not batch[0].max_tokens:
-                return [Advance(sequence, prompt_scores=self._score(sequence)) for sequence in batch]
-            generations.append(_Generation(self._model, batch))
-        live = {row: sequence for row, sequence in enumerate(generations[-1].batch) if not sequence.done}
-        logits = generations[-1].logits()[list(live)].float()
-        _, draws = self._sampler.sample(logits, [sequence.id for sequence in live.values()])
-        return [
-            Advance(sequence, draw, self._score(sequence))
-            for sequence, draw in zip(live.values(), draws(), strict=True)
-        ]
-
-    @torch.inference_mode()
-    def _score(self, sequence: Sequence) -> list[Score] | None:
-        alternatives, sequence.scoring = sequence.scoring, None
-        if alternatives is None:
-            return None
-        logits = self._model(**pad([sequence], self._model.device, left=False), use_cache=False).logits[
-            0, :-1
-        ]
-        scores: list[Score] = []
-        for block in logits.split(SCORED_AT_ONCE) if len(logits) else ():
-            targets = sequence.tokens[len(scores) + 1 :][: len(block)]
-            scores += score(block.float(), targets, [alternatives] * len(block))()
-        return scores
+        generation = self._unfinished_generation()
+        if generation and not self._waiting.outranks(generation.batch[0].priority):
+            generation.feed()
+            return self._sample(generation)
+        batch = self._waiting.take()
+        if not batch or not batch[0].max_tokens:  # then none of the batch generates anything
+            return [Advance(sequence, prompt_scores=self._score_prompt(sequence)) for sequence in batch]
+        self._generations.append(_Generation(self._model, batch))
+        return self._sample(self._generations[-1])
 
     def close(self) -> None:
         while self._generations:
             self._generations.pop().close()
+
+    def _unfinished_generation(self) -> _Generation | None:
+        """The top of the stack, after closing those whose sequences have all ended."""
+        while self._generations and all(sequence.done for sequence in self._generations[-1].batch):
+            self._generations.pop().close()
+        return self._generations[-1] if self._generations else None
+
+    def _sample(self, generation: _Generation) -> list[Advance]:
+        live = {row: sequence for row, sequence in enumerate(generation.batch) if not sequence.done}
+        logits = generation.logits()[list(live)].float()
+        draws = self._sampler.sample(logits, [sequence.id for sequence in live.values()]).draws()
+        return [
+            Advance(sequence, draw, self._score_prompt(sequence))
+            for sequence, draw in zip(live.values(), draws, strict=True)
+        ]
+
+    @torch.inference_mode()
+    def _score_prompt(self, sequence: Sequence) -> list[Score] | None:
+        """The prompt's logprobs, if they are wanted and have not yet been given."""
+        alternatives = sequence.scoring
+        if alternatives is None:
+            return None
+        sequence.scoring = None
+        inputs = pad([sequence], self._model.device, left=False)
+        logits = self._model(**inputs, use_cache=False).logits[0, :-1]  # [prompt - 1, vocabulary]
+        scores: list[Score] = []
+        for start in range(0, len(logits), SCORED_AT_ONCE):
+            block = logits[start : start + SCORED_AT_ONCE]
+            targets = sequence.tokens[start + 1 : start + 1 + len(block)]
+            scores += score(block.float(), targets, [alternatives] * len(block))()
+        return scores

@@ -1,7 +1,7 @@
 """Padded batches, for the models that cannot take packed steps."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,48 +14,68 @@ MAX_SEQUENCES = 64
 MAX_TOKENS = 8192  # in a batch, counting its padding and what it may generate
 
 
-class Waiting:
-    """Hands out sequences of like lengths together."""
+class _Queued(NamedTuple):
+    """A sequence in the queue. These sort by their fields in turn, and the greatest goes first."""
+
+    priority: int
+    negated_arrival: int
+    output_size: int  # max_tokens, to within a factor of two
+    prompt_length: int
+    negated_id: int
+    sequence: Sequence
+
+
+class BatchQueue:
+    """The sequences that wait for a padded batch. It hands out the most urgent first, with like lengths together."""
 
     def __init__(self, options: EngineOptions, context: int | None = None, same_length: bool = False) -> None:
-        self._context, self._same_length = context, same_length
-        self._sequences, self._tokens = (
-            max(limit >> options.halvings, 1) for limit in (MAX_SEQUENCES, MAX_TOKENS)
-        )
-        self._queue: list[tuple[int, int, int, int, int, Sequence]] = []  # the next one last
+        """With `same_length`, no prompt of a batch needs padding."""
+        self._context = context
+        self._same_length = same_length
+        self._max_sequences = max(MAX_SEQUENCES >> options.halvings, 1)
+        self._max_tokens = max(MAX_TOKENS >> options.halvings, 1)
+        self._queue: list[_Queued] = []  # the next one last
         self._arrivals = 0
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         self._arrivals += 1
         self._queue += [
-            (s.priority, -self._arrivals, s.max_tokens.bit_length(), s.prompt_length, -s.id, s)
-            for s in sequences
+            _Queued(
+                one.priority, -self._arrivals, one.max_tokens.bit_length(), one.prompt_length, -one.id, one
+            )
+            for one in sequences
         ]
         self._queue.sort()
 
     def outranks(self, priority: int) -> bool:
-        while self._queue and self._queue[-1][-1].done:
-            self._queue.pop()
-        return bool(self._queue) and self._queue[-1][0] > priority
+        sequence = self._peek()
+        return sequence is not None and sequence.priority > priority
 
     def take(self) -> list[Sequence]:
+        """The next batch, which is empty only if nothing waits."""
         batch: list[Sequence] = []
-        while self._queue and (
-            self._queue[-1][-1].done or not batch or self._fits([*batch, self._queue[-1][-1]])
-        ):
-            if not (sequence := self._queue.pop()[-1]).done:
-                batch.append(sequence)
+        while sequence := self._peek():
+            if batch and not self._fits([*batch, sequence]):
+                break
+            batch.append(sequence)
+            self._queue.pop()
         return batch
+
+    def _peek(self) -> Sequence | None:
+        """The next sequence, after discarding any that were aborted while they waited."""
+        while self._queue and self._queue[-1].sequence.done:
+            self._queue.pop()
+        return self._queue[-1].sequence if self._queue else None
 
     def _fits(self, batch: list[Sequence]) -> bool:
         # Every row runs for as long as the longest, and must not pass the last position that the model has.
-        length = max(sequence.prompt_length for sequence in batch) + max(
-            sequence.max_tokens for sequence in batch
-        )
-        first, last = batch[0], batch[-1]
+        longest_prompt = max(sequence.prompt_length for sequence in batch)
+        length = longest_prompt + max(sequence.max_tokens for sequence in batch)
+        first = batch[0]
+        last = batch[-1]
         return (
-            len(batch) <= self._sequences
-            and len(batch) * length <= self._tokens
+            len(batch) <= self._max_sequences
+            and len(batch) * length <= self._max_tokens
             and length <= (self._context or length)
             and first.priority == last.priority
             and bool(first.max_tokens) == bool(last.max_tokens)
@@ -63,11 +83,12 @@ class Waiting:
         )
 
 
-class WholeModel:
-    """What the runners of a model that is all on one rank have in common."""
+class WholeModelRunner:
+    """The base of the runners whose model is all on rank 0. No step of theirs is ever left in flight."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._place = model, model.device
+        self._model = model
+        self._place = model.device
 
     def settle(self) -> list[Advance]:
         return []
@@ -83,6 +104,7 @@ class WholeModel:
 
 
 def pad(batch: list[Sequence], device: torch.device, left: bool, filler: int = 0) -> dict[str, Tensor]:
+    """The prompts as the keyword arguments of a transformers model, each [sequences, longest prompt]."""
     prompts = [torch.tensor(sequence.tokens[: sequence.prompt_length]) for sequence in batch]
 
     def stack(rows: list[Tensor], value: int) -> Tensor:

@@ -2,14 +2,16 @@
 
 import heapq
 from collections import deque
-from typing import Any
+from collections.abc import Iterator
 
 from ...models.step import PAGE
 from ..options import EngineOptions
+from ..pipeline.messages import AllocateCache, Batch, RunStep, Sampling, StepReply, VacateCache
 from ..pipeline.stage_runner import StageRunner
-from ..sampler import Draw
+from ..requests import Score
+from ..sampler import Draw, SamplingSettings
 from ..scheduler import Chunk, Scheduler, Sequence
-from .runner import Advance, Settings
+from .runner import Advance
 
 # Host memory is taken only as it is touched, so prefixes that no row holds should not fill the cache.
 REMEMBERED_PAGES = 128
@@ -19,123 +21,139 @@ UNCOUNTED_STEPS = 3
 
 
 class PagedRunner:
+    """Owns one model's scheduler and its steps in flight. Replies come back in the order that the steps were sent."""
+
     def __init__(
         self, stage_runner: StageRunner, key: str, pages: int, stages: int, options: EngineOptions
     ) -> None:
-        self.capacity = pages * PAGE
+        self.capacity = pages * PAGE  # of the KV cache, in tokens
         self.seconds = [0.0] * stages  # that each stage has computed for
-        self._slowest = [(0.0, self.seconds)] * UNCOUNTED_STEPS
-        self._stage_runner, self._key, self._allocated = stage_runner, key, False
-        tokens, gpu = options.step_tokens, options.device == "cuda"
+        self._slowest = [(0.0, [0.0] * stages)] * UNCOUNTED_STEPS  # a heap of the steps left out of `seconds`
+        self._stage_runner = stage_runner
+        self._key = key
+        self._allocated = False
+        self._in_flight: deque[list[Chunk]] = deque()
+        self._settings: dict[int, SamplingSettings] = {}  # of sequences that the sampler has not heard of
+        self._ended: list[int] = []  # sequences that the sampler has yet to be told to forget
+
         # A GPU must always have its next step queued. Where one rank both plans and samples, it plans that
         # step with stand-ins for the tokens still being drawn. A pipeline gets one more micro-batch,
         # and so does one whose activations spend time on a network.
-        self._ahead = gpu and stage_runner.ring.size == 1
-        self._depth = stages + (
-            (gpu and (stages > 1 or self._ahead)) or (stages > 1 and bool(stage_runner.ring.silence))
+        gpu = options.device == "cuda"
+        self._plans_ahead = gpu and stage_runner.ring.size == 1
+        micro_batches = stages
+        if stages > 1 and (gpu or stage_runner.ring.silence):
+            micro_batches += 1
+        self._most_in_flight = micro_batches + 1 if self._plans_ahead else micro_batches
+        decodes = min(max(options.step_tokens // 2, 1), MAX_DECODES)
+        remembered = None if gpu else REMEMBERED_PAGES
+        self._scheduler = Scheduler(
+            pages, options.step_tokens, decodes * micro_batches, micro_batches, remembered
         )
-        batches = self._depth - self._ahead
-        sequences = min(max(tokens // 2, 1), MAX_DECODES) * batches
-        self._scheduler = Scheduler(pages, tokens, sequences, batches, None if gpu else REMEMBERED_PAGES)
-        self._in_flight: deque[list[Chunk]] = deque()
-        self._settings: dict[int, Settings] = {}  # of sequences that the sampler has not heard of
-        self._ended: list[int] = []
 
-    def add(self, sequences: list[tuple[Sequence, Settings]]) -> None:
-        self._settings.update((sequence.id, settings) for sequence, settings in sequences)
-        self._scheduler.add(sequence for sequence, _ in sequences)
+    def add(self, sequences: dict[Sequence, SamplingSettings]) -> None:
+        self._settings.update((sequence.id, settings) for sequence, settings in sequences.items())
+        self._scheduler.add(sequences)
 
     def finish(self, sequence: Sequence) -> None:
         self._scheduler.finish(sequence)
-        if self._settings.pop(sequence.id, None) is None:
+        if sequence.id in self._settings:
+            del self._settings[sequence.id]
+        else:
             self._ended.append(sequence.id)
 
     def step(self) -> list[Advance]:
         """Fill the pipeline, and wait for its oldest step."""
-        while len(self._in_flight) < self._depth and (chunks := self._scheduler.plan()):
+        while len(self._in_flight) < self._most_in_flight and (chunks := self._scheduler.plan()):
             self._in_flight.append(chunks)
-            self._stage_runner.handle(self._describe(chunks))
+            self._stage_runner.handle(self._make_step(chunks))
         return self._collect() if self._in_flight else []
 
     def settle(self) -> list[Advance]:
-        return [advance for _ in range(len(self._in_flight)) for advance in self._collect()]
+        advances = []
+        while self._in_flight:
+            advances += self._collect()
+        return advances
 
     def leave(self, for_now: bool) -> None:
         """A host has room for the keys of sequences that wait. A GPU's memory goes to the next model."""
-        if self._allocated and not (for_now and self._stage_runner.ring.device.kind == "cpu"):
-            self._stage_runner.tell("vacate", self._key)
+        keeps_cache = for_now and self._stage_runner.ring.device.kind == "cpu"
+        if self._allocated and not keeps_cache:
+            self._stage_runner.tell(VacateCache(self._key))
             self._scheduler.restart()
             self._allocated = False
 
     def enter(self) -> None:
         if not self._allocated:
-            self._stage_runner.tell("allocate", self._key, pages=self._scheduler.pages.count)
+            self._stage_runner.tell(AllocateCache(self._key, self._scheduler.pages.count))
             self._allocated = True
 
     def close(self) -> None:
-        """Its stages are dropped from the ranks' shelves."""
+        """There is nothing to stop. It is the model manager that has the ranks drop their stages."""
 
-    def _describe(self, chunks: list[Chunk]) -> dict[str, Any]:
-        names = (
-            "tokens",
-            "chunks",
-            "pages",
-            "wanted",
-            "scored",
-            "targets",
-            "alternatives",
-            "sampled",
-            "begun",
-        )
-        step: dict[str, Any] = {name: [] for name in names}
+    def _make_step(self, chunks: list[Chunk]) -> RunStep:
+        batch = Batch()
+        sampling = Sampling(ended=self._ended)
+        self._ended = []
         for chunk in chunks:
-            sequence, offset = chunk.sequence, len(step["tokens"])
-            step["tokens"] += sequence.tokens[chunk.start : chunk.end]
-            step["chunks"].append([chunk.start, chunk.end - chunk.start])
-            step["pages"] += [page.number for page in chunk.pages]
+            sequence = chunk.sequence
+            offset = len(batch.tokens)
+            batch.tokens.extend(sequence.tokens[chunk.start : chunk.end])
+            batch.chunks.append([chunk.start, chunk.end - chunk.start])
+            batch.pages.extend([page.number for page in chunk.pages])
+            batch.copies.extend(chunk.copies)
             if chunk.scoring is not None:
                 targets = sequence.tokens[chunk.start + 1 : chunk.end + 1]
-                step["wanted"] += range(offset, offset + len(targets))
-                step["scored"] += [True] * len(targets)
-                step["targets"] += targets
-                step["alternatives"] += [chunk.scoring] * len(targets)
+                batch.wanted.extend(range(offset, offset + len(targets)))
+                sampling.scored.extend([True] * len(targets))
+                sampling.targets.extend(targets)
+                sampling.alternatives.extend([chunk.scoring] * len(targets))
             if chunk.last and sequence.max_tokens:
-                step["wanted"].append(len(step["tokens"]) - 1)
-                step["scored"].append(False)
-                step["sampled"].append(sequence.id)
-                if self._ahead and chunk.end + 1 < sequence.prompt_length + sequence.max_tokens:
-                    sequence.tokens.append(-len(step["sampled"]))
-                if settings := self._settings.pop(sequence.id, None):
-                    step["begun"].append([sequence.id, settings])
-        copies = [copy for chunk in chunks for copy in chunk.copies]
-        ended, self._ended = self._ended, []
-        return step | {
-            "do": "step",
-            "model": self._key,
-            "seconds": [],
-            "ended": ended,
-            "copies": copies,
-            "mark": self._stage_runner.ring.recorder.mark(),
-        }
+                batch.wanted.append(len(batch.tokens) - 1)
+                self._add_draw(chunk, sampling)
+        return RunStep(self._key, batch, sampling, self._stage_runner.ring.recorder.mark(), seconds=[])
+
+    def _add_draw(self, chunk: Chunk, sampling: Sampling) -> None:
+        """Have the step draw the token that follows a chunk."""
+        sequence = chunk.sequence
+        sampling.scored.append(False)
+        sampling.sampled.append(sequence.id)
+        if self._plans_ahead and chunk.end + 1 < sequence.prompt_length + sequence.max_tokens:
+            sequence.tokens.append(-len(sampling.sampled))  # a stand-in: see `Step.token_ids`
+        if settings := self._settings.pop(sequence.id, None):
+            sampling.begun.append((sequence.id, settings))
 
     def _collect(self) -> list[Advance]:
+        """Wait for the oldest step in flight."""
         chunks = self._in_flight.popleft()
         reply, _ = self._stage_runner.ring.receive()
+        assert isinstance(reply, StepReply)
         self._scheduler.returned(chunks)
-        _, counted = heapq.heappushpop(self._slowest, (max(reply["seconds"]), reply["seconds"]))
-        self.seconds = [sum(pair) for pair in zip(self.seconds, counted, strict=True)]
-        scores, samples = iter(reply["scores"]), iter(reply["samples"])
+        self._count_seconds(reply.seconds)
+        scores = iter(reply.scores)
+        draws = iter(reply.draws)
         advances = []
         for chunk in chunks:
-            prompt_scores = None
-            if chunk.scoring is not None:
-                # Even for a sequence that was aborted: others may already share its pages.
-                for position in range(chunk.start, chunk.end - chunk.last):
-                    chunk.pages[position // PAGE].scores.append(next(scores))
-                if chunk.last:
-                    prompt_scores = [score for page in chunk.pages for score in page.scores]
-                    chunk.sequence.scoring = None
+            prompt_scores = None if chunk.scoring is None else _keep_scores(chunk, scores)
             if chunk.last:
-                draw = Draw(*next(samples)) if chunk.sequence.max_tokens else None
+                draw = Draw(*next(draws)) if chunk.sequence.max_tokens else None
                 advances.append(Advance(chunk.sequence, draw, prompt_scores))
         return advances
+
+    def _count_seconds(self, seconds: list[float]) -> None:
+        _, counted = heapq.heappushpop(self._slowest, (max(seconds), seconds))
+        self.seconds = [total + more for total, more in zip(self.seconds, counted, strict=True)]
+
+
+def _keep_scores(chunk: Chunk, scores: Iterator[Score]) -> list[Score] | None:
+    """Store a scored chunk's logprobs on its pages. After the prompt's last chunk, return the whole prompt's.
+
+    They are stored even for a sequence that was aborted, since others may already share its pages.
+    """
+    end = chunk.end - 1 if chunk.last else chunk.end  # no known token follows the prompt's last
+    for position in range(chunk.start, end):
+        chunk.pages[position // PAGE].scores.append(next(scores))
+    if not chunk.last:
+        return None
+    chunk.sequence.scoring = None
+    return [score for page in chunk.pages for score in page.scores]

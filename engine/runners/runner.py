@@ -1,13 +1,11 @@
 """What the engine asks of whatever runs the model: the paged pipeline, the general path or an embedder."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from ..requests import Score
-from ..sampler import Draw
+from ..sampler import Draw, SamplingSettings
 from ..scheduler import Sequence
-
-Settings = dict[str, Any]  # what the sampler must be told of a sequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,9 +19,12 @@ class Advance:
 
 
 class Runner(Protocol):
-    def add(self, sequences: list[tuple[Sequence, Settings]]) -> None: ...
+    """Computes the tokens of one model's sequences. The engine appends them, and decides when a sequence ends."""
 
-    def finish(self, sequence: Sequence) -> None: ...
+    def add(self, sequences: dict[Sequence, SamplingSettings]) -> None: ...
+
+    def finish(self, sequence: Sequence) -> None:
+        """Stop computing a sequence. A step that is already in flight may still report it."""
 
     def step(self) -> list[Advance]: ...
 
@@ -34,6 +35,8 @@ class Runner(Protocol):
     def leave(self, for_now: bool) -> None:
         """Make way for another model. `for_now` says that some sequences are to go on afterwards."""
 
-    def enter(self) -> None: ...
+    def enter(self) -> None:
+        """Take the device, before the first step and after each `leave`."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop for good, since the model is being unloaded."""

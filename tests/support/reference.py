@@ -19,15 +19,21 @@ def reference_model(folder, dtype=torch.float32):
     ).eval()
 
 
-@torch.inference_mode()
 def reference_logprobs(folder, tokens, dtype=torch.float32):
-    """[tokens, vocabulary]: row i is for the token after token i."""
+    """[tokens, vocabulary]: row i is for the token after token i. Other tests share it, so do not change it."""
+    return _logprobs(folder, tuple(tokens), dtype)
+
+
+@lru_cache(maxsize=64)
+@torch.inference_mode()
+def _logprobs(folder, tokens, dtype):
     return reference_model(folder, dtype)(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(1)
 
 
 def assert_greedy(folder, request, result, tolerance=1e-3, dtype=torch.float32):
     """Each token is transformers' likeliest after the ones before it, ties aside, and has its logprob."""
-    [prompt], [choice] = request.prompts, result["choices"]
+    [prompt] = request.prompts
+    [choice] = result["choices"]
     tokens = choice["token_ids"]
     assert len(tokens) == request.max_tokens
     expected = reference_logprobs(folder, prompt + tokens, dtype)[len(prompt) - 1 : -1]
@@ -36,6 +42,16 @@ def assert_greedy(folder, request, result, tolerance=1e-3, dtype=torch.float32):
     assert [token["logprob"] for token in choice["tokens"][-len(tokens) :]] == pytest.approx(
         chosen.tolist(), abs=tolerance
     )
+
+
+def assert_all_greedy(folder, requests, results, **options):
+    for request, result in zip(requests, results, strict=True):
+        assert_greedy(folder, request, result, **options)
+
+
+def long_unless(kept, *values):
+    """One case of a wide matrix, which `make test` runs only if it is `kept`."""
+    return pytest.param(*values, marks=() if kept else pytest.mark.long)
 
 
 def varied_requests(count=10, longest=90, **settings):

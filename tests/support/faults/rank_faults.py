@@ -20,13 +20,14 @@ KEYS = {
 
 def install():
     from batchline.engine.engine import Engine
+    from batchline.engine.pipeline.messages import RunStep
     from batchline.engine.pipeline.stage_cache import StageCache
     from batchline.engine.pipeline.stage_runner import StageRunner
     from batchline.engine.sampler import Sampler
     from batchline.models.stage import Stage
 
     before(Engine, "add")(lambda _, requests: note(*(text for row in requests for text in row.prompts)))
-    before(StageCache, "_build")(lambda _, folder, *__: note(f"built {folder}"))
+    before(StageCache, "_build")(lambda _, files, *__: note(f"built {files.folder}"))
     if "slow_layer" in FAULTS:
         before(Stage, "forward")(lambda stage, *_: time.sleep(FAULTS["slow_layer"] * len(stage.layers)))
     if "stalls" in FAULTS:
@@ -34,8 +35,8 @@ def install():
 
     @before(StageRunner, "handle")
     def _(runner, message, _hidden=None):
-        if message["do"] == "step" and message["tokens"] != [0]:  # not the warm-up
-            disturb_step(message["tokens"], last=runner.ring.rank == runner.ring.size - 1)
+        if isinstance(message, RunStep) and message.batch.tokens != [0]:  # not the warm-up
+            disturb_step(message.batch.tokens, last=runner.ring.rank == runner.ring.size - 1)
 
 
 def _stall():

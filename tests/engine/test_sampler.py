@@ -7,54 +7,53 @@ import transformers
 from scipy.stats import chisquare
 
 from batchline.engine.requests import Request
-from batchline.engine.sampler import Sampler, sampling_settings
+from batchline.engine.sampler import Sampler, SamplingSettings
 from batchline.models.devices import Device
-from tests.support.reference import reference_logprobs, reference_model
+from tests.support.reference import long_unless, reference_logprobs, reference_model
 
 DRAWS = 6000
+# In the order that they are applied.
+WARPERS = {"temperature": "Temperature", "top_k": "TopK", "top_p": "TopP", "min_p": "MinP"}
+SETTINGS = [
+    {"temperature": 1.0},
+    {"temperature": 0.6},
+    {"temperature": 1.7, "top_k": 12},
+    {"temperature": 1.0, "top_p": 0.7},
+    {"temperature": 1.2, "min_p": 0.05},
+    {"temperature": 1.3, "top_k": 40, "top_p": 0.9, "min_p": 0.02},
+]
+CASES = [
+    long_unless(not over_positions or settings is SETTINGS[-1], settings, over_positions)
+    for settings in SETTINGS
+    for over_positions in (False, True)
+]
 
 
 def draw(logits, settings, over_positions=False):
     sampler = Sampler(Device("cpu", logits.device), None, len(logits))
     for seed in range(1 if over_positions else DRAWS):
-        sampler.begin(seed, sampling_settings(Request(seed=seed, **settings), [0], 0, 0))
+        sampler.begin(seed, SamplingSettings.of(Request(seed=seed, **settings), [0], 0, 0))
     if over_positions:
-        return [sampler.sample(logits[None].clone(), [0])[0].item() for _ in range(DRAWS)]
-    return sampler.sample(logits.repeat(DRAWS, 1), list(range(DRAWS)))[0].tolist()
+        return [sampler.sample(logits[None].clone(), [0]).tokens.item() for _ in range(DRAWS)]
+    return sampler.sample(logits.repeat(DRAWS, 1), list(range(DRAWS))).tokens.tolist()
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"temperature": 1.0},
-        {"temperature": 0.6},
-        {"temperature": 1.7, "top_k": 12},
-        {"temperature": 1.0, "top_p": 0.7},
-        {"temperature": 1.2, "min_p": 0.05},
-        {"temperature": 1.3, "top_k": 40, "top_p": 0.9, "min_p": 0.02},
-    ],
-    ids=str,
-)
-@pytest.mark.parametrize("over_positions", [False, True])
+@pytest.mark.parametrize(("settings", "over_positions"), CASES, ids=str)
 def test_frequencies_fit_the_distribution(settings, over_positions):
     logits = torch.randn(777, generator=torch.Generator().manual_seed(1)) * 2
     warped = logits[None]
-    for name, warper in {
-        "temperature": "Temperature",
-        "top_k": "TopK",
-        "top_p": "TopP",
-        "min_p": "MinP",
-    }.items():
+    for name, warper in WARPERS.items():
         if name in settings:
             warped = getattr(transformers, f"{warper}LogitsWarper")(settings[name])(None, warped)
     expected = warped[0].double().softmax(0).numpy() * DRAWS
     counts = np.bincount(draw(logits, settings, over_positions), minlength=len(logits))
 
     assert not counts[expected == 0].any()
-    common, rare = expected >= 8, (expected > 0) & (expected < 8)
-    bins = [
-        np.append(values[common], [values[rare].sum()] * int(rare.any())) for values in (counts, expected)
-    ]
+    common = expected >= 8
+    rare = (expected > 0) & ~common
+    bins = [values[common] for values in (counts, expected)]
+    if rare.any():  # the test needs several draws in each bin, so the rare tokens share one
+        bins = [np.append(values[common], values[rare].sum()) for values in (counts, expected)]
     assert counts[common].all()
     assert chisquare(*bins).pvalue > 1e-3
 

@@ -1,0 +1,201 @@
+"""Everything that ranks say to each other. Each message starts at rank 0, and goes once round the ring.
+
+An order is passed on and then obeyed, so all ranks work on it at once. A question is answered and then passed on, so
+it comes back with every rank's answer. A step is computed stage by stage, and the last stage sends its reply on in its
+place. `key` is always a `Model.key`, and a rank that holds no stage of that model only passes the message on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ...models.errors import MemberLacks, ModelError, NotPageable
+from ...models.splitting.placement import Seat
+from ..codec import Codec
+from ..options import Model
+from ..requests import Score
+from ..sampler import SamplingSettings
+
+
+@dataclass(frozen=True)
+class SetLoading:
+    """Tells each rank's watchdog whether a model is loading, which may take much longer than a step."""
+
+    loading: bool
+
+
+@dataclass(frozen=True)
+class LoadStage:
+    """Start loading this rank's stage in the background."""
+
+    model: Model
+    layers: list[list[int]]  # for each stage, its first layer and the one after its last
+
+
+@dataclass(frozen=True)
+class DropStage:
+    """Forget the stage, and free its memory."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class AllocateCache:
+    """Make the stage ready to run, with an empty KV cache."""
+
+    key: str
+    pages: int
+
+
+@dataclass(frozen=True)
+class VacateCache:
+    """Give up the stage's KV cache and its place on the device. Its weights stay loaded."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class ClearDevice:
+    """Give back the device's memory that stages take turns in."""
+
+
+Order = SetLoading | LoadStage | DropStage | AllocateCache | VacateCache | ClearDevice
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What one rank has to offer another model."""
+
+    seat: Seat
+    cache: float  # bytes of models that it may keep
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A ModelError on its way to rank 0."""
+
+    kind: str  # the name of its class
+    cause: str
+
+    @classmethod
+    def of(cls, error: ModelError) -> "Failure":
+        return cls(type(error).__name__, str(error))
+
+    def as_error(self) -> ModelError:
+        kinds = {kind.__name__: kind for kind in (ModelError, NotPageable, MemberLacks)}
+        return kinds[self.kind](self.cause)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """How fast is each rank, and how much memory has it?"""
+
+    held: list[float]  # for each rank, the bytes of the models that it could drop
+    offers: list[Offer] = field(default_factory=list)  # the answer: one for each rank
+
+
+@dataclass(frozen=True)
+class IsLoaded:
+    """Has every rank finished loading its stage, or failed to?"""
+
+    key: str
+    loaded: bool = True  # the answer
+
+
+@dataclass(frozen=True)
+class AwaitStage:
+    """Wait for the stage to load. Did any rank fail?"""
+
+    key: str
+    failure: Failure | None = None  # the answer: the first that any rank met
+
+
+@dataclass(frozen=True)
+class ProveStage:
+    """Check that the stage can run packed steps. Did any rank fail?"""
+
+    key: str
+    failure: Failure | None = None  # the answer: the first that any rank met
+
+
+@dataclass(frozen=True)
+class CountPages:
+    """How many pages of KV cache is there room for?"""
+
+    key: str
+    pages: list[int] = field(default_factory=list)  # the answer: one for each rank that holds a stage
+
+
+Question = Survey | IsLoaded | AwaitStage | ProveStage | CountPages
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    """Carried by a step that every rank is to profile."""
+
+    mode: str  # "trace" or "torch"
+    step: int  # counted from 1
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """What every stage needs of a step: the arguments of `Step.pack`."""
+
+    tokens: list[int] = field(default_factory=list)  # the chunks' tokens, end to end
+    chunks: list[list[int]] = field(default_factory=list)  # each one's first position and its length
+    pages: list[int] = field(default_factory=list)  # the chunks' page tables, end to end
+    wanted: list[int] = field(default_factory=list)  # indices of the tokens whose logits are needed
+    copies: list[Sequence[int]] = field(default_factory=list)  # slots of the KV cache: from, to
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """What the last stage does with a step's logits. Each wanted token is either scored or sampled from."""
+
+    scored: list[bool] = field(default_factory=list)  # for each wanted token, which of the two
+    targets: list[int] = field(default_factory=list)  # for each scored one, the token that follows it
+    alternatives: list[int] = field(default_factory=list)  # and how many others to list beside that
+    sampled: list[int] = field(default_factory=list)  # for each sampled one, its sequence
+    begun: list[tuple[int, SamplingSettings]] = field(default_factory=list)  # sequences new to the sampler
+    ended: list[int] = field(default_factory=list)  # sequences that the sampler may forget after this step
+
+
+@dataclass(frozen=True, slots=True)
+class RunStep:
+    """One step, on its way through the stages."""
+
+    key: str
+    batch: Batch
+    sampling: Sampling
+    mark: Mark | None
+    seconds: list[float]  # that each stage so far has computed for
+
+
+@dataclass(frozen=True, slots=True)
+class StepWithActivations:
+    """A step between two ranks, with the header of the activations that travel beside it."""
+
+    step: RunStep
+    size: int  # in bytes, as compressed
+    shape: list[int]  # [tokens, width]
+    dtype: str
+    compression: str
+
+
+@dataclass(frozen=True, slots=True)
+class StepReply:
+    """What the last stage made of a step.
+
+    The codec does not walk a `Sequence`, which would take longer than reading the JSON does. So on another rank
+    the tuples in these are lists, and are good only for unpacking.
+    """
+
+    scores: Sequence[Score]  # one for each of `Sampling.targets`
+    draws: Sequence[tuple[int, Score | None, bool, str | None]]  # a Draw for each of `Sampling.sampled`
+    mark: Mark | None
+    seconds: list[float]  # that each stage computed for
+
+
+Message = Order | Question | RunStep | StepReply
+WireMessage = Message | StepWithActivations  # only the ring itself sees the last
+
+CODEC = Codec[WireMessage](WireMessage)

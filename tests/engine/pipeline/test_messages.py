@@ -1,0 +1,53 @@
+"""Messages between ranks arrive as they were sent."""
+
+from typing import get_args
+
+import pytest
+
+from batchline.engine.options import EngineOptions, Model
+from batchline.engine.pipeline import messages
+from batchline.engine.pipeline.messages import CODEC, Batch, Failure, Mark, Offer, RunStep, Sampling
+from batchline.engine.requests import Request
+from batchline.engine.sampler import SamplingSettings
+from batchline.models.errors import MemberLacks, ModelError, NotPageable
+from batchline.models.splitting.placement import Seat
+
+pytestmark = pytest.mark.quick
+
+REQUEST = Request(temperature=0.7, logit_bias={"5": 2.0}, repetition_penalty=1.1, grammar=("regex", "é\n+"))
+STEP = RunStep(
+    "model",
+    Batch(tokens=[5, 6, -1], chunks=[[18, 2], [3, 1]], pages=[0, 1, 2], wanted=[0, 2], copies=[[48, 16]]),
+    Sampling([True, False], [6], [2], [9], [(9, SamplingSettings.of(REQUEST, [4, 4, 3], 0, 1))], [7]),
+    Mark("torch", 4),
+    [0.25],
+)
+EXAMPLES = [
+    messages.SetLoading(True),
+    messages.LoadStage(Model("model", "name", "/folder", EngineOptions(quantize="int8")), [[0, 2], [2, 4]]),
+    messages.DropStage("model"),
+    messages.AllocateCache("model", 100),
+    messages.VacateCache("model"),
+    messages.ClearDevice(),
+    messages.Survey([0.0, 1e9], [Offer(Seat(2.0, end=-1), float("inf"))]),
+    messages.IsLoaded("model", False),
+    messages.AwaitStage("model", Failure("MemberLacks", "no copy")),
+    messages.ProveStage("model"),
+    messages.CountPages("model", [8, 9]),
+    STEP,
+    messages.StepWithActivations(STEP, 576, [3, 48], "float32", "none"),
+    messages.StepReply([[-0.5, [[6, -0.5]]]], [[8, None, False, None]], None, [0.25, 0.5]),
+]
+
+
+@pytest.mark.parametrize("kind", get_args(messages.WireMessage), ids=lambda kind: kind.__name__)
+def test_every_ring_message_arrives_as_it_was_sent(kind):
+    [message] = [example for example in EXAMPLES if type(example) is kind]
+    assert CODEC.decode(CODEC.encode(message)) == message
+
+
+@pytest.mark.parametrize("kind", [ModelError, NotPageable, MemberLacks])
+def test_a_ranks_error_keeps_its_class_and_cause(kind):
+    sent = messages.AwaitStage("model", Failure.of(kind("the cause")))
+    error = CODEC.decode(CODEC.encode(sent)).failure.as_error()
+    assert (type(error), str(error)) == (kind, "the cause")
