@@ -7,8 +7,14 @@ import torch
 import transformers
 
 from batchline.engine.requests import Request
-from tests.support.ranks import SMOL, checkpoint
-from tests.support.reference import assert_greedy, reference_logprobs, tokens_of, varied_requests
+from tests.support.ranks import PAGED_PATH, SMOL, checkpoint
+from tests.support.reference import (
+    assert_all_greedy,
+    long_unless,
+    reference_logprobs,
+    tokens_of,
+    varied_requests,
+)
 from tests.support.tiny import GENERAL, PAGED
 
 TEXTS = [
@@ -18,57 +24,64 @@ TEXTS = [
     "It was a bright cold day, and the harbour was empty. " * 5 + "Nobody had seen the boats leave, but",
 ]
 
+# Two ranks have a first and a last stage. A stage that is both, or neither, is left to a few families.
+# The test of older processors runs qwen3 on one rank, by its id.
+FAMILY_CASES = [
+    long_unless(size == 2 or family in ("llama", "bloom") or (family, size) == ("qwen3", 1), family, size)
+    for family in PAGED
+    for size in (1, 2, 3)
+]
+REAL_SIZES = {SMOL: 2, "openai-community/gpt2": 1, "EleutherAI/pythia-70m": 3}
+REAL_CASES = [
+    long_unless(size == kept, name, size) for name, kept in REAL_SIZES.items() for size in (1, 2, 3)
+]
 
-def run_and_compare(pipeline, folder, requests, **options):
+
+def run_and_compare(pipeline, folder, requests, stages, **options):
     results = pipeline.run(folder, requests, **options)
-    for request, result in zip(requests, results, strict=True):
-        assert_greedy(folder, request, result)
+    assert (pipeline.path, len(pipeline.layers)) == (PAGED_PATH, stages)
+    assert_all_greedy(folder, requests, results)
     return results
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
-@pytest.mark.parametrize("family", PAGED)
+@pytest.mark.parametrize(("family", "size"), FAMILY_CASES)
 def test_every_family_matches_transformers(ranks, tiny, family, size):
+    requests = varied_requests()
     if family == "gpt-j" and not transformers.GPTJForCausalLM._can_set_attn_implementation():
-        pytest.skip("this transformers sends GPT-J down the general path, which is tested below")
-    results = run_and_compare(ranks(size), tiny(family), varied_requests(), max_batch_tokens=37)
-    assert len(ranks(size).group.layers) == size
+        assert_all_greedy(tiny(family), requests, ranks(size).run(tiny(family), requests))
+        assert ranks(size).path.startswith("the general path")
+        return
+    results = run_and_compare(ranks(size), tiny(family), requests, stages=size, max_batch_tokens=37)
     assert sum(result["cached_tokens"] for result in results) >= 4 * 32
 
 
-@pytest.mark.parametrize("family", [*GENERAL, "gpt-j"])
-def test_general_path_matches_transformers(ranks, tiny, family):
-    run_and_compare(ranks(2), tiny(family), varied_requests())
-
-
-@pytest.mark.parametrize("size", [1, 2, 3])
-@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2", "EleutherAI/pythia-70m"])
+@pytest.mark.parametrize(("name", "size"), REAL_CASES)
 def test_real_checkpoints_match_transformers(ranks, name, size):
     folder = checkpoint(name).folder
     prompts = transformers.AutoTokenizer.from_pretrained(folder)(TEXTS)["input_ids"]
     requests = [Request(prompts=[prompt], max_tokens=12, logprobs=0, ignore_eos=True) for prompt in prompts]
+    results = ranks(size).run(name, requests)
+    assert (ranks(size).path, len(ranks(size).layers)) == (PAGED_PATH, size)
     # Pythia's logits lie near 1,000, where transformers' float32 is itself up to 3e-3 from the exact result.
-    dtype = torch.float64 if "pythia" in name else torch.float32
-    for request, result in zip(requests, ranks(size).run(name, requests), strict=True):
-        assert_greedy(folder, request, result, dtype=dtype)
+    assert_all_greedy(folder, requests, results, dtype=torch.float64 if "pythia" in name else torch.float32)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.long), 3])
 def test_rows_wait_and_restart_in_a_small_cache(ranks, tiny, size):
     layers = {1: 4, 2: 3, 3: 2}[size]
-    pages_of_bytes = 22 * layers * 2 * 2 * 16 * 16 * 4  # room for about two of the rows at their longest
+    cache_bytes = 22 * layers * 2 * 2 * 16 * 16 * 4  # room for about two of the rows at their longest
     requests = varied_requests(6, longest=20, max_tokens=170)
-    results = run_and_compare(ranks(size), tiny(), requests, kv_cache=pages_of_bytes)
+    results = run_and_compare(ranks(size), tiny(), requests, stages=size, kv_cache=cache_bytes)
     assert max(result["batch_size"] for result in results) < len(requests)
 
 
 def test_long_prompt_is_prefilled_in_chunks(ranks, tiny):
     folder = tiny("llama", max_position_embeddings=2048)
-    run_and_compare(ranks(2), folder, varied_requests(4, longest=1400), max_batch_tokens=200)
+    run_and_compare(ranks(2), folder, varied_requests(4, longest=1400), stages=2, max_batch_tokens=200)
 
 
 def test_more_ranks_than_layers(ranks, tiny):
-    run_and_compare(ranks(3), tiny("llama", num_hidden_layers=2), varied_requests(4))
+    run_and_compare(ranks(3), tiny("llama", num_hidden_layers=2), varied_requests(4), stages=2)
 
 
 def test_seeded_samples_ignore_batch_size_and_rank_count(ranks, tiny):
@@ -86,11 +99,8 @@ def test_seeded_samples_ignore_batch_size_and_rank_count(ranks, tiny):
 @pytest.mark.parametrize(("family", "size"), [("llama", 1), ("llama", 3), ("gemma2", 2), ("falcon", 1)])
 def test_echoed_logprobs_match_a_plain_forward_cached_or_not(ranks, tiny, family, size):
     context = list(range(20, 120))
-    prompts = [context + ending for ending in ([5], [6, 7, 8], [6, 7, 9] * 7)] + [
-        context[:32],
-        context[:33],
-        [9],
-    ]
+    prompts = [context + ending for ending in ([5], [6, 7, 8], [6, 7, 9] * 7)]
+    prompts += [context[:32], context[:33], [9]]
     requests = [
         Request(prompts=[prompt], max_tokens=index % 2, echo=True, logprobs=2)
         for index, prompt in enumerate(prompts)
@@ -107,6 +117,8 @@ def test_echoed_logprobs_match_a_plain_forward_cached_or_not(ranks, tiny, family
         assert [token["top"][1][1] for token in tokens] == pytest.approx(
             expected.topk(2).values[:, 1].tolist(), abs=1e-3
         )
-    if family != "falcon":
+    if family in GENERAL:
+        assert ranks(size).path.startswith("the general path")
+    else:
         assert sorted(result["cached_tokens"] for result in first[:3])[1:] == [96, 96]
         assert [result["cached_tokens"] >= 96 for result in again[:3]] == [True] * 3

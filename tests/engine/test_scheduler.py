@@ -2,11 +2,14 @@
 
 from collections import Counter, deque
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchline.engine.scheduler import Scheduler, Sequence, pages_for
 from batchline.models.step import PAGE
+
+pytestmark = pytest.mark.quick
 
 rows = st.lists(
     st.fixed_dictionaries(
@@ -62,16 +65,13 @@ def test_no_page_is_leaked_or_double_booked_and_every_row_finishes(rows, spare, 
     sequences = {}
     for index, row in enumerate(rows):
         tokens = [row["family"]] * row["shared"] + row["own"]
-        sequences[
-            Sequence(index, tokens, len(tokens), row["max_tokens"], row["priority"], row["scoring"])
-        ] = row
+        sequence = Sequence(index, tokens, len(tokens), row["max_tokens"], row["priority"], row["scoring"])
+        sequences[sequence] = row
     pages = max(pages_for(sequence.prompt_length + sequence.max_tokens) for sequence in sequences) + spare
-    scheduler, cache, in_flight, aborted = (
-        Scheduler(pages, budget, most, stages, remembered=spare),
-        {},
-        deque(),
-        set(),
-    )
+    scheduler = Scheduler(pages, budget, most, stages, remembered=spare)
+    cache = {}
+    in_flight = deque()
+    aborted = set()
 
     for turn in range(20_000):
         scheduler.add(sequence for sequence, row in sequences.items() if row["arrives"] == turn)
@@ -85,10 +85,12 @@ def test_no_page_is_leaked_or_double_booked_and_every_row_finishes(rows, spare, 
             in_flight.append(chunks)
         check_books(scheduler)
         if in_flight:
-            scheduler.returned(chunks := in_flight.popleft())
+            chunks = in_flight.popleft()
+            scheduler.returned(chunks)
             for sequence in [chunk.sequence for chunk in chunks if chunk.last and not chunk.sequence.done]:
                 sequence.scoring = None
-                sequence.tokens += [sequence.id % 2] * bool(sequence.max_tokens)
+                if sequence.max_tokens:
+                    sequence.tokens.append(sequence.id % 2)
                 if len(sequence.tokens) == sequence.prompt_length + sequence.max_tokens:
                     scheduler.finish(sequence)
         elif turn > 20:

@@ -18,12 +18,15 @@ from batchline.engine.options import EngineOptions, Model
 from batchline.engine.pipeline.ring import Ring
 from batchline.engine.pipeline.stage_runner import StageRunner
 from batchline.engine.requests import Request
+from batchline.engine.runners.general import GeneralRunner
 from batchline.engine.runners.paged import PagedRunner
 from batchline.models.checkpoints.config import load_config
 from batchline.models.stage import Stage
 from batchline.models.step import Step
+from tests.support.ranks import PAGED_PATH
 from tests.support.reference import (
-    assert_greedy,
+    assert_all_greedy,
+    long_unless,
     reference_logprobs,
     reference_model,
     tokens_of,
@@ -32,86 +35,118 @@ from tests.support.reference import (
 from tests.support.tiny import PAGED
 
 GPU = torch.cuda.is_available()
+NARROW_TYPES = [{"dtype": "float16"}, {"quantize": "int8"}]
+NARROW_FAMILIES = ["llama3-rope"]
+if GPU:
+    NARROW_TYPES.append({"dtype": "bfloat16"})
+    NARROW_FAMILIES += ["gpt2", "gemma2"]
+WAITING_OPERATIONS = ("item", "is_nonzero", "_local_scalar_dense", "nonzero", "masked_select", "equal")
+
+_request_ids = itertools.count(1)
 
 
 def families(*names):
     """The interpreter takes milliseconds for each token of each layer, so under it most are long cases."""
-    quick = names if GPU else ("llama", "gemma2")
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.long) for name in names]
+    return [long_unless(GPU or name in ("llama", "gemma2"), name) for name in names]
 
 
 def some_requests(**settings):
-    return (
-        varied_requests(**settings) if GPU else varied_requests(4, longest=36, **{"max_tokens": 3} | settings)
-    )
+    if GPU:
+        return varied_requests(**settings)
+    return varied_requests(4, longest=36, **{"max_tokens": 3} | settings)
+
+
+def short_requests(**settings):
+    """For a test that is not about long prompts or shared pages."""
+    if GPU:
+        return varied_requests(**settings)
+    return varied_requests(4, longest=8, **{"max_tokens": 3} | settings)[1:3]
 
 
 @pytest.fixture
 def small(tiny):
-    return lambda family="llama": tiny(
-        family, **{} if GPU or family == "gemma3" else {"num_hidden_layers": 2}
-    )
+    def small(family="llama"):
+        if GPU or family == "gemma3":  # whose config lists four layers
+            return tiny(family)
+        return tiny(family, num_hidden_layers=2)
+
+    return small
 
 
 @pytest.fixture(scope="module")
 def start(device):
-    library = ModelManager(StageRunner(Ring(device)))
+    manager = ModelManager(StageRunner(Ring(device)))
 
-    def start(folder, **options):
+    def start(folder, runner=PagedRunner, **options):
+        """The model's engine, which must have got this runner."""
         options = EngineOptions(**{"device": "cuda", "dtype": "float32", "kv_cache": 8 << 20} | options)
-        library.drop("tiny")
-        return library.open(Model("tiny", "tiny", str(folder), options))
+        manager.drop("tiny")
+        engine = manager.open(Model("tiny", "tiny", str(folder), options))
+        assert isinstance(engine.runner, runner)
+        return engine
 
     return start
 
 
-def run(engine, requests, ids=itertools.count(1)):  # noqa: B008
-    return engine.run([replace(request, id=next(ids)) for request in requests])
+@pytest.fixture
+def replays(monkeypatch):
+    """Gets an item for each step that a graph runs."""
+    from batchline.models.cuda.graphs import Graphs
+
+    seen = []
+    # Without a card, a graph is its static buffers, and `Graphs.run` gives None for a step that it leaves alone.
+    owner, name = (torch.cuda.CUDAGraph, "replay") if GPU else (Graphs, "run")
+    original = getattr(owner, name)
+
+    def watched(*arguments):
+        output = original(*arguments)
+        if GPU or output is not None:
+            seen.append(name)
+        return output
+
+    monkeypatch.setattr(owner, name, watched)
+    return seen
+
+
+def run(engine, requests):
+    return engine.run([replace(request, id=next(_request_ids)) for request in requests])
 
 
 def compare(engine, folder, requests, **tolerance):
-    for request, result in zip(requests, results := run(engine, requests), strict=True):
-        assert_greedy(folder, request, result, **tolerance)
-    return results
+    assert_all_greedy(folder, requests, run(engine, requests), **tolerance)
 
 
 @pytest.mark.parametrize("family", families(*PAGED))
 def test_tokens_equal_transformers(start, small, family):
-    engine = start(small(family), max_batch_tokens=37)
     general = family == "gpt-j" and not transformers.GPTJForCausalLM._can_set_attn_implementation()
-    assert isinstance(engine.runner, PagedRunner) != general
+    engine = start(small(family), GeneralRunner if general else PagedRunner, max_batch_tokens=37)
     compare(engine, small(family), some_requests())
 
 
-def test_graphs_change_nothing(start, small):
-    requests = some_requests(temperature=1.0, top_p=0.9, logprobs=None)
-    with_graphs = tokens_of(run(start(small()), requests))
-    assert tokens_of(run(start(small(), graphs=False), requests)) == with_graphs
+def test_decoding_replays_graphs_and_they_change_nothing(start, small, replays):
+    requests = short_requests(temperature=1.0, top_p=0.9, logprobs=None)
+    decoding_steps = max(request.max_tokens for request in requests) - 1
+    tokens = {}
+    for graphs in (True, False):
+        engine = start(small(), graphs=graphs)
+        replays.clear()
+        tokens[graphs] = tokens_of(run(engine, requests))
+        assert len(replays) == (decoding_steps if graphs else 0)
+    assert tokens[True] == tokens[False]
 
 
-@pytest.mark.parametrize(
-    "options", [{"dtype": "float16"}, {"quantize": "int8"}, *[{"dtype": "bfloat16"}] * GPU], ids=str
-)
-@pytest.mark.parametrize("family", ["llama3-rope", *["gpt2", "gemma2"] * GPU])
+@pytest.mark.parametrize("options", NARROW_TYPES, ids=str)
+@pytest.mark.parametrize("family", NARROW_FAMILIES)
 def test_narrow_types_stay_near_transformers(start, small, family, options):
-    engine = start(small(family), **options)
-    assert isinstance(engine.runner, PagedRunner)
-    compare(engine, small(family), some_requests(), tolerance=0.05 if "float16" in options.values() else 0.4)
+    tolerance = 0.05 if options.get("dtype") == "float16" else 0.4
+    compare(start(small(family), **options), small(family), short_requests(), tolerance=tolerance)
 
 
 def test_steps_planned_ahead_honour_penalties_stops_and_echo(start, small):
-    folder, prompt = small(), [5, 50, 9]
-    expected = (
-        reference_model(folder)
-        .generate(
-            torch.tensor([prompt]),
-            max_new_tokens=8,
-            do_sample=False,
-            repetition_penalty=3.0,
-            eos_token_id=None,
-        )[0, 3:]
-        .tolist()
-    )
+    folder = small()
+    prompt = [5, 50, 9]
+    settings = {"max_new_tokens": 8, "do_sample": False, "repetition_penalty": 3.0, "eos_token_id": None}
+    expected = reference_model(folder).generate(torch.tensor([prompt]), **settings)[0, 3:].tolist()
     row = Request(prompts=[prompt], max_tokens=8, repetition_penalty=3.0, ignore_eos=True)
     counted = replace(
         row, repetition_penalty=1.0, frequency_penalty=50.0, logit_bias={"7": 100.0, "8": 80.0}, max_tokens=4
@@ -136,7 +171,7 @@ def test_rows_wait_and_restart_in_a_small_cache(start, tiny, monkeypatch):
 
 def test_cache_takes_the_memory_that_is_free(start, small):
     engine = start(small(), kv_cache=None)
-    compare(engine, small(), some_requests()[-2:])
+    compare(engine, small(), short_requests()[-2:])
     held = engine.runner.capacity * 2 * 2 * 12 * 4 * len(reference_model(small()).model.layers)
     assert 0.5 < held / (torch.cuda.mem_get_info()[1] if GPU else 32 << 20) <= 1
     start(small())  # which leaves the card to the other tests' ranks
@@ -144,7 +179,8 @@ def test_cache_takes_the_memory_that_is_free(start, small):
 
 @pytest.mark.parametrize("layers", [range(1), range(1, 2)], ids=["first", "last"])
 def test_padded_step_in_static_buffers_equals_the_ordinary_step(device, tiny, layers):
-    folder, outputs = tiny("llama", num_hidden_layers=2), []
+    folder = tiny("llama", num_hidden_layers=2)
+    outputs = []
     # Five decodes and then seven share a bucket. Page 0 holds real keys, which padding must leave alone.
     steps = [
         Step.pack(list(range(10, 10 + n)), [[at, 1]] * n, list(range(n)), list(range(n)))
@@ -171,7 +207,8 @@ class Waits(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.found, self.seen = [], 0
+        self.found = []
+        self.seen = 0
 
     def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
         self.seen += 1
@@ -179,14 +216,7 @@ class Waits(TorchDispatchMode):
         masked = name.startswith("index") and any(
             getattr(one, "dtype", None) == torch.bool for one in tree_leaves(arguments[1])
         )
-        if masked or name in (
-            "item",
-            "is_nonzero",
-            "_local_scalar_dense",
-            "nonzero",
-            "masked_select",
-            "equal",
-        ):
+        if masked or name in WAITING_OPERATIONS:
             self.found.append(traceback.format_stack()[-4:])
         return operation(*arguments, **options or {})
 
@@ -213,40 +243,38 @@ def test_no_step_waits_for_the_device(start, small, family):
 
 
 def test_next_step_is_queued_before_this_ones_tokens_are_read(start, small, monkeypatch):
-    engine, order = start(small()), []
-    for owner, name in ((Stage, "forward"), (Ring, "receive")):
+    engine = start(small())
+    order = []
+
+    def watch(owner, name):
         original = getattr(owner, name)
-        monkeypatch.setattr(
-            owner, name, lambda *given, name=name, call=original: order.append(name) or call(*given)
-        )
+
+        def watched(*arguments):
+            order.append(name)
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    watch(Stage, "forward")
+    watch(Ring, "receive")
     run(engine, [Request(prompts=[[5]], max_tokens=3, ignore_eos=True)])
     assert order == ["forward", "forward", "receive", "forward", "receive", "receive"]
 
 
 def test_general_path(start, tiny):
-    compare(start(tiny("falcon")), tiny("falcon"), varied_requests())
+    compare(start(tiny("falcon"), GeneralRunner), tiny("falcon"), short_requests())
 
 
 def test_two_ranks(ranks, small):
-    requests, pipeline = some_requests(), ranks(2, device="cuda", kv_cache=8 << 20, dtype="float32")
-    for request, result in zip(requests, pipeline.run(small(), requests, max_batch_tokens=20), strict=True):
-        assert_greedy(small(), request, result)
-    assert (pipeline.group.device, len(pipeline.group.layers)) == ("cuda", 2)
+    requests = some_requests()
+    pipeline = ranks(2, device="cuda", kv_cache=8 << 20, dtype="float32")
+    assert_all_greedy(small(), requests, pipeline.run(small(), requests, max_batch_tokens=20))
+    assert (pipeline.device, pipeline.path, len(pipeline.layers)) == ("cuda", PAGED_PATH, 2)
 
 
 @pytest.mark.long
 def test_benchmark_writes_its_report(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.gpu",
-        "--models",
-        "toy",
-        "--rows",
-        "2",
-        "--report",
-        tmp_path / "r",
-    ]
-    subprocess.run(command, check=True)
+    arguments = ["--models", "toy", "--rows", "2", "--report", tmp_path / "r"]
+    subprocess.run([sys.executable, "-m", "benchmarks.gpu", *arguments], check=True)
     report = (tmp_path / "r").read_text()
     assert len(re.findall(r"^\| (generate|continuous).* s \| [\d.]+x", report, re.MULTILINE)) == 2

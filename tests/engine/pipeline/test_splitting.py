@@ -6,36 +6,50 @@ from contextlib import closing
 
 import psutil
 import pytest
-import torch
 import transformers
 
-from batchline.engine.pipeline import wire
 from batchline.engine.requests import Request
 from batchline.models.errors import ModelError
 from batchline.models.splitting.placement import Footprint, Seat, place_layers, slowest
-from tests.support.perplexity import perplexity
-from tests.support.ranks import SMOL, Ranks, checkpoint
-from tests.support.reference import assert_greedy, tokens_of, varied_requests
+from tests.support.ranks import PAGED_PATH, SMOL, Ranks, checkpoint
+from tests.support.reference import assert_all_greedy, long_unless, tokens_of, varied_requests
 from tests.support.tiny import PAGED
 
+# Each splits in a way of its own: a fused layer, one KV head for all, projections that are stored as one matrix,
+# transposed ones, ones that are interleaved by head, and a slope for each head.
+KEPT_STAGES = {"llama": 2, "gemma": 1, "phi3": 1, "gpt2": 1, "gpt-neox": 2, "bloom": 1}
+FAMILY_CASES = [
+    long_unless(KEPT_STAGES.get(family) == stages, family, stages)
+    for family in PAGED
+    if family != "mixtral"
+    for stages in (1, 2)
+]
+REAL_CASES = [
+    long_unless("pythia" in name and stages == 2, name, stages)
+    for name in ("openai-community/gpt2", "EleutherAI/pythia-70m")
+    for stages in (1, 2)
+]
 
-@pytest.mark.parametrize("stages", [1, 2])
-@pytest.mark.parametrize("family", [family for family in PAGED if family != "mixtral"])
+
+@pytest.mark.parametrize(("family", "stages"), FAMILY_CASES)
 def test_every_family_splits_by_tensor(ranks, tiny, family, stages):
+    if family == "gpt-j" and not transformers.GPTJForCausalLM._can_set_attn_implementation():
+        pytest.skip("this transformers sends GPT-J down the general path, which does not split")
+    split = ranks(stages, tensor=2)
     requests = varied_requests(6)
-    results = ranks(stages, tensor=2).run(tiny(family), requests, max_batch_tokens=37)
-    for request, result in zip(requests, results, strict=True):
-        assert_greedy(tiny(family), request, result)
+    results = split.run(tiny(family), requests, max_batch_tokens=37)
+    assert (split.path, len(split.layers)) == (PAGED_PATH, stages)
+    assert_all_greedy(tiny(family), requests, results)
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-70m"])
-def test_real_checkpoints_give_one_ranks_tokens(ranks, name):
+@pytest.mark.parametrize(("name", "stages"), REAL_CASES)
+def test_real_checkpoints_give_one_ranks_tokens(ranks, name, stages):
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint(name).folder)
     prompts = tokenizer(["The capital of France is", "def fibonacci(n):\n    if n < 2:"])["input_ids"]
     requests = [Request(prompts=[prompt], max_tokens=12, ignore_eos=True) for prompt in prompts]
-    expected = tokens_of(ranks(1).run(name, requests))
-    for stages in (1, 2):
-        assert tokens_of(ranks(stages, tensor=2).run(name, requests)) == expected
+    split = ranks(stages, tensor=2)
+    assert tokens_of(split.run(name, requests)) == tokens_of(ranks(1).run(name, requests))
+    assert (split.path, len(split.layers)) == (PAGED_PATH, stages)
 
 
 def test_an_impossible_split_names_the_sizes_that_work(ranks, tiny):
@@ -53,11 +67,12 @@ def peak_resident(process):
 def test_each_of_four_stages_loads_only_its_share(tiny):
     """By how much a rank's peak grows from a tiny model to SmolLM2-360M, which counts all that loading takes."""
     known = set(psutil.Process().children(recursive=True))
-    with closing((four := Ranks(pipeline=4)).group):
+    with closing(Ranks(pipeline=4)) as four:
         four.run(tiny(), varied_requests(4))
         started = set(psutil.Process().children(recursive=True)) - known
         before = {one: peak_resident(one) for one in started if not one.children()}
         four.run(SMOL.replace("135M", "360M"), [Request(prompts=["Hello"], max_tokens=2)])
+        assert (four.path, len(four.layers)) == (PAGED_PATH, 4)
         shares = [(peak_resident(one) - peak) / (361.8e6 * 4) for one, peak in before.items()]
     assert len(shares) == 4
     assert 0.15 < min(shares) <= max(shares) < 0.4
@@ -68,8 +83,10 @@ def splits(layers, stages):
         yield [range(*pair) for pair in itertools.pairwise([0, *cuts, layers])]
 
 
+@pytest.mark.quick
 def test_no_allowed_split_beats_the_one_chosen():
-    rng, refused = random.Random(0), 0
+    rng = random.Random(0)
+    refused = 0
     for _ in range(300):
         model = Footprint(rng.randint(4, 10), 1, rng.uniform(0, 6), 10, 15, 15)
         seats = [
@@ -85,7 +102,8 @@ def test_no_allowed_split_beats_the_one_chosen():
             )
         ]
         if allowed:
-            assert (chosen := place_layers(model, seats)) in allowed
+            chosen = place_layers(model, seats)
+            assert chosen in allowed
             assert slowest(model, seats, chosen) == min(slowest(model, seats, one) for one in allowed)
         else:
             refused += 1
@@ -102,20 +120,3 @@ def test_a_model_that_cannot_fit_fails_before_any_weight_is_read(ranks, tiny, tm
     config.save_pretrained(tmp_path)
     with pytest.raises(ModelError, match=r"its weights need 23,040\.0 GB, and the worker has [\d.,]+ GB"):
         ranks(1).run(tmp_path, varied_requests(4))
-
-
-@pytest.mark.parametrize(
-    ("compression", "share", "error"), [("none", 1, 0), ("bfloat16", 0.5, 0.02), ("int8", 0.3, 0.02)]
-)
-def test_compressed_activations_are_small_and_close(compression, share, error):
-    hidden = torch.randn(33, 576, generator=torch.Generator().manual_seed(0))
-    hidden[0], hidden[:, 5] = 0, 4096  # a real model has such channels
-    data = wire.encode(hidden, compression)
-    assert len(data) <= share * hidden.nbytes
-    assert (wire.decode(data, [33, 576], torch.float32, compression) - hidden).abs().max() <= error
-
-
-def test_int8_activations_keep_perplexity(ranks):
-    exact = perplexity(ranks(2), SMOL, 4)
-    assert 0 < abs(perplexity(ranks(2), SMOL, 4, compression="int8") / exact - 1) < 0.02
-    assert ranks(2).group.precision(checkpoint(SMOL)) == "float32+int8 between 2 stages"

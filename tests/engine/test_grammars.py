@@ -25,7 +25,7 @@ SCHEMA = {
 }
 
 
-def sample(pipeline, folder, grammar, **settings):
+def generate(pipeline, folder, grammar, **settings):
     request = Request(
         **{"prompts": ["Go:"], "max_tokens": 120, "temperature": 1.0, "n": 12, "grammar": grammar} | settings
     )
@@ -34,7 +34,7 @@ def sample(pipeline, folder, grammar, **settings):
 
 @pytest.mark.parametrize(("family", "size"), [("llama", 1), ("llama", 3), ("falcon", 1)])
 def test_output_fits_its_schema(ranks, tiny, family, size):
-    choices = sample(ranks(size), tiny(family), ("json", SCHEMA))["choices"]
+    choices = generate(ranks(size), tiny(family), ("json", SCHEMA))["choices"]
     assert {choice["finish_reason"] for choice in choices} == {"stop"}
     assert len({choice["text"] for choice in choices}) > 6
     for choice in choices:
@@ -43,7 +43,7 @@ def test_output_fits_its_schema(ranks, tiny, family, size):
 
 def test_choices_may_be_prefixes_of_each_other(ranks, tiny):
     labels = ["no", "not sure", 'say "x|y"\n', "はい"]
-    choices = sample(ranks(2), tiny(), ("choice", labels), n=60, temperature=3.0)["choices"]
+    choices = generate(ranks(2), tiny(), ("choice", labels), n=60, temperature=3.0)["choices"]
     assert {(choice["text"], choice["finish_reason"]) for choice in choices} == {
         (label, "stop") for label in labels
     }
@@ -51,7 +51,8 @@ def test_choices_may_be_prefixes_of_each_other(ranks, tiny):
 
 def test_the_label_is_the_one_that_transformers_finds_likeliest(ranks):
     """After each of these prompts "n" is likelier than either label, and would lead to "negative"."""
-    folder, labels = checkpoint(SMOL).folder, ["positive", "negative"]
+    folder = checkpoint(SMOL).folder
+    labels = ["positive", "negative"]
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokens = tokenizer.convert_tokens_to_ids(labels)
     prompts = [
@@ -76,7 +77,7 @@ def test_the_label_is_the_one_that_transformers_finds_likeliest(ranks):
     ids=["empty and repeated", "too many to spell out"],
 )
 def test_unusual_lists_of_choices_hold(ranks, tiny, labels):
-    choices = sample(ranks(1), tiny(), ("choice", labels), n=30, temperature=3.0)["choices"]
+    choices = generate(ranks(1), tiny(), ("choice", labels), n=30, temperature=3.0)["choices"]
     texts = {choice["text"] for choice in choices}
     assert len(texts) > 1 and texts <= set(labels)
     assert {choice["finish_reason"] for choice in choices} == {"stop"}
@@ -86,20 +87,19 @@ def test_a_choice_is_never_changed_by_the_tokenizer(ranks, tmp_path):
     tokenizer = make_tokenizer()
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
     tokenizer.save_pretrained(make_tiny(tmp_path))
-    choices = sample(ranks(1), tmp_path, ("choice", ["The", "A"]), n=30, temperature=3.0)["choices"]
+    choices = generate(ranks(1), tmp_path, ("choice", ["The", "A"]), n=30, temperature=3.0)["choices"]
     assert {choice["text"] for choice in choices} == {"The", "A"}
 
 
 def test_pattern_holds_even_when_the_end_token_is_ignored(ranks, tiny):
-    choices = sample(ranks(1), tiny(), ("regex", r"[0-9]{2,4}"), ignore_eos=True)["choices"]
+    choices = generate(ranks(1), tiny(), ("regex", r"[0-9]{2,4}"), ignore_eos=True)["choices"]
     assert all(re.fullmatch(r"[0-9]{2,4}", choice["text"]) for choice in choices)
 
 
 @pytest.mark.parametrize("cut", [{"max_tokens": 4}, {"stop": [","]}, {"stop": ["}"]}], ids=str)
 def test_output_that_is_cut_never_says_stop(ranks, tiny, cut):
-    assert {
-        choice["finish_reason"] for choice in sample(ranks(1), tiny(), ("json", SCHEMA), **cut)["choices"]
-    } == {"length"}
+    choices = generate(ranks(1), tiny(), ("json", SCHEMA), **cut)["choices"]
+    assert {choice["finish_reason"] for choice in choices} == {"length"}
 
 
 @pytest.mark.parametrize(
@@ -113,4 +113,4 @@ def test_output_that_is_cut_never_says_stop(ranks, tiny, cut):
     ids=str,
 )
 def test_schema_that_cannot_be_enforced_fails_its_row(ranks, tiny, schema):
-    assert sample(ranks(2), tiny(), ("json", schema))["error"]["param"] == "response_format"
+    assert generate(ranks(2), tiny(), ("json", schema))["error"]["param"] == "response_format"

@@ -13,48 +13,39 @@ from batchline.models.tokenizer import Tokenizer
 from tests.support.ranks import checkpoint
 
 
-@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+def save_sentencepiece(folder):
+    bytes_ = [f"<0x{byte:02X}>" for byte in range(256)]
+    words = ["<unk>", "</s>", *bytes_, *"▁abcdefghijklmnopqrstuvwxyz", "▁t", "he", "▁the"]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    backend = Backend(models.BPE(vocabulary, [("▁", "t"), ("h", "e"), ("▁t", "he")], byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["byte-level", pytest.param("sentencepiece", marks=pytest.mark.quick)])
 def tokenizer(request, tmp_path_factory):
-    folder = checkpoint("openai-community/gpt2").folder
     if request.param == "sentencepiece":
-        words = [
-            "<unk>",
-            "</s>",
-            *(f"<0x{byte:02X}>" for byte in range(256)),
-            *"▁abcdefghijklmnopqrstuvwxyz",
-            "▁t",
-            "he",
-            "▁the",
-        ]
-        backend = Backend(
-            models.BPE(
-                {word: index for index, word in enumerate(words)},
-                [("▁", "t"), ("h", "e"), ("▁t", "he")],
-                byte_fallback=True,
-            )
-        )
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-        backend.decoder = decoders.Sequence(
-            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-        )
-        folder = tmp_path_factory.mktemp("sentencepiece")
-        transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(
-            folder
-        )
+        folder = save_sentencepiece(tmp_path_factory.mktemp("sentencepiece"))
+    else:
+        folder = checkpoint("openai-community/gpt2").folder
     return Tokenizer(folder, transformers.PretrainedConfig())
 
 
 def continue_with(tokenizer, prompt, completion, **settings):
     opening, whole = tokenizer.encode([prompt, prompt + completion])
     tokens = whole[len(opening) :]
-    sample = Detokenizer(
+    detokenizer = Detokenizer(
         Request(**settings), Prompt(prompt, opening, len(tokens)), tokenizer, opens_text=False
     )
-    sample.prompt_scores = [(-1.0, [])] * (len(opening) - 1)
+    detokenizer.prompt_scores = [(-1.0, [])] * (len(opening) - 1)
     for token in tokens:
-        if not sample.finish_reason:
-            sample.append(Draw(token, (-1.0, []), False, None))
-    return sample.choice()
+        if not detokenizer.finish_reason:
+            detokenizer.append(Draw(token, (-1.0, []), False, None))
+    return detokenizer.choice()
 
 
 def test_text_keeps_its_first_space_and_split_characters(tokenizer):
