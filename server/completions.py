@@ -8,8 +8,8 @@ from pydantic import create_model
 from ..engine.requests import Refusal
 from ..jobs.backend import Backend
 from ..jobs.inputs.aliases import resolve_model
+from ..jobs.protocol.endpoints import CHAT, COMPLETIONS, EMBEDDINGS
 from ..jobs.protocol.parameters import Parameters
-from ..jobs.protocol.rows import CHAT, COMPLETIONS, EMBEDDINGS
 from ..jobs.queue.roster import living
 from ..storage.errors import Unknown
 from .bodies import Body, Json, documented, read_json
@@ -42,8 +42,8 @@ def routes(backend: Backend, waiting: Waiting, queue: str) -> APIRouter:
                 raise Refusal(message, "stream", "unsupported_parameter")
             return Json(await waiting.answer(request, request.scope["route"].path, body))
 
-    for url, body in _BODIES.items():
-        router.post(url, openapi_extra=documented(body))(answer)
+    for endpoint, body in _BODIES.items():
+        router.post(endpoint.url, openapi_extra=documented(body))(answer)
 
     def held() -> dict[str, dict[str, Any]]:
         with backend.database.read() as connection:

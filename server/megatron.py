@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from ..engine.requests import Refusal
-from ..jobs.protocol.rows import COMPLETIONS
+from ..jobs.protocol.endpoints import COMPLETIONS
 from .bodies import Body, Json, documented, error, read_json
 from .waiting import Waiting
 
@@ -42,7 +42,7 @@ def routes(waiting: Waiting) -> APIRouter:
         try:
             with waiting.place():
                 given = Generation.model_validate(await read_json(request))
-                choices = (await waiting.answer(request, COMPLETIONS, given.as_completion()))["choices"]
+                choices = (await waiting.answer(request, COMPLETIONS.url, given.as_completion()))["choices"]
         except Refusal as refusal:
             param, code = refusal.error["param"], refusal.error["code"]
             if not param:

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import (
+    ColumnElement,
     Connection,
     Double,
+    Row,
     Table,
     create_engine,
     event,
@@ -23,6 +25,7 @@ from sqlalchemy import (
 from .errors import BatchlineError, Unavailable
 
 MIGRATIONS = Path(__file__).parent.parent / "migrations"
+DatabaseRow = Row[*tuple[Any, ...]]  # its columns are its attributes
 _UPGRADE_LOCK = int.from_bytes(b"batchli")
 
 
@@ -48,7 +51,7 @@ class Database:
             # A frozen worker must not keep its locks. And now() would stand still in a transaction.
             setup = "SET idle_in_transaction_session_timeout = '10s'"
             clock = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS double precision)"
-        self.now = literal_column(clock, Double)
+        self.now: ColumnElement[float] = literal_column(clock, Double)
 
         @event.listens_for(self._engine, "connect")
         def _set_up(connection: Any, _: Any) -> None:
@@ -98,10 +101,10 @@ class Database:
         return version == known[-1]
 
     def upgrade(self) -> None:
-        from alembic import command, config
-
         if self.is_current():
             return
+        from alembic import command, config  # slow to import, and every command opens the database
+
         with self.write() as connection:
             if not self.embedded:
                 connection.execute(text(f"SELECT pg_advisory_xact_lock({_UPGRADE_LOCK})"))

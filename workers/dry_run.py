@@ -14,7 +14,7 @@ from ..jobs.inputs.aliases import resolve_model
 from ..jobs.inputs.records import Warnings
 from ..jobs.inputs.sharding import MAX_MODELS, WINDOW_ROWS
 from ..jobs.inputs.submission import spooled
-from ..jobs.inputs.validation import screen
+from ..jobs.inputs.validation import validate_rows
 from ..jobs.protocol.options import JobOptions
 from ..jobs.protocol.rows import Row
 from ..jobs.queue.history import earlier_paces, latest_pin
@@ -155,7 +155,7 @@ def check_job(backend: Backend, location: str, options: JobOptions, engine: Engi
     with spooled(location) as source:
         warnings = Warnings(source.name)
         for total, (record, row) in enumerate(
-            screen(source.file, source.name, options.model_copy(update={"strict": False}), warnings), 1
+            validate_rows(source.file, source.name, options.model_copy(update={"strict": False}), warnings), 1
         ):
             if isinstance(row, Refusal):
                 problems.add(record.line, row)

@@ -1,76 +1,77 @@
 """An input file, however it was saved, as a stream of records."""
 
 import gzip
-import io
-import json
-import re
 import zlib
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, TYPE_CHECKING, Protocol, cast
 
 from ...storage.errors import Refused
 from ..protocol.options import JobOptions
-from .json_files import read_documents, read_lines
-from .records import Record, Warnings
-from .spreadsheets import read_parquet, read_table
-from .templates import Template
+from .formats import csv_files, json_files, parquet_files
+from .records import InputFile, Record, Warnings
 
-_OTHER_FORMATS = {
+if TYPE_CHECKING:
+    from .templates import Template
+
+
+class InputFormat(Protocol):
+    """What the module of each input format defines."""
+
+    def recognises(self, file: InputFile) -> bool:
+        """Judged from the file's name and first bytes, without reading on."""
+        ...
+
+    def read(self, file: InputFile) -> Iterator[Record]:
+        """Raises Refused if the file as a whole cannot be read."""
+        ...
+
+
+# The first that recognises a file reads it. JSON takes whatever is left, so it stays last.
+FORMATS: tuple[InputFormat, ...] = (parquet_files, csv_files, json_files)
+
+_GZIP = b"\x1f\x8b"
+_UNREADABLE = {
     b"PK\x03\x04": "a zip file or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zX": "compressed with xz",
 }
-_DOCUMENT = re.compile(r"\s*(\[\s*[{\]]|\{[ \t]*\r?\n)")  # an array of rows, or rows that span lines
 
 
 def read_records(file: IO[bytes], name: str, options: JobOptions, warnings: Warnings) -> Iterator[Record]:
-    """The file must be seekable. With a template, each record comes as the plain row made from it."""
-    template = None if options.template is None else Template(options.template, options.system)
+    """The file must be seekable. With a template, each record comes as the native row made from it."""
+    template = load_template(options)
     try:
-        for record in _records(file, name, options.encoding, template, warnings):
+        if _peek(file, len(_GZIP)) == _GZIP:
+            file = cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb"))
+        opened = InputFile(name, file, _peek(file, 4096), options.encoding, template, warnings)
+        for record in _format_of(opened).read(opened):
             yield template.apply(record, warnings) if template else record
     except UnicodeError as error:
+        encoding = getattr(error, "encoding", options.encoding)
         advice = "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
-        raise Refused(
-            f"{name} is not {getattr(error, 'encoding', options.encoding)} text. {advice}"
-        ) from None
+        raise Refused(f"{name} is not {encoding} text. {advice}") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise Refused(f"{name} is a damaged gzip file: {error}") from None
+
+
+def load_template(options: JobOptions) -> "Template | None":
+    """Raises Refused if the job's template is not valid."""
+    if options.template is None:
+        return None
+    from .templates import Template  # a job with no template need not wait for Jinja to load
+
+    return Template(options.template, options.system)
+
+
+def _format_of(file: InputFile) -> InputFormat:
+    if kind := _UNREADABLE.get(file.first_bytes[:4]):
+        advice = "Give batchline JSONL, CSV, TSV or Parquet, as it is or gzipped."
+        raise Refused(f"{file.name} is {kind}. {advice}")
+    return next(known for known in FORMATS if known.recognises(file))
 
 
 def _peek(file: IO[bytes], size: int) -> bytes:
     start = file.read(size)
     file.seek(0)
     return start
-
-
-def _records(
-    file: IO[bytes], name: str, encoding: str | None, template: Template | None, warnings: Warnings
-) -> Iterator[Record]:
-    if _peek(file, 2) == b"\x1f\x8b":
-        file = gzip.GzipFile(fileobj=file, mode="rb")  # pyright: ignore[reportAssignmentType]
-    start = _peek(file, 4096)
-    if kind := _OTHER_FORMATS.get(start[:4]):
-        raise Refused(f"{name} is {kind}. Give batchline JSONL, CSV, TSV or Parquet, as it is or gzipped.")
-    if start.startswith(b"PAR1"):
-        yield from read_parquet(file, name)
-        return
-
-    try:
-        text = io.TextIOWrapper(file, encoding or json.detect_encoding(start), newline="")
-    except LookupError:
-        raise Refused(f"--encoding {encoding} is not a text encoding.") from None
-    opening = start.decode(text.encoding, "ignore")
-    suffix = name.lower().removesuffix(".gz").rpartition(".")[2]
-    is_json = suffix in ("jsonl", "json", "ndjson") or opening.lstrip().startswith(("{", "["))
-    if suffix in ("csv", "tsv") or (template and not is_json):
-        if not template:
-            raise Refused(
-                f"{name} is a table. Say how its columns make a prompt, as in --template 'Classify: {{{{ text }}}}'."
-            )
-        yield from read_table(text, name, template, warnings)
-    elif _DOCUMENT.match(opening):
-        yield from read_documents(text, name)
-    else:
-        yield from read_lines(text)

@@ -1,33 +1,83 @@
-"""What a reader makes of a file."""
+"""What a format's reader is given, and what it makes of it."""
 
+import io
+import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from ...engine.requests import Refusal
+from ...storage.errors import Refused
+
+if TYPE_CHECKING:
+    from .templates import Template
 
 MAX_WARNINGS = 50
 
 
 class Record(NamedTuple):
+    """One row of a file, read but not yet checked. One that has a problem fails, and the others run."""
+
     line: int
     value: Any
     problem: Refusal | None = None
     json: bytes | None = None  # the value as one line, where the file already has it so
 
 
+@dataclass
+class _Warning:
+    """The first row that earned a kind of warning, and how many have in all."""
+
+    line: int
+    message: str
+    rows: int = 1
+
+
 class Warnings:
-    """Each warning once, with the first line that earned it and how many more did."""
+    """The warnings about one file. Each kind is kept once, and at most MAX_WARNINGS kinds are."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._seen: dict[str, tuple[int, int, str]] = {}
+        self._by_kind: dict[str, _Warning] = {}
 
     def add(self, line: int, message: str, kind: str | None = None) -> None:
         kind = kind or message
-        if kind in self._seen or len(self._seen) < MAX_WARNINGS:
-            first, count, shown = self._seen.get(kind, (line, 0, message))
-            self._seen[kind] = (first, count + 1, shown)
+        if kind in self._by_kind:
+            self._by_kind[kind].rows += 1
+        elif len(self._by_kind) < MAX_WARNINGS:
+            self._by_kind[kind] = _Warning(line, message)
 
     def __iter__(self) -> Iterator[str]:
-        for line, count, message in self._seen.values():
-            yield f"{self._name}:{line}: {message}" + (f" ({count:,} rows like this)" if count > 1 else "")
+        for warning in self._by_kind.values():
+            others = f" ({warning.rows:,} rows like this)" if warning.rows > 1 else ""
+            yield f"{self._name}:{warning.line}: {warning.message}{others}"
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A file that is decompressed and not yet read. A reader takes either `binary` or `text`, never both."""
+
+    name: str
+    binary: IO[bytes]
+    first_bytes: bytes  # enough to tell its format by
+    encoding: str | None  # if the user named one
+    template: "Template | None"
+    warnings: Warnings
+
+    @property
+    def suffix(self) -> str:
+        return self.name.lower().removesuffix(".gz").rpartition(".")[2]
+
+    @cached_property
+    def text(self) -> io.TextIOWrapper:
+        try:
+            return io.TextIOWrapper(
+                self.binary, self.encoding or json.detect_encoding(self.first_bytes), newline=""
+            )
+        except LookupError:
+            raise Refused(f"--encoding {self.encoding} is not a text encoding.") from None
+
+    @property
+    def first_text(self) -> str:
+        return self.first_bytes.decode(self.text.encoding, "ignore")

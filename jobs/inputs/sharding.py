@@ -9,15 +9,15 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from ...engine.requests import Refusal, Request, RowError
 from ...storage.errors import Refused
-from ..protocol import replies
+from ..protocol import native, replies
 from ..protocol.json_codec import DECODER, encode
-from ..protocol.rows import Row, body_of, is_openai
+from ..protocol.rows import Row, is_openai
 from ..queue.shards import Entry, Part, row_id
 from .records import Record
+from .validation import Checked
 
 WINDOW_ROWS = 65_536
 WINDOW_BYTES = 24 << 20
@@ -25,93 +25,112 @@ SHARD_BYTES = 1 << 20
 MAX_MODELS = 1000
 URGENT_ROWS = 64  # in a shard at least, since each shard may make another group yield
 
-_Keyed = tuple[
-    str, int, int, bytes
-]  # a prompt and an entry, as a plain tuple that the garbage collector skips
+# A prompt, and then the fields of its Entry. Unlike a named tuple, the garbage collector skips a plain one.
+_Sortable = tuple[str, int, int, bytes]
 
 
 @dataclass(frozen=True)
-class Window:
-    number: int
-    shards: list[tuple[str | None, list[Entry]]]  # each with its model; None for the rows that cannot run
-    refused: Part  # the results of those rows
+class Shard:
+    """Rows that are stored together. Either they run on one model, or all were refused and have their results."""
+
+    entries: list[Entry]
+    model: str | None = None
+    refusals: Part | None = None
 
 
 def cut_windows(
-    job_id: str, screened: Iterable[tuple[Record, Row | Refusal]], resolve: Callable[[str], str], urgent: bool
-) -> Iterator[Window]:
-    models: dict[str, str] = {}
-    by_model: dict[str, list[_Keyed]] = defaultdict(list)
-    bad: list[tuple[Entry, RowError]] = []
-    windows, rows, size, openai = 0, 0, 0, None
+    job_id: str, checked: Iterable[Checked], resolve: Callable[[str], str], urgent: bool
+) -> Iterator[list[Shard]]:
+    """The shards of each window in turn. `resolve` turns the name in a row into the model that workers load."""
+    window = _Window(job_id, resolve, URGENT_ROWS if urgent else 1)
+    for number, (record, row) in enumerate(checked):
+        window.add(number, record, row)
+        if window.rows == WINDOW_ROWS or window.size >= WINDOW_BYTES:
+            yield window.cut()
+    if window.rows:
+        yield window.cut()
 
-    def cut() -> Window:
-        shards: list[tuple[str | None, list[Entry]]] = [
-            (model, shard) for model, keyed in by_model.items() for shard in _shards(keyed, urgent)
-        ]
-        if bad:
-            shards.append((None, [entry for entry, _ in bad]))
-        refused = _refuse(job_id, bad, bool(openai))
-        by_model.clear()
-        bad.clear()
-        return Window(windows, shards, refused)
 
-    for number, (record, row) in enumerate(screened):
+class _Window:
+    """The rows of a job that have been read and are in no shard yet. Cutting it leaves it empty, for the next."""
+
+    def __init__(self, job_id: str, resolve: Callable[[str], str], least_shard_rows: int) -> None:
+        self.rows = 0
+        self.size = 0  # in bytes
+        self._job_id = job_id
+        self._resolve = resolve
+        self._least_shard_rows = least_shard_rows
+        self._runnable: dict[str, list[_Sortable]] = defaultdict(list)  # by model
+        self._refused: list[tuple[Entry, RowError]] = []
+        # These two are of the whole file.
+        self._models: dict[str, str] = {}  # by the name that rows give
+        self._file_is_openai: bool | None = None  # as its first valid row is
+
+    def add(self, number: int, record: Record, row: Row | Refusal) -> None:
         text = record.json or encode(record.value)
+        self.rows += 1
+        self.size += len(text)
         if isinstance(row, Refusal):
-            bad.append((Entry(number, record.line, text), row.error))
-        else:
-            if row.model not in models:
-                models[row.model] = resolve(row.model)
-            by_model[models[row.model]].append((_prompt_order(row.request), number, record.line, text))
-            openai = is_openai(record.value) if openai is None else openai
-        rows, size = rows + 1, size + len(text)
-        if len(models) > MAX_MODELS:
-            raise Refused(
-                f"the file names more than {MAX_MODELS:,} models. If that field is your own, pass --model."
+            self._refused.append((Entry(number, record.line, text), row.error))
+            return
+        if row.model not in self._models:
+            self._add_model(row.model)
+        self._runnable[self._models[row.model]].append((_sort_key(row.request), number, record.line, text))
+        if self._file_is_openai is None:
+            self._file_is_openai = is_openai(record.value)
+
+    def cut(self) -> list[Shard]:
+        shards = [
+            Shard(entries, model)
+            for model, rows in self._runnable.items()
+            for entries in _split(rows, self._least_shard_rows)
+        ]
+        if self._refused:
+            shards.append(Shard([entry for entry, _ in self._refused], refusals=self._answer_refused()))
+        self._runnable.clear()
+        self._refused.clear()
+        self.rows = 0
+        self.size = 0
+        return shards
+
+    def _add_model(self, name: str) -> None:
+        if len(self._models) == MAX_MODELS:
+            advice = "If that field is your own, pass --model."
+            raise Refused(f"the file names more than {MAX_MODELS:,} models. {advice}")
+        self._models[name] = self._resolve(name)
+
+    def _answer_refused(self) -> Part:
+        part = Part(self._job_id)
+        for entry, error in self._refused:
+            value = DECODER.decode(entry.json.decode())
+            # A row in no dialect at all is answered in the file's.
+            openai = is_openai(value) or (bool(self._file_is_openai) and not native.has_input(value))
+            reply = replies.failure(
+                value, error, entry.line, row_id(self._job_id, entry.row), openai, ran=is_openai(value)
             )
-        if rows == WINDOW_ROWS or size >= WINDOW_BYTES:
-            yield cut()
-            windows, rows, size = windows + 1, 0, 0
-    if rows:
-        yield cut()
+            part.add_failed(entry._replace(json=encode(reply)), error["message"])
+        return part
 
 
-def _prompt_order(request: Request) -> str:
+def _sort_key(request: Request) -> str:
     if request.messages:
         return "\n".join(message["content"] for message in request.messages)
     return str(request.prompts[0])
 
 
-def _shards(keyed: list[_Keyed], urgent: bool) -> Iterator[list[Entry]]:
+def _split(rows: list[_Sortable], least_rows: int) -> Iterator[list[Entry]]:
     """Size and number grow together, so that several workers can share a small job and a large one stays cheap."""
-    keyed.sort()
-    most = max(math.ceil(len(keyed) / math.ceil(math.sqrt(len(keyed)) / 2)), URGENT_ROWS * urgent)
-    shard: list[Entry] = []
+    rows.sort()
+    shard_count = math.ceil(math.sqrt(len(rows)) / 2)
+    most_rows = max(math.ceil(len(rows) / shard_count), least_rows)
+    entries: list[Entry] = []
     size = 0
-    for _, row, line, text in keyed:
-        shard.append(Entry(row, line, text))
+    for _, number, line, text in rows:
+        entries.append(Entry(number, line, text))
         size += len(text)
-        if len(shard) == most or size >= SHARD_BYTES:
-            yield shard
-            shard, size = [], 0
-    if shard:
-        yield shard
-
-
-def _refuse(job_id: str, bad: list[tuple[Entry, RowError]], openai_file: bool) -> Part:
-    part = Part(job_id)
-    for entry, error in bad:
-        value: Any = DECODER.decode(entry.json.decode())
-        # A row in no dialect at all is answered in the file's.
-        plain = (
-            isinstance(value, dict)
-            and not is_openai(value)
-            and {"prompt", "messages"} & body_of(value).keys()
-        )
-        openai = is_openai(value) or (openai_file and not plain)
-        reply = replies.failure(
-            value, error, entry.line, row_id(job_id, entry.row), openai, ran=is_openai(value)
-        )
-        part.add_failed(entry._replace(json=encode(reply)), error["message"])
-    return part
+        if len(entries) == most_rows or size >= SHARD_BYTES:
+            yield entries
+            entries = []
+            size = 0
+    if entries:
+        yield entries

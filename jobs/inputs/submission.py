@@ -1,19 +1,20 @@
 """From an input file to a queued job.
 
 Objects are written first and the job's rows last, in one transaction, so a job exists whole or not at all.
+Until then the job's id is reserved in the `unfiled` table, from which a sweep finds the objects if we crash.
 """
 
 import hashlib
 import secrets
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import IO, Any
 
-from sqlalchemy import Connection, delete, exists, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
 from ...storage.database import Database
@@ -27,15 +28,43 @@ from ..queue.lifecycle import settle
 from ..queue.shards import prefix_of, write_entries
 from .aliases import resolve_model
 from .records import Warnings
-from .sharding import MAX_MODELS, Window, cut_windows
-from .validation import screen, warn_of_bad
+from .sharding import MAX_MODELS, Shard, cut_windows
+from .validation import validate_rows, warn_of_bad
 
 
 @dataclass(frozen=True)
 class Input:
+    """A seekable copy of an input file, and the hash of exactly those bytes."""
+
     name: str
     file: IO[bytes]
     sha256: str
+
+
+@dataclass(frozen=True)
+class _NewJob:
+    """What the jobs table will say of a job, as far as that is known before its file is read."""
+
+    id: str
+    name: str
+    key: str | None  # hashed
+    identity: str
+    options: JobOptions
+    output: str | None
+    schedule_id: int | None
+    expires_at: ColumnElement[float] | None
+
+
+@dataclass(frozen=True)
+class _StoredShard:
+    """A shard that is in the store, and not yet in the database."""
+
+    window: int
+    key: str
+    sha256: str
+    rows: int
+    model: str | None
+    refusals: Mapping[str, Any] | None  # for rows that cannot run, the record of the part with their results
 
 
 @contextmanager
@@ -61,15 +90,66 @@ def _read(location: str) -> Iterator[bytes]:
             yield block
 
 
-def _identity(backend: Backend, source: Input, options: JobOptions, output: str | None = None) -> str:
-    model = options.model and resolve_model(options.model, backend.settings.aliases)
-    return hashlib.sha256(encode([source.sha256, model, options.stored(), output])).hexdigest()
-
-
 def find_unfinished(backend: Backend, source: Input, options: JobOptions) -> str | None:
     same = (jobs.c.identity == _identity(backend, source, options)) & jobs.c.status.in_(ACTIVE)
     with backend.database.read() as connection:
         return connection.scalar(select(jobs.c.id).where(same).order_by(jobs.c.created_at.desc()).limit(1))
+
+
+def submit(
+    backend: Backend,
+    source: Input,
+    options: JobOptions,
+    warnings: Warnings,
+    key: str | None = None,
+    output: str | None = None,
+    *,
+    resolve: Callable[[str, dict[str, str]], str] = resolve_model,
+    filed: Callable[[Connection], None] = lambda _: None,
+    id: str | None = None,
+    schedule_id: int | None = None,
+    expires_at: ColumnElement[float] | None = None,
+) -> str:
+    """Returns the job's id. With a key that is taken, that is the earlier job's.
+
+    An `id` must be reserved already. `filed` runs in the transaction that makes the job.
+    """
+    job = _NewJob(
+        id=id or new_job_id(),
+        name=source.name,
+        key=key and hashlib.sha256(encode(key)).hexdigest(),
+        identity=_identity(backend, source, options, output),
+        options=options,
+        output=output,
+        schedule_id=schedule_id,
+        expires_at=expires_at,
+    )
+    if earlier := _holder_of_key(backend, job):
+        return earlier
+    if not id:
+        with backend.database.write() as connection:
+            reserve(connection, backend.database, job.id)
+
+    stored: list[_StoredShard] = []
+    try:
+        model_of = lru_cache(MAX_MODELS)(lambda name: resolve(name, backend.settings.aliases))
+        checked = warn_of_bad(validate_rows(source.file, source.name, options, warnings, model_of), warnings)
+        for number, window in enumerate(cut_windows(job.id, checked, model_of, urgent=options.priority > 0)):
+            stored += _store_window(backend, job.id, number, window)
+    except (Refused, KeyboardInterrupt):
+        discard(backend, job.id)
+        raise
+
+    try:
+        with backend.database.write() as connection:
+            _file(connection, backend.database, job, stored)
+            filed(connection)
+    except IntegrityError:  # another submission with the same key may have been quicker
+        if not (earlier := _holder_of_key(backend, job)):
+            raise
+        discard(backend, job.id)
+        return earlier
+    return job.id
 
 
 def new_job_id() -> str:
@@ -83,67 +163,11 @@ def reserve(connection: Connection, database: Database, name: str) -> None:
 
 
 def take_reservation(connection: Connection, name: str) -> None:
-    """A sweep sets touched_at to zero before it deletes anything."""
-    if not connection.execute(
-        delete(unfiled).where(unfiled.c.job_id == name, unfiled.c.touched_at > 0)
-    ).rowcount:
+    """In the transaction that records the objects under a name. Raises Unavailable if a sweep came first."""
+    if not connection.execute(delete(unfiled).where(_still_reserved(name))).rowcount:
         raise Unavailable(
             "the submission stalled for so long that its objects were swept away. Submit it again."
         )
-
-
-def submit(
-    backend: Backend,
-    source: Input,
-    options: JobOptions,
-    warnings: Warnings,
-    key: str | None = None,
-    output: str | None = None,
-    *,
-    resolve: Callable[[str, dict[str, str]], str] = resolve_model,
-    filed: Callable[[Connection], None] = lambda _: None,
-    **columns: Any,
-) -> str:
-    """Returns the job's id. With a key that is taken, that is the earlier job's.
-
-    An `id` among the columns must be reserved already. `filed` runs in the transaction that makes the job.
-    """
-    job = {
-        "id": new_job_id(),
-        "name": source.name,
-        "key": key and hashlib.sha256(encode(key)).hexdigest(),
-        "identity": _identity(backend, source, options, output),
-        "options": options.stored(),
-        "seed": secrets.randbits(62) if options.seed is None else options.seed,
-        "queue": options.queue,
-        "priority": options.priority,
-    } | columns
-    if earlier := _holder_of_key(backend, job):
-        return earlier
-    if "id" not in columns:
-        with backend.database.write() as connection:
-            reserve(connection, backend.database, job["id"])
-    try:
-        stored: list[dict[str, Any]] = []
-        named = lru_cache(MAX_MODELS)(lambda name: resolve(name, backend.settings.aliases))
-        screened = warn_of_bad(screen(source.file, source.name, options, warnings, named), warnings)
-        for window in cut_windows(job["id"], screened, named, urgent=options.priority > 0):
-            stored += _store(backend, job["id"], window)
-    except (Refused, KeyboardInterrupt):
-        discard(backend, job["id"])
-        raise
-    try:
-        with backend.database.write() as connection:
-            _file(connection, backend, job, stored)
-            if output:
-                connection.execute(insert(outputs).values(job_id=job["id"], location=output))
-            filed(connection)
-    except IntegrityError:
-        if not (earlier := _holder_of_key(backend, job)):
-            raise
-        discard(backend, job["id"])
-        return earlier
-    return job["id"]
 
 
 def discard(backend: Backend, job_id: str) -> None:
@@ -153,62 +177,93 @@ def discard(backend: Backend, job_id: str) -> None:
         connection.execute(delete(unfiled).where(unfiled.c.job_id == job_id))
 
 
-def _holder_of_key(backend: Backend, job: dict[str, Any]) -> str | None:
-    if not job["key"]:
+def _still_reserved(name: str) -> ColumnElement[bool]:
+    """A sweep sets touched_at to zero before it deletes anything."""
+    return (unfiled.c.job_id == name) & (unfiled.c.touched_at > 0)
+
+
+def _identity(backend: Backend, source: Input, options: JobOptions, output: str | None = None) -> str:
+    """Equal for two submissions that ask for the same."""
+    model = options.model and resolve_model(options.model, backend.settings.aliases)
+    return hashlib.sha256(encode([source.sha256, model, options.stored(), output])).hexdigest()
+
+
+def _holder_of_key(backend: Backend, job: _NewJob) -> str | None:
+    if not job.key:
         return None
     with backend.database.read() as connection:
-        earlier = connection.execute(
-            select(jobs.c.id, jobs.c.identity).where(jobs.c.key == job["key"])
-        ).first()
-    if earlier and earlier.identity != job["identity"]:
+        earlier = connection.execute(select(jobs.c.id, jobs.c.identity).where(jobs.c.key == job.key)).first()
+    if earlier and earlier.identity != job.identity:
         raise Refused(
             f"this key belongs to {earlier.id}, which has another input or other options. Use a new key."
         )
     return earlier.id if earlier else None
 
 
-def _store(backend: Backend, job_id: str, window: Window) -> list[dict[str, Any]]:
-    def write(index: int) -> dict[str, Any]:
-        model, entries = window.shards[index]
-        written = write_entries(store, f"{prefix_of(job_id)}shards/{window.number}-{index}", entries)
-        part = window.refused.write(store) if model is None else None
-        return written | {"window": window.number, "rows": len(entries), "model": model, "part": part}
-
+def _store_window(backend: Backend, job_id: str, number: int, window: list[Shard]) -> list[_StoredShard]:
     store = backend.store
-    with backend.database.write() as connection:
-        mine = (unfiled.c.job_id == job_id) & (unfiled.c.touched_at > 0)
-        connection.execute(update(unfiled).where(mine).values(touched_at=backend.database.now))
+
+    def write(index: int, shard: Shard) -> _StoredShard:
+        written = write_entries(store, f"{prefix_of(job_id)}shards/{number}-{index}", shard.entries)
+        refusals = shard.refusals.write(store) if shard.refusals else None
+        return _StoredShard(
+            number, written["key"], written["sha256"], len(shard.entries), shard.model, refusals
+        )
+
+    with backend.database.write() as connection:  # so that a long submission is not taken for a dead one
+        connection.execute(
+            update(unfiled).where(_still_reserved(job_id)).values(touched_at=backend.database.now)
+        )
     with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(write, range(len(window.shards))))
+        return list(pool.map(write, range(len(window)), window))
 
 
-def _file(
-    connection: Connection, backend: Backend, job: dict[str, Any], stored: list[dict[str, Any]]
-) -> None:
-    job_id, now = job["id"], backend.database.now
-    take_reservation(connection, job_id)
-    total, failed = (
-        sum(shard["rows"] for shard in stored),
-        sum(shard["rows"] for shard in stored if shard["part"]),
-    )
+def _file(connection: Connection, database: Database, job: _NewJob, stored: list[_StoredShard]) -> None:
+    """Enter a job and its shards in the database."""
+    take_reservation(connection, job.id)
     connection.execute(
-        insert(jobs).values(**job, status="queued", total=total, failed=failed, created_at=now)
+        insert(jobs).values(
+            id=job.id,
+            name=job.name,
+            key=job.key,
+            identity=job.identity,
+            options=job.options.stored(),
+            seed=secrets.randbits(62) if job.options.seed is None else job.options.seed,
+            queue=job.options.queue,
+            priority=job.options.priority,
+            schedule_id=job.schedule_id,
+            status="queued",
+            total=sum(shard.rows for shard in stored),
+            failed=sum(shard.rows for shard in stored if shard.refusals),
+            created_at=database.now,
+            expires_at=job.expires_at,
+        )
     )
-    connection.execute(insert(events).values(job_id=job_id, status="queued", at=now))
-    ids: dict[str, int] = {}
+    connection.execute(insert(events).values(job_id=job.id, status="queued", at=database.now))
+    if job.output:
+        connection.execute(insert(outputs).values(job_id=job.id, location=job.output))
+    _file_shards(connection, job.id, stored)
+    settle(connection, database, job.id)
+
+
+def _file_shards(connection: Connection, job_id: str, stored: list[_StoredShard]) -> None:
+    model_ids: dict[str | None, int] = {}
     runnable = []
     for shard in stored:
-        model, part = shard.pop("model"), shard.pop("part")
-        if part:
-            refused = insert(shards).values(**shard, job_id=job_id, open=False, saved=shard["rows"])
-            connection.execute(
-                insert(parts).values(**part, shard_id=connection.scalar(refused.returning(shards.c.id)))
-            )
+        row = {
+            "job_id": job_id,
+            "window": shard.window,
+            "key": shard.key,
+            "sha256": shard.sha256,
+            "rows": shard.rows,
+        }
+        if shard.refusals:
+            closed = insert(shards).values(**row, open=False, saved=shard.rows)
+            shard_id = connection.scalar(closed.returning(shards.c.id))
+            connection.execute(insert(parts).values(**shard.refusals, shard_id=shard_id))
             continue
-        if model not in ids:
-            ids[model] = connection.execute(
-                insert(job_models).values(job_id=job_id, model=model).returning(job_models.c.id)
-            ).scalar_one()
-        runnable.append(shard | {"job_id": job_id, "job_model_id": ids[model], "open": True})
+        if shard.model not in model_ids:
+            named = insert(job_models).values(job_id=job_id, model=shard.model)
+            model_ids[shard.model] = connection.execute(named.returning(job_models.c.id)).scalar_one()
+        runnable.append(row | {"job_model_id": model_ids[shard.model], "open": True})
     connection.execute(insert(shards), runnable)
-    settle(connection, backend.database, job_id)

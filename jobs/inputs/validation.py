@@ -1,15 +1,15 @@
 """Which of a file's records are rows that can run."""
 
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from typing import IO
 
 from ...engine.requests import Refusal
 from ...storage.errors import Refused
-from ..protocol import parameters
+from ..protocol import openai, parameters
 from ..protocol.options import JobOptions
-from ..protocol.rows import EXPECTED, Row, is_openai, parse_row
+from ..protocol.rows import EXPECTED, Row, parse_row
 from ..queue.shards import cause_of
 from .reading import read_records
 from .records import Record, Warnings
@@ -17,63 +17,71 @@ from .records import Record, Warnings
 MAX_ROWS = 100_000_000
 MAX_BAD_AT_START = 10_000  # a file that opens with this many is in some other format
 
+Checked = tuple[Record, Row | Refusal]  # a record, and the row that it makes or the reason that it makes none
 
-def screen(
+
+def validate_rows(
     file: IO[bytes], name: str, options: JobOptions, warnings: Warnings, resolve: Callable[[str], str] = str
-) -> Iterator[tuple[Record, Row | Refusal]]:
-    """`resolve` may refuse a row for the model that it names."""
-    first_problem, any_valid = None, False
-    # A temporary database spills to disk, so the ids of millions of rows take no memory.
-    with closing(sqlite3.connect("")) as ids:
-        ids.execute("CREATE TABLE seen (id BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID")
+) -> Iterator[Checked]:
+    """Raises Refused if no row is valid. `resolve` may refuse a row for the model that it names."""
+    first_problem = None
+    any_valid = False
+    with closing(_CustomIds()) as custom_ids:
         for count, record in enumerate(read_records(file, name, options, warnings), 1):
             if count > MAX_ROWS:
                 raise Refused(f"{name} has more than {MAX_ROWS:,} rows. Split it.")
             try:
-                row = record.problem or _parse(record, options, ids, warnings)
+                row = record.problem or _parse(record, options, custom_ids, warnings)
                 if isinstance(row, Row):
                     resolve(row.model)
+                    any_valid = True
             except Refusal as refusal:
                 row = refusal
             if isinstance(row, Refusal):
                 first_problem = first_problem or f"{name}:{record.line}: {row}"
                 if options.strict:
-                    raise Refused(
-                        f"{first_problem}\nWithout --strict, this row would fail and the others run."
-                    )
+                    advice = "Without --strict, this row would fail and the others run."
+                    raise Refused(f"{first_problem}\n{advice}")
                 if count >= MAX_BAD_AT_START and not any_valid:
                     break
-            else:
-                any_valid = True
             yield record, row
     if not any_valid:
         problem = f"{first_problem}\nNo valid row was found." if first_problem else f"{name} has no rows."
         raise Refused(problem if options.template else f"{problem} {EXPECTED}")
 
 
-def warn_of_bad(
-    screened: Iterator[tuple[Record, Row | Refusal]], warnings: Warnings
-) -> Iterator[tuple[Record, Row | Refusal]]:
-    for record, row in screened:
+def warn_of_bad(checked: Iterable[Checked], warnings: Warnings) -> Iterator[Checked]:
+    for record, row in checked:
         if isinstance(row, Refusal):
             warnings.add(record.line, str(row), cause_of(str(row)))
         yield record, row
 
 
-def _parse(record: Record, options: JobOptions, ids: sqlite3.Connection, warnings: Warnings) -> Row:
-    row = parse_row(record.value, options)
-    if is_openai(record.value):
-        custom_id = str(record.value["custom_id"])
+class _CustomIds:
+    """The custom_ids of one file so far. They are in a temporary database, so millions take no memory."""
+
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")
+        self._database.execute("CREATE TABLE seen (id BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID")
+
+    def add(self, custom_id: str, line: int) -> None:
+        """Raises a Refusal if an earlier line has it."""
         key = custom_id.encode(errors="surrogatepass")
-        if not ids.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (key, record.line)).rowcount:
-            (first,) = ids.execute("SELECT line FROM seen WHERE id = ?", (key,)).fetchone()
-            raise Refusal(
-                f"custom_id {custom_id[:80]!r} repeats line {first}.", "custom_id", "duplicate_custom_id"
-            )
+        if not self._database.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (key, line)).rowcount:
+            [first] = self._database.execute("SELECT line FROM seen WHERE id = ?", (key,)).fetchone()
+            message = f"custom_id {custom_id[:80]!r} repeats line {first}."
+            raise Refusal(message, "custom_id", "duplicate_custom_id")
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def _parse(record: Record, options: JobOptions, custom_ids: _CustomIds, warnings: Warnings) -> Row:
+    row = parse_row(record.value, options)
+    if row.dialect is openai:
+        custom_ids.add(str(record.value["custom_id"]), record.line)
     for field in row.own_fields:
         if near := parameters.nearest(field):
-            warnings.add(
-                record.line,
-                f"{field[:60]!r} is kept as a field of your own, with no effect. Did you mean {near}?",
-            )
+            kept = f"{field[:60]!r} is kept as a field of your own, with no effect."
+            warnings.add(record.line, f"{kept} Did you mean {near}?")
     return row

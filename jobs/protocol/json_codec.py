@@ -10,7 +10,7 @@ MAX_LINE = 16 << 20  # characters
 MAX_DEPTH = 100
 
 
-class _Typed(float):
+class _NumberAsTyped(float):
     """A number that a template prints as it was typed: 1.10, not 1.1."""
 
     def __init__(self, text: str) -> None:
@@ -22,10 +22,12 @@ class _Typed(float):
         return self._text
 
 
-# NaN is how pandas writes an empty cell.
-DECODER = json.JSONDecoder(
-    parse_float=_Typed, parse_constant=lambda name: None if name == "NaN" else _Typed(name)
-)
+def _constant(name: str) -> float | None:
+    """NaN is how pandas writes an empty cell. Infinity is refused."""
+    return None if name == "NaN" else _NumberAsTyped(name)
+
+
+DECODER = json.JSONDecoder(parse_float=_NumberAsTyped, parse_constant=_constant)
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
@@ -53,6 +55,7 @@ def check_depth(value: Any) -> None:
 
 
 def decode(text: str) -> Any:
+    """For JSON that has not been checked yet. Raises a Refusal."""
     try:
         value = DECODER.decode(text)
     except RecursionError:

@@ -20,6 +20,8 @@ def _share(value: Any) -> Any:
 
 
 class JobOptions(BaseModel):
+    """What applies to every row of a job. They are stored with it, so their names are a stored format."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     model: str | None = None

@@ -16,23 +16,28 @@ from pydantic import (
     field_validator,
 )
 
-from ...engine.requests import Refusal
+from ...engine.requests import Refusal, Request
 from ...storage.errors import Refused
-from .prompts import check_text
 
 MAX_SAMPLES = 4096  # in one row: prompts times the larger of n and best_of
 MAX_ALTERNATIVES = 100
 
 # These change nothing in a result.
 HARMLESS = frozenset(
-    {"user", "metadata", "store", "stream_options", "service_tier", "safety_identifier", "prompt_cache_key"}
-    | {
-        "prompt_cache_retention",
+    {
+        "cache_salt",
+        "metadata",
         "parallel_tool_calls",
         "priority",
+        "prompt_cache_key",
+        "prompt_cache_retention",
         "request_id",
         "request_type",
-        "cache_salt",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "stream_options",
+        "user",
     }
 )
 # These would, unless they have one of the listed values.
@@ -54,6 +59,11 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "trust_remote_code": (False,),
 }
+# apply_chat_template's own arguments, which a row must not reach: one of them is a template to run.
+_RESERVED_TEMPLATE_OPTIONS = frozenset(
+    {"chat_template", "conversation", "tokenize", "tools", "documents", "padding", "truncation", "max_length"}
+    | {"return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"}
+)
 
 
 def _not_boolean(value: Any) -> Any:
@@ -68,14 +78,20 @@ Text = Annotated[StrictStr, Field(min_length=1)]
 
 
 class _Model(BaseModel):
+    """The settings that the models below share."""
+
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)  # most commands never read a row
 
 
 class JsonSchemaFormat(_Model):
+    """Where OpenAI puts the schema of a response_format."""
+
     schema_: dict[str, Any] = Field(alias="schema")
 
 
 class ResponseFormat(_Model):
+    """OpenAI's way to ask for structured output."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")  # where Together puts it
@@ -92,7 +108,7 @@ class StructuredOutputs(_Model):
 
 
 class Parameters(_Model):
-    """All but the prompt."""
+    """All of a row's parameters but its prompt. None stands for the default of the row's dialect."""
 
     model: Annotated[StrictStr, Field(pattern=r"^[^\x00-\x1f\x7f]{1,1000}$")] | None = None
     max_tokens: Annotated[Whole, Field(ge=0, le=10**9)] | None = None
@@ -136,6 +152,65 @@ class Parameters(_Model):
             return value
         raise ValueError(f"should be true, false, or a whole number from 0 to {MAX_ALTERNATIVES}")
 
+    def to_request(self, default_max_tokens: int | None, default_temperature: float) -> Request:
+        """A request to generate, with no prompt yet. Raises a Refusal if two parameters disagree."""
+        return Request(
+            logprobs=self._alternatives(),
+            template_options=self._template_options(),
+            grammar=self._grammar(),
+            max_tokens=default_max_tokens if self.max_tokens is None else self.max_tokens,
+            fit_context=self.max_tokens is None,
+            temperature=default_temperature if self.temperature is None else self.temperature,
+            top_k=max(self.top_k, 0),
+            top_p=self.top_p,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias={str(token): bias for token, bias in (self.logit_bias or {}).items()},
+            seed=self.seed or 0,
+            n=self.n,
+            best_of=self.best_of,
+            echo=self.echo,
+            stop=[stop for stop in self.stop or () if stop],
+            stop_token_ids=self.stop_token_ids or [],
+            ignore_eos=self.ignore_eos,
+            add_bos=self.add_bos,
+        )
+
+    def _alternatives(self) -> int | None:
+        """How many tokens to list beside each chosen one. Chats say it in top_logprobs, completions in logprobs."""
+        if self.logprobs is False:
+            if self.top_logprobs:
+                raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
+            return None
+        return self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
+
+    def _template_options(self) -> dict[str, Any]:
+        options = dict(self.chat_template_kwargs or {})
+        if reserved := options.keys() & _RESERVED_TEMPLATE_OPTIONS:
+            message = f"chat_template_kwargs cannot set {min(reserved)}."
+            raise Refusal(message, "chat_template_kwargs", "unsupported_parameter")
+        if self.continue_final_message:
+            options |= {"continue_final_message": True, "add_generation_prompt": False}
+        if self.add_generation_prompt is not None:
+            options["add_generation_prompt"] = self.add_generation_prompt
+        return options
+
+    def _grammar(self) -> tuple[str, Any] | None:
+        asked = [("choice", self.guided_choice), ("json", self.guided_json), ("regex", self.guided_regex)]
+        if outputs := self.structured_outputs:
+            asked += [("choice", outputs.choice), ("json", outputs.json_), ("regex", outputs.regex)]
+        if (form := self.response_format) and form.type != "text":
+            schema = form.json_schema.schema_ if form.json_schema else form.schema_
+            if schema is None and form.type == "json_schema":
+                raise Refusal("response_format.json_schema is missing.", "response_format")
+            asked.append(("json", {"type": "object"} if schema is None else schema))
+        asked = [(kind, shape) for kind, shape in asked if shape is not None]
+        if len(asked) > 1:
+            raise Refusal("the row asks for two kinds of structured output. Keep one.", "response_format")
+        return asked[0] if asked else None
+
 
 SETTINGS = frozenset(Parameters.model_fields)
 NAMES = SETTINGS | {"prompt", "input", "messages"}
@@ -150,6 +225,13 @@ def stated(given: dict[str, Any]) -> dict[str, Any]:
         if synonym in found:
             found[name] = found.pop(synonym)
     return found
+
+
+def check_text(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Refusal(f"{name} holds a lone surrogate, which is half of a character.", name) from None
 
 
 def validate(given: dict[str, Any]) -> Parameters:
@@ -180,12 +262,9 @@ def unknown(given: dict[str, Any]) -> list[str]:
 @lru_cache(maxsize=1024)
 def nearest(name: str) -> str | None:
     """The parameter that a name is probably a misspelling of."""
-    return next(
-        iter(
-            difflib.get_close_matches(name[:60].lower().strip(), [*NAMES - {"input", "n"}, *SYNONYMS], 1, 0.8)
-        ),
-        None,
-    )
+    candidates = [*NAMES - {"input", "n"}, *SYNONYMS]
+    close = difflib.get_close_matches(name[:60].lower().strip(), candidates, n=1, cutoff=0.8)
+    return close[0] if close else None
 
 
 def not_a_parameter(name: str) -> str:
@@ -198,5 +277,5 @@ def check_given(flag: str, given: dict[str, Any]) -> None:
         validate(stated(given))
     except Refusal as refusal:
         raise Refused(f"{flag} {refusal}") from None
-    for name in unknown(stated(given)):
-        raise Refused(f"{flag} {not_a_parameter(name)}")
+    if names := unknown(stated(given)):
+        raise Refused(f"{flag} {not_a_parameter(names[0])}")

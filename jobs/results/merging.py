@@ -1,29 +1,47 @@
 """Merging a job's parts into input order, one window at a time."""
 
+import json
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
 
 from ...engine.requests import RowError
+from ...storage.database import DatabaseRow
 from ...storage.errors import Damaged, Unavailable
 from ...storage.objects import ObjectStore
 from ...storage.tables import ENDED, parts, shards
 from ..backend import Backend
 from ..protocol import replies
 from ..protocol.json_codec import DECODER, encode
+from ..protocol.responses import ResponseOrError
 from ..protocol.rows import is_openai
 from ..queue.lifecycle import find_job
 from ..queue.shards import Entry, read_entries, row_id
 
+READ_AHEAD = 4  # objects, to hide the store's latency
+
 
 class Outcome(NamedTuple):
+    """How one row ended."""
+
     json: bytes  # the row's line in the results
     failed: bool
     given: bytes | None  # the row as it came, if that was asked for
+
+    def input_row(self) -> Any:
+        return DECODER.decode((self.given or b"null").decode())
+
+    def response(self) -> ResponseOrError:
+        """What its line holds, without the wrapping of its dialect."""
+        line = json.loads(self.json)
+        if line.get("error"):
+            return {"error": line["error"]}
+        return line.get("result") or line["response"]["body"]
 
 
 def outcomes(backend: Backend, job_id: str, with_input: bool = False) -> Iterator[Outcome]:
@@ -35,72 +53,74 @@ def outcomes(backend: Backend, job_id: str, with_input: bool = False) -> Iterato
         for window in range(last + 1):
             yield from _merge(backend, job, window, with_input)
     except Damaged as error:
-        remedy = (
-            f"Run `batchline retry {job_id}` to compute its rows again."
-            if "/parts/" in str(error)
-            else "Submit the job again."
-        )
+        remedy = "Submit the job again."
+        if "/parts/" in str(error):
+            remedy = f"Run `batchline retry {job_id}` to compute its rows again."
         raise Damaged(f"{error}. {remedy}") from None
     except OSError as error:
         raise Unavailable(f"cannot merge results in {tempfile.gettempdir()}: {error.strerror}") from error
 
 
-def _merge(backend: Backend, job: Any, window: int, with_input: bool) -> Iterator[Outcome]:
-    here = (shards.c.job_id == job.id) & (shards.c.window == window)
+def _merge(backend: Backend, job: DatabaseRow, window: int, with_input: bool) -> Iterator[Outcome]:
+    in_window = (shards.c.job_id == job.id) & (shards.c.window == window)
     with backend.database.read() as connection:
-        own_shards = connection.execute(select(shards).where(here)).all()
+        own_shards = connection.execute(select(shards).where(in_window)).all()
         own_parts = connection.execute(
-            select(parts.c.key, parts.c.sha256, parts.c.failed).join(shards).where(here)
+            select(parts.c.key, parts.c.sha256, parts.c.failed).join(shards).where(in_window)
         ).all()
         if job.ended_at and find_job(connection, job.id).ended_at != job.ended_at:
             raise Unavailable(f"{job.id} was retried while its results were being read. Ask for them again.")
-    ended = job.status in ENDED
+
     # A window's input is bounded but its output is not, so the lines wait on disk.
     with tempfile.SpooledTemporaryFile(32 << 20) as spool:
-        places: dict[int, tuple[int, int, bool]] = {}
-        given: dict[int, bytes] = {}
+        places: dict[int, tuple[int, int, bool]] = {}  # by row: its line's offset and size, and if it failed
         for part, entries in _fetch(backend.store, own_parts):
-            at = spool.tell()
+            offset = spool.tell()
+            failed = bool(part.failed)
             for entry in entries:
-                places[entry.row] = (at, len(entry.json), bool(part.failed))
-                at += len(entry.json)
+                places[entry.row] = (offset, len(entry.json), failed)
+                offset += len(entry.json)
             spool.write(b"".join(entry.json for entry in entries))
-        needed = [
-            shard
-            for shard in own_shards
-            if with_input or (shard.saved < shard.rows and (ended or shard.error))
-        ]
+
+        given: dict[int, bytes] = {}
+        needed = [shard for shard in own_shards if with_input or _is_cut_short(job, shard)]
         for shard, entries in _fetch(backend.store, needed):
-            for entry in entries:
-                if with_input:
-                    given[entry.row] = entry.json
-                if entry.row not in places and (ended or shard.error):
-                    line = _never_ran(job, entry, shard.error)
-                    places[entry.row] = (spool.tell(), spool.write(line), True)
+            if with_input:
+                given.update((entry.row, entry.json) for entry in entries)
+            if _is_cut_short(job, shard):
+                for entry in entries:
+                    if entry.row not in places:
+                        line = _never_ran(job, entry, shard.error)
+                        places[entry.row] = (spool.tell(), len(line), True)
+                        spool.write(line)
+
         for row in sorted(places):
-            at, size, failed = places[row]
-            spool.seek(at)
+            offset, size, failed = places[row]
+            spool.seek(offset)
             yield Outcome(spool.read(size), failed, given.get(row))
 
 
-def _fetch(store: ObjectStore, stored: Sequence[Any]) -> Iterator[tuple[Any, list[Entry]]]:
-    """Read a few objects ahead, to hide the store's latency."""
-    with ThreadPoolExecutor(4) as pool:
-        ahead = deque(pool.submit(read_entries, store, item.key, item.sha256) for item in stored[:4])
-        for index, item in enumerate(stored):
-            ahead.extend(
-                pool.submit(read_entries, store, later.key, later.sha256)
-                for later in stored[index + 4 : index + 5]
-            )
-            yield item, ahead.popleft().result()
+def _is_cut_short(job: DatabaseRow, shard: DatabaseRow) -> bool:
+    """Whether it has rows that are in no part, and will not run."""
+    return shard.saved < shard.rows and (job.status in ENDED or bool(shard.error))
 
 
-def _never_ran(job: Any, entry: Entry, error: RowError | None) -> bytes:
-    happened = "was cancelled" if job.status == "cancelled" else "failed"
-    error = error or RowError(
-        code=f"batch_{job.status}", message=f"the job {happened} before this row ran.", param=None
-    )
+def _fetch(store: ObjectStore, stored: Sequence[DatabaseRow]) -> Iterator[tuple[DatabaseRow, list[Entry]]]:
+    """Each shard or part with its entries, in order."""
+    with ThreadPoolExecutor(READ_AHEAD) as pool:
+        reads = (pool.submit(read_entries, store, item.key, item.sha256) for item in stored)
+        started = deque(islice(reads, READ_AHEAD))
+        for item in stored:
+            started.extend(islice(reads, 1))
+            yield item, started.popleft().result()
+
+
+def _never_ran(job: DatabaseRow, entry: Entry, error: RowError | None) -> bytes:
+    if not error:
+        happened = "was cancelled" if job.status == "cancelled" else "failed"
+        error = RowError(
+            code=f"batch_{job.status}", message=f"the job {happened} before this row ran.", param=None
+        )
     value = DECODER.decode(entry.json.decode())
-    return encode(
-        replies.failure(value, error, entry.line, row_id(job.id, entry.row), is_openai(value), ran=False)
-    )
+    reply = replies.failure(value, error, entry.line, row_id(job.id, entry.row), is_openai(value), ran=False)
+    return encode(reply)

@@ -25,18 +25,20 @@ def answer_key(weights: str, row: Row) -> bytes | None:
     """None for a sampled row with no seed of its own, which is meant to come out differently each time."""
     if row.request.temperature and not row.seeded:
         return None
-    idle = ("id", "priority") if row.request.temperature else ("id", "priority", "seed")
+    ignored = ("id", "priority") if row.request.temperature else ("id", "priority", "seed")
     # Every field counts unless it is named above. Defaults are left out, so a new field keeps old keys good.
     asked = {
         name: value
         for name, value in vars(row.request).items()
-        if name not in idle and value != _DEFAULTS[name]
+        if name not in ignored and value != _DEFAULTS[name]
     }
     return hashlib.sha256(encode([weights, asked])).digest()
 
 
 def look_up(database: Database, keys: Iterable[bytes]) -> dict[bytes, bytes]:
-    wanted, found = list(set(keys)), {}
+    """The stored Result, as JSON, of each key that has one."""
+    wanted = list(set(keys))
+    found: dict[bytes, bytes] = {}
     for start in range(0, len(wanted), LOOKUP_KEYS):
         query = select(answers.c.key, answers.c.result).where(
             answers.c.key.in_(wanted[start : start + LOOKUP_KEYS])

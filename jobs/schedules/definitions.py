@@ -12,7 +12,7 @@ from ...storage.locations import absolute, is_s3, matches
 from ...storage.tables import jobs, outputs, schedules, ticks
 from ..backend import Backend
 from ..inputs.aliases import resolve_model
-from ..inputs.templates import Template
+from ..inputs.reading import load_template
 from ..protocol.options import QUEUE_NAME, JobOptions
 from ..queue.roster import timestamp
 from . import cron as timing
@@ -39,8 +39,7 @@ def add(
         raise Refused("the input may be several files, so put {name} in --output.")
     if output and matches(fill(output, timing.local_time(now, tz), "name"), today):
         raise Refused("the output would be read as input at the next tick. Put it somewhere else.")
-    if options.template is not None:
-        Template(options.template, options.system)
+    load_template(options)  # a mistake in it is better told now than at the first tick
     stored = options.stored()
     if options.model:  # the worker that fires has its own aliases and working directory
         stored["model"] = resolve_model(options.model, backend.settings.aliases)

@@ -17,7 +17,7 @@ from batchline.engine.requests import Refusal
 from batchline.jobs import Refused
 from batchline.jobs.inputs import validation
 from batchline.jobs.inputs.records import Warnings
-from batchline.jobs.inputs.validation import screen
+from batchline.jobs.inputs.validation import validate_rows
 from batchline.jobs.protocol.json_codec import MAX_LINE
 from batchline.jobs.protocol.options import JobOptions
 
@@ -38,7 +38,7 @@ def read(data, name="input", **options):
     """Each row's prompt or "line: refusal", and the warnings."""
     data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
     warnings = Warnings(name)
-    screened = screen(io.BytesIO(data), name, JobOptions(**{"model": "m"} | options), warnings)
+    screened = validate_rows(io.BytesIO(data), name, JobOptions(**{"model": "m"} | options), warnings)
     rows = [
         f"{record.line}: {row}"
         if isinstance(row, Refusal)
@@ -270,7 +270,11 @@ def test_limits_refuse_without_reading_on(monkeypatch):
     monkeypatch.setattr(validation, "MAX_ROWS", 20_000)
     for line, said in ((b'{"text": "a"}\n', "No valid row"), (b'{"prompt": "a"}\n', "more than 20,000 rows")):
         with pytest.raises(Refused, match=said):
-            list(screen(io.BufferedReader(Endless(line)), "input", JobOptions(model="m"), Warnings("input")))
+            list(
+                validate_rows(
+                    io.BufferedReader(Endless(line)), "input", JobOptions(model="m"), Warnings("input")
+                )
+            )
 
 
 def read_or_refuse(data, **options):

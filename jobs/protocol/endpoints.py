@@ -1,0 +1,81 @@
+"""The endpoints that a row can call: where each finds its input, and how it answers.
+
+Every row has an input of its own, so these are checked by hand, which is several times faster than pydantic.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ...engine.requests import Refusal, Request
+from .parameters import check_text
+from .responses import FinishedRow, Response, chat_completion, embedding_list, text_completion
+
+
+@dataclass(frozen=True, eq=False)
+class Endpoint:
+    """One kind of call. A batch row's `url` and the server's routes both come from the table of these."""
+
+    url: str
+    input_field: str  # the parameter that holds the prompts or the messages
+    set_input: Callable[[Request, str, Any], None]  # checks that parameter's value, and puts it in a request
+    respond: Callable[[FinishedRow], Response]
+    default_max_tokens: int | None = None  # OpenAI's. None: until the context is full
+    embeds: bool = False
+
+
+def _set_prompts(request: Request, field: str, value: Any) -> None:
+    if isinstance(value, str):
+        check_text(field, value)
+        request.prompts = [value]
+        return
+    if not isinstance(value, list) or not value:
+        raise Refusal(
+            f"{field}: should be a text, a list of token ids, or a list of either that is not empty.", field
+        )
+    prompts: list[Any] = [value] if type(value[0]) is int else value
+    if all(isinstance(prompt, str) for prompt in prompts):
+        check_text(field, "".join(prompts))
+    elif not all(isinstance(prompt, list) and set(map(type, prompt)) == {int} for prompt in prompts):
+        raise Refusal(
+            f"{field}: should hold only texts, or only lists of token ids that are not empty.", field
+        )
+    request.prompts = prompts
+
+
+def _set_messages(request: Request, field: str, value: Any) -> None:
+    if not isinstance(value, list) or not value:
+        raise Refusal(f"{field}: should be a list, and should not be empty.", field)
+    request.messages = [_message(index, message) for index, message in enumerate(value)]
+
+
+def _message(index: int, message: Any) -> dict[str, Any]:
+    """The message with its content as one text. Any other fields are kept, for the chat template."""
+    if not isinstance(message, dict) or not isinstance(role := message.get("role"), str) or not role:
+        raise Refusal(f"messages.{index}: should be an object with a role and a content.", "messages")
+    content = message.get("content")
+    if isinstance(content, list):
+        content = "\n".join(_part_text(index, number, part) for number, part in enumerate(content))
+    elif content is None and message.get("tool_calls"):
+        content = ""
+    elif not isinstance(content, str):
+        raise Refusal(f"messages.{index}.content: should be a text, or a list of text parts.", "messages")
+    plain = {"role": role, "content": content}
+    check_text("messages", role + content if len(message) <= 2 else json.dumps(message, ensure_ascii=False))
+    return plain if len(message) <= 2 and "content" in message else message | plain
+
+
+def _part_text(index: int, number: int, part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    if kind != "text" or not isinstance(part.get("text"), str):
+        problem = f"part {number} is of type {str(kind)[:40]!r}, and only text parts are supported"
+        raise Refusal(f"messages.{index}.content: {problem}.", "messages")
+    return part["text"]
+
+
+COMPLETIONS = Endpoint("/v1/completions", "prompt", _set_prompts, text_completion, default_max_tokens=16)
+CHAT = Endpoint("/v1/chat/completions", "messages", _set_messages, chat_completion)
+EMBEDDINGS = Endpoint("/v1/embeddings", "input", _set_prompts, embedding_list, embeds=True)
+
+ENDPOINTS = {endpoint.url: endpoint for endpoint in (COMPLETIONS, CHAT, EMBEDDINGS)}

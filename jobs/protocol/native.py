@@ -1,0 +1,89 @@
+"""The native dialect: a row is its parameters, and may hold fields of the user's own beside them.
+
+    {"model": "…", "prompt": "…", "label": "mine"}  ->  {"request": {the row}, "result": {…}}
+
+A row may also come wrapped, as {"request": {…}, "scenario": "…"}. Its result is then added to the wrapper.
+"""
+
+from typing import Any
+
+from ...engine.requests import Refusal, Request
+from .endpoints import CHAT, COMPLETIONS, Endpoint
+from .parameters import Parameters, stated
+from .responses import FinishedRow, LineError, text_completion
+
+ALLOWS_OWN_FIELDS = True
+DEFAULT_MAX_TOKENS = 256
+_REQUEST_TYPE = "language-model-inference"  # the only one of Together's that we run
+
+
+def body_of(value: Any) -> Any:
+    """The row without its wrapper."""
+    return value["request"] if _is_wrapped(value) else value
+
+
+def has_input(value: Any) -> bool:
+    """Whether a row is meant for this dialect, whatever else is wrong with it."""
+    body = body_of(value)
+    return isinstance(body, dict) and ("prompt" in body or "messages" in body)
+
+
+def parameters_of(value: Any) -> dict[str, Any]:
+    if not isinstance(body := body_of(value), dict):
+        raise Refusal("the row is not a JSON object.")
+    given = stated(body)
+    if "model" not in given and "engine" in given:  # HELM's older name for it
+        given["model"] = given.pop("engine")
+    return given
+
+
+def endpoint_of(value: Any, given: dict[str, Any]) -> Endpoint:
+    if (kind := given.get("request_type", _REQUEST_TYPE)) != _REQUEST_TYPE:
+        raise Refusal(
+            f"request_type {str(kind)[:60]!r} is not supported.", "request_type", "unsupported_parameter"
+        )
+    if "messages" in given:
+        return CHAT
+    if "prompt" in given:
+        return COMPLETIONS
+    fields = ", ".join(repr(name[:40]) for name in list(given)[:12]) or "none"
+    advice = "To make prompts from fields of your own, pass --template."
+    raise Refusal(f"the row has no prompt or messages; its fields are {fields}. {advice}", "prompt")
+
+
+def request_for(parameters: Parameters, endpoint: Endpoint) -> Request:
+    return parameters.to_request(default_max_tokens=DEFAULT_MAX_TOKENS, default_temperature=0.0)
+
+
+def success(value: Any, endpoint: Endpoint, row: FinishedRow) -> dict[str, Any]:
+    """A chat is answered as a text completion too, so that every result has one shape."""
+    completion = text_completion(row)
+    del completion["object"]
+    timing = {"batch_time": row.result.get("batch_time", 0.0), "batch_size": row.result.get("batch_size", 1)}
+    return _line(value, "result", {**completion, "request_time": timing})
+
+
+def failure(value: Any, error: LineError) -> dict[str, Any]:
+    return _line(value, "error", error)
+
+
+def own_columns(value: Any) -> dict[str, Any]:
+    body = body_of(value)
+    return body if isinstance(body, dict) else {}
+
+
+def _is_wrapped(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and isinstance(value.get("request"), dict)
+        and "prompt" not in value
+        and "messages" not in value
+    )
+
+
+def _line(value: Any, outcome: str, content: object) -> dict[str, Any]:
+    if not _is_wrapped(value):
+        return {"request": value, outcome: content}
+    # The wrapper may be a line of earlier results.
+    kept = {name: item for name, item in value.items() if name not in ("result", "error")}
+    return kept | {outcome: content}

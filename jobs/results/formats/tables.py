@@ -1,0 +1,119 @@
+"""Results as a table, in CSV or Parquet: the user's own columns, and beside them the output. Every cell is text."""
+
+import csv
+import io
+import json
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import IO, Any
+
+from ...protocol.json_codec import encode
+from ...protocol.options import JobOptions
+from ...protocol.responses import ResponseOrError, text_of
+from ...protocol.rows import dialect_of
+from ..merging import Outcome
+
+PARQUET_BATCH_ROWS = 8192
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+@dataclass(frozen=True)
+class _Table:
+    """Every row has one cell for each name in the header. The rows can be read once."""
+
+    header: list[str]
+    rows: Iterator[list[str | None]]
+
+
+def write_csv(rows: Iterable[Outcome], options: JobOptions, file: IO[bytes]) -> None:
+    with _tabulate(rows, options) as table:
+        text = io.TextIOWrapper(file, "utf-8", newline="")
+        try:
+            # Every cell is quoted, or a spreadsheet that splits on semicolons would find new cells inside ours.
+            writer = csv.writer(text, quoting=csv.QUOTE_ALL)
+            writer.writerow(map(_escape_formula, table.header))
+            writer.writerows(map(_escape_formula, cells) for cells in table.rows)
+        finally:
+            text.detach()  # the file is the caller's to close
+
+
+def write_parquet(rows: Iterable[Outcome], options: JobOptions, file: IO[bytes]) -> None:
+    import pyarrow  # slow to import, and most outputs are not Parquet
+    import pyarrow.parquet
+
+    with _tabulate(rows, options) as table:
+        schema = pyarrow.schema([(name, pyarrow.string()) for name in table.header])
+        with pyarrow.parquet.ParquetWriter(file, schema) as writer:
+            while batch := list(islice(table.rows, PARQUET_BATCH_ROWS)):
+                writer.write_batch(pyarrow.record_batch(list(zip(*batch, strict=True)), schema=schema))
+
+
+@contextmanager
+def _tabulate(rows: Iterable[Outcome], options: JobOptions) -> Iterator[_Table]:
+    """Rows need not have the same fields, so they wait on disk until all have been seen and the header is known."""
+    # Only the keys of these two are used: they are the names, in the order in which they first came.
+    own_names: dict[str, str | None] = {}
+    added_names: dict[str, str | None] = dict.fromkeys(("output", "finish_reason"))
+    with tempfile.TemporaryFile() as spool:
+        for row in rows:
+            own = _cells(_own_columns(row.input_row(), options))
+            added = _cells(_added_columns(row.response()))
+            own_names |= own
+            added_names |= added
+            spool.write(encode([own, added]) + b"\n")
+        added_names.pop("error", None)
+        added_names["error"] = None  # always there, and always last
+
+        prefix = ""
+        while any(prefix + name in own_names for name in added_names):
+            prefix += "batchline_"
+        header = [*(_cell(name) or "" for name in own_names), *(prefix + name for name in added_names)]
+        spool.seek(0)
+        spooled = map(json.loads, spool)
+        yield _Table(
+            header, ([*map(own.get, own_names), *map(added.get, added_names)] for own, added in spooled)
+        )
+
+
+def _own_columns(value: Any, options: JobOptions) -> dict[str, Any]:
+    if options.template:
+        return value["columns"] if isinstance(value["columns"], dict) else {}
+    return dialect_of(value).own_columns(value)
+
+
+def _added_columns(response: ResponseOrError) -> dict[str, object]:
+    if "error" in response:
+        return {"error": response["error"]["message"]}
+    if "choices" in response:
+        outputs = [(text_of(choice), choice["finish_reason"]) for choice in response["choices"]]
+    else:
+        outputs = [(item["embedding"], None) for item in response["data"]]
+    columns: dict[str, object] = {}
+    for number, (output, finish_reason) in enumerate(outputs, 1):
+        suffix = f"_{number}" if number > 1 else ""
+        columns[f"output{suffix}"] = output
+        columns[f"finish_reason{suffix}"] = finish_reason
+    return columns
+
+
+def _cells(columns: dict[str, object]) -> dict[str, str | None]:
+    return {name: _cell(value) for name, value in columns.items()}
+
+
+def _cell(value: object) -> str | None:
+    if value is None:
+        return None
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list | dict) else str(value)
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _escape_formula(text: str | None) -> str | None:
+    """A leading apostrophe makes a spreadsheet take the cell as text."""
+    if text and _FORMULA.match(text) and not _NUMBER.fullmatch(text.strip(" ")):
+        return f"'{text}"
+    return text
