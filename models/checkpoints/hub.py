@@ -6,30 +6,37 @@ which is how transformers asks for them.
 
 import json
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    RepoFile,
+    errors,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils import filter_repo_objects
 from tqdm import tqdm
 
 from ..errors import ModelError
+from .files import Progress
 
 TRIES = 3
 FILES_AT_ONCE = 8
 
 
-def download(
-    name: str, revision: str | None, patterns: list[str], progress: Callable[[int, int], None] | None
-) -> Path:
+def download(name: str, revision: str | None, patterns: list[str], progress: Progress | None) -> Path:
     """The folder, named after its commit, with the files that match. A whole copy in the cache needs no hub."""
     folder = _cached(name, revision, patterns) if revision else None
     if folder and folder.name == revision and _listing(folder).exists():
         return folder  # a commit never changes
-    for tries in range(1, TRIES + 1):
+    tries = 0
+    while True:
+        tries += 1
         try:
             return _fetch(name, revision, patterns, progress)
         except ModelError:
@@ -41,46 +48,58 @@ def download(
         except Exception as error:  # the hub's client passes on its HTTP library's own errors
             if folder := _cached(name, revision, patterns):
                 return folder
-            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-            if getattr(response, "status_code", None) in (401, 403, 404):
+            if _status(error) in (401, 403, 404):
                 raise ModelError(
                     "the model hub has no such model, or wants an HF_TOKEN with access to it"
                 ) from None
             if tries == TRIES or isinstance(error, errors.OfflineModeIsEnabled):
-                cause = (
-                    error.strerror
-                    if isinstance(error, OSError) and error.strerror
-                    else type(error.__cause__ or error).__name__
-                )
-                raise ModelError(f"it could not be downloaded from the model hub ({cause})") from error
+                raise ModelError(
+                    f"it could not be downloaded from the model hub ({_cause(error)})"
+                ) from error
             time.sleep(tries)
-    raise AssertionError
 
 
-def _fetch(
-    name: str, revision: str | None, patterns: list[str], progress: Callable[[int, int], None] | None
-) -> Path:
+def _status(error: Exception) -> int | None:
+    """The HTTP status behind an error, if there is one."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", None)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return type(error.__cause__ or error).__name__
+
+
+def _fetch(name: str, revision: str | None, patterns: list[str], progress: Progress | None) -> Path:
     api = HfApi()
     latest = api.model_info(name).sha  # first, since it fails at once where a listing would back off
     # A job is pinned to a commit, which is most often still the default branch's.
-    files = api.list_repo_files(name, revision=None if revision == latest else revision)
+    tree = api.list_repo_tree(name, recursive=True, revision=None if revision == latest else revision)
+    sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
     commit = api.resolve_revision(name, revision=revision).resolved
-    if "config.json" not in files:
+    if "config.json" not in sizes:
         raise ModelError("it has no config.json")
-    bar = _bar(progress)
+    wanted = list(filter_repo_objects(sizes, allow_patterns=patterns))
+    missing = [
+        file for file in wanted if not isinstance(try_to_load_from_cache(name, file, revision=commit), str)
+    ]
+    meter = _Meter({file: sizes[file] for file in missing}, progress)
 
     def get(file: str) -> Path:
         try:
-            return Path(hf_hub_download(name, file, revision=commit, tqdm_class=bar))
+            path = hf_hub_download(name, file, revision=commit, tqdm_class=meter.bar(file))
         except errors.RemoteEntryNotFoundError:
             raise ModelError(f"the model hub lists its {file!r}, but does not have it") from None
+        meter.reached(file, sizes[file])  # a file that another commit shares moves no bar
+        return Path(path)
 
     folder = get("config.json").parent
     with suppress(OSError):  # a cache may be read-only
         _listing(folder).parent.mkdir(exist_ok=True)
-        _listing(folder).write_text(json.dumps(files))
+        _listing(folder).write_text(json.dumps(list(sizes)))
     with ThreadPool(FILES_AT_ONCE) as pool:  # unlike an executor's, its threads do not hold up an exit
-        pool.map(get, filter_repo_objects(files, allow_patterns=patterns), chunksize=1)
+        pool.map(get, missing, chunksize=1)
     return folder
 
 
@@ -102,23 +121,38 @@ def _listing(folder: Path) -> Path:
     return folder.parent.parent / "listings" / folder.name
 
 
-def _bar(progress: Callable[[int, int], None] | None) -> type[tqdm]:
-    """The client makes a bar for each file. These draw nothing, and report their sum."""
-    bars: list[tqdm] = []
+class _Meter:
+    """Adds up the progress of the files that the cache lacks.
 
-    class Bar(tqdm):
-        def __init__(self, **options: Any) -> None:
-            super().__init__(total=options.get("total"), initial=options.get("initial", 0), disable=True)
-            bars.append(self)
+    Every report has the same total, taken from the listing. With nothing to download, there is no report.
+    """
 
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            if progress:
-                progress(sum(int(bar.n) for bar in bars), sum(int(bar.total or 0) for bar in bars))
+    def __init__(self, sizes: dict[str, int], progress: Progress | None) -> None:
+        self._total = sum(sizes.values())
+        self._done = dict.fromkeys(sizes, 0)
+        self._progress = progress
 
-        # With these two, Xet makes no second bar that would count the same bytes again.
-        def update_transfer(self, *_: Any, **__: Any) -> None: ...
+    def reached(self, file: str, done: int) -> None:
+        if self._progress and self._total and file in self._done:
+            self._done[file] = done
+            self._progress(sum(self._done.values()), self._total)
 
-        set_transfer_postfix_str = update_transfer
+    def bar(self, file: str) -> type[tqdm]:
+        meter = self
 
-    return Bar
+        class Bar(tqdm):
+            """What the hub's client reports one file to. It draws nothing."""
+
+            def __init__(self, **options: Any) -> None:
+                super().__init__(total=options.get("total"), initial=options.get("initial", 0), disable=True)
+
+            def update(self, n: float | None = 1) -> None:
+                self.n += n or 0
+                meter.reached(file, int(self.n))
+
+            # With these two, Xet makes no second bar that would count the same bytes again.
+            def update_transfer(self, *_: Any, **__: Any) -> None: ...
+
+            set_transfer_postfix_str = update_transfer
+
+        return Bar

@@ -31,9 +31,10 @@ try:
     else:
         folder = find_description(name, revision)
     files = sorted(path.name for path in folder.iterdir())
-    print(json.dumps({"commit": folder.name, "files": files, "bytes": max(seen, default=None)}))
+    print(json.dumps({"commit": folder.name, "files": files, "progress": sorted(seen)}))
 except ModelError as error:
     print(json.dumps({"error": str(error)}))
+assert not {"torch", "transformers"} & sys.modules.keys()
 """
 
 
@@ -64,10 +65,20 @@ def find(mirror, tmp_path):
 
 
 def test_weights_are_downloaded_once_and_code_and_pickles_never(mirror, find):
-    size = sum(map(len, FILES.values()))
-    assert find() == {"commit": mirror.branches["main"], "files": sorted(FILES), "bytes": [size, size]}
-    assert find()["bytes"] is None
+    for found in (find(), find()):
+        assert (found["commit"], found["files"]) == (mirror.branches["main"], sorted(FILES))
     assert sorted(mirror.sent) == sorted(FILES)
+
+
+def test_progress_has_the_true_total_from_the_start_and_is_silent_for_a_cached_model(mirror, find):
+    size = sum(map(len, FILES.values()))
+    progress = find()["progress"]
+    assert {total for _, total in progress} == {size}
+    assert (progress[0], progress[-1]) == ([len(FILES["config.json"]), size], [size, size])
+    assert find()["progress"] == []
+
+    mirror.push(FILES | {"config.json": b"[]"})  # its other files are in the cache, under the first commit
+    assert find()["progress"][-1] == [size, size]
 
 
 def test_another_host_gets_a_jobs_commit_and_keeps_it_when_the_branch_moves(mirror, find):
@@ -86,7 +97,7 @@ def test_a_branch_has_its_own_files(mirror, find):
 
 
 def test_a_whole_copy_needs_no_hub(mirror, find, tmp_path):
-    whole = find() | {"bytes": None}
+    whole = find() | {"progress": []}
     for mirror.status in (401, 429, 503):
         assert find() == whole
     shutil.rmtree(next(tmp_path.glob("hub/*/listings")))  # as another program would leave the cache
