@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 PAGE = 16  # tokens in a page of the KV cache
 RACE_BLOCK = 256  # tokens that enter sampling's first race together; changing it changes every seeded sample
@@ -34,18 +35,22 @@ class Step:
         """Lay out chunks, each given as [first position, tokens]."""
         first, counts = np.array(chunks).T
         starts = np.concatenate([[0], counts.cumsum()])
-        page_starts = np.concatenate([[0], (-(-(first + counts) // PAGE)).cumsum()])
+        page_counts = (first + counts + PAGE - 1) // PAGE
+        page_starts = np.concatenate([[0], page_counts.cumsum()])
         positions = np.arange(len(token_ids)) + np.repeat(first - starts[:-1], counts)
         table = np.array(pages)
         slots = table[np.repeat(page_starts[:-1], counts) + positions // PAGE] * PAGE + positions % PAGE
-        arrays = (
-            token_ids,
-            positions,
-            slots,
-            starts,
-            table,
-            page_starts,
-            wanted,
-            np.reshape(copies, (-1, 2)),
+        return cls(
+            token_ids=_int32(token_ids),
+            positions=_int32(positions),
+            slots=_int32(slots),
+            starts=_int32(starts),
+            pages=_int32(table),
+            page_starts=_int32(page_starts),
+            wanted=_int32(wanted),
+            copies=_int32(copies).reshape(-1, 2),
         )
-        return cls(*(np.array(array, np.int32) for array in arrays))
+
+
+def _int32(values: ArrayLike) -> np.ndarray:
+    return np.array(values, np.int32)

@@ -1,5 +1,7 @@
 """One layer's paged KV cache on a CPU, and attention over it."""
 
+from math import ceil
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,16 +28,15 @@ class PagedAttention:
         self._narrow = narrow
         self._variant = Variant("attention", "bfloat16" if narrow else "float32")
         # The scale, the soft cap, and each query head's ALiBi slope.
-        self._scoring = np.array(
-            [heads.scale, heads.softcap or 0, *(heads.slopes or [0] * heads.queries)], float
-        )
+        slopes = heads.slopes or [0] * heads.queries
+        self._scoring = np.array([heads.scale, heads.softcap or 0, *slopes], float)
         group = heads.queries // heads.keys
         self._shape = (group, heads.size, heads.window or NO_WINDOW)
         self._work_floats = work_floats(group, heads.size)
         self.allocate(1)
 
     def allocate(self, pages: int) -> None:
-        strips = -(-self.heads.size // LANES)
+        strips = ceil(self.heads.size / LANES)
         lines = strips * (LANES // 2 if self._narrow else LANES)
         shape = [pages, self.heads.keys, 2, lines, PAGE]
         # Sparse, so that one urgent row does not wait for a huge page to be zeroed in every layer.
@@ -49,7 +50,7 @@ class PagedAttention:
         """qkv is [tokens, (queries + 2 * keys) * size], and out [tokens, queries * size]."""
         work = scratch("attention", torch.get_num_threads(), self._work_floats)
         layout = (step.positions, step.slots, step.starts, step.pages, step.page_starts)
-        tickets = np.zeros(16, np.int64)
+        tickets = np.zeros(16, np.int64)  # two counters, a cache line apart
         attend = load_kernel(self._variant)
         attend(qkv, out, self.cache, layout, step.copies, rotary, self._shape, self._scoring, work, tickets)
         return out

@@ -19,6 +19,7 @@ from numba.core import caching
 from . import kernel_cache
 from .jit import attention, matmul, sampling
 from .jit.formats import KINDS
+from .jit.simd import njit
 from .kernel_cache import Variant
 
 _MODULES = {"attention": attention, "matmul": matmul, "sampling": sampling}
@@ -40,7 +41,7 @@ class Locator(caching.UserProvidedCacheLocator):
 
 def _declare(function: Callable[..., None]) -> Any:
     """A kernel that runs on all of Numba's threads, and is cached if there is a folder to write in."""
-    kernel: Any = numba.njit(function, parallel=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    kernel = njit(function, parallel=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     if kernel_cache.folder():
         # Numba reads this setting only here, so other users of Numba in this process keep their own.
         config: Any = numba.config
@@ -85,6 +86,7 @@ def _compile_in_child(variant: Variant) -> None:
 
 
 def _end_with_parent() -> None:
+    """So that killing the command stops all of its work."""
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()

@@ -36,13 +36,13 @@ SAMPLING = Variant("sampling", "float32")
 
 def variants(weights: str) -> list[Variant]:
     """All that a model with these weights runs on. With int8 weights, the KV cache is bfloat16."""
-    cached = "float32" if weights == "float32" else "bfloat16"
-    return [Variant("attention", cached), Variant("matmul", weights), SAMPLING]
+    kv_cache = "float32" if weights == "float32" else "bfloat16"
+    return [Variant("attention", kv_cache), Variant("matmul", weights), SAMPLING]
 
 
 def is_compiled(weights: str) -> bool:
     """Whether the cache has every kernel for these weights. Takes about a millisecond."""
-    return all(map(has, variants(weights)))
+    return all(has(variant) for variant in variants(weights))
 
 
 def has(variant: Variant) -> bool:

@@ -23,19 +23,26 @@ KV_MEMORY_SHARE = 0.3  # of the free memory, for all of a machine's ranks togeth
 
 
 def use_threads(count: int | None, ranks: int) -> None:
+    """Give Numba and torch `count` threads, or else this rank's even share of the physical cores."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(allowed, max(psutil.cpu_count(logical=False) or allowed, 2))
-    numba.set_num_threads(min(count or max(cores // ranks, 1), numba.config.NUMBA_NUM_THREADS))  # pyright: ignore
+    wanted = count or max(cores // ranks, 1)
+    numba.set_num_threads(min(wanted, numba.config.NUMBA_NUM_THREADS))  # pyright: ignore
     torch.set_num_threads(numba.get_num_threads())
 
 
 class CpuKernels:
-    device, dtype, logit_bytes = torch.device("cpu"), torch.float32, 32 << 20
+    """One stage's `Kernels` on a CPU. Owns the KV cache of every attention that it has made."""
+
+    device = torch.device("cpu")
+    dtype = torch.float32
+    logit_bytes = 32 << 20
 
     def __init__(self, sharers: int, dtype: str, quantize: str | None) -> None:
         if dtype == "float16":
             raise ModelError("--dtype float16 needs a GPU. On a CPU, use bfloat16")
-        self._sharers, self._weights = sharers, quantize or dtype
+        self._sharers = sharers
+        self._weights = quantize or dtype
         self._attentions: list[PagedAttention] = []
 
     def attention(self, heads: Heads) -> PagedAttention:
@@ -46,15 +53,18 @@ class CpuKernels:
         return FusedLayer(layer, attention, self._weights, last, share)
 
     def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module:
-        return (PackedHead if head else PackedLinear)(weight, bias, self._weights)
+        kind = PackedHead if head else PackedLinear
+        return kind(weight, bias, self._weights)
 
     def adopt(self, model: Any, layers: nn.ModuleList) -> None:
         for module in model.modules():
-            # A plain table is as exact in its stored type, which may be half the size.
-            if table := type(module) is nn.Embedding:
+            if type(module) is nn.Embedding:
+                # A plain table is as exact in its stored type, which may be half the size.
+                module.weight.data = copied(module.weight.data)
                 module.register_forward_hook(lambda _module, _ids, rows: rows.float())
-            for parameter in module.parameters(recurse=False):
-                parameter.data = copied(parameter.data) if table else parameter.data.to(self.dtype, copy=True)
+            else:
+                for parameter in module.parameters(recurse=False):
+                    parameter.data = parameter.data.to(self.dtype, copy=True)
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.clone())
         keep_freed_memory()

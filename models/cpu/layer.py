@@ -19,45 +19,58 @@ def _weight(norm: Any) -> np.ndarray:
 
 
 class FusedLayer(nn.Module):
+    """Takes the place of one of transformers' decoder layers, with its own copy of this rank's share of it.
+
+    The model's `last` layer finishes only the tokens whose logits are wanted.
+    """
+
     def __init__(self, layer: Any, attention: PagedAttention, weights: str, last: bool, share: Share) -> None:
         super().__init__()
-        source, mlp = layer.self_attn, layer.mlp
-        self.attention, self.last, self.share = attention, last, share
+        source = layer.self_attn
+        mlp = layer.mlp
+        self.attention = attention
+        self.last = last
+        self.share = share
         self.epsilon = float(layer.input_layernorm.variance_epsilon)
-        self.norms = _weight(layer.input_layernorm), _weight(layer.post_attention_layernorm)
-        self.linears = (
-            PackedLinear(*stacked(source.q_proj, source.k_proj, source.v_proj), weights),
-            PackedLinear(*stacked(source.o_proj), weights),
-            PackedLinear(*stacked(mlp.gate_proj, mlp.up_proj), weights, gated=True),
-            PackedLinear(*stacked(mlp.down_proj), weights),
-        )
+        self.first_norm = _weight(layer.input_layernorm)
+        self.second_norm = _weight(layer.post_attention_layernorm)
         self.head_norms = np.empty((0, attention.heads.size), np.float32)
         if hasattr(source, "q_norm"):
             self.head_norms = np.stack([_weight(source.q_norm), _weight(source.k_norm)])
+        # In a tuple, since nn.Module is slow to look up a sub-module by name.
+        self.linears = (
+            PackedLinear(*stacked(source.q_proj, source.k_proj, source.v_proj), weights),
+            PackedLinear(source.o_proj.weight, source.o_proj.bias, weights),
+            PackedLinear(mlp.up_proj.weight, mlp.up_proj.bias, weights, gate=mlp.gate_proj),
+            PackedLinear(mlp.down_proj.weight, mlp.down_proj.bias, weights),
+        )
 
     def forward(
         self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], step: Step, **_: Any
     ) -> Tensor:
         """Update hidden [1, tokens, width] in place."""
-        whole, (cos, sin), epsilon = hidden.numpy()[0], position_embeddings, self.epsilon
         qkv, output, gate_up, down = self.linears
-        rotary = (cos.contiguous().numpy()[0], sin.contiguous().numpy()[0], self.head_norms, epsilon)
-        heads = qkv.into(whole, scratch("wide", len(whole), qkv.out_features), False, self.norms[0], epsilon)
-        x, mixed = (
-            whole,
-            self.attention.into(heads, step, scratch("mixed", len(whole), output.in_features), rotary),
-        )
+        cos, sin = (table.contiguous().numpy()[0] for table in position_embeddings)
+        x = whole = hidden.numpy()[0]
+
+        heads = scratch("wide", len(x), qkv.out_features)
+        qkv.into(x, heads, norm=self.first_norm, epsilon=self.epsilon)
+        mixed = scratch("mixed", len(x), output.in_features)
+        self.attention.into(heads, step, mixed, (cos, sin, self.head_norms, self.epsilon))
         if self.last:  # the other tokens were needed only for their keys and values
-            x, mixed = x[step.wanted], mixed[step.wanted]
-        self._add(output, mixed, x)
-        wide = scratch("wide", len(x), gate_up.out_features)
-        self._add(down, gate_up.into(x, wide, False, self.norms[1], epsilon), x)
+            x = x[step.wanted]
+            mixed = mixed[step.wanted]
+        self._add_residual(output, mixed, x)
+
+        units = scratch("wide", len(x), gate_up.out_features)
+        gate_up.into(x, units, norm=self.second_norm, epsilon=self.epsilon)
+        self._add_residual(down, units, x)
         if self.last:
             whole[step.wanted] = x
         return hidden
 
-    def _add(self, linear: PackedLinear, inputs: np.ndarray, x: np.ndarray) -> None:
-        """Of a stage's ranks, only the first carries what x held."""
-        linear.into(inputs, x, add=not self.share.index)
+    def _add_residual(self, linear: PackedLinear, inputs: np.ndarray, x: np.ndarray) -> None:
+        """x += linear(inputs), summed over the stage's ranks. Only the first carries what x held."""
+        linear.into(inputs, x, add=self.share.index == 0)
         if self.share.count > 1:
             self.share.add_up(torch.from_numpy(x))

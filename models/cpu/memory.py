@@ -12,17 +12,22 @@ import numpy as np
 import psutil
 from numpy.typing import DTypeLike
 
+_CGROUP = Path("/sys/fs/cgroup")
+_M_TRIM_THRESHOLD = -1  # options of glibc's mallopt
+_M_MMAP_THRESHOLD = -3
+
 _scratch: dict[str, np.ndarray] = {}
 
 
 def aligned(shape: Sequence[int], dtype: DTypeLike = np.float32, sparse: int = 0) -> np.ndarray:
     """Zeros that start on a cache line, take memory only once written, and give it back when dropped.
-    The first `sparse` bytes take it in small pages, which suits what may hardly be used."""
+
+    The first `sparse` bytes take it in small pages, which suits what may hardly be used.
+    """
     count = math.prod(shape)
     memory = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(
-        AttributeError, OSError, ValueError
-    ):  # huge pages are Linux's, and optional there
+    # Huge pages are Linux's, and optional there.
+    with contextlib.suppress(AttributeError, OSError, ValueError):
         memory.madvise(mmap.MADV_HUGEPAGE, sparse)
     return np.frombuffer(memory, dtype, count).reshape(shape)
 
@@ -37,12 +42,11 @@ def scratch(name: str, rows: int, columns: int) -> np.ndarray:
 
 def free_memory() -> int:
     """What the machine has left, or the container if that is less."""
-    free, group = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
+    free = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # outside a container, or in one with no limit
-        used = int(
-            (group / "memory.stat").read_text().split()[1]
-        )  # anonymous memory, which cannot be dropped
-        return min(free, int((group / "memory.max").read_text()) - used)
+        # The first line counts anonymous memory, which cannot be dropped.
+        used = int((_CGROUP / "memory.stat").read_text().split()[1])
+        return min(free, int((_CGROUP / "memory.max").read_text()) - used)
     return free
 
 
@@ -51,5 +55,5 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.malloc_trim(0)
-        libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
-        libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its maximum
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows

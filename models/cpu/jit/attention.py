@@ -34,23 +34,26 @@ from .tile import STRIPS, TILE_COLUMNS, TILE_ROWS, paged_tile, tile
 QUERY_TOKENS = 32  # of one chunk that share each pass over its keys
 LONE_TOKENS = 8  # of different chunks with one prefix, that do the same
 KEY_BLOCK = 256  # keys scored at a time, so that memory does not grow with the context
-TABLE, POSITION, PRIVATE, LAST = range(4)  # the facts about a token
+# The facts about a token: where its page table starts, its position, whether no other chunk reads its key,
+# and whether it ends its chunk.
+TABLE, POSITION, PRIVATE, LAST = range(4)
+PEAK, TOTAL = range(2)  # a row's running softmax: its highest score, and the sum of its weights
 # cos and sin [tokens, size], the norms' weights for queries and keys [2, size], and the norms' epsilon
 Rotary = tuple[np.ndarray, np.ndarray, np.ndarray, float]
 
 
 @serial
 def _rotate(head: int, size: int, cos: int, sin: int, norm: int, epsilon: float) -> None:
+    """Apply the rotary embedding to one head in place, after an RMS norm if there is one."""
     half = size // 2
     factor = splat(rms_factor(head, size, epsilon) if norm else 1.0)
     for d in range(0, half, LANES):
-        count, low, high = half - d, d * 4, (half + d) * 4
+        count = half - d
+        low, high = d * 4, (half + d) * 4
         a, b = load_first(head + low, count, 0), load_first(head + high, count, 0)
         if norm:
-            a, b = (
-                a * factor * load_first(norm + low, count, 0),
-                b * factor * load_first(norm + high, count, 0),
-            )
+            a = a * factor * load_first(norm + low, count, 0)
+            b = b * factor * load_first(norm + high, count, 0)
         c, s = load_first(cos + low, count, 0), load_first(sin + low, count, 0)
         store_first(head + low, a * c - b * s, count)
         store_first(head + high, b * c + a * s, count)
@@ -70,14 +73,17 @@ def _write(
 ) -> None:
     """Cache one KV head of one token. If there is a rotary table, its key and its queries are rotated first."""
     cos, sin, norms, epsilon = rotary
-    row, kv_heads = address(qkv) + token * qkv.strides[0], cache.shape[1]
+    kv_heads = cache.shape[1]
+    row = address(qkv) + token * qkv.strides[0]
     key = row + (kv_heads * group + head) * size * 4
     if len(cos):
-        at, norm = token * cos.strides[0], address(norms) if len(norms) else 0
+        at = token * cos.strides[0]
+        norm = address(norms) if len(norms) else 0
         _rotate(key, size, address(cos) + at, address(sin) + at, norm + size * 4 if norm else 0, epsilon)
         for query in range(head * group, (head + 1) * group):
             _rotate(row + query * size * 4, size, address(cos) + at, address(sin) + at, norm, epsilon)
-    keys, offset = address(cache) + slot // PAGE * cache.strides[0] + head * cache.strides[1], slot % PAGE
+    keys = address(cache) + slot // PAGE * cache.strides[0] + head * cache.strides[1]
+    offset = slot % PAGE
     for d in range(0, size, LANES):
         strip = keys + d * PAGE * number_bytes(cache)
         write_column(cache, strip + offset * 4, load_first(key + d * 4, size - d, 0))
@@ -90,6 +96,7 @@ def _write(
 
 @serial
 def _copy(cache: np.ndarray, copies: np.ndarray) -> None:
+    """Copy keys and values from slot to slot."""
     paired = 4 // number_bytes(cache)
     for source, target in copies:
         was, now = source % PAGE, target % PAGE
@@ -106,11 +113,11 @@ def _copy(cache: np.ndarray, copies: np.ndarray) -> None:
 
 
 @serial
-def _soften(
+def _softmax(
     cache: np.ndarray, scores: int, count: int, state: np.ndarray, row: int, sums: int, width: int
 ) -> None:
     """Turn one row of scores into weights of the cache's type, and rescale its running sums to the new peak."""
-    peaks = splat(state[0, row])
+    peaks = splat(state[PEAK, row])
     for at in range(scores, scores + count * 4, LINE):
         peaks = maximum(load(at), peaks)
     peak = max_lane(peaks)
@@ -119,13 +126,13 @@ def _soften(
         weight = exp(load(scores + column * 4) - splat(peak))
         write(cache, scores + column * number_bytes(cache), weight)
         total = total + weight
-    if peak > state[0, row] and state[1, row] > 0:
-        shrink = exp(splat(state[0, row] - peak))
-        state[1, row] *= max_lane(shrink)
+    if peak > state[PEAK, row] and state[TOTAL, row] > 0:
+        shrink = exp(splat(state[PEAK, row] - peak))
+        state[TOTAL, row] *= max_lane(shrink)
         for at in range(sums, sums + width * 4, LINE):
             store(at, load(at) * shrink)
-    state[0, row] = peak
-    state[1, row] += sum_lanes(total)
+    state[PEAK, row] = peak
+    state[TOTAL, row] += sum_lanes(total)
 
 
 @serial
@@ -157,11 +164,12 @@ def _attend(
     token, tokens, head = span
     group, size, window = shape
     scale, softcap = scoring[0], scoring[1]
-    rows, width = tokens * group, -(-size // TILE_COLUMNS) * TILE_COLUMNS
+    rows = tokens * group
+    width = -(-size // TILE_COLUMNS) * TILE_COLUMNS
     scores = work[: TILE_ROWS * KEY_BLOCK].reshape(TILE_ROWS, KEY_BLOCK)
     queries = address(work) + scores.size * 4
     sums = queries + rows * width * 4
-    state = work[len(work) - 2 * rows :].reshape(2, rows)  # each row's peak score and total weight
+    state = work[len(work) - 2 * rows :].reshape(2, rows)
     for row in range(rows):
         source = (
             address(qkv) + ((token + row // group) * qkv.shape[1] + (head * group + row % group) * size) * 4
@@ -170,21 +178,23 @@ def _attend(
             query = load_first(source + d * 4, size - d, 0) * splat(scale)
             write(cache, queries + row * width * 4 + d * number_bytes(cache), query)
             store(sums + (row * width + d) * 4, splat(0))
-        state[0, row], state[1, row] = -1e30, 0
+        state[PEAK, row] = -1e30
+        state[TOTAL, row] = 0
 
-    page_bytes, step, depth = (
-        cache.strides[0],
-        PAGE * number_bytes(cache),
-        -(-size * number_bytes(cache) // 4),
-    )
+    page_bytes = cache.strides[0]
+    column_bytes = PAGE * number_bytes(cache)
+    depth = -(-size * number_bytes(cache) // 4)
     keys = address(cache) + head * cache.strides[1]
-    values, last_strip = keys + cache.strides[2], (size - 1) // LANES * LANES
+    values = keys + cache.strides[2]
+    last_strip = (size - 1) // LANES * LANES
     positions = facts[token : token + tokens, POSITION]
     earliest = max(positions.min() - window + 1, 0) // KEY_BLOCK * KEY_BLOCK
     for block in range(earliest, positions.max() + 1, KEY_BLOCK):
         top = height = 0
         while (top := top + height) < rows:
-            leader, height = facts[token + top // group], 1
+            # A tile takes the next rows that find this block in the same pages.
+            leader = facts[token + top // group]
+            height = 1
             lowest = highest = leader[POSITION]
             while height < min(TILE_ROWS, rows - top):
                 other = facts[token + (top + height) // group]
@@ -197,6 +207,7 @@ def _attend(
             end = min(block + KEY_BLOCK, highest + 1)
             if begin >= end:
                 continue
+            # scores = queries @ keys
             first, last = begin // PAGE, (end - 1) // PAGE
             for page in range(first, last + 1, STRIPS):
                 strips = (
@@ -210,6 +221,7 @@ def _attend(
                 tile(
                     cache, height, (queries + top * width * 4, width * 4), strips, depth, target, False, ahead
                 )
+            # Cap, bias and mask the scores, and turn them into weights.
             count = (last + 1 - first) * PAGE
             for r in range(height):
                 line = address(scores) + r * KEY_BLOCK * 4
@@ -226,13 +238,14 @@ def _attend(
                     scores[r, column] = -np.inf
                 for column in range(min(seen - window, count)):
                     scores[r, column] = -np.inf
-                _soften(cache, line, count, state, top + r, sums + (top + r) * width * 4, width)
+                _softmax(cache, line, count, state, top + r, sums + (top + r) * width * 4, width)
+            # sums += weights @ values
             for d in range(0, size, TILE_COLUMNS):
                 strips = (
-                    values + d * step,
-                    values + min(d + LANES, last_strip) * step,
-                    values + min(d + 2 * LANES, last_strip) * step,
-                    values + min(d + 3 * LANES, last_strip) * step,
+                    values + d * column_bytes,
+                    values + min(d + LANES, last_strip) * column_bytes,
+                    values + min(d + 2 * LANES, last_strip) * column_bytes,
+                    values + min(d + 3 * LANES, last_strip) * column_bytes,
                 )
                 table = (address(pages) + first * 4, page_bytes)
                 target = (sums + (top * width + d) * 4, width * 4)
@@ -244,25 +257,28 @@ def _attend(
         result = (
             address(out) + ((token + row // group) * out.shape[1] + (head * group + row % group) * size) * 4
         )
-        share = splat(1 / state[1, row])
+        share = splat(1 / state[TOTAL, row])
         for d in range(0, size, LANES):
             store_first(result + d * 4, load(sums + (row * width + d) * 4) * share, size - d)
 
 
 @serial
 def _spans(layout: tuple[np.ndarray, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """The facts about each token, and spans of [first token, tokens], the latest and so dearest first.
+    """The facts about each token, and spans of [first token, tokens], the latest and so slowest first.
 
     A private token is a lone one that does not fill its page, so no other chunk reads its key.
     """
     positions, slots, starts, pages, page_starts = layout
     facts = np.empty((len(positions), 4), np.int64)
     spans = np.empty((len(starts) + starts[-1] // QUERY_TOKENS, 2), np.int64)
-    count, joinable = 0, False
+    count = 0
+    joinable = False
     for chunk in range(len(starts) - 2, -1, -1):
-        first, lone = starts[chunk], starts[chunk + 1] - starts[chunk] == 1
+        first = starts[chunk]
+        lone = starts[chunk + 1] - first == 1
         for token in range(first, starts[chunk + 1]):
-            facts[token, TABLE], facts[token, POSITION] = page_starts[chunk], positions[token]
+            facts[token, TABLE] = page_starts[chunk]
+            facts[token, POSITION] = positions[token]
             facts[token, PRIVATE] = lone and slots[token] % PAGE < PAGE - 1
             facts[token, LAST] = token == starts[chunk + 1] - 1
         if lone and joinable and _same_block(pages, facts[first], facts[first + 1], 0):
@@ -326,11 +342,10 @@ def kernel(
     work: np.ndarray,
     tickets: np.ndarray,
 ) -> None:
-    slots, pages = layout[1], layout[3]
-    (group, size, window), (cos, sin, norms, epsilon) = (
-        shape,
-        rotary,
-    )  # a parallel loop cannot take these tuples
+    _, slots, _, pages, _ = layout
+    # A parallel loop cannot take these tuples whole.
+    group, size, window = shape
+    cos, sin, norms, epsilon = rotary
     facts, spans = _spans(layout)
     # Every key is written before any is read: a chunk may share pages that another fills in this step.
     for phase in range(2):

@@ -77,6 +77,7 @@ def emit_factor(builder: Any, kind: Any, address: Any) -> Any:
 
 
 def emit_multiply_add(builder: Any, kind: Any, left: Any, right: Any, sums: Any) -> Any:
+    """sums + left * right for one step, with the processor's own instruction for the format if it has one."""
     if kind is PAIR and "avx512bf16" in FEATURES:
         pairs = ir.VectorType(_BFLOAT, 2 * LANES)
         return call(
@@ -96,7 +97,8 @@ def emit_multiply_add(builder: Any, kind: Any, left: Any, right: Any, sums: Any)
     if kind is QUAD and "avx512vnni" in FEATURES:
         return call(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, sums, right, left)
     if kind is QUAD:  # written so that LLVM finds pmaddwd, which cannot saturate as pmaddubsw would
-        wide, eight = ir.VectorType(I32, 2 * LANES), _WIDE_SHORTS([8] * 2 * LANES)
+        wide = ir.VectorType(I32, 2 * LANES)
+        eight = _WIDE_SHORTS([8] * 2 * LANES)
         left, right = builder.bitcast(left, _WIDE_SHORTS), builder.bitcast(right, _WIDE_SHORTS)
         for a, b in ((builder.shl(left, eight), builder.shl(right, eight)), (left, right)):
             products = builder.mul(
@@ -137,7 +139,8 @@ def write_row(builder: Any, kind: Any, strip: Any, row: Any, value: Any) -> Any:
     """The same, along one row of a strip. Another thread may be writing the row that it is paired with."""
     if kind is FLOAT:
         return emit_store(builder, builder.add(strip, builder.mul(row, I64(LINE))), value)
-    line, odd = builder.mul(builder.lshr(row, I64(1)), I64(LINE)), builder.and_(row, I64(1))
+    line = builder.mul(builder.lshr(row, I64(1)), I64(LINE))
+    odd = builder.and_(row, I64(1))
     address = builder.add(builder.add(strip, line), builder.add(odd, odd))
     spread = builder.bitcast(builder.zext(_to_halves(builder, value), INTS), _WIDE_SHORTS)
     pointer = builder.inttoptr(address, _WIDE_SHORTS.as_pointer())

@@ -61,6 +61,7 @@ def _prepare(weights: np.ndarray, source: int, size: int, norm: int, epsilon: fl
 def _finish(
     sums: int, rows: int, affine: np.ndarray, out: np.ndarray, row: int, panel: int, mode: int
 ) -> None:
+    """Scale one tile's sums, add their bias, and put them in `out` as `mode` says."""
     width = out.shape[1]
     scale = address(affine) + panel * STRIPS * LINE
     bias = scale + affine.strides[0]
@@ -91,7 +92,8 @@ def _multiply_panel(
     span: tuple[int, int, int],
 ) -> None:
     """`panels` is this one and the next. `span` is the first tile, how many, and how many x has in all."""
-    (panel, next_panel), (first, count, tiles) = panels, span
+    panel, next_panel = panels
+    first, count, tiles = span
     depth = weights.shape[2]
     strip_bytes = depth * LINE
     cuts = -(-STRIPS * strip_bytes // PANEL_BYTES)
@@ -126,13 +128,20 @@ def _multiply_share(
     tickets: np.ndarray,
     thread: int,
 ) -> None:
-    """Two threads work through one run of tiles from its two ends, until they meet. So a core that is slowed
-    holds up no other, and yet each knows which weights to fetch next."""
-    panels, blocks = len(weights), max(-(-len(x) // BLOCK_ROWS), 1)
+    """One thread's part of the product.
+
+    Two threads work through one run of tiles from its two ends, until they meet. So a core that is slowed
+    holds up no other, and yet each knows which weights to fetch next.
+    """
+    panels = len(weights)
+    blocks = max(-(-len(x) // BLOCK_ROWS), 1)
     tiles = -(-len(x) // (blocks * TILE_ROWS))  # in a block
-    pair, backwards, total = thread - thread % 2, thread % 2, blocks * panels * tiles
+    total = blocks * panels * tiles
+    backwards = thread % 2
+    pair = thread - backwards
     begin, end = total * pair // len(sums), total * min(pair + 2, len(sums)) // len(sums)
-    counter, size = address(tickets[pair]), end - begin
+    size = end - begin
+    counter = address(tickets[pair])  # of the tiles that the pair has taken
     while begin < end:
         in_panel = (end - 1) % tiles + 1 if backwards else tiles - begin % tiles
         count = min(in_panel, max(size - take_tickets(counter, 0), 0) // 3 + 1)  # fewer as they near
@@ -142,7 +151,8 @@ def _multiply_share(
         if backwards:
             first = end = end - count
         else:
-            first, begin = begin, begin + count
+            first = begin
+            begin += count
         block, panel = divmod(first // tiles, panels)
         order = (panel, panel - 1 if backwards else panel + 1)
         span = (block * tiles + first % tiles, count, blocks * tiles)

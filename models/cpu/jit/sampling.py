@@ -23,7 +23,8 @@ from .simd import (
 @serial
 def _peak(values: np.ndarray) -> tuple[int, np.float32]:
     """The first largest value's index, and the value."""
-    best, best_block = np.float32(-np.inf), 0
+    best = np.float32(-np.inf)
+    best_block = 0
     for block in range(0, len(values), BLOCK):
         peaks = splat(-np.inf)
         for i in range(block, min(block + BLOCK, len(values)), LANES):
@@ -57,7 +58,8 @@ def _floor_for(
             for j in range(i, min(i + LANES, len(weights))):
                 spare[kept] = weights[j]
                 kept += weights[j] >= floor
-    low, high = np.int64(np.float32(floor).view(np.int32)), np.int64(np.float32(1).view(np.int32))
+    low = np.int64(np.float32(floor).view(np.int32))
+    high = np.int64(np.float32(1).view(np.int32))
     while low < high:
         middle = (low + high + 1) // 2
         if _above(spare, 0, kept, np.int32(middle).view(np.float32), count) >= target:
@@ -78,7 +80,10 @@ def _arrival(seed: np.uint64, index: int) -> float:
 
 @serial
 def _race(weights: np.ndarray, floor: float, seed: np.uint64) -> int:
-    """Draw a block, then a token in it. Unlike a walk along the cumulative sum, a race is deaf to rounding."""
+    """Draw a block, then a token in it: of each, the one whose weight over an exponential number is highest.
+
+    A walk along the cumulative sum would let one rounding error move every later token's boundary.
+    """
     best, winner = 0.0, 0
     for block in range(0, len(weights), BLOCK):
         weight = _above(weights, block, min(block + BLOCK, len(weights)), floor, False)
@@ -95,6 +100,7 @@ def _race(weights: np.ndarray, floor: float, seed: np.uint64) -> int:
 
 @serial
 def _choose(logits: np.ndarray, settings: np.ndarray, seed: np.uint64, spare: np.ndarray) -> int:
+    """One row's token. Each filter only raises the floor that a token's weight must reach."""
     temperature, top_k, top_p, min_p = settings
     token, peak = _peak(logits)
     if not np.isfinite(peak):

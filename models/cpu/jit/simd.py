@@ -24,21 +24,30 @@ LINE = 64  # bytes in a vector, and in a cache line
 _flags = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES  # pyright: ignore
 FEATURES = frozenset(flag[1:] for flag in _flags.split(",") if flag.startswith("+"))
 
-F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+F32 = ir.FloatType()
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+FLOATS = ir.VectorType(F32, LANES)
+INTS = ir.VectorType(I32, LANES)
 
-# For functions that only kernels call. Each is cached inside its kernel, and needs no wrapper for Python.
-serial: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# Numba's own annotations leave out some of their options.
+njit: Any = numba.njit
 _intrinsic: Any = intrinsic
+# For functions that only kernels call. Each is cached inside its kernel, and needs no wrapper for Python.
+serial = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 class Vector(types.Type):
+    """The type by which Numba knows a vector."""
+
     def __init__(self) -> None:
         super().__init__("Vector")
 
 
 @register_model(Vector)
 class _VectorModel(PrimitiveModel):
+    """Tells Numba that a vector is a plain LLVM value, which can stay in a register."""
+
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, FLOATS)
 
@@ -109,6 +118,7 @@ def larger(builder: Any, a: Any, b: Any) -> Any:
 
 
 def _fold(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combine all the lanes into one number, in a fixed order."""
     for half in (8, 4, 2, 1):
         swapped = builder.shuffle_vector(value, value, INTS([lane ^ half for lane in range(LANES)]))
         value = combine(value, swapped)
@@ -215,6 +225,7 @@ def address(_context: Any, array: Any) -> Any:
 
 
 def _arithmetic(operation: Any, opcode: str) -> None:
+    """Let Numba code use a Python operator on two vectors."""
     apply = instruction(vector, vector, vector)(lambda builder, a, b: getattr(builder, opcode)(a, b))
     overload(operation)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == vector else None)
 

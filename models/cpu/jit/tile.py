@@ -43,7 +43,10 @@ class _Sums:
     """The running sums of one pass over a tile. LLVM keeps them in registers."""
 
     def __init__(self, builder: Any, kind: Any, rows: int, strips: range, out: Any) -> None:
-        self.builder, self.kind, self.rows, self.strips = builder, kind, range(rows), strips
+        self.builder = builder
+        self.kind = kind
+        self.rows = range(rows)
+        self.strips = strips
         held = INTS if kind is QUAD else FLOATS
         self.cells = {(r, s): cgutils.alloca_once(builder, held) for r in self.rows for s in strips}
         self.out = {(r, s): self.offset(self.row(out, r), I64(s), LINE) for r, s in self.cells}
@@ -57,6 +60,7 @@ class _Sums:
 
     @contextmanager
     def added_to_out(self, accumulate: Any) -> Iterator[None]:
+        """Start the sums from zero or, with `accumulate`, from what `out` holds, and store them there afterwards."""
         for cell in self.cells.values():
             self.builder.store(FLOATS(None), cell)
         with self.builder.if_then(accumulate):
@@ -68,7 +72,8 @@ class _Sums:
 
     def multiply(self, left: list[Any], strips: list[Any], steps: Any, ahead: list[Any]) -> None:
         """Add `steps` outer products, of each left row from its address on and the strips' vectors."""
-        builder, kind = self.builder, self.kind
+        builder = self.builder
+        kind = self.kind
         with cgutils.for_range(builder, steps) as loop:
             if self.strips.start == 0 and ahead:
                 emit_prefetch(builder, builder.add(ahead[0], builder.mul(loop.index, ahead[1])))
@@ -87,7 +92,8 @@ class _Sums:
         self, left: list[Any], strips: list[Any], steps: Any, ahead: list[Any], accumulate: Any
     ) -> None:
         """For int8: sum each group exactly, then scale it into the result."""
-        builder, group_steps = self.builder, GROUP // 4
+        builder = self.builder
+        group_steps = GROUP // 4
         # A zero that LLVM cannot see keeps it from calling memset, and from unrolling and spilling the sums.
         zero = builder.srem(steps, I64(group_steps))
         with builder.if_then(builder.not_(accumulate)):
@@ -124,7 +130,8 @@ def tile(
     builder: Any, kind: Any, rows: Any, left: Any, strips: Any, steps: Any, out: Any, add: Any, ahead: Any
 ) -> Any:
     """out (+)= left[rows, steps] @ strips."""
-    strips, ahead = cgutils.unpack_tuple(builder, strips), cgutils.unpack_tuple(builder, ahead)
+    strips = cgutils.unpack_tuple(builder, strips)
+    ahead = cgutils.unpack_tuple(builder, ahead)
 
     def emit(sums: _Sums) -> None:
         starts = [sums.row(left, r) for r in sums.rows]
