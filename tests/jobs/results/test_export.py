@@ -1,8 +1,11 @@
 import csv
 
 import pyarrow.parquet
+import pytest
 
 from tests.support.answering import Answerer
+
+pytestmark = pytest.mark.quick
 
 SHEET = 'id;review;output\n007;=HYPERLINK("x");-5\n008;fine;@home\n009;too;many;cells\n'
 

@@ -20,6 +20,9 @@ from batchline.jobs.inputs.records import Warnings
 from batchline.jobs.inputs.validation import validate_rows
 from batchline.jobs.protocol.json_codec import MAX_LINE
 from batchline.jobs.protocol.options import JobOptions
+from batchline.jobs.protocol.parameters import NAMES
+
+pytestmark = pytest.mark.quick
 
 ROWS = [{"prompt": "café ☕\u2028", "max_tokens": 3}, {"prompt": 'say "x",\nthen y'}, {"prompt": "三"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -31,7 +34,7 @@ TABLE = [
 ]
 TEMPLATE = "{{ id }}|{{ review }}|{{ stars }}"
 PROMPTS = ["|".join(row) for row in TABLE[1:]]
-quick = settings(max_examples=300, derandomize=True, database=None, deadline=None)
+fuzzed = settings(max_examples=300, derandomize=True, database=None, deadline=None)
 
 
 def read(data, name="input", **options):
@@ -294,7 +297,7 @@ pieces = st.binary(max_size=20) | st.sampled_from(
 )
 
 
-@quick
+@fuzzed
 @given(openings, st.lists(pieces, max_size=20), st.sampled_from([None, "{{ review }}"]))
 def test_arbitrary_bytes_are_read_or_refused(opening, rest, template):
     read_or_refuse(opening + b"".join(rest), template=template)
@@ -302,7 +305,7 @@ def test_arbitrary_bytes_are_read_or_refused(opening, rest, template):
 
 names = st.sampled_from(
     [
-        *validation.parameters.NAMES,
+        *sorted(NAMES),
         "body",
         "request",
         "custom_id",
@@ -321,13 +324,13 @@ values = st.recursive(
 )
 
 
-@quick
+@fuzzed
 @given(st.dictionaries(names, values, max_size=3), st.sampled_from([{}, {"prompt": "a"}]), st.booleans())
 def test_arbitrary_rows_are_read_or_refused(fields, base, wrapped):
     read_or_refuse(json.dumps({"custom_id": "a", "body": base | fields} if wrapped else base | fields))
 
 
-@quick
+@fuzzed
 @given(
     st.lists(st.tuples(*[st.text(st.characters(codec="utf-8"), max_size=12)] * 2), min_size=1, max_size=5),
     st.sampled_from(",;\t|"),

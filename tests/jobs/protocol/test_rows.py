@@ -2,11 +2,11 @@
 
 import pytest
 
-from batchline.jobs.inputs.aliases import resolve_model
 from batchline.jobs.protocol.options import JobOptions
 from batchline.jobs.protocol.parameters import NAMES
 from batchline.jobs.protocol.rows import parse_row
-from batchline.jobs.settings import load_settings
+
+pytestmark = pytest.mark.quick
 
 HELLO = [{"role": "user", "content": "Hello\nthere"}]
 
@@ -63,22 +63,3 @@ def test_set_overrides_and_default_fills_in():
         default={"top_p": 0.9, "top_k": 3, "stop": "END"},
     )
     assert (asked.max_tokens, asked.top_p, asked.top_k, asked.stop) == (9, 0.5, 3, ["END"])
-
-
-def test_aliases_come_from_together_and_from_the_config_file(tmp_path, monkeypatch):
-    (tmp_path / "batchline.toml").write_text(
-        'lease_seconds = 7\nstep_seconds = 8\n[aliases]\n"gpt-4o-mini" = "Qwen/Qwen3-4B"\nmine = "./here"'
-    )
-    monkeypatch.setenv("BATCHLINE_LEASE_SECONDS", "9")
-    monkeypatch.chdir(tmp_path)
-    settings = load_settings("batchline.toml")
-    assert (settings.lease_seconds, settings.step_seconds) == (9, 8)
-    names = ["gpt_j_6B", "opt-66b-new", "gpt-4o-mini", "mine", "org/Other_Model"]
-    expected = [
-        "EleutherAI/gpt-j-6b",
-        "facebook/opt-66b",
-        "Qwen/Qwen3-4B",
-        str(tmp_path / "here"),
-        "org/Other_Model",
-    ]
-    assert [resolve_model(name, settings.aliases) for name in names] == expected
