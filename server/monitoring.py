@@ -1,8 +1,11 @@
 """/healthz, and /metrics in Prometheus's text format."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from fastapi import APIRouter, Response
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from ..jobs.backend import Backend
 from ..jobs.queue.metrics import measure
@@ -13,18 +16,66 @@ from .waiting import Waiting
 ROLES = ("leader", "member", "spare", "waiting", "refused")
 
 
-def _family(name: str, meaning: str, label: str, values: Mapping[str, float]) -> str:
-    """No label needs escaping: a queue's name is letters, digits and a few marks."""
-    name, kind = f"batchline_{name}", "counter" if name.endswith("_total") else "gauge"
-    lines = [f"# HELP {name} {meaning}", f"# TYPE {name} {kind}"]
-    lines += [
-        f'{name}{{{label}="{key}"}} {value}' if label else f"{name} {value}" for key, value in values.items()
-    ]
-    return "\n".join(lines) + "\n"
+class _Figures(Collector):
+    """Reads every figure afresh at each scrape. All but the pending requests are the same on every server."""
+
+    def __init__(self, backend: Backend, waiting: Waiting) -> None:
+        self._backend = backend
+        self._waiting = waiting
+
+    def collect(self) -> Iterator[Metric]:
+        found = measure(self._backend)
+        queues = found.queues.items()
+        yield _labelled(
+            GaugeMetricFamily("batchline_queue_jobs", "Jobs that have not ended.", labels=["queue"]),
+            {name: depth.jobs for name, depth in queues},
+        )
+        yield _labelled(
+            GaugeMetricFamily("batchline_queue_rows", "Their rows without a saved result.", labels=["queue"]),
+            {name: depth.rows for name, depth in queues},
+        )
+        yield _labelled(
+            GaugeMetricFamily(
+                "batchline_oldest_waiting_seconds",
+                "The age of the oldest job that no worker has taken.",
+                labels=["queue"],
+            ),
+            {name: depth.oldest_seconds for name, depth in queues},
+        )
+        yield _labelled(
+            CounterMetricFamily("batchline_rows_total", "Rows with a saved result.", labels=["outcome"]),
+            {outcome: found.totals[outcome] for outcome in ("succeeded", "failed")},
+        )
+        yield _labelled(
+            CounterMetricFamily(
+                "batchline_tokens_total",
+                "Their tokens. Cached ones are part of the prompts'.",
+                labels=["kind"],
+            ),
+            {kind: found.totals[f"{kind}_tokens"] for kind in ("prompt", "cached", "completion")},
+        )
+        yield CounterMetricFamily(
+            "batchline_retries_total", "Shards run again after a failure.", found.totals["retries"]
+        )
+        yield _labelled(
+            GaugeMetricFamily("batchline_workers", "Workers that are alive.", labels=["role"]),
+            {role: found.workers[role] for role in ROLES},
+        )
+        yield GaugeMetricFamily(
+            "batchline_pending_requests", "Direct requests that wait on this server.", self._waiting.pending
+        )
+
+
+def _labelled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, float]) -> Metric:
+    for label, value in values.items():
+        family.add_metric([label], value)
+    return family
 
 
 def routes(backend: Backend, waiting: Waiting) -> APIRouter:
     router = APIRouter()
+    registry = CollectorRegistry()
+    registry.register(_Figures(backend, waiting))
 
     @router.get("/healthz")
     def health() -> Response:
@@ -36,40 +87,6 @@ def routes(backend: Backend, waiting: Waiting) -> APIRouter:
 
     @router.get("/metrics")
     def metrics() -> Response:
-        found = measure(backend)
-        queues, totals = found.queues.items(), found.totals
-        families = [
-            ("queue_jobs", "Jobs that have not ended.", "queue", {name: one.jobs for name, one in queues}),
-            (
-                "queue_rows",
-                "Their rows without a saved result.",
-                "queue",
-                {name: one.rows for name, one in queues},
-            ),
-            (
-                "oldest_waiting_seconds",
-                "The age of the oldest job that no worker has taken.",
-                "queue",
-                {name: one.oldest_seconds for name, one in queues},
-            ),
-            (
-                "rows_total",
-                "Rows with a saved result.",
-                "outcome",
-                {name: totals[name] for name in ("succeeded", "failed")},
-            ),
-            (
-                "tokens_total",
-                "Their tokens. Cached ones are part of the prompts'.",
-                "kind",
-                {kind: totals[f"{kind}_tokens"] for kind in ("prompt", "cached", "completion")},
-            ),
-            ("retries_total", "Shards run again after a failure.", "", {"": totals["retries"]}),
-            ("workers", "Workers that are alive.", "role", {role: found.workers[role] for role in ROLES}),
-            ("pending_requests", "Direct requests that wait on this server.", "", {"": waiting.pending}),
-        ]
-        return Response(
-            "".join(_family(*family) for family in families), media_type="text/plain; version=0.0.4"
-        )
+        return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
 
     return router
