@@ -14,6 +14,8 @@ import psutil
 import transformers
 
 from batchline.jobs import Client
+from batchline.jobs.queue.leases import LeaseHolder
+from batchline.jobs.queue.offers import Offers
 from batchline.jobs.queue.work import Queue
 from batchline.storage.tables import COUNTERS
 from tests.support.servers import Servers
@@ -84,17 +86,16 @@ def many_rows(site: Site, rows: int, reuse: bool) -> None:
 
 
 def _claim_all(settings: dict[str, Any], sizes: dict[int, int], name: str, start: Any, claimed: Any) -> None:
-    queue = Queue(Client(**settings)._backend, name, ["default"])
-    [offer], mine = queue.offers(), []
+    backend = Client(**settings)._backend
+    queue = Queue(backend, LeaseHolder(backend, name))
+    [offer] = Offers(backend.database, ["default"]).look()
+    mine = []
     start.wait()
-    while lease := queue.claim(offer):
-        counts = dict.fromkeys(COUNTERS, 0) | {"succeeded": sizes[lease.shard_id]}
-        part = {
-            "key": f"{name}/{lease.shard_id}",
-            "sha256": "",
-            "row_numbers": list(range(sizes[lease.shard_id])),
-        }
-        mine.append((lease.shard_id, queue.commit(lease, part | counts)))
+    while shard := queue.claim(offer):
+        shard_id = int(shard.lease.key)
+        counts = dict.fromkeys(COUNTERS, 0) | {"succeeded": sizes[shard_id]}
+        part = {"key": f"{name}/{shard_id}", "sha256": "", "row_numbers": list(range(sizes[shard_id]))}
+        mine.append((shard_id, queue.commit(shard, part | counts)))
     claimed.put(mine)
 
 

@@ -7,12 +7,14 @@ import click
 
 from ..engine.options import EngineOptions
 from ..jobs.protocol.options import JobOptions
+from .help import CommandWithHeadings
 from .jobs import client
-from .options import POSITIVE, job_options, json_option, pick_job_options
+from .options import job_options, json_option, pick_job_options
 from .terminal import say, say_json
+from .values import POSITIVE
 
 
-@click.command()
+@click.command(cls=CommandWithHeadings)
 @click.argument("input")
 @job_options
 @click.option("--max-context", type=POSITIVE, envvar="BATCHLINE_MAX_CONTEXT", help="As the workers have it.")
@@ -32,13 +34,11 @@ def check(input: str, max_context: int | None, trust_remote_code: bool, as_json:
 
 
 def _span(seconds: float) -> str:
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 120
-        else f"{seconds / 60:.0f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def _show(report: dict[str, Any]) -> None:

@@ -9,12 +9,17 @@ from typing import Any
 import click
 
 from ..jobs import Client, Refused
+from ..jobs.queue.status import JobStatus
 from ..jobs.schedules.naming import find_inputs, name_outputs
 from ..storage.locations import absolute, is_s3, open_output
 from ..storage.tables import ACTIVE, ENDED
-from .options import duration, job_options, json_option, pick_job_options, result_options
-from .progress import exit_code, follow, summary
+from .help import CommandWithHeadings
+from .options import job_option, job_options, json_option, pick_job_options, result_option, result_options
+from .summary import exit_code, summary
 from .terminal import say, say_json, say_table
+from .values import duration
+
+_WORST_FIRST = [2, 1, 3, 0]  # exit codes: refused, failed, some rows failed, and all well
 
 timeout_option = click.option(
     "--timeout", type=click.FloatRange(min=0), metavar="SECONDS", help="Then stop waiting, with exit code 4."
@@ -25,23 +30,30 @@ def client() -> Client:
     return Client(click.get_current_context().obj)
 
 
+def _follow(jobs: Client, job: str, timeout: float | None, quiet: bool) -> JobStatus:
+    from .progress import follow  # rich is slow to import, and most of these commands do without it
+
+    return follow(jobs.watch(job, timeout), quiet)
+
+
 def _wait(jobs: Client, job: str, timeout: float | None) -> int:
-    status = follow(jobs.watch(job, timeout), quiet=True)
+    """Returns the exit code."""
+    status = _follow(jobs, job, timeout, quiet=True)
     if exit_code(status) or sys.stderr.isatty():
         say(summary(status), err=True)
     return exit_code(status)
 
 
-@click.command()
+@click.command(cls=CommandWithHeadings)
 @click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
-@job_options
-@click.option(
+@result_option(
     "-o",
     "--output",
     metavar="FILE",
     help="Write the results here at the end. May hold {name}, {date} and {time}.",
 )
-@click.option("--key", metavar="K", help="Submitting again with the same key gives the same job.")
+@job_options
+@job_option("--key", metavar="K", help="Submitting again with the same key gives the same job.")
 @click.option("--wait", is_flag=True, help="Wait until the jobs have ended.")
 @timeout_option
 def submit(
@@ -53,27 +65,32 @@ def submit(
     **given: Any,
 ) -> None:
     """Queue a job for each file, and print its id. An input may be a folder or a pattern."""
-    jobs, options, began = client(), pick_job_options(given), time.monotonic()
+    began = time.monotonic()
+    jobs = client()
+    options = pick_job_options(given)
     files = find_inputs(inputs)
     destinations = name_outputs(files, output, datetime.now())
     # Workers elsewhere cannot reach a file on this machine, but we can write it if we stay.
-    ours = wait and output and not is_s3(output) and (output == "-" or jobs._backend.shared)
-    submitted, codes = {}, []
+    written_here = wait and output and not is_s3(output) and (output == "-" or jobs._backend.shared)
+    submitted: dict[str, str | None] = {}  # each job's destination
+    codes = []
     for file, destination in zip(files, destinations, strict=True):
-        own_key = key if list(inputs) == [file] else key and f"{key}\n{absolute(file)}"
+        own_key = f"{key}\n{absolute(file)}" if key and list(inputs) != [file] else key
         try:
-            job = jobs.submit(file, key=own_key, output=None if ours else destination, **options)
+            job = jobs.submit(file, key=own_key, output=None if written_here else destination, **options)
         except Refused as refusal:  # one bad file must not cost the others their night
             say(f"Error: {refusal}", err=True)
             codes.append(2)
             continue
         say(job, err=output == "-")
         submitted[job] = destination
-    for job, destination in submitted.items() if wait else ():
-        codes.append(_wait(jobs, job, timeout and max(timeout - (time.monotonic() - began), 0)))
-        if ours and destination:
-            jobs.write_results(job, destination)
-    sys.exit(next((code for code in (2, 1, 3) if code in codes), 0))
+    if wait:
+        for job, destination in submitted.items():
+            remaining = None if timeout is None else max(timeout - (time.monotonic() - began), 0)
+            codes.append(_wait(jobs, job, remaining))
+            if written_here and destination:
+                jobs.write_results(job, destination)
+    sys.exit(min(codes, key=_WORST_FIRST.index, default=0))
 
 
 @click.command()
@@ -90,7 +107,7 @@ def wait(job: str, timeout: float | None) -> None:
 @click.option("--watch", is_flag=True, help="Show progress until the job has ended.")
 def status(job: str, as_json: bool, watch: bool) -> None:
     """Show how far a job is, or why it waits."""
-    found = follow(client().watch(job), quiet=False) if watch else client().status(job)
+    found = _follow(client(), job, None, quiet=False) if watch else client().status(job)
     if as_json:
         say_json(found)
         return
@@ -110,19 +127,14 @@ def list_(status: str | None, limit: int | None, as_json: bool) -> None:
     if as_json:
         say_json(found)
         return
-    say_table(
-        ("ID", "STATUS", "ROWS", "SUCCEEDED", "FAILED", "SUBMITTED", "INPUT"),
-        (
-            (
-                job["id"],
-                job["status"],
-                *(f"{job['rows'][name]:,}" for name in ("total", "succeeded", "failed")),
-                job["history"][0]["at"][:19] + "Z",
-                job["input"],
-            )
-            for job in found
-        ),
-    )
+    say_table(("ID", "STATUS", "ROWS", "SUCCEEDED", "FAILED", "SUBMITTED", "INPUT"), map(_table_row, found))
+
+
+def _table_row(job: JobStatus) -> list[str]:
+    rows = job["rows"]
+    counts = [f"{count:,}" for count in (rows["total"], rows["succeeded"], rows["failed"])]
+    submitted = datetime.fromisoformat(job["history"][0]["at"])
+    return [job["id"], job["status"], *counts, f"{submitted:%Y-%m-%dT%H:%M:%SZ}", job["input"]]
 
 
 @click.command()
@@ -168,13 +180,10 @@ def cancel(job: str) -> None:
 @click.argument("job")
 def retry(job: str) -> None:
     """Run a job's failed and missing rows again."""
-    rows = client().retry(job)
-    say(
-        f"{job} is queued again, with {rows:,} rows to run."
-        if rows
-        else f"{job} has no row that a retry could mend.",
-        err=True,
-    )
+    if rows := client().retry(job):
+        say(f"{job} is queued again, with {rows:,} rows to run.", err=True)
+    else:
+        say(f"{job} has no row that a retry could mend.", err=True)
 
 
 @click.command()

@@ -1,46 +1,83 @@
 """The `batchline` command."""
 
+import gc
 import io
 import sys
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
-from ..jobs import BatchlineError, Refused
+from ..storage.errors import BatchlineError, Refused
 from .terminal import log_to_stderr, say
 
-# Each command's module, which is imported only when it is needed, so that `status` answers quickly.
-_MODULES: dict[str, str] = {
-    "run": "run",
-    **dict.fromkeys(("submit", "status", "wait", "list", "results", "cancel", "retry", "delete"), "jobs"),
-    "trace": "jobs",
-    "check": "check",
-    "schedule": "schedules",
-    "serve": "serve",
-    **dict.fromkeys(("worker", "workers", "db"), "workers"),
+# Each command, in the order of the help page, as "module:function". Importing only the one that is asked for keeps
+# `status` quick.
+COMMANDS = {
+    "run": "run:run",
+    "submit": "jobs:submit",
+    "status": "jobs:status",
+    "wait": "jobs:wait",
+    "list": "jobs:list_",
+    "results": "jobs:results",
+    "cancel": "jobs:cancel",
+    "retry": "jobs:retry",
+    "delete": "jobs:delete",
+    "trace": "jobs:trace",
+    "check": "check:check",
+    "schedule": "schedules:schedule",
+    "serve": "serve:serve",
+    "worker": "workers:worker",
+    "workers": "workers:workers",
+    "db": "workers:db",
 }
+_NEED_RANKS = ("run", "worker")
 
 
 class _Commands(click.Group):
+    """Loads commands as they are needed, and turns their errors into a line and an exit code."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in _MODULES and cmd_name not in self.commands:
-            module = import_module(f".{_MODULES[cmd_name]}", __package__)
-            command = getattr(module, cmd_name, None) or getattr(module, f"{cmd_name}_")
+        if cmd_name in COMMANDS and cmd_name not in self.commands:
+            module, _, function = COMMANDS[cmd_name].partition(":")
+            command = getattr(import_module(f".{module}", __package__), function)
             for one in (command, *getattr(command, "commands", {}).values()):
                 _config_option(one)
             self.add_command(command)
         return self.commands.get(cmd_name)
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] in _NEED_RANKS and not set(args) & set(ctx.help_option_names):
+            from ..workers.group.process import FORK_SERVER
+
+            FORK_SERVER.start()  # it imports torch while we import the command
+        # Importing makes many objects and no garbage. Scanning them would be a fifth of a short command's time.
+        gc.disable()
+        try:
+            return super().resolve_command(ctx, args)
+        finally:
+            gc.freeze()
+            gc.enable()
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (BatchlineError, TimeoutError) as error:
-            say(f"Error: {error}", err=True)
-            sys.exit(2 if isinstance(error, Refused) else 4 if isinstance(error, TimeoutError) else 1)
+        except Refused as error:
+            _fail(error, 2)
+        except TimeoutError as error:
+            _fail(error, 4)
+        except BatchlineError as error:
+            _fail(error, 1)
+
+
+def _fail(error: Exception, code: int) -> NoReturn:
+    say(f"Error: {error}", err=True)
+    sys.exit(code)
 
 
 def _use_config(context: click.Context, _option: click.Parameter, path: str | None) -> None:
@@ -58,7 +95,10 @@ _config_option = click.option(
 @_config_option
 @click.version_option(package_name="batchline")
 def main() -> None:
-    """Batch inference for language models."""
+    """Batch inference for language models.
+
+    Wherever a command takes a job's id, a unique start of it will do, with or without "job_".
+    """
     log_to_stderr(timed=False)
     if isinstance(sys.stdout, io.TextIOWrapper):  # under cron, the locale may have no room for a file's name
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,9 +1,8 @@
-"""The groups of flags that several commands share."""
+"""The groups of flags that several commands share, and the typed options that they make."""
 
-import json
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
+from functools import partial
 from typing import IO, Any
 
 import click
@@ -11,12 +10,15 @@ import click
 from ..engine.options import EngineOptions
 from ..jobs.protocol.options import JobOptions
 from ..jobs.results.export import FORMATS
+from .help import Option
+from .values import POSITIVE, layer_span, parameters, size, throughput
 
 Command = Callable[..., Any]
-POSITIVE = click.IntRange(min=1)
+Decorator = Callable[[Command], Command]
+Flags = Mapping[str, Any]  # as click passes them to a command
 
 
-def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+def _together(*options: Decorator) -> Decorator:
     def apply(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -25,188 +27,164 @@ def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Com
     return apply
 
 
-def _pairs(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    given = {}
-    for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not equals:
-            raise click.BadParameter(f"{pair!r} should be KEY=VALUE, as in max_tokens=64.")
-        try:
-            given[name.strip()] = json.loads(text)
-        except (ValueError, RecursionError):
-            given[name.strip()] = text
-    return given
+def _with_variable(flag: str, heading: str, **details: Any) -> Decorator:
+    """An option that a variable can also set: BATCHLINE_KV_CACHE for --kv-cache."""
+    name = flag.removeprefix("--").partition("/")[0].upper().replace("-", "_")
+    return click.option(flag, cls=Option, heading=heading, envvar=f"BATCHLINE_{name}", **details)
 
 
-def size(text: str) -> int:
-    """Bytes, from a text such as 512MB or 4GiB."""
-    if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(text).lower())):
-        raise ValueError(f"{text!r} should be a size, such as 512MB or 4GiB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+result_option = partial(click.option, cls=Option, heading="Results")
+_prompt_option = partial(click.option, cls=Option, heading="Model and prompts")
+job_option = partial(click.option, cls=Option, heading="The job")
+_hardware_option = partial(_with_variable, heading="Hardware and precision")
+_limit_option = partial(_with_variable, heading="Memory and limits")
+host_option = partial(_with_variable, heading="Across hosts")
 
-
-def duration(text: str) -> float:
-    """Seconds, from a text such as 30d or 12h."""
-    if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(s|min|h|d|w)\s*", text.lower())):
-        raise ValueError(f"{text!r} should be a number and one of s, min, h, d or w, such as 30d.")
-    return float(match[1]) * {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}[match[2]]
-
-
-def throughput(text: str) -> float | str:
-    if text in ("auto", "eval"):
-        return text
-    if not re.fullmatch(r"\d{1,9}(\.\d+)?", str(text)) or not float(text):
-        raise ValueError(f"{text!r} should be auto, eval or a number above 0.")
-    return float(text)
-
-
-def layer_span(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", text)
-    if not match or (match[2] and int(match[2]) <= int(match[1] or 0)):
-        raise ValueError(f"{text!r} should be the first layer and the one after the last, such as 0:12.")
-    return int(match[1] or 0), int(match[2] or -1)
-
-
-def _engine_option(flag: str, **details: Any) -> Callable[[Command], Command]:
-    return click.option(
-        flag, envvar="BATCHLINE_" + flag[2:].partition("/")[0].upper().replace("-", "_"), **details
-    )
-
+result_options = _together(
+    result_option(
+        "-o", "--output", default="-", metavar="FILE", help="A path, s3://… or - for standard output."
+    ),
+    result_option("--errors", metavar="FILE", help="Move the failed rows to this file."),
+    result_option(
+        "--format",
+        "form",
+        type=click.Choice(list(FORMATS), case_sensitive=False),
+        help="[default: by the name, else jsonl]",
+    ),
+)
 
 job_options = _together(
-    click.option("--model", metavar="M", help="A hub name, an alias or a folder. Overrides every row's."),
-    click.option("--revision", metavar="R", help="A branch, tag or commit on the hub."),
-    click.option("--seed", type=int, help="For rows that have none of their own. Random if left out."),
-    click.option(
-        "--set",
-        multiple=True,
-        callback=_pairs,
-        metavar="KEY=VALUE",
-        help="Override a parameter in every row.",
-    ),
-    click.option(
-        "--default",
-        multiple=True,
-        callback=_pairs,
-        metavar="KEY=VALUE",
-        help="Fill in a parameter that a row leaves out.",
-    ),
-    click.option(
+    _prompt_option("--model", metavar="M", help="A hub name, an alias or a folder. Overrides every row's."),
+    _prompt_option("--revision", metavar="R", help="A branch, tag or commit on the hub."),
+    _prompt_option(
         "--template", metavar="TEXT", help="Make each prompt from your own columns: 'Classify: {{ review }}'."
     ),
-    click.option("--template-file", type=click.File(encoding="utf-8-sig"), help="The same, from a file."),
-    click.option(
+    _prompt_option("--template-file", type=click.File(encoding="utf-8-sig"), help="The same, from a file."),
+    _prompt_option(
         "--system",
         metavar="TEXT",
         help="Send the template as a chat, with this system message ('' for none).",
     ),
-    click.option("--encoding", metavar="NAME", help="Of an input that is not Unicode, such as cp1252."),
-    click.option("--priority", type=int, help="Higher goes first.  [default: 0]"),
-    click.option(
-        "--queue", metavar="Q", help="Only workers that serve this queue take the job.  [default: default]"
+    _prompt_option(
+        "--set",
+        multiple=True,
+        callback=parameters,
+        metavar="KEY=VALUE",
+        help="Override a parameter in every row.",
     ),
-    click.option("--reuse", is_flag=True, help="Copy the rows that an earlier --reuse job has answered."),
-    click.option(
+    _prompt_option(
+        "--default",
+        multiple=True,
+        callback=parameters,
+        metavar="KEY=VALUE",
+        help="Fill in a parameter that a row leaves out.",
+    ),
+    _prompt_option("--seed", type=int, help="For rows that have none of their own. Random if left out."),
+    job_option("--encoding", metavar="NAME", help="Of an input that is not Unicode, such as cp1252."),
+    job_option("--strict", is_flag=True, help="Refuse the file if any row is bad."),
+    job_option(
         "--max-failed", metavar="SHARE", help="Stop once this share of the rows has failed, as in 5%."
     ),
-    click.option(
+    job_option("--reuse", is_flag=True, help="Copy the rows that an earlier --reuse job has answered."),
+    job_option("--priority", type=int, help="Higher goes first.  [default: 0]"),
+    job_option(
+        "--queue", metavar="Q", help="Only workers that serve this queue take the job.  [default: default]"
+    ),
+    job_option(
         "--profile", type=click.Choice(["trace", "torch"]), help="Record a profile, for `batchline trace`."
     ),
-    click.option("--strict", is_flag=True, help="Refuse the file if any row is bad."),
 )
 
 engine_options = _together(
-    _engine_option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto"),
-    _engine_option("--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"),
-    _engine_option("--quantize", type=click.Choice(["int8"])),
-    _engine_option("--threads", type=POSITIVE, help="For each rank.  [default: an even share of the cores]"),
-    _engine_option(
+    _hardware_option(
+        "--device",
+        type=click.Choice(["auto", "cpu", "cuda"]),
+        default="auto",
+        help="auto takes a GPU if there is one.",
+    ),
+    _hardware_option(
+        "--dtype",
+        type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
+        default="auto",
+        help="auto is float32 on a CPU, and the checkpoint's own on a GPU.",
+    ),
+    _hardware_option("--quantize", type=click.Choice(["int8"]), help="Round the weights as they load."),
+    _hardware_option(
+        "--threads", type=POSITIVE, help="For each rank.  [default: an even share of the cores]"
+    ),
+    _hardware_option(
         "--pipeline", type=click.IntRange(1, 256), help="Stages to split the model into.  [default: 1]"
     ),
-    _engine_option(
+    _hardware_option(
         "--tensor",
         type=click.IntRange(1, 256),
         default=1,
         help="Ranks that share each stage's heads and MLPs.",
     ),
-    _engine_option(
+    _hardware_option(
         "--compression",
         type=click.Choice(["none", "bfloat16", "int8"]),
         default="none",
         help="Of activations between stages.",
     ),
-    _engine_option(
+    _hardware_option(
         "--balance-quality",
         type=click.FloatRange(0, 1),
         default=0.75,
         help="Place the layers again below this share of the best split's speed.",
     ),
-    _engine_option(
+    _hardware_option("--graphs/--no-graphs", default=True, help="Replay decoding steps as CUDA graphs."),
+    _limit_option(
         "--model-cache",
         type=size,
         metavar="SIZE",
         help="For models that stay loaded.  [default: 30% of the memory]",
     ),
-    _engine_option(
+    _limit_option(
         "--kv-cache", type=size, metavar="SIZE", help="For each rank.  [default: from the free memory]"
     ),
-    _engine_option("--max-batch-tokens", type=POSITIVE, help="Tokens in one step."),
-    _engine_option("--graphs/--no-graphs", default=True, help="Replay decoding steps as CUDA graphs."),
-    _engine_option("--max-context", type=POSITIVE, help="Fail rows longer than this."),
-    _engine_option(
-        "--trust-remote-code", is_flag=True, help="Run the code, and open the pickles, that a model brings."
+    _limit_option("--max-batch-tokens", type=POSITIVE, help="Tokens in one step."),
+    _limit_option("--max-context", type=POSITIVE, help="Fail rows longer than this."),
+    _with_variable(
+        "--trust-remote-code",
+        heading="Model and prompts",
+        is_flag=True,
+        help="Run the code, and open the pickles, that a model brings.",
     ),
 )
 
 host_options = _together(
-    _engine_option(
-        "--net-interface", metavar="NAME", help="On which this host reaches the others, as in eth0."
-    ),
-    _engine_option(
+    host_option("--net-interface", metavar="NAME", help="On which this host reaches the others, as in eth0."),
+    host_option(
         "--throughput",
         type=throughput,
         default="auto",
         metavar="auto|eval|N",
         help="A rank's GFLOP/s: measured once, measured again, or as stated.",
     ),
-    _engine_option(
+    host_option(
         "--layers", type=layer_span, metavar="A:B", help="Pin this host to these layers, as in 0:12 or 12:."
     ),
-    _engine_option("--max-layers", type=POSITIVE, help="The most layers that this host takes."),
-)
-
-result_options = _together(
-    click.option(
-        "-o", "--output", default="-", metavar="FILE", help="A path, s3://… or - for standard output."
-    ),
-    click.option("--errors", metavar="FILE", help="Move the failed rows to this file."),
-    click.option(
-        "--format",
-        "form",
-        type=click.Choice(FORMATS, case_sensitive=False),
-        help="[default: by the name, else jsonl]",
-    ),
+    host_option("--max-layers", type=POSITIVE, help="The most layers that this host takes."),
 )
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def pick_job_options(given: dict[str, Any]) -> dict[str, Any]:
-    file: IO[str] | None = given["template_file"]
-    if file and given["template"] is not None:
-        raise click.UsageError("Give --template or --template-file, not both.")
+def pick_job_options(given: Flags) -> dict[str, Any]:
+    """As keyword arguments for `Client.submit`, which checks them."""
     picked = {name: given[name] for name in JobOptions.model_fields if name in given}
-    try:
-        return picked | ({"template": file.read()} if file else {})
-    except UnicodeError:
-        raise click.UsageError("--template-file is not UTF-8 text.") from None
+    file: IO[str] | None = given["template_file"]
+    if file:
+        if given["template"] is not None:
+            raise click.UsageError("Give --template or --template-file, not both.")
+        try:
+            picked["template"] = file.read()
+        except UnicodeError:
+            raise click.UsageError("--template-file is not UTF-8 text.") from None
+    return picked
 
 
-def pick_engine_options(given: dict[str, Any]) -> EngineOptions:
-    return EngineOptions(
-        **{
-            field.name: given[field.name]
-            for field in fields(EngineOptions)
-            if given.get(field.name) is not None
-        }
-    )
+def pick_engine_options(given: Flags) -> EngineOptions:
+    names = [field.name for field in fields(EngineOptions)]
+    return EngineOptions(**{name: given[name] for name in names if given.get(name) is not None})

@@ -2,101 +2,113 @@
 
 import time
 from collections.abc import Iterable
-from datetime import datetime
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+
+from ..jobs.queue.status import JobStatus
 from .terminal import printable, say
 
-LINE_SECONDS = 30  # between lines, where there is no terminal to draw a bar on
+LINE_SECONDS = 30  # between lines about one phase, where there is no terminal to draw a bar on
 
 
-class Bars:
+@dataclass(frozen=True)
+class Phase:
+    """Something that is going on, such as a download."""
+
+    name: str
+    done: int = 0
+    total: int | None = None  # None if there is no telling
+    detail: str = ""
+
+    @property
+    def line(self) -> str:
+        return f"{self.name}: {self.detail}" if self.detail else self.name
+
+
+class ProgressDisplay:
+    """On a terminal, a bar for each phase that is going on. Elsewhere, lines, none of which is printed twice."""
+
     def __init__(self) -> None:
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-
         console = Console(stderr=True)
-        texts = [TextColumn(f"{{task.{name}}}", markup=False) for name in ("description", "fields[detail]")]
-        columns = (texts[0], BarColumn(bar_width=24), texts[1], TimeRemainingColumn(compact=True))
-        self.drawn = console.is_terminal
-        self._progress = Progress(
-            *columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False
+        self.on_terminal = console.is_terminal
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=24),
+            TextColumn("{task.fields[detail]}", markup=False),
+            TimeRemainingColumn(compact=True),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
         )
-        self._task: tuple[str, Any] | None = None
-        self._said = 0.0
+        self._bar_of: dict[str, TaskID] = {}  # by phase's name
+        self._printed_at: dict[str, float] = {}  # by phase's name
+        self._printed: set[str] = set()
 
     def __enter__(self) -> Self:
-        if self.drawn:
-            self._progress.start()
+        if self.on_terminal:
+            self._bars.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.drawn:
-            self._progress.stop()
+        if self.on_terminal:
+            self._bars.stop()
 
-    def show(self, phase: str, done: int = 0, total: int | None = None, detail: str = "") -> None:
-        if not self._task or self._task[0] != phase:
-            if self._task:
-                self._progress.remove_task(self._task[1])
-            self._task, self._said = (
-                (phase, self._progress.add_task(printable(phase), total=total, completed=done, detail="")),
-                0,
-            )
-        self._progress.update(self._task[1], completed=done, total=total, detail=printable(detail))
-        if not self.drawn and (not self._said or time.monotonic() - self._said > LINE_SECONDS):
-            self._said = time.monotonic()
-            say(f"{phase}: {detail}" if detail else phase, err=True)
+    def show(self, phases: list[Phase]) -> None:
+        if self.on_terminal:
+            self._draw(phases)
+        else:
+            self._print(phases)
 
-    def show_rows(
-        self, status: dict[str, Any], unsaved: int = 0, tokens_per_second: float | None = None
-    ) -> None:
-        rows = status["rows"]
-        done = min(rows["succeeded"] + rows["failed"] + unsaved, rows["total"])
-        details = [f"{done:,} of {rows['total']:,} rows"]
-        details += [f"{tokens_per_second:,.0f} tokens/s"] if tokens_per_second else []
-        details += [status["waiting"]] if status["waiting"] else []
-        self.show(
-            "running" if status["status"] == "model_loaded" else status["status"],
-            done,
-            rows["total"],
-            ", ".join(details),
-        )
+    def _draw(self, phases: list[Phase]) -> None:
+        for name in self._bar_of.keys() - {phase.name for phase in phases}:
+            self._bars.remove_task(self._bar_of.pop(name))
+        for phase in phases:
+            if phase.name not in self._bar_of:
+                name = printable(phase.name)
+                self._bar_of[phase.name] = self._bars.add_task(
+                    name, total=phase.total, completed=phase.done, detail=""
+                )
+            bar = self._bar_of[phase.name]
+            self._bars.update(bar, completed=phase.done, total=phase.total, detail=printable(phase.detail))
+
+    def _print(self, phases: list[Phase]) -> None:
+        now = time.monotonic()
+        for phase in phases:
+            due = phase.name not in self._printed_at or now - self._printed_at[phase.name] > LINE_SECONDS
+            if due and phase.line not in self._printed:
+                self._printed_at[phase.name] = now
+                self._printed.add(phase.line)
+                say(phase.line, err=True)
 
 
-def follow(statuses: Iterable[dict[str, Any]], quiet: bool) -> dict[str, Any]:
+def rows_phase(status: JobStatus, unsaved: int = 0, tokens_per_second: float = 0) -> Phase:
+    rows = status["rows"]
+    done = min(rows["succeeded"] + rows["failed"] + unsaved, rows["total"])
+    details = [f"{done:,} of {rows['total']:,} rows"]
+    if tokens_per_second:
+        details.append(f"{tokens_per_second:,.0f} tokens/s")
+    if status["waiting"]:
+        details.append(status["waiting"])
+    name = "running" if status["status"] == "model_loaded" else status["status"]
+    return Phase(name, done, rows["total"], ", ".join(details))
+
+
+def download_phase(model: str, done: int, total: int) -> Phase:
+    unit, scale = ("MB", 1e6) if total >= 1e6 else ("kB", 1e3)
+    detail = f"{done / scale:,.0f} of {max(total / scale, 1):,.0f} {unit}"
+    return Phase(f"downloading {model}", done, total, detail)
+
+
+def follow(statuses: Iterable[JobStatus], quiet: bool) -> JobStatus:
     """Returns the last status. Quiet, it writes nothing unless to a terminal, since cron mails every line."""
-    status: dict[str, Any] = {}
-    with Bars() as bars:
-        for status in statuses:
-            if bars.drawn or not quiet:
-                bars.show_rows(status)
-    return status
-
-
-def summary(status: dict[str, Any]) -> str:
-    rows, tokens = status["rows"], status["tokens"]
-    counts = [f"{rows['succeeded']:,} of {rows['total']:,} rows succeeded"]
-    counts += [
-        f"{rows[name]:,} {word}"
-        for name, word in (("failed", "failed"), ("truncated", "cut off at max_tokens"), ("reused", "reused"))
-        if rows[name]
-    ]
-    lines = [f"{status['id']} {status['status']}: {', '.join(counts)}."]
-    if tokens["prompt"]:
-        prompts = f"{tokens['prompt']:,} prompt tokens ({tokens['cached']:,} cached)"
-        times = {event["status"]: datetime.fromisoformat(event["at"]) for event in status["history"]}
-        seconds = (times[status["status"]] - times.get("model_loaded", times["queued"])).total_seconds()
-        took = f", {seconds:,.1f} s after the model loaded" if seconds > 0 else ""
-        lines.append(f"{prompts} and {tokens['completion']:,} generated{took}.")
-    lines += [f"{name.capitalize()}: {status[name]}" for name in ("error", "waiting") if status[name]]
-    if output := status["output"]:
-        lines.append(
-            f"Output: {output['location']} ({output['state']}{': ' * bool(output['error'])}{output['error'] or ''})"
-        )
-    return "\n".join(lines)
-
-
-def exit_code(status: dict[str, Any]) -> int:
-    if status["status"] != "finished" or (status["output"] or {}).get("state") == "failed":
-        return 1
-    return 3 if status["rows"]["failed"] else 0
+    last = None
+    with ProgressDisplay() as display:
+        for last in statuses:
+            if display.on_terminal or not quiet:
+                display.show([rows_phase(last)])
+    assert last, "a job always has a status"
+    return last

@@ -8,23 +8,29 @@ from typing import Any
 
 import click
 
+from ..engine.options import EngineOptions
 from ..jobs.backend import Backend
 from ..jobs.inputs.records import Warnings
 from ..jobs.inputs.submission import find_unfinished, spooled, submit
 from ..jobs.protocol.options import JobOptions
-from ..jobs.queue.lifecycle import commonest_error
+from ..jobs.queue.leases import new_owner_id
+from ..jobs.queue.lifecycle import failures_by_cause
+from ..jobs.queue.status import JobStatus, job_status
 from ..jobs.results.export import write_results
-from ..jobs.settings import load_settings
-from ..storage.errors import BatchlineError
+from ..jobs.settings import Settings, load_settings
+from ..storage.errors import BatchlineError, Refused
 from ..storage.locations import check_output
 from ..workers.fetching import Fetcher
 from ..workers.foreground import follow, work_on
 from ..workers.group.group import Group
-from ..workers.group.rendezvous import Launched, Rendezvous
+from ..workers.group.rendezvous import Rendezvous
+from ..workers.group.torchrun import TorchrunRendezvous
 from ..workers.options import WorkerOptions
 from ..workers.worker import Worker
-from .grouping import refuse_host_options, this_host, under_torchrun
+from .help import CommandWithHeadings
+from .hosts import refuse_host_options, this_host, under_torchrun
 from .options import (
+    Flags,
     engine_options,
     host_options,
     job_options,
@@ -32,55 +38,91 @@ from .options import (
     pick_job_options,
     result_options,
 )
-from .progress import Bars, exit_code, summary
+from .progress import Phase, ProgressDisplay, download_phase, rows_phase
+from .summary import exit_code, failure_lines, speed_line, summary
 from .terminal import say
 
+INTERRUPTED = 130  # the exit code
 
-@click.command()
+
+@click.command(cls=CommandWithHeadings)
 @click.argument("input")
 @result_options
 @job_options
 @engine_options
 @host_options
 def run(input: str, output: str, errors: str | None, form: str | None, **given: Any) -> None:
-    """Run a job here and write its results. After an interruption, the same command resumes it."""
-    backend = Backend(settings := load_settings(click.get_current_context().obj))
-    options, engine = JobOptions.checked(pick_job_options(given)), pick_engine_options(given)
-    fetcher = Fetcher(engine.trust_remote_code, settings.home)
-    if launched := under_torchrun(engine, given):
-        engine, name = launched, f"rank {os.environ['RANK']}"
-        meeting = Launched(engine, this_host(name, given, settings, fetcher))
-    else:
-        refuse_host_options(given, "torchrun")
-        meeting = Rendezvous(engine, settings.form_seconds)
-    for location in filter(None, (output, errors) if meeting.leads else ()):
-        check_output(location, input)
+    """Run a job here and write its results.
+
+    \b
+      batchline run requests.jsonl -o results.jsonl
+      batchline run reviews.csv -o summaries.csv --model HuggingFaceTB/SmolLM2-135M-Instruct \\
+        --system 'Answer in one sentence.' --template 'Sum up: {{ review }}'
+
+    After an interruption, the same command resumes the job.
+    """
+    settings = load_settings(click.get_current_context().obj)
+    backend = Backend(settings)
+    options = JobOptions.checked(pick_job_options(given))
+    fetcher = Fetcher(given["trust_remote_code"], settings.home)
+    engine, rendezvous = _plan_ranks(given, settings, fetcher)
+    leads = rendezvous.standing(None).leads
+    for location in (output, errors):
+        if location and leads:
+            check_output(location, input)
     for number in (signal.SIGTERM, signal.SIGINT):  # a shell starts a background job with SIGINT ignored
         signal.signal(number, signal.default_int_handler)
+
     # The ranks start while the file is read.
-    with closing(Group(engine, settings.step_seconds, meeting)) as group:
-        if not meeting.leads:
-            return follow(group)
+    with closing(Group(engine, settings.step_seconds, rendezvous)) as group:
+        if not leads:
+            follow(group)
+            return
+        if engine.device == "cuda":
+            _insist_on_gpu(group)
         job_id = _submit_or_resume(backend, input, options)
         try:
-            status = _work(Worker(backend, group, WorkerOptions(engine, only=job_id), fetcher), job_id)
+            began = backend.database.clock()
+            before = job_status(backend.database, job_id)
+            status = _work(
+                Worker(backend, group, WorkerOptions(new_owner_id(), only=job_id), fetcher), before
+            )
         except KeyboardInterrupt:
             say(
                 f"Stopped. The finished rows of {job_id} are saved, and the same command goes on from them.",
                 err=True,
             )
-            sys.exit(130)
-    say(summary(status), err=True)
-    if status["status"] == "finished" and status["rows"]["failed"]:
-        with backend.database.read() as connection:
-            say(commonest_error(connection, job_id), err=True)
+            sys.exit(INTERRUPTED)
+
     try:
         write_results(backend, job_id, output, errors, form)
     except BatchlineError as error:
         raise BatchlineError(
             f"{error}\nThe results are kept: `batchline results {job_id}` writes them."
         ) from None
+    finally:
+        _sum_up(backend, status, before, began)
+    say(f"Results: {'standard output' if output == '-' else output}", err=True)
+    if errors and status["rows"]["failed"]:
+        say(f"Failed rows: {errors}", err=True)
     sys.exit(exit_code(status))
+
+
+def _plan_ranks(given: Flags, settings: Settings, fetcher: Fetcher) -> tuple[EngineOptions, Rendezvous]:
+    engine = pick_engine_options(given)
+    if launched := under_torchrun(engine, given):
+        host = this_host(f"rank {os.environ['RANK']}", given, settings, fetcher)
+        return launched, TorchrunRendezvous(launched, host)
+    refuse_host_options(given, "torchrun")
+    return engine, Rendezvous(engine, settings.form_seconds)
+
+
+def _insist_on_gpu(group: Group) -> None:
+    """Only torch can say whether it has a GPU, and only a rank imports it."""
+    try:
+        group.wait_for_device()
+    except BatchlineError as error:
+        raise Refused(str(error)) from None
 
 
 def _submit_or_resume(backend: Backend, location: str, options: JobOptions) -> str:
@@ -96,21 +138,41 @@ def _submit_or_resume(backend: Backend, location: str, options: JobOptions) -> s
     return job_id
 
 
-def _work(worker: Worker, job_id: str) -> dict[str, Any]:
-    with Bars() as bars, closing(work_on(worker, job_id)) as statuses:
-        status: dict[str, Any] = {}
+def _work(worker: Worker, status: JobStatus) -> JobStatus:
+    """Returns the job's last status."""
+    with ProgressDisplay() as display, closing(work_on(worker, status["id"])) as statuses:
         for status in statuses:
-            downloads = [fetch for fetch in worker.intake.fetcher.pending if fetch.bytes[1]]
-            if downloads:
-                done, total = downloads[0].bytes
-                bars.show(
-                    f"downloading {downloads[0].name}",
-                    done,
-                    total,
-                    f"{done / 1e6:,.0f} of {total / 1e6:,.0f} MB",
-                )
-            elif worker.activity.startswith(("starting", "loading")):
-                bars.show(worker.activity.replace("its", "the"))
-            elif status["status"] == "model_loaded":
-                bars.show_rows(status, worker.leases.unsaved, worker.heartbeat.tokens_per_second)
-        return status
+            display.show(_phases(worker, status))
+    return status
+
+
+def _phases(worker: Worker, status: JobStatus) -> list[Phase]:
+    phases = [
+        download_phase(fetch.name, fetch.downloaded_bytes, fetch.total_bytes)
+        for fetch in worker.fetcher.pending
+        if fetch.total_bytes
+    ]
+    engine = worker.engine.status
+    if not engine.device:
+        phases.append(Phase("starting the ranks"))
+    elif engine.layers and status["status"] == "model_loaded":
+        phases.append(rows_phase(status, worker.shards.unsaved, worker.heartbeat.tokens_per_second))
+    elif engine.compiling:
+        phases.append(Phase("compiling kernels for this processor, which later runs skip"))
+    elif engine.model and not engine.layers:
+        phases.append(Phase(f"loading {engine.model.name}"))
+    elif status["status"] == "model_loaded":  # other workers have the rest
+        phases.append(rows_phase(status))
+    return phases
+
+
+def _sum_up(backend: Backend, status: JobStatus, before: JobStatus, began: float) -> None:
+    lines = [summary(status)]
+    if speed := speed_line(status, before["tokens"], began):
+        lines.append(speed)
+    if status["rows"]["failed"]:
+        with backend.database.read() as connection:
+            failures = failures_by_cause(connection, status["id"])
+        if len(failures) > 1 or not status["error"]:  # a failed job's error already names the commonest
+            lines += failure_lines(failures)
+    say("\n".join(lines), err=True)

@@ -2,13 +2,15 @@
 
 import sys
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import click
 
 from ..jobs.schedules.cron import local_time
+from .help import CommandWithHeadings, Option
 from .jobs import client
-from .options import job_options, json_option, pick_job_options
+from .options import job_options, json_option, pick_job_options, result_option
 from .terminal import say, say_json, say_table
 
 
@@ -29,14 +31,17 @@ def _say_next(name: str) -> None:
     )
 
 
-@schedule.command()
+_when_option = partial(click.option, cls=Option, heading="When")
+
+
+@schedule.command(cls=CommandWithHeadings)
 @click.argument("name")
 @click.argument("input")
-@click.option(
+@_when_option(
     "--cron", required=True, metavar="EXPR", help="Five fields, as in '0 2 * * *', or a word such as @daily."
 )
-@click.option("--tz", default="UTC", metavar="ZONE", show_default=True)
-@click.option(
+@_when_option("--tz", default="UTC", metavar="ZONE", show_default=True)
+@result_option(
     "-o", "--output", metavar="FILE", help="For each job's results. May hold {name}, {date} and {time}."
 )
 @job_options
@@ -48,9 +53,12 @@ def add(name: str, input: str, cron: str, tz: str, output: str | None, **given: 
 
 def _outcome(tick: dict[str, Any]) -> str:
     facts = [f"{count} {status}" for status, count in tick["job_statuses"].items()]
-    facts += [tick["detail"].partition("\n")[0]] if tick["detail"] else []
-    facts += [f"{tick['missed']} earlier ticks missed"] if tick["missed"] else []
-    return tick["outcome"].replace("_", " ") + (f": {'; '.join(facts)}" if facts else "")
+    if tick["detail"]:
+        facts.append(tick["detail"].partition("\n")[0])
+    if tick["missed"]:
+        facts.append(f"{tick['missed']} earlier ticks missed")
+    outcome = tick["outcome"].replace("_", " ")
+    return f"{outcome}: {'; '.join(facts)}" if facts else outcome
 
 
 @schedule.command("list")
@@ -63,17 +71,12 @@ def list_(as_json: bool) -> None:
         return
     rows = []
     for one in found:
-        last = [(_when(tick["due_at"], one["tz"]), _outcome(tick)) for tick in one["ticks"][:1]] or [
-            (None, None)
-        ]
-        rows.append(
-            (
-                one["name"],
-                one["cron"],
-                "paused" if one["paused"] else _when(one["next_tick"], one["tz"]),
-                *last[0],
-            )
-        )
+        next_tick = "paused" if one["paused"] else _when(one["next_tick"], one["tz"])
+        last_tick = outcome = None
+        if one["ticks"]:
+            last_tick = _when(one["ticks"][0]["due_at"], one["tz"])
+            outcome = _outcome(one["ticks"][0])
+        rows.append((one["name"], one["cron"], next_tick, last_tick, outcome))
     say_table(("NAME", "CRON", "NEXT TICK", "LAST TICK", "OUTCOME"), rows)
 
 

@@ -11,8 +11,8 @@ from ..jobs.inputs.aliases import resolve_model
 from ..jobs.protocol.options import JobOptions
 from ..jobs.settings import load_settings
 from ..server.options import ServerOptions
-from .options import POSITIVE, size
 from .terminal import log_to_stderr
+from .values import POSITIVE, size
 
 
 @click.command(context_settings={"show_default": True})

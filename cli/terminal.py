@@ -36,10 +36,10 @@ def say_table(names: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 class _Handler(logging.Handler):
+    """Looks up standard error for each record, since a progress bar may have taken it over."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        print(
-            printable(self.format(record)), file=sys.stderr, flush=True
-        )  # which a progress bar may have taken over
+        print(printable(self.format(record)), file=sys.stderr, flush=True)
 
 
 def log_to_stderr(timed: bool) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 from typing import Any
 
 import click
@@ -9,6 +10,8 @@ import click
 from ..jobs.backend import Backend
 from ..jobs.inputs.aliases import resolve_model
 from ..jobs.protocol.options import QUEUE_NAME
+from ..jobs.queue.leases import new_owner_id
+from ..jobs.queue.roster import WorkerReport
 from ..jobs.settings import load_settings
 from ..workers.fetching import Fetcher
 from ..workers.group.group import Group
@@ -17,73 +20,83 @@ from ..workers.group.rendezvous import Rendezvous
 from ..workers.options import WorkerOptions
 from ..workers.service import serve
 from ..workers.worker import Worker
-from .grouping import refuse_host_options, this_host
+from .help import CommandWithHeadings, Option
+from .hosts import refuse_host_options, this_host
 from .jobs import client
-from .options import POSITIVE, engine_options, host_options, json_option, pick_engine_options
+from .options import engine_options, host_option, host_options, json_option, pick_engine_options
 from .terminal import log_to_stderr, say, say_json, say_table
+from .values import POSITIVE
+
+_work_option = partial(click.option, cls=Option, heading="Its work")
 
 
-@click.command()
-@engine_options
-@click.option(
+@click.command(cls=CommandWithHeadings)
+@_work_option(
     "--queue", "queues", multiple=True, default=["default"], metavar="Q", help="Repeat it to serve several."
 )
-@click.option(
+@_work_option(
     "--allow-model",
     multiple=True,
     metavar="PATTERN",
     help="Load only these models, as in 'Qwen/*'. Repeatable.",
 )
-@click.option("--preload", multiple=True, metavar="MODEL", help="Load this model at the start. Repeatable.")
-@click.option("--idle-command", metavar="COMMAND", help="Run this in a shell while there is no job.")
-@click.option(
+@_work_option("--preload", multiple=True, metavar="MODEL", help="Load this model at the start. Repeatable.")
+@_work_option("--idle-command", metavar="COMMAND", help="Run this in a shell while there is no job.")
+@_work_option(
     "--idle-grace",
     type=click.FloatRange(0, 86_400),
     default=10,
     metavar="SECONDS",
     help="From its SIGTERM to its SIGKILL.",
 )
-@click.option(
-    "--group", envvar="BATCHLINE_GROUP", metavar="NAME", help="Join other hosts, to run one model together."
-)
-@click.option(
-    "--ranks",
-    envvar="BATCHLINE_RANKS",
-    type=POSITIVE,
-    help="That this host brings to its group.  [default: 1]",
-)
+@engine_options
+@host_option("--group", metavar="NAME", help="Join other hosts, to run one model together.")
+@host_option("--ranks", type=POSITIVE, help="That this host brings to its group.  [default: 1]")
 @host_options
 def worker(queues: tuple[str, ...], group: str | None, **given: Any) -> None:
     """Work on queued jobs until stopped."""
-    for flag, name in [*(("--queue", queue) for queue in queues), ("--group", group)]:
-        if name is not None and not re.match(QUEUE_NAME, name):
-            raise click.BadParameter(
-                f"{name!r} should be made of letters, digits, '_', '.' and '-'.", param_hint=flag
-            )
+    for queue in queues:
+        _check_name("--queue", queue)
+    if group is not None:
+        _check_name("--group", group)
     log_to_stderr(timed=True)
-    backend, engine = (
-        Backend(settings := load_settings(click.get_current_context().obj)),
-        pick_engine_options(given),
-    )
-    allowed, preload = (
-        tuple(resolve_model(name, settings.aliases) for name in given[flag])
-        for flag in ("allow_model", "preload")
-    )
+    settings = load_settings(click.get_current_context().obj)
+    backend = Backend(settings)
+    engine = pick_engine_options(given)
+
+    allowed = tuple(resolve_model(name, settings.aliases) for name in given["allow_model"])
+    preload = tuple(resolve_model(name, settings.aliases) for name in given["preload"])
     fetcher = Fetcher(engine.trust_remote_code, settings.home, allowed)
     for name in preload:
         if not fetcher.allows(name):
             raise click.UsageError(f"--allow-model does not cover --preload {name}.")
-    options = WorkerOptions(engine, queues, None, preload, given["idle_command"], given["idle_grace"])
-    if not group:
-        refuse_host_options(given, "--group")
-        meeting = Rendezvous(engine, settings.form_seconds)
-    elif (given["ranks"] or 1) > (size := engine.pipeline * engine.tensor):
-        raise click.UsageError(f"--ranks is more than the {size} that --pipeline and --tensor make together.")
+    options = WorkerOptions(
+        new_owner_id(),
+        queues,
+        preload=preload,
+        idle_command=given["idle_command"],
+        idle_grace=given["idle_grace"],
+    )
+
+    if group:
+        size = engine.pipeline * engine.tensor
+        if (given["ranks"] or 1) > size:
+            raise click.UsageError(
+                f"--ranks is more than the {size} that --pipeline and --tensor make together."
+            )
+        host = this_host(options.id, given, settings, fetcher)
+        rendezvous = Membership(engine, host, backend, group, list(queues))
     else:
-        meeting = Membership(
-            engine, this_host(options.id, given, settings, fetcher), backend, group, list(queues)
+        refuse_host_options(given, "--group")
+        rendezvous = Rendezvous(engine, settings.form_seconds)
+    serve(Worker(backend, Group(engine, settings.step_seconds, rendezvous), options, fetcher))
+
+
+def _check_name(flag: str, name: str) -> None:
+    if not re.match(QUEUE_NAME, name):
+        raise click.BadParameter(
+            f"{name!r} should be made of letters, digits, '_', '.' and '-'.", param_hint=flag
         )
-    serve(Worker(backend, Group(engine, settings.step_seconds, meeting), options, fetcher))
 
 
 @click.command()
@@ -94,22 +107,24 @@ def workers(as_json: bool) -> None:
     if as_json:
         say_json(found)
         return
-    say_table(
-        ("GROUP", "MEMBER", "ROLE", "QUEUES", "MODEL", "LAYERS", "TOKENS/S", "HEARTBEAT", "STATE"),
-        (
-            (
-                one["group"],
-                *((None, None) if one["group"] == one["id"] else (one["id"], one["role"])),
-                ",".join(one["queues"]),
-                one["model"],
-                one["layers"] and " ".join(f"{first}:{end}" for first, end in one["layers"]),
-                f"{one['tokens_per_second']:,.0f}",
-                f"{one['silent_seconds']:.0f} s ago",
-                one["activity"] if one["alive"] else "lost",
-            )
-            for one in sorted(found, key=lambda one: (one["group"], one["layers"] or [[math.inf]]))
-        ),
-    )
+    found.sort(key=lambda one: (one["group"], one["layers"] or [[math.inf]]))
+    names = ("GROUP", "MEMBER", "ROLE", "QUEUES", "MODEL", "LAYERS", "TOKENS/S", "HEARTBEAT", "STATE")
+    say_table(names, map(_table_row, found))
+
+
+def _table_row(report: WorkerReport) -> list[str | None]:
+    alone = report["group"] == report["id"]
+    return [
+        report["group"],
+        None if alone else report["id"],
+        None if alone else report["role"],
+        ",".join(report["queues"]),
+        report["model"],
+        " ".join(f"{first}:{end}" for first, end in report["layers"] or ()) or None,
+        f"{report['tokens_per_second']:,.0f}",
+        f"{report['silent_seconds']:.0f} s ago",
+        report["activity"] if report["alive"] else "lost",
+    ]
 
 
 @click.group()

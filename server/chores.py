@@ -4,12 +4,13 @@ import asyncio
 import logging
 import threading
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from fastapi.concurrency import run_in_threadpool
 
 from ..jobs.api.batches import claim_unread, end_unread, validate
 from ..jobs.backend import Backend
+from ..jobs.queue.leases import Lease, LeaseHolder, new_owner_id
 from ..jobs.sweeping import sweep_expired
 from ..storage.errors import BatchlineError, Unavailable
 
@@ -22,6 +23,7 @@ log = logging.getLogger("batchline")
 class Chores:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self._holder = LeaseHolder(backend, new_owner_id())
         self._reading: dict[str, Future[None]] = {}
         self._lock = threading.Lock()
 
@@ -30,7 +32,7 @@ class Chores:
             await run_in_threadpool(self._claim)
             with suppress(BatchlineError):
                 await run_in_threadpool(sweep_expired, self._backend)
-            await asyncio.sleep(min(LOOK_SECONDS, self._backend.settings.lease_seconds / 4))
+            await asyncio.sleep(LOOK_SECONDS)
 
     async def validate(self, batch_id: str, seconds: float) -> None:
         """Start on it now if there is room, and wait a little."""
@@ -41,13 +43,16 @@ class Chores:
     def _claim(self) -> None:
         with self._lock, suppress(Unavailable):
             mine = list(self._reading)
-            for batch_id in claim_unread(self._backend, mine, READERS - len(mine)):
-                self._reading[batch_id] = Future()
-                threading.Thread(target=self._read, args=[batch_id], daemon=True).start()
+            for lease in claim_unread(self._backend, self._holder, mine, READERS - len(mine)):
+                self._reading[str(lease.key)] = Future()
+                threading.Thread(target=self._read, args=[lease], daemon=True).start()
 
-    def _read(self, batch_id: str) -> None:
+    def _read(self, lease: Lease) -> None:
+        """After an outage the lease is left to run out, which spaces the tries."""
+        batch_id = str(lease.key)
         try:
-            validate(self._backend, batch_id)
+            with closing(self._holder.keep_renewing(lambda: [lease])):
+                validate(self._backend, batch_id)
         except Unavailable as error:
             log.warning("%s; %s will be tried again", error, batch_id)
         except Exception as error:  # trying again would only fail again, and hold up the batches behind it

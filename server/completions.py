@@ -48,7 +48,7 @@ def routes(backend: Backend, waiting: Waiting, queue: str) -> APIRouter:
     def held() -> dict[str, dict[str, Any]]:
         with backend.database.read() as connection:
             workers = living(connection, backend.database)
-        names = {name for worker in workers if queue in worker["queues"] for name in worker["models"]}
+        names = {name for worker in workers if queue in worker.queues for name in worker.models}
         aliases = backend.settings.aliases
         named = {alias for alias in aliases if resolve_model(alias, aliases) in names}
         named |= {name for name in names if not name.startswith("/")}  # a caller cannot ask for a folder

@@ -47,6 +47,11 @@ def _belongs_to(name: str, target: str) -> Column[Any]:
     return Column(name, ForeignKey(target, ondelete="CASCADE"), nullable=False, index=True)
 
 
+def _lease_columns() -> list[Column[Any]]:
+    """For a table whose rows are pieces of work. See jobs/queue/leases.py."""
+    return [_required("attempt", Integer, default=0), Column("owner", Text), Column("lease_until", Double)]
+
+
 def _numbered(name: str, *items: Any) -> Table:
     # Workers remember these ids, so SQLite must not use a deleted one again.
     return Table(name, metadata, Column("id", _Serial, primary_key=True), *items, sqlite_autoincrement=True)
@@ -101,10 +106,8 @@ shards = _numbered(
     _required("rows", Integer),
     _required("saved", Integer, default=0),
     _required("open", Boolean),
-    _required("attempt", Integer, default=0),
     _required("failures", Integer, default=0),  # since a row of it last succeeded
-    Column("owner", Text),
-    Column("lease_until", Double),
+    *_lease_columns(),
     Column("error", _Json),  # why its unsaved rows will not run
     Index("ix_shards_claim", "job_model_id", "open", "id"),
     CheckConstraint("saved <= rows", name="no_row_saved_twice"),
@@ -131,7 +134,7 @@ outputs = Table(
     _required("location", _Json),
     _required("state", Text, index=True, default="due"),
     Column("error", _Json),
-    Column("owner", Text),
+    *_lease_columns(),
     _required("tries", Integer, default=0),
     _required("not_before", Double, default=0),
     CheckConstraint("state IN ('due', 'written', 'failed')", name="known_output_state"),
@@ -166,7 +169,7 @@ ticks = _numbered(
     _required("outcome", Text, index=True),
     Column("detail", _Json),
     Column("jobs", _Json),
-    Column("owner", Text),
+    *_lease_columns(),
     CheckConstraint(
         "outcome IN ('starting', 'submitted', 'skipped', 'no_input', 'failed')", name="known_outcome"
     ),
@@ -190,8 +193,8 @@ formations = Table(
     "formations",
     metadata,
     Column("name", Text, primary_key=True),  # of the group
-    _required("epoch", Integer),
     _required("lineup", _Json),
+    *_lease_columns(),
 )
 
 uploads = Table(
@@ -215,12 +218,16 @@ batches = Table(
     _required("request", _Json),
     _required("options", _Json),
     _required("created_at", Double, index=True),
-    Column("held_until", Double, index=True),  # by the server that is reading its file
+    *_lease_columns(),  # for the server that is reading its file
     Column("outcome", _Json),  # how it ended, if it has no job to tell
     Column("keep_seconds", Double),  # its result files, after it has ended
     _required("output_deleted", Boolean, default=False),
     _required("errors_deleted", Boolean, default=False),
 )
 
+BATCH_IS_UNREAD = batches.c.job_id.is_(None) & batches.c.outcome.is_(None)
+
 # Counts that no job holds any more, so that the metrics never go down.
 totals = Table("totals", metadata, Column("name", Text, primary_key=True), _required("count", BigInteger))
+
+LEASED = (shards, outputs, ticks, batches, formations)

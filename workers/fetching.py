@@ -10,22 +10,27 @@ from typing import TYPE_CHECKING
 
 from ..models.checkpoints.files import Checkpoint, find_checkpoint, is_folder
 
-if TYPE_CHECKING:  # a group of ranks can be used without a database
-    from ..jobs.queue.work import Offer
+if TYPE_CHECKING:  # a group of ranks must load without the database's libraries
+    from ..jobs.queue.offers import Offer
 
 HUB_SECONDS = 300  # for which a branch on the hub is taken not to have moved
 
 
 class Fetch:
+    """One search for a model's files, on a thread of its own. `checkpoint` gets the outcome."""
+
     def __init__(self, name: str, revision: str | None, trusted: bool, hashes: Path) -> None:
-        self.name, self.began = name, time.monotonic()
-        self.bytes = (0, 0)  # downloaded, and in all
+        self.name = name
+        self.began = time.monotonic()
+        self.downloaded_bytes = 0
+        self.total_bytes = 0  # stays 0 if nothing has to be downloaded
         self.checkpoint: Future[Checkpoint] = Future()
         threading.Thread(target=self._run, args=[revision, trusted, hashes], daemon=True).start()
 
     def _run(self, revision: str | None, trusted: bool, hashes: Path) -> None:
         def progress(done: int, total: int) -> None:
-            self.bytes = max(self.bytes, (done, total))
+            self.total_bytes = total
+            self.downloaded_bytes = done
 
         try:
             self.checkpoint.set_result(find_checkpoint(self.name, revision, trusted, hashes, progress))
@@ -45,9 +50,13 @@ class Fetch:
 
 
 class Fetcher:
+    """A worker's fetches. Jobs that name the same model share one, and an offer keeps the one that it first got."""
+
     def __init__(self, trusted: bool, home: Path, allowed: tuple[str, ...] = ()) -> None:
         """`allowed` holds patterns. With none, every model is."""
-        self._trusted, self._hashes, self._allowed = trusted, home / "hashes", allowed
+        self._trusted = trusted
+        self._hashes = home / "hashes"
+        self._allowed = allowed
         self._by_offer: dict[int, Fetch] = {}
         self._latest: dict[tuple[str, str | None], Fetch] = {}
 
@@ -70,4 +79,5 @@ class Fetcher:
         return self._by_offer[offer.id]
 
     def keep_only(self, offers: Collection[int]) -> None:
+        """Forget the fetches of all offers but those with these ids."""
         self._by_offer = {offer: fetch for offer, fetch in self._by_offer.items() if offer in offers}

@@ -3,20 +3,19 @@
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import Any
 
 from ..jobs.queue import roster
-from ..jobs.queue.status import job_status
+from ..jobs.queue.status import JobStatus, job_status
 from ..storage.errors import BatchlineError, Unavailable
 from ..storage.tables import ACTIVE
-from .group.group import Group
-from .group.rendezvous import Dismissed
+from .engine_client import EngineClient
+from .group.torchrun import Dismissed
 from .worker import Worker
 
 WATCH_SECONDS = 1.0  # each look takes a core from the ranks for a moment
 
 
-def work_on(worker: Worker, job_id: str) -> Generator[dict[str, Any], None, None]:
+def work_on(worker: Worker, job_id: str) -> Generator[JobStatus, None, None]:
     """Yields the job's status until it has ended. The worker is closed however this ends."""
     status = job_status(worker.backend.database, job_id)
     with ThreadPoolExecutor(1) as pool:
@@ -32,19 +31,19 @@ def work_on(worker: Worker, job_id: str) -> Generator[dict[str, Any], None, None
                 yield status
                 if done and status["status"] in ACTIVE:
                     draining.result()
-                    if reason := worker.intake.refusals.get(job_id):
+                    if reason := worker.claimer.refusals.get(job_id):
                         raise BatchlineError(
                             f"cannot resume {job_id}: {reason}. To start afresh, run `batchline cancel {job_id}`."
                         )
-                    roster.bury(worker.backend)  # the rest is with other workers, while they live
+                    roster.remove_dead(worker.backend)  # the rest is with other workers, while they live
                     worker.stopping.wait(WATCH_SECONDS)
                     draining = pool.submit(worker.drain)
         finally:
             worker.close()
 
 
-def follow(group: Group) -> None:
+def follow(engine: EngineClient) -> None:
     """Under torchrun, every process but the first only keeps its rank, for as long as the first has use for it."""
     with suppress(Dismissed):
         while True:
-            group.poll(WATCH_SECONDS)
+            engine.poll(WATCH_SECONDS)

@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -14,10 +14,11 @@ from ..jobs.backend import Backend
 from ..jobs.protocol import replies
 from ..jobs.protocol.json_codec import DECODER, encode
 from ..jobs.protocol.rows import Row, is_openai, parse_row
+from ..jobs.queue.offers import Offer
 from ..jobs.queue.shards import Entry, Part, read_entries, row_id
-from ..jobs.queue.work import Lease, Offer, Queue
+from ..jobs.queue.work import LeasedShard, Queue
 from ..jobs.results.reuse import answer_key, look_up
-from ..storage.errors import Unavailable
+from ..storage.errors import Damaged, Unavailable
 
 SAVE_SECONDS = 3.0
 PART_BYTES = 4 << 20
@@ -25,156 +26,200 @@ PART_BYTES = 4 << 20
 log = logging.getLogger("batchline")
 
 
+@dataclass(frozen=True)
+class _OpenRow:
+    """A row that has no result yet."""
+
+    entry: Entry
+    row: Row
+    reuse_key: bytes | None  # under which its answer is looked up and kept
+
+
 @dataclass(eq=False)
-class _Holding:
-    lease: Lease
-    rows: dict[int, tuple[Entry, Row]] = field(default_factory=dict)  # unfinished, by request id
+class _Progress:
+    """How far one held shard has got."""
+
+    shard: LeasedShard
+    open_rows: dict[int, _OpenRow] = field(default_factory=dict)  # by request's id
     filling: dict[bool, Part] = field(default_factory=dict)  # by whether its rows failed
-    sealed: deque[Part] = field(default_factory=deque)  # no longer change, so saving can be tried again
-    keys: dict[int, bytes] = field(default_factory=dict)  # of the rows whose answers can be reused
-    due: float = 0.0
-    begun: bool = False
+    sealed: deque[Part] = field(default_factory=deque)  # these no longer change, so saving can be tried again
+    save_at: float = 0.0
+    begun: bool = False  # some row has finished
 
 
-class Leases:
-    def __init__(self, backend: Backend, queue: Queue) -> None:
-        self._database, self._store, self._queue = backend.database, backend.store, queue
-        self._save_seconds = min(SAVE_SECONDS, backend.settings.lease_seconds / 5)
-        self._holdings: dict[Lease, _Holding] = {}
-        self._holding_of: dict[int, _Holding] = {}
-        self._request_ids = itertools.count(1)
+class HeldShards:
+    """The shards that this worker has leased, and their results until they are saved.
+
+    Every row of a held shard is in exactly one place: saved, waiting to be saved, or open. When a shard is let go
+    with open rows, `on_dropped` gets their requests' ids, so that the engine stops computing them.
+    """
+
+    def __init__(self, backend: Backend, queue: Queue, on_dropped: Callable[[list[int]], None]) -> None:
         self.unsaved = 0  # finished rows
+        self._database = backend.database
+        self._store = backend.store
+        self._queue = queue
+        self._on_dropped = on_dropped
+        self._save_seconds = min(SAVE_SECONDS, backend.settings.lease_seconds / 5)
+        self._progress: dict[LeasedShard, _Progress] = {}  # the oldest first
+        self._progress_of_request: dict[int, _Progress] = {}
+        self._request_ids = itertools.count(1)
 
     @property
-    def held(self) -> list[Lease]:
-        """Safe to read from another thread."""
-        return list(self._holdings)
+    def held(self) -> list[LeasedShard]:
+        """The oldest first. Any thread may read it."""
+        return list(self._progress)
 
-    def running(self) -> list[Offer]:
-        return [lease.offer for lease, holding in self._holdings.items() if holding.rows]
+    def of(self, offer: Offer) -> list[LeasedShard]:
+        return [shard for shard in self._progress if shard.offer.id == offer.id]
 
-    def unbegun(self) -> list[Lease]:
-        return [lease for lease, holding in self._holdings.items() if not holding.begun]
+    def with_requests(self, ids: Iterable[int]) -> set[LeasedShard]:
+        return {self._progress_of_request[id].shard for id in ids if id in self._progress_of_request}
 
-    def holding(self, ids: Iterable[int]) -> set[Lease]:
-        return {self._holding_of[request].lease for request in ids if request in self._holding_of}
+    def unfinished_offers(self) -> list[Offer]:
+        return [shard.offer for shard, progress in self._progress.items() if progress.open_rows]
 
-    def take(self, lease: Lease, weights: str = "") -> list[Request]:
-        """Read a shard, and return the requests of the rows that have to be computed."""
-        holding, offer, refused = _Holding(lease), lease.offer, []
-        for entry in read_entries(self._store, lease.key, lease.sha256):
-            if entry.row in lease.saved_rows:
-                continue
-            value = DECODER.decode(entry.json.decode())
-            try:
-                row = parse_row(value, offer.options)
-            except Refusal as refusal:  # another release accepted it
-                refused.append((entry, value, refusal.error))
-                continue
-            request = row.request
-            request.id, request.priority = next(self._request_ids), offer.priority
-            if not row.seeded:
-                request.seed = (offer.seed << 32) + entry.row
-            if offer.options.reuse and (key := answer_key(weights, row)):
-                holding.keys[request.id] = key
-            holding.rows[request.id] = (entry, row)
-        known = look_up(self._database, holding.keys.values())
+    def has_begun(self, shard: LeasedShard) -> bool:
+        return self._progress[shard].begun
+
+    def take(self, shard: LeasedShard, weights: str) -> list[Request]:
+        """Hold a shard that was just claimed. Returns the requests of the rows that have to be computed.
+
+        `weights` describes the model, for finding answers to reuse.
+        """
+        progress = _Progress(shard)
+        refused: list[tuple[Entry, object, RowError]] = []
+        try:
+            for entry in read_entries(self._store, shard.key, shard.sha256):
+                if entry.row not in shard.saved_rows:
+                    value = DECODER.decode(entry.json.decode())
+                    try:
+                        open_row = self._open(shard.offer, entry, value, weights)
+                        progress.open_rows[open_row.row.request.id] = open_row
+                    except Refusal as refusal:  # another release accepted it
+                        refused.append((entry, value, refusal.error))
+            keys = {id: row.reuse_key for id, row in progress.open_rows.items() if row.reuse_key}
+            known = look_up(self._database, keys.values())
+        except Damaged as error:
+            advice = "Do all machines have the same store? Submit the job again."
+            self._queue.fail(shard.offer.job_id, f"{error}. {advice}")
+            return []
+        except Unavailable:
+            self.release([shard])
+            raise
 
         # Nothing below can fail, so the shard is held whole or not at all.
-        self._holdings[lease] = holding
+        self._progress[shard] = progress
         for entry, value, error in refused:
-            self._fail(holding, entry, value, error, ran=True)
-        for request, key in holding.keys.items():
-            if key in known:
-                self._succeed(holding, request, json.loads(known[key]), known[key])
-                holding.due = 0
-        self._holding_of.update(dict.fromkeys(holding.rows, holding))
-        return [row.request for _, row in holding.rows.values()]
+            self._add_failure(progress, entry, value, error, ran=True)
+        for id, key in keys.items():
+            if answer := known.get(key):
+                self._add_success(progress, progress.open_rows.pop(id), json.loads(answer), reused=answer)
+                progress.save_at = 0
+        self._progress_of_request.update(dict.fromkeys(progress.open_rows, progress))
+        return [open_row.row.request for open_row in progress.open_rows.values()]
 
     def record(self, results: Iterable[Result], ran: bool = True) -> None:
+        """Results of shards that are no longer held are ignored."""
         for result in results:
-            if not (holding := self._holding_of.pop(result["id"], None)):
-                continue
-            if "error" in result:
-                entry, row = holding.rows.pop(result["id"])
-                self._fail(holding, entry, row.value, result["error"], ran)
-            else:
-                self._succeed(holding, result["id"], result)
+            if progress := self._progress_of_request.pop(result["id"], None):
+                open_row = progress.open_rows.pop(result["id"])
+                if "error" in result:
+                    self._add_failure(progress, open_row.entry, open_row.row.value, result["error"], ran)
+                else:
+                    self._add_success(progress, open_row, result)
 
-    def _succeed(self, holding: _Holding, request: int, result: Result, reused: bytes | None = None) -> None:
-        (entry, row), part = holding.rows.pop(request), self._part(holding, False)
-        line = encode(replies.success(row, result, row_id(holding.lease.offer.job_id, entry.row)))
-        cut = [choice for choice in result.get("choices", ()) if choice["finish_reason"] == "length"]
-        tokens = {
-            name: result.get(name, 0) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")
-        }
-        work = {"reused": 1} if reused else tokens
-        part.add(
-            entry._replace(json=line),
-            succeeded=1,
-            truncated=bool(cut and row.request.max_tokens != 0),
-            **work,
-        )
-        # A row that ran out of room would have gone on in a worker with a larger cache or context.
-        cramped = row.request.fit_context and any(
-            len(choice["token_ids"]) != row.request.max_tokens for choice in cut
-        )
-        if request in holding.keys and not cramped:
-            part.answers[holding.keys[request]] = reused or encode(result)
+    def save(self, now: Collection[LeasedShard] = ()) -> None:
+        """Commit the parts that are due, and all those of `now`. Let go of shards that are done, or lost."""
+        for shard, progress in list(self._progress.items()):
+            full = any(part.size > PART_BYTES for part in progress.filling.values())
+            if full or not progress.open_rows or time.monotonic() > progress.save_at or shard in now:
+                progress.sealed.extend(progress.filling.values())
+                progress.filling.clear()
+            still_ours = self._commit_sealed(progress)
+            if not still_ours or not progress.open_rows:
+                self._drop(shard)
 
-    def _fail(self, holding: _Holding, entry: Entry, value: object, error: RowError, ran: bool) -> None:
-        reply = replies.failure(
-            value, error, entry.line, row_id(holding.lease.offer.job_id, entry.row), is_openai(value), ran
-        )
-        self._part(holding, True).add_failed(entry._replace(json=encode(reply)), error["message"])
+    def release(self, shards: Collection[LeasedShard]) -> None:
+        """Give shards back to the queue. Whatever is unsaved will be computed again."""
+        for shard in shards:
+            if shard in self._progress:
+                self._drop(shard)
+        with suppress(Unavailable):  # then the leases run out instead
+            self._queue.release(shards)
 
-    def _part(self, holding: _Holding, failed: bool) -> Part:
-        if not holding.filling:
-            holding.due = time.monotonic() + self._save_seconds
-        if failed not in holding.filling:
-            holding.filling[failed] = Part(holding.lease.offer.job_id)
-        holding.begun = True
-        self.unsaved += 1
-        return holding.filling[failed]
-
-    def save(self, now: Collection[Lease] = ()) -> list[int]:
-        """Commit the parts that are due. Returns the requests of any shard that turns out to be lost."""
-        lost = []
-        for lease, holding in list(self._holdings.items()):
-            full = any(part.size > PART_BYTES for part in holding.filling.values())
-            if full or not holding.rows or time.monotonic() > holding.due or lease in now:
-                holding.sealed.extend(holding.filling.values())
-                holding.filling.clear()
-            while holding.sealed and self._commit(lease, holding.sealed[0]):
-                self.unsaved -= len(holding.sealed.popleft().entries)
-            if holding.sealed or not holding.rows:
-                lost += self._drop(lease)
-        return lost
-
-    def _commit(self, lease: Lease, part: Part) -> bool:
-        if self._queue.commit(lease, part.write(self._store), part.answers):
-            return True
-        log.info("a shard of %s is no longer ours; dropping its unsaved rows", lease.offer.job_id)
-        self._store.delete([part.key])
-        return False
-
-    def unwanted(self) -> list[Lease]:
+    def release_unwanted(self) -> None:
         """Those whose job has ended, or that another worker has taken over."""
-        held = self.held
-        wanted = self._queue.still_wanted(held) if held else set()
-        return [lease for lease in held if (lease.shard_id, lease.attempt) not in wanted]
+        if self._progress:
+            self.release(self._queue.unwanted(self.held))
 
-    def release(self, leases: Collection[Lease]) -> list[int]:
-        """Give shards back, with whatever is unsaved. Returns their unfinished requests."""
-        requests = [request for lease in leases if lease in self._holdings for request in self._drop(lease)]
-        if leases:
-            with suppress(Unavailable):  # then they run out instead
-                self._queue.release(leases)
-        return requests
+    def _open(self, offer: Offer, entry: Entry, value: object, weights: str) -> _OpenRow:
+        row = parse_row(value, offer.options)
+        row.request.id = next(self._request_ids)
+        row.request.priority = offer.priority
+        if not row.seeded:
+            row.request.seed = (offer.seed << 32) + entry.row
+        return _OpenRow(entry, row, answer_key(weights, row) if offer.options.reuse else None)
 
-    def _drop(self, lease: Lease) -> list[int]:
-        holding = self._holdings.pop(lease)
-        self.unsaved -= sum(len(part.entries) for part in (*holding.sealed, *holding.filling.values()))
-        for request in holding.rows:
-            del self._holding_of[request]
-        return list(holding.rows)
+    def _add_success(
+        self, progress: _Progress, open_row: _OpenRow, result: Result, reused: bytes | None = None
+    ) -> None:
+        request = open_row.row.request
+        reply = replies.success(open_row.row, result, row_id(progress.shard.offer.job_id, open_row.entry.row))
+        entry = open_row.entry._replace(json=encode(reply))
+        cut = [choice for choice in result.get("choices", ()) if choice["finish_reason"] == "length"]
+        truncated = bool(cut) and request.max_tokens != 0
+        part = self._part_for_new_row(progress, failed=False)
+        if reused:
+            part.add(entry, succeeded=1, truncated=truncated, reused=1)
+        else:
+            part.add(
+                entry,
+                succeeded=1,
+                truncated=truncated,
+                prompt_tokens=result.get("prompt_tokens", 0),
+                cached_tokens=result.get("cached_tokens", 0),
+                completion_tokens=result.get("completion_tokens", 0),
+            )
+        # A row that ran out of room would have gone on in a worker with a larger cache or context.
+        out_of_room = request.fit_context and any(len(one["token_ids"]) != request.max_tokens for one in cut)
+        if open_row.reuse_key and not out_of_room:
+            part.answers[open_row.reuse_key] = reused or encode(result)
+
+    def _add_failure(
+        self, progress: _Progress, entry: Entry, value: object, error: RowError, ran: bool
+    ) -> None:
+        id = row_id(progress.shard.offer.job_id, entry.row)
+        reply = replies.failure(value, error, entry.line, id, is_openai(value), ran)
+        part = self._part_for_new_row(progress, failed=True)
+        part.add_failed(entry._replace(json=encode(reply)), error["message"])
+
+    def _part_for_new_row(self, progress: _Progress, failed: bool) -> Part:
+        if not progress.filling:
+            progress.save_at = time.monotonic() + self._save_seconds
+        if failed not in progress.filling:
+            progress.filling[failed] = Part(progress.shard.offer.job_id)
+        progress.begun = True
+        self.unsaved += 1
+        return progress.filling[failed]
+
+    def _commit_sealed(self, progress: _Progress) -> bool:
+        """False if the lease turns out to be lost."""
+        while progress.sealed:
+            part = progress.sealed[0]
+            if not self._queue.commit(progress.shard, part.write(self._store), part.answers):
+                job_id = progress.shard.offer.job_id
+                log.info("a shard of %s is no longer ours; dropping its unsaved rows", job_id)
+                self._store.delete([part.key])
+                return False
+            progress.sealed.popleft()
+            self.unsaved -= len(part.entries)
+        return True
+
+    def _drop(self, shard: LeasedShard) -> None:
+        progress = self._progress.pop(shard)
+        self.unsaved -= sum(len(part.entries) for part in (*progress.sealed, *progress.filling.values()))
+        for id in progress.open_rows:
+            del self._progress_of_request[id]
+        if progress.open_rows:
+            self._on_dropped(list(progress.open_rows))

@@ -1,15 +1,6 @@
 """What a worker is started with."""
 
-import os
-import secrets
-import socket
-from dataclasses import dataclass, field
-
-from ..engine.options import EngineOptions
-
-
-def _new_id() -> str:
-    return f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -18,17 +9,20 @@ class HostOptions:
 
     ranks: int = 1
     interface: str | None = None
-    throughput: float | str = "auto"  # or "eval"
+    throughput: float | str = (
+        "auto"  # a rank's GFLOP/s, "auto" to measure it once, or "eval" to measure it again
+    )
     layers: tuple[int, int] | None = None  # an end of -1 is the model's own
     max_layers: int | None = None
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    engine: EngineOptions
+    """Which jobs a worker takes, and what it does between them."""
+
+    id: str  # in the roster, and as the owner of its leases
     queues: tuple[str, ...] = ("default",)
     only: str | None = None  # the one job that `run` works on
     preload: tuple[str, ...] = ()
     idle_command: str | None = None
     idle_grace: float = 10
-    id: str = field(default_factory=_new_id)

@@ -49,9 +49,11 @@ def serve(worker: Worker) -> None:
         # A server that has frozen must not keep us: the leases run out by themselves.
         closing = _start(worker.close)
         closing.join(DRAIN_SECONDS)
-        for error in failures[:1]:
+        if failures:
+            error = failures[0]
             log.error("%s", error, exc_info=None if isinstance(error, BatchlineError) else error)
-        time.sleep(0.5 if broker else 0)  # for Celery to acknowledge its task
+        if broker:
+            time.sleep(0.5)  # for Celery to acknowledge its task
         os._exit(1 if failures else 0)
 
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -60,7 +62,7 @@ def serve(worker: Worker) -> None:
     _start(lambda: repeat(worker.drain, SWEEP_SECONDS if broker else IDLE_SECONDS))
     _start(lambda: repeat(housekeeping, HOUSEKEEPING_SECONDS))
     finisher = _start(finish)
-    while broker and not worker.group.meeting.leads and not worker.stopping.wait(0.2):
+    while broker and not worker.leads and not worker.stopping.wait(0.2):
         pass  # only a group's leader takes tasks
     if broker and not worker.stopping.is_set():
         guarded(lambda: _consume(worker, broker, lambda: guarded(worker.drain)))
@@ -78,6 +80,7 @@ def _consume(worker: Worker, broker: str, drain: Callable[[], None]) -> None:
     from celery import signals
 
     app = celery_app(broker)
+    queues = [celery_queue(queue) for queue in worker.options.queues]
 
     @app.task(name=TASK)
     def _task() -> None:
@@ -87,9 +90,15 @@ def _consume(worker: Worker, broker: str, drain: Callable[[], None]) -> None:
         worker.stopping.set()
 
     def follow_role(consumer: Any) -> None:
-        for queue in queues if consumer.task_consumer else ():
-            if worker.group.meeting.leads != consumer.task_consumer.consuming_from(queue):
-                (consumer.add_task_queue if worker.group.meeting.leads else consumer.cancel_task_queue)(queue)
+        """A member of a group may start or stop leading it at any time."""
+        if not consumer.task_consumer:  # it is reconnecting
+            return
+        for queue in queues:
+            consuming = consumer.task_consumer.consuming_from(queue)
+            if worker.leads and not consuming:
+                consumer.add_task_queue(queue)
+            elif consuming and not worker.leads:
+                consumer.cancel_task_queue(queue)
 
     def ready(sender: Any, **_: Any) -> None:
         sender.timer.call_repeatedly(1, follow_role, [sender])
@@ -99,7 +108,6 @@ def _consume(worker: Worker, broker: str, drain: Callable[[], None]) -> None:
     signals.setup_logging.connect(lambda **_: None, weak=False)  # ours stays as it is
     os.environ.setdefault("C_FORCE_ROOT", "1")  # its warning is about pickled messages, which we refuse
     # With `solo` a task would stop Celery's heartbeats, and with `prefork` it would never hear of SIGTERM.
-    queues = [celery_queue(queue) for queue in worker.options.queues]
     alone = {"without_mingle": True, "without_gossip": True, "without_heartbeat": True}
     app.Worker(
         pool_cls="threads", concurrency=1, queues=queues, hostname=worker.options.id, quiet=True, **alone

@@ -5,19 +5,20 @@ reads a large one loses nothing: the next server reads it again.
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from sqlalchemy import Connection, insert, select, tuple_, update
 
 from ...storage.errors import Refused, Unknown
-from ...storage.tables import COUNTERS, batches, jobs
+from ...storage.tables import BATCH_IS_UNREAD, COUNTERS, batches, jobs
 from ..backend import Backend
 from ..inputs.aliases import resolve_for_caller
 from ..inputs.records import Warnings
 from ..inputs.submission import discard, new_job_id, reserve, spooled, submit
 from ..protocol.options import JobOptions
 from ..queue import lifecycle
+from ..queue.leases import Lease, LeaseHolder, is_free
 from ..queue.waking import wake_workers
 from .uploads import find_upload, read_upload
 
@@ -27,7 +28,6 @@ OF_JOB = ("status", "error", "ended_at", "total", *COUNTERS)
 WITH_JOBS = select(
     batches, jobs.c.created_at.label("filed_at"), *(jobs.c[name] for name in OF_JOB)
 ).outerjoin(jobs)
-_VALIDATING = batches.c.held_until.is_not(None)
 
 
 def as_batch(row: Any) -> Batch:
@@ -70,29 +70,26 @@ def add_batch(
     with backend.database.write() as connection:
         find_upload(connection, upload_id, lock=True)
         connection.execute(
-            insert(batches).values(
-                **batch, created_at=backend.database.now, held_until=0, keep_seconds=keep_seconds
-            )
+            insert(batches).values(**batch, created_at=backend.database.now, keep_seconds=keep_seconds)
         )
     return batch_id
 
 
-def claim_unread(backend: Backend, mine: Collection[str], most: int) -> Sequence[str]:
-    """Renew the leases on the batches that we are reading, and take some that nobody is."""
+def claim_unread(backend: Backend, holder: LeaseHolder, mine: Collection[str], most: int) -> list[Lease]:
+    """Take the oldest batches that nobody is reading. `mine` are those that we still are, even if a lease ran out."""
     database = backend.database
-    free = _VALIDATING & (batches.c.held_until < database.now)
+    unread = select(batches.c.id).where(
+        BATCH_IS_UNREAD, is_free(database, batches), batches.c.id.not_in(mine)
+    )
     with database.read() as connection:
-        found = select(batches.c.id).where(free, batches.c.id.not_in(mine)).order_by(batches.c.created_at)
-        wanted = connection.scalars(found.limit(most)).all()
-    if not wanted and not mine:
-        return []
-    hold = update(batches).values(held_until=database.now + backend.settings.lease_seconds)
-    with database.write() as connection:
-        connection.execute(hold.where(_VALIDATING, batches.c.id.in_(mine)))
-        taken = connection.scalars(hold.where(free, batches.c.id.in_(wanted)).returning(batches.c.id)).all()
-        for batch_id in taken:
-            reserve(connection, database, batch_id)
-    return taken
+        wanted = connection.scalars(unread.order_by(batches.c.created_at).limit(most)).all()
+    leases = []
+    for batch_id in wanted:
+        with database.write() as connection:
+            if claimed := holder.claim(connection, batches, BATCH_IS_UNREAD & (batches.c.id == batch_id)):
+                reserve(connection, database, batch_id)
+                leases.append(claimed[0])
+    return leases
 
 
 def validate(backend: Backend, batch_id: str) -> None:
@@ -118,7 +115,7 @@ def validate(backend: Backend, batch_id: str) -> None:
 
 
 def _validated(connection: Connection, batch_id: str, **values: Any) -> bool:
-    change = update(batches).where(batches.c.id == batch_id, _VALIDATING).values(held_until=None, **values)
+    change = update(batches).where(batches.c.id == batch_id, BATCH_IS_UNREAD).values(**values)
     return bool(connection.execute(change).rowcount)
 
 

@@ -57,11 +57,9 @@ def hopeless(backend: Backend, job_ids: Collection[str], queue: str) -> dict[str
     if not workers:
         return dict.fromkeys(job_ids, Refusal(f"no worker serves the queue {queue!r}.", code="no_worker"))
     return {
-        job_id: Refusal(
-            f"no worker takes it: {workers[0]['refusals'][job_id]}.", "model", "model_not_available"
-        )
+        job_id: Refusal(f"no worker takes it: {workers[0].refusals[job_id]}.", "model", "model_not_available")
         for job_id in job_ids
-        if all(job_id in worker["refusals"] for worker in workers)
+        if all(job_id in worker.refusals for worker in workers)
     }
 
 

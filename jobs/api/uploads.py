@@ -9,7 +9,7 @@ from typing import IO, Any
 from sqlalchemy import Connection, delete, exists, insert, select
 
 from ...storage.errors import Refused, Unknown
-from ...storage.tables import batches, uploads
+from ...storage.tables import BATCH_IS_UNREAD, batches, uploads
 from ..backend import Backend
 from ..inputs.submission import discard, reserve, take_reservation
 from ..queue.shards import prefix_of
@@ -74,9 +74,7 @@ def delete_upload(backend: Backend, upload_id: str) -> None:
     """A job has its own copy of the rows, so it needs the file only until that has been read."""
     with backend.database.write() as connection:
         find_upload(connection, upload_id, lock=True)
-        if connection.scalar(
-            select(exists().where(batches.c.upload_id == upload_id, batches.c.held_until >= 0))
-        ):
+        if connection.scalar(select(exists().where(batches.c.upload_id == upload_id, BATCH_IS_UNREAD))):
             raise Refused(f"a batch is still validating {upload_id}. Wait for it, or cancel it.")
         connection.execute(delete(uploads).where(uploads.c.id == upload_id))
         reserve(connection, backend.database, upload_id)

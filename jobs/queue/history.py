@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import Row, func, select
 
 from ...storage.database import Database
 from ...storage.tables import events, job_models, jobs
@@ -11,6 +11,8 @@ from ...storage.tables import events, job_models, jobs
 
 @dataclass(frozen=True)
 class Pace:
+    """How one earlier job went."""
+
     tokens_per_second: float  # prompt tokens that were computed, and generated ones
     tokens_per_row: float  # generated
 
@@ -45,7 +47,7 @@ def earlier_paces(database: Database, model: str) -> list[Pace]:
     ]
 
 
-def latest_pin(database: Database, **known: str) -> Any:
+def latest_pin(database: Database, **known: str) -> Row[Any] | None:
     """The weights and precision of the latest job whose model has these columns."""
     query = select(job_models).filter_by(**known).order_by(job_models.c.id.desc()).limit(1)
     with database.read() as connection:

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, exists, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, exists, func, insert, select, update
 
 from ...storage.database import Database
 from ...storage.errors import Damaged, Refused, Unknown
 from ...storage.tables import ACTIVE, COUNTERS, ENDED, events, jobs, outputs, parts, shards, totals, unfiled
 from ..backend import Backend
+from .leases import UNOWNED
 from .shards import prefix_of, read_entries
 
 _ADD = update(jobs).where(jobs.c.id == bindparam("job"))
@@ -18,14 +20,21 @@ _ADD_TOTAL = update(totals).where(totals.c.name == bindparam("total"))
 _ADD_TOTAL = _ADD_TOTAL.values(count=totals.c.count + bindparam("more"))
 
 
-def find_job(connection: Connection, job_id: str, lock: bool = False) -> Any:
+@dataclass(frozen=True)
+class Failure:
+    """The rows of a job that failed for one reason."""
+
+    rows: int
+    example: str  # one row's whole message
+
+
+def find_job(connection: Connection, job_id: str, lock: bool = False) -> Row[Any]:
     query = select(jobs).where(jobs.c.id == job_id)
-    # key_share asks for FOR NO KEY UPDATE, which does not block rows that only refer to the job.
-    job = (
-        job_id.isprintable()
-        and connection.execute(query.with_for_update(key_share=True) if lock else query).first()
-    )
-    if not job:
+    if lock:
+        # key_share asks for FOR NO KEY UPDATE, which does not block rows that only refer to the job.
+        query = query.with_for_update(key_share=True)
+    job = connection.execute(query).first() if job_id.isprintable() else None  # Postgres refuses a NUL
+    if job is None:
         raise Unknown(f"there is no job {job_id!r}. `batchline list` shows the jobs.")
     return job
 
@@ -42,7 +51,7 @@ def advance(
     return bool(moved)
 
 
-def add_counts(connection: Connection, job_id: str, counts: dict[str, int], sign: int = 1) -> None:
+def add_counts(connection: Connection, job_id: str, counts: Mapping[str, Any], sign: int = 1) -> None:
     connection.execute(
         _ADD, {"job": job_id} | {f"more_{name}": sign * counts.get(name, 0) for name in COUNTERS}
     )
@@ -60,32 +69,39 @@ def settle(connection: Connection, database: Database, job_id: str) -> None:
     job = find_job(connection, job_id)
     limit = job.options.get("max_failed")
     if limit is not None and job.failed and job.failed >= round(limit * job.total, 6):
-        stopped = f"{job.failed:,} of {job.total:,} rows failed, which reaches --max-failed {limit * 100:g}%."
-        advance(connection, database, job_id, "failed", f"{stopped} {commonest_error(connection, job_id)}")
+        cause = f"{job.failed:,} of {job.total:,} rows failed, which reaches --max-failed {limit * 100:g}%."
     elif connection.scalar(select(exists().where(shards.c.job_id == job_id, shards.c.open))):
         return
     elif job.succeeded:
         advance(connection, database, job_id, "finished")
+        return
     else:
-        advance(
-            connection, database, job_id, "failed", f"no row succeeded. {commonest_error(connection, job_id)}"
-        )
+        cause = "no row succeeded."
+    commonest = failures_by_cause(connection, job_id)[0]
+    rows = "1 row" if commonest.rows == 1 else f"{commonest.rows:,} rows"
+    advance(
+        connection,
+        database,
+        job_id,
+        "failed",
+        f"{cause} The most common error, in {rows}: {commonest.example}",
+    )
 
 
-def commonest_error(connection: Connection, job_id: str) -> str:
-    counts, examples = Counter[str](), {}
+def failures_by_cause(connection: Connection, job_id: str) -> list[Failure]:
+    """The commonest first."""
+    counts = Counter[str]()
+    examples: dict[str, str] = {}
     own = shards.c.job_id == job_id
-    for causes in connection.scalars(
-        select(parts.c.causes).join(shards).where(own, parts.c.failed > 0).order_by(parts.c.id)
-    ):
+    recorded = select(parts.c.causes).join(shards).where(own, parts.c.failed > 0).order_by(parts.c.id)
+    for causes in connection.scalars(recorded):
         for cause, (count, example) in causes.items():
             counts[cause] += count
             examples.setdefault(cause, example)
-    unrun = select(shards.c.error, shards.c.rows - shards.c.saved).where(own, shards.c.error.is_not(None))
-    for error, count in connection.execute(unrun):
+    abandoned = select(shards.c.error, shards.c.rows - shards.c.saved).where(own, shards.c.error.is_not(None))
+    for error, count in connection.execute(abandoned):
         counts[error["message"]] += count
-    [(cause, count)] = counts.most_common(1)
-    return f"The most common error, in {count:,} row{'s' * (count > 1)}: {examples.get(cause, cause)}"
+    return [Failure(count, examples.get(cause, cause)) for cause, count in counts.most_common()]
 
 
 def cancel(backend: Backend, job_id: str) -> None:
@@ -98,54 +114,57 @@ def cancel(backend: Backend, job_id: str) -> None:
 def retry(backend: Backend, job_id: str) -> int:
     """Queue the rows that failed, are missing, or lie in a damaged part. Returns how many there are."""
     database = backend.database
-    runnable = (shards.c.job_id == job_id) & shards.c.job_model_id.is_not(
-        None
-    )  # the others would be refused again
-    counters = [parts.c[name] for name in COUNTERS]
+    # A shard with no model holds rows that were refused at submission, and would be refused again.
+    runnable = (shards.c.job_id == job_id) & shards.c.job_model_id.is_not(None)
+    columns = [parts.c[name] for name in ("id", "shard_id", "key", "sha256", *COUNTERS)]
     with database.read() as connection:
         ended_at = find_job(connection, job_id).ended_at
-        stored = select(parts.c.id, parts.c.shard_id, parts.c.key, parts.c.sha256, *counters).join(shards)
-        recorded = connection.execute(stored.where(runnable)).all()
+        recorded = connection.execute(select(*columns).join(shards).where(runnable)).all()
     dropped = [part for part in recorded if ended_at and (part.failed or not _intact(backend, part))]
 
     with database.write() as connection:
         job = find_job(connection, job_id, lock=True)
         if not ended_at or job.ended_at != ended_at:
             raise Refused(f"{job_id} has not ended. Wait for it, or cancel it first.")
-        counts = Counter[str]()
-        unrun = func.coalesce(func.sum(shards.c.rows - shards.c.saved), 0)
-        counts["failed"] = int(
-            connection.scalar(select(unrun).where(runnable, shards.c.error.is_not(None))) or 0
-        )
+        undone = Counter(failed=_unsaved_rows(connection, runnable & shards.c.error.is_not(None)))
         for part in dropped:
-            counts.update({name: getattr(part, name) for name in COUNTERS})
-            connection.execute(delete(parts).where(parts.c.id == part.id))
-            remaining = shards.c.saved - part.succeeded - part.failed
-            connection.execute(update(shards).where(shards.c.id == part.shard_id).values(saved=remaining))
+            undone.update({name: getattr(part, name) for name in COUNTERS})
+            _drop_part(connection, part)
         # The new attempt shuts out any worker that has not yet noticed the end.
-        fresh = {
-            "open": True,
-            "attempt": shards.c.attempt + 1,
-            "failures": 0,
-            "owner": None,
-            "lease_until": None,
-            "error": None,
-        }
-        if reopened := connection.execute(
-            update(shards).where(runnable, shards.c.saved < shards.c.rows).values(fresh)
-        ).rowcount:
-            add_counts(connection, job_id, counts, -1)
-            connection.execute(
-                update(jobs).where(jobs.c.id == job_id).values(status="queued", error=None, ended_at=None)
-            )
-            connection.execute(insert(events).values(job_id=job_id, status="queued", at=database.now))
-            again = {"state": "due", "error": None, "owner": None, "tries": 0, "not_before": 0}
-            connection.execute(update(outputs).where(outputs.c.job_id == job_id).values(again))
-            add_totals(connection, {**counts, "retries": reopened})
-        return int(connection.scalar(select(unrun).where(runnable)) or 0)
+        reopen = update(shards).where(runnable, shards.c.saved < shards.c.rows)
+        reopen = reopen.values(open=True, failures=0, error=None, attempt=shards.c.attempt + 1, **UNOWNED)
+        if reopened := connection.execute(reopen).rowcount:
+            add_counts(connection, job_id, undone, -1)
+            _queue_again(connection, database, job_id)
+            add_totals(connection, {**undone, "retries": reopened})
+        return _unsaved_rows(connection, runnable)
 
 
-def _intact(backend: Backend, part: Any) -> bool:
+def _unsaved_rows(connection: Connection, which: ColumnElement[bool]) -> int:
+    return int(connection.scalar(select(func.sum(shards.c.rows - shards.c.saved)).where(which)) or 0)
+
+
+def _drop_part(connection: Connection, part: Row[Any]) -> None:
+    connection.execute(delete(parts).where(parts.c.id == part.id))
+    remaining = shards.c.saved - part.succeeded - part.failed
+    connection.execute(update(shards).where(shards.c.id == part.shard_id).values(saved=remaining))
+
+
+def _queue_again(connection: Connection, database: Database, job_id: str) -> None:
+    connection.execute(
+        update(jobs).where(jobs.c.id == job_id).values(status="queued", error=None, ended_at=None)
+    )
+    connection.execute(insert(events).values(job_id=job_id, status="queued", at=database.now))
+    # The new attempt keeps a worker that is writing the old results from marking the output as written.
+    output = update(outputs).where(outputs.c.job_id == job_id)
+    connection.execute(
+        output.values(
+            state="due", error=None, tries=0, not_before=0, attempt=outputs.c.attempt + 1, **UNOWNED
+        )
+    )
+
+
+def _intact(backend: Backend, part: Row[Any]) -> bool:
     try:
         return bool(read_entries(backend.store, part.key, part.sha256))
     except Damaged:
@@ -154,13 +173,14 @@ def _intact(backend: Backend, part: Any) -> bool:
 
 def remove(backend: Backend, job_id: str) -> None:
     with backend.database.write() as connection:
-        if (job := find_job(connection, job_id, lock=True)).status in ACTIVE:
+        job = find_job(connection, job_id, lock=True)
+        if job.status in ACTIVE:
             raise Refused(f"{job_id} has not ended. Cancel it first.")
         unfile(connection, backend.database, [job])
     backend.store.clear(prefix_of(job_id))
 
 
-def unfile(connection: Connection, database: Database, locked: Sequence[Any]) -> None:
+def unfile(connection: Connection, database: Database, locked: Sequence[Row[Any]]) -> None:
     """Delete jobs from the database. Their objects are the caller's to clear."""
     connection.execute(delete(jobs).where(jobs.c.id.in_([job.id for job in locked])))
     # These stay for a later sweep, in case we crash now or a stale worker writes one more part.

@@ -12,6 +12,8 @@ from .roster import living
 
 @dataclass(frozen=True)
 class Depth:
+    """The work that waits in one queue."""
+
     jobs: int = 0
     rows: int = 0
     oldest_seconds: float = 0  # of the jobs that no worker has taken
@@ -19,6 +21,8 @@ class Depth:
 
 @dataclass(frozen=True)
 class Metrics:
+    """What the database says at one moment, so every server reports the same."""
+
     queues: dict[str, Depth]
     totals: dict[str, int]  # these never go down
     workers: Counter[str]  # the living ones, by role
@@ -37,12 +41,11 @@ def measure(backend: Backend) -> Metrics:
     counts = union_all(select(totals), *(select(literal(name), func.sum(jobs.c[name])) for name in COUNTERS))
     with database.read() as connection:
         workers = living(connection, database)
-        queues = {queue: Depth() for worker in workers for queue in ("default", *worker["queues"])} or {
-            "default": Depth()
-        }
+        served = [queue for worker in workers for queue in worker.queues]
+        queues = dict.fromkeys(["default", *served], Depth())
         for queue, count, rows, age in connection.execute(waiting):
             queues[queue] = Depth(count, int(rows or 0), float(age or 0))
         summed: dict[str, int] = {}
         for name, count in connection.execute(counts):
             summed[name] = summed.get(name, 0) + int(count or 0)
-    return Metrics(queues, summed, Counter(worker["role"] for worker in workers))
+    return Metrics(queues, summed, Counter(worker.role for worker in workers))

@@ -3,39 +3,64 @@
 import os
 import socket
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import psutil
-from sqlalchemy import Connection, delete, exists, select, update
+from sqlalchemy import Connection, Row, delete, select
 
+from ...engine.codec import from_json
 from ...storage.database import Database
-from ...storage.tables import shards, workers
+from ...storage.tables import workers
 from ..backend import Backend
+from .leases import expire_leases
+from .worker_state import Layers, WorkerState
 
 FORGET_SECONDS = 3600  # a worker that died is shown for this long
+
+
+class WorkerReport(TypedDict):
+    """One entry of `workers --json`."""
+
+    id: str
+    alive: bool
+    group: str
+    role: str
+    queues: list[str]
+    activity: str
+    model: str | None
+    models: list[str]
+    precision: str | None
+    layers: Layers | None
+    speeds: list[float] | None
+    jobs: list[str]
+    tokens_per_second: float
+    last_heartbeat: str
+    silent_seconds: float
 
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def this_process() -> dict[str, Any]:
+@cache
+def this_machine() -> list[str | int]:
     """Machines and containers may share a host name, and a process id means something only within one."""
-    machine: list[Any] = [socket.gethostname()]
+    machine: list[str | int] = [socket.gethostname()]
     with suppress(OSError):
         machine += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.stat("/proc/self/ns/pid").st_ino]
-    return {"machine": machine, "pid": os.getpid()}
+    return machine
 
 
-def beat(backend: Backend, worker_id: str, state: dict[str, Any]) -> None:
+def beat(backend: Backend, state: WorkerState) -> None:
     database = backend.database
     times = {"heartbeat_at": database.now, "alive_until": database.now + backend.settings.lease_seconds}
+    upsert = database.upsert(workers, "state", *times)
     with database.write() as connection:
-        connection.execute(
-            database.upsert(workers, "state", *times).values(id=worker_id, state=state, **times)
-        )
+        connection.execute(upsert.values(id=state.id, state=asdict(state), **times))
 
 
 def leave(backend: Backend, worker_id: str) -> None:
@@ -43,84 +68,67 @@ def leave(backend: Backend, worker_id: str) -> None:
         connection.execute(delete(workers).where(workers.c.id == worker_id))
 
 
-def bury(backend: Backend) -> None:
+def remove_dead(backend: Backend) -> None:
     """End the leases of this machine's dead workers now, and forget workers that are long gone."""
-    database, machine = backend.database, this_process()["machine"]
+    database = backend.database
+    overdue = (database.now - workers.c.alive_until).label("overdue")
     with database.read() as connection:
-        known = connection.execute(
-            select(workers, (database.now - workers.c.alive_until).label("silent"))
-        ).all()
-    for worker in known:
-        if worker.silent > FORGET_SECONDS or (
-            worker.state["machine"] == machine and _dead(worker.state["pid"])
-        ):
+        rows = connection.execute(select(workers, overdue)).all()
+    for row in rows:
+        if row.overdue > FORGET_SECONDS or _died_here(_state_of(row)):
             with database.write() as connection:
-                connection.execute(
-                    update(shards).where(shards.c.owner == worker.id, shards.c.open).values(lease_until=0)
-                )
-                connection.execute(delete(workers).where(workers.c.id == worker.id))
+                expire_leases(connection, row.id)
+                connection.execute(delete(workers).where(workers.c.id == row.id))
 
 
-def _dead(pid: int) -> bool:
+def _died_here(worker: WorkerState) -> bool:
+    if worker.machine != this_machine():
+        return False
     try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        return psutil.Process(worker.pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
 
 
-def living(connection: Connection, database: Database) -> list[dict[str, Any]]:
-    rows = connection.execute(
-        select(workers).where(workers.c.alive_until > database.now).order_by(workers.c.id)
-    )
-    return [row.state | {"id": row.id} for row in rows]
+def _state_of(row: Row[Any]) -> WorkerState:
+    return from_json(WorkerState, row.state | {"id": row.id})
 
 
-def is_gone(database: Database, owner: Any) -> Any:
-    """In SQL: the column names no worker that is alive."""
-    return ~exists().where(workers.c.id == owner, workers.c.alive_until > database.now)
+def living(connection: Connection, database: Database) -> list[WorkerState]:
+    alive = select(workers).where(workers.c.alive_until > database.now).order_by(workers.c.id)
+    return [_state_of(row) for row in connection.execute(alive)]
 
 
-def serves(worker: dict[str, Any], queue: str, job_id: str) -> bool:
-    """Whether it would look at a job."""
-    return worker["role"] not in ("member", "spare") and (
-        worker["only"] == job_id if worker["only"] else queue in worker["queues"]
-    )
+def serving(connection: Connection, database: Database, queue: str, job_id: str) -> list[WorkerState]:
+    return [worker for worker in living(connection, database) if worker.serves(queue, job_id)]
 
 
-def serving(connection: Connection, database: Database, queue: str, job_id: str) -> list[dict[str, Any]]:
-    return [worker for worker in living(connection, database) if serves(worker, queue, job_id)]
-
-
-def describe_workers(backend: Backend) -> list[dict[str, Any]]:
+def describe_workers(backend: Backend) -> list[WorkerReport]:
     database = backend.database
-    shown = (
-        "group",
-        "role",
-        "queues",
-        "activity",
-        "model",
-        "models",
-        "precision",
-        "layers",
-        "speeds",
-        "jobs",
-        "tokens_per_second",
-    )
     with database.read() as connection:
         rows = connection.execute(select(workers, database.now.label("now")).order_by(workers.c.id)).all()
-    # Only a group's leader knows what its members hold.
-    led = {
-        member: {"layers": layers, "model": row.state["model"], "precision": row.state["precision"]}
-        for row in rows
-        for member, layers in row.state.get("layers_of", {}).items()
-        if row.alive_until > row.now
-    }
-    return [
-        {"id": row.id, "alive": row.alive_until > row.now, **{name: row.state.get(name) for name in shown}}
-        | led.get(row.id, {})
-        | {
-            "last_heartbeat": timestamp(row.heartbeat_at),
-            "silent_seconds": round(row.now - row.heartbeat_at, 1),
-        }
-        for row in rows
-    ]
+    alive = [_state_of(row) for row in rows if row.alive_until > row.now]
+    leaders = {member: leader for leader in alive for member in leader.layers_of}
+    return [_report(row, leaders.get(row.id)) for row in rows]
+
+
+def _report(row: Row[Any], leader: WorkerState | None) -> WorkerReport:
+    """Only a group's leader knows which model and layers its members hold."""
+    state = _state_of(row)
+    return WorkerReport(
+        id=state.id,
+        alive=row.alive_until > row.now,
+        group=state.group,
+        role=state.role,
+        queues=state.queues,
+        activity=state.activity,
+        model=(leader or state).model,
+        models=state.models,
+        precision=(leader or state).precision,
+        layers=leader.layers_of[state.id] if leader else state.layers,
+        speeds=state.speeds,
+        jobs=state.jobs,
+        tokens_per_second=state.tokens_per_second,
+        last_heartbeat=timestamp(row.heartbeat_at),
+        silent_seconds=round(row.now - row.heartbeat_at, 1),
+    )

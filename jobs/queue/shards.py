@@ -7,20 +7,44 @@ and a part's is the row's line in the results.
 import hashlib
 import re
 import secrets
+from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from ...storage.errors import Damaged, Missing
 from ...storage.objects import ObjectStore
-from ...storage.tables import COUNTERS
 
 MAX_CAUSES = 20  # remembered for each part
 
 
 class Entry(NamedTuple):
+    """One line of a shard or a part."""
+
     row: int
     line: int
     json: bytes
+
+
+class StoredObject(TypedDict):
+    """Where some entries were written, as the database records it."""
+
+    key: str
+    sha256: str
+
+
+class PartRecord(StoredObject):
+    """A part's row in the parts table, but for the shard that it belongs to."""
+
+    bytes: int  # of its lines in the results
+    row_numbers: list[int]
+    causes: dict[str, tuple[int, str]] | None  # for each cause of failure: its rows, and one whole message
+    succeeded: int
+    failed: int
+    truncated: int
+    reused: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
 
 
 def prefix_of(job_id: str) -> str:
@@ -36,10 +60,10 @@ def cause_of(message: str) -> str:
     return re.sub(r"'[^']*'(?= repeats)|\d[\d,]*", "…", message)[:300]
 
 
-def write_entries(store: ObjectStore, key: str, entries: Iterable[Entry]) -> dict[str, Any]:
+def write_entries(store: ObjectStore, key: str, entries: Iterable[Entry]) -> StoredObject:
     data = b"".join(b"%d\t%d\t%b\n" % entry for entry in entries)
     store.put(key, data)
-    return {"key": key, "sha256": hashlib.sha256(data).hexdigest()}
+    return StoredObject(key=key, sha256=hashlib.sha256(data).hexdigest())
 
 
 def read_entries(store: ObjectStore, key: str, sha256: str) -> list[Entry]:
@@ -54,33 +78,44 @@ def read_entries(store: ObjectStore, key: str, sha256: str) -> list[Entry]:
 
 
 class Part:
-    """Finished rows on their way to the store. They all succeeded, or they all failed."""
+    """Finished rows on their way to the store. They all succeeded, or they all failed.
+
+    Its key is fixed from the start, so writing and committing it can be tried again.
+    """
 
     def __init__(self, job_id: str) -> None:
         self.key = f"{prefix_of(job_id)}parts/{secrets.token_hex(10)}"
         self.entries: list[Entry] = []
         self.size = 0
-        self.counts: dict[str, int] = dict.fromkeys(COUNTERS, 0)
         self.answers: dict[bytes, bytes] = {}  # to remember for --reuse
-        self.causes: dict[str, list[Any]] = {}
+        self._counts = Counter[str]()
+        self._causes: dict[str, tuple[int, str]] = {}
 
     def add(self, entry: Entry, **counts: int) -> None:
+        """`counts` are added to the counters of the same names in the part's record."""
         self.entries.append(entry)
         self.size += len(entry.json)
         for name, count in counts.items():
-            self.counts[name] += count
+            self._counts[name] += count
 
     def add_failed(self, entry: Entry, message: str) -> None:
         self.add(entry, failed=1)
         cause = cause_of(message)
-        if cause in self.causes or len(self.causes) < MAX_CAUSES:
-            self.causes.setdefault(cause, [0, f"line {entry.line}: {message}"])[0] += 1
+        if cause in self._causes or len(self._causes) < MAX_CAUSES:
+            rows, example = self._causes.get(cause, (0, f"line {entry.line}: {message}"))
+            self._causes[cause] = (rows + 1, example)
 
-    def write(self, store: ObjectStore) -> dict[str, Any]:
-        """Returns its row for the parts table."""
-        rows = [entry.row for entry in self.entries]
-        return (
-            write_entries(store, self.key, self.entries)
-            | self.counts
-            | {"bytes": self.size + len(rows), "row_numbers": rows, "causes": self.causes or None}
+    def write(self, store: ObjectStore) -> PartRecord:
+        return PartRecord(
+            **write_entries(store, self.key, self.entries),
+            bytes=self.size + len(self.entries),
+            row_numbers=[entry.row for entry in self.entries],
+            causes=self._causes or None,
+            succeeded=self._counts["succeeded"],
+            failed=self._counts["failed"],
+            truncated=self._counts["truncated"],
+            reused=self._counts["reused"],
+            prompt_tokens=self._counts["prompt_tokens"],
+            cached_tokens=self._counts["cached_tokens"],
+            completion_tokens=self._counts["completion_tokens"],
         )

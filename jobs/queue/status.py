@@ -1,93 +1,178 @@
-"""A job as `status` and `list` show it."""
+"""A job as `status` and `list` show it. The TypedDicts here are the JSON that docs/commands.md promises."""
 
+import re
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypedDict
 
-from sqlalchemy import Connection, exists, select
+from sqlalchemy import Connection, Row, exists, select
 
 from ...storage.database import Database
+from ...storage.errors import Refused
 from ...storage.tables import ACTIVE, events, job_models, jobs, outputs, shards
+from .leases import is_free
 from .lifecycle import find_job
 from .roster import serving, timestamp
+from .worker_state import WorkerState
+
+JOBS_AT_ONCE = 500  # described by one set of queries
+SHOWN_WORKERS = 5
+SHOWN_MATCHES = 5
+_SHORT_ID = re.compile("(?:job_)?([0-9a-f]{1,16})")
 
 
-def job_status(database: Database, job_id: str) -> dict[str, Any]:
+class StatusEvent(TypedDict):
+    status: str
+    at: str
+
+
+class JobModel(TypedDict):
+    name: str
+    commit: str | None
+    precision: str | None
+
+
+class Output(TypedDict):
+    location: str
+    state: str  # "due", "written" or "failed"
+    error: str | None
+
+
+class RowCounts(TypedDict):
+    total: int
+    succeeded: int
+    failed: int
+    truncated: int
+    reused: int
+
+
+class TokenCounts(TypedDict):
+    prompt: int
+    cached: int
+    completion: int
+
+
+class JobStatus(TypedDict):
+    id: str
+    status: str
+    error: str | None
+    waiting: str | None  # why no worker is computing its rows
+    input: str
+    output: Output | None
+    queue: str
+    priority: int
+    seed: int
+    models: list[JobModel]
+    rows: RowCounts
+    tokens: TokenCounts
+    history: list[StatusEvent]
+
+
+def full_job_id(database: Database, given: str) -> str:
+    """The id that starts with what was typed, with or without its `job_`. Anything else is returned as it came."""
+    if not (match := _SHORT_ID.fullmatch(given)):
+        return given
+    prefix = f"job_{match[1]}"
+    if len(match[1]) == 16:
+        return prefix
+    listed = select(jobs.c.id).where(
+        jobs.c.id.startswith(prefix, autoescape=True), jobs.c.expires_at.is_(None)
+    )
     with database.read() as connection:
-        return _describe(connection, database, [find_job(connection, job_id)])[0]
+        found = connection.scalars(listed.order_by(jobs.c.id).limit(SHOWN_MATCHES)).all()
+    if len(found) > 1:
+        raise Refused(f"{given!r} starts several jobs' ids, such as {', '.join(found)}. Give more of it.")
+    return found[0] if found else given
 
 
-def list_jobs(database: Database, status: str | None, limit: int | None) -> list[dict[str, Any]]:
-    query = select(jobs).where(jobs.c.expires_at.is_(None))
-    query = query.order_by(jobs.c.created_at.desc(), jobs.c.id).limit(limit)
+def job_status(database: Database, job_id: str) -> JobStatus:
     with database.read() as connection:
-        found = connection.execute(query.where(jobs.c.status == status) if status else query).all()
-        return [
-            job
-            for at in range(0, len(found), 500)
-            for job in _describe(connection, database, found[at : at + 500])
-        ]
+        [status] = _describe(connection, database, [find_job(connection, job_id)])
+    return status
 
 
-def is_over(status: dict[str, Any]) -> bool:
+def list_jobs(database: Database, status: str | None, limit: int | None) -> list[JobStatus]:
+    query = select(jobs).where(jobs.c.expires_at.is_(None)).order_by(jobs.c.created_at.desc(), jobs.c.id)
+    if status:
+        query = query.where(jobs.c.status == status)
+    described = []
+    with database.read() as connection:
+        found = connection.execute(query.limit(limit)).all()
+        for start in range(0, len(found), JOBS_AT_ONCE):
+            described += _describe(connection, database, found[start : start + JOBS_AT_ONCE])
+    return described
+
+
+def is_over(status: JobStatus) -> bool:
     """The job has ended, and nobody is still to write its output."""
-    return status["status"] not in ACTIVE and (status["output"] or {}).get("state") != "due"
+    output = status["output"]
+    return status["status"] not in ACTIVE and not (output and output["state"] == "due")
 
 
-def _describe(connection: Connection, database: Database, found: Any) -> list[dict[str, Any]]:
+def _describe(connection: Connection, database: Database, found: Sequence[Row[Any]]) -> list[JobStatus]:
     ids = [job.id for job in found]
-    history, models = defaultdict(list), defaultdict(list)
+    history = defaultdict(list)
     for event in connection.execute(select(events).where(events.c.job_id.in_(ids)).order_by(events.c.id)):
-        history[event.job_id].append({"status": event.status, "at": timestamp(event.at)})
-    for model in connection.execute(
-        select(job_models).where(job_models.c.job_id.in_(ids)).order_by(job_models.c.id)
-    ):
+        history[event.job_id].append(StatusEvent(status=event.status, at=timestamp(event.at)))
+    models = defaultdict(list)
+    named = select(job_models).where(job_models.c.job_id.in_(ids)).order_by(job_models.c.id)
+    for model in connection.execute(named):
         models[model.job_id].append(
-            {"name": model.model, "commit": model.commit, "precision": model.precision}
+            JobModel(name=model.model, commit=model.commit, precision=model.precision)
         )
     written = {
-        output.job_id: {"location": output.location, "state": output.state, "error": output.error}
+        output.job_id: Output(location=output.location, state=output.state, error=output.error)
         for output in connection.execute(select(outputs).where(outputs.c.job_id.in_(ids)))
     }
     return [
-        {
-            "id": job.id,
-            "status": job.status,
-            "error": job.error,
-            "waiting": _why_waiting(connection, database, job) if job.status in ACTIVE else None,
-            "input": job.name,
-            "output": written.get(job.id),
-            "queue": job.queue,
-            "priority": job.priority,
-            "seed": job.seed,
-            "models": models[job.id],
-            "rows": {
-                name: getattr(job, name) for name in ("total", "succeeded", "failed", "truncated", "reused")
-            },
-            "tokens": {name: getattr(job, f"{name}_tokens") for name in ("prompt", "cached", "completion")},
-            "history": history[job.id],
-        }
+        JobStatus(
+            id=job.id,
+            status=job.status,
+            error=job.error,
+            waiting=_why_waiting(connection, database, job) if job.status in ACTIVE else None,
+            input=job.name,
+            output=written.get(job.id),
+            queue=job.queue,
+            priority=job.priority,
+            seed=job.seed,
+            models=models[job.id],
+            rows=RowCounts(
+                total=job.total,
+                succeeded=job.succeeded,
+                failed=job.failed,
+                truncated=job.truncated,
+                reused=job.reused,
+            ),
+            tokens=TokenCounts(
+                prompt=job.prompt_tokens, cached=job.cached_tokens, completion=job.completion_tokens
+            ),
+            history=history[job.id],
+        )
         for job in found
     ]
 
 
-def _why_waiting(connection: Connection, database: Database, job: Any) -> str | None:
+def _why_waiting(connection: Connection, database: Database, job: Row[Any]) -> str | None:
     workers = serving(connection, database, job.queue, job.id)
     for worker in workers:
-        if job.id in worker["jobs"] and worker["problem"]:
-            return f"{worker['id']} keeps trying: {worker['problem']}"
-    leased = (shards.c.job_id == job.id) & shards.c.open & (shards.c.lease_until > database.now)
-    if connection.scalar(select(exists().where(leased))):
+        if job.id in worker.jobs and worker.problem:
+            return f"{worker.id} keeps trying: {worker.problem}"
+    being_computed = exists().where(shards.c.job_id == job.id, shards.c.open, ~is_free(database, shards))
+    if connection.scalar(select(being_computed)):
         return None
     if not workers:
         return f"no worker serves the queue {job.queue!r}. Start one with `batchline worker --queue {job.queue}`."
-    reasons = []
-    for worker in workers:
-        if job.id in worker["refusals"]:
-            reasons.append(f"{worker['id']} leaves it alone: {worker['refusals'][job.id]}")
-        elif worker["problem"]:
-            reasons.append(f"{worker['id']} keeps trying: {worker['problem']}")
-        elif job.id in worker["jobs"] or not worker["jobs"]:
-            reasons.append(f"{worker['id']} is {worker['activity']}")
-        else:
-            reasons.append(f"{worker['id']} is busy with {worker['jobs'][0]}")
-    return "; ".join(reasons[:5]) + (f"; and {len(reasons) - 5} more workers" if len(reasons) > 5 else "")
+    reasons = [_why_not(worker, job.id) for worker in workers[:SHOWN_WORKERS]]
+    if len(workers) > SHOWN_WORKERS:
+        reasons.append(f"and {len(workers) - SHOWN_WORKERS} more workers")
+    return "; ".join(reasons)
+
+
+def _why_not(worker: WorkerState, job_id: str) -> str:
+    if job_id in worker.refusals:
+        return f"{worker.id} leaves it alone: {worker.refusals[job_id]}"
+    if worker.problem:
+        return f"{worker.id} keeps trying: {worker.problem}"
+    if worker.jobs and job_id not in worker.jobs:
+        return f"{worker.id} is busy with {worker.jobs[0]}"
+    return f"{worker.id} is {worker.activity}"

@@ -1,246 +1,129 @@
-"""A worker's dealings with the queue: what is on offer, leases on shards, and committing parts."""
+"""What a worker changes in the queue: it pins a job, claims its shards, and commits their parts."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from sqlalchemy import Connection, bindparam, case, func, insert, select, tuple_, update
+from sqlalchemy import Connection, case, exists, insert, select, update
 
 from ...engine.requests import RowError
-from ...storage.tables import ACTIVE, answers, events, job_models, jobs, parts, shards
+from ...storage.tables import ACTIVE, answers, job_models, jobs, parts, shards
 from ..backend import Backend
-from ..protocol.options import JobOptions
+from .leases import Lease, LeaseHolder, is_current
 from .lifecycle import add_counts, add_totals, advance, settle
+from .offers import Offer
+from .shards import PartRecord
 
-MAX_COUNTED = 64
 MAX_FAILURES = 6  # of one shard, with no row of it succeeding in between
-_NEWS = select(func.max(events.c.id))
+# A shard that still has an owner when it is claimed was never released: its worker died, or lost touch.
+_LAPSE_COUNTED = shards.c.failures + case((shards.c.owner.is_(None), 0), else_=1)
 
 
 @dataclass(frozen=True, eq=False)
-class Offer:
-    """The rows of one job that name one model."""
+class LeasedShard:
+    """A shard that a worker has claimed, and where its rows are."""
 
-    id: int
-    job_id: str
-    model: str
-    commit: str | None
-    fingerprint: str | None
-    free: int  # shards to claim, counted up to MAX_COUNTED
-    priority: int
-    waited: float
-    seed: int
-    options: JobOptions
-
-
-@dataclass(frozen=True, eq=False)
-class Lease:
-    shard_id: int
-    attempt: int
+    lease: Lease
     offer: Offer
-    key: str
+    key: str  # in the store
     sha256: str
-    saved_rows: frozenset[int]
-
-
-def _held(leases: Collection[Lease]) -> Any:
-    ids = [lease.shard_id for lease in leases]  # said twice, so that SQLite uses the primary key
-    return shards.c.id.in_(ids) & tuple_(shards.c.id, shards.c.attempt).in_(
-        [(x.shard_id, x.attempt) for x in leases]
-    )
+    saved_rows: frozenset[int]  # that earlier attempts committed
 
 
 class Queue:
-    def __init__(
-        self, backend: Backend, owner: str, queues: Collection[str], job_id: str | None = None
-    ) -> None:
-        self._database, self._owner = backend.database, owner
-        now = self._database.now
-        self._expiry = now + backend.settings.lease_seconds
-        free = shards.c.open & (shards.c.lease_until.is_(None) | (shards.c.lease_until < now))
-        claimable = (
-            select(shards.c.id).where(shards.c.job_model_id == job_models.c.id, free).correlate(job_models)
-        )
-        # These two run many times a second, so they are built once.
-        self._offers = (
-            select(
-                job_models,
-                select(func.count())
-                .select_from(claimable.limit(MAX_COUNTED).subquery())
-                .scalar_subquery()
-                .label("free"),
-                jobs.c.priority,
-                (now - jobs.c.created_at).label("waited"),
-                jobs.c.seed,
-                jobs.c.options,
-            )
-            .join(jobs)
-            .where(jobs.c.status.in_(ACTIVE), jobs.c.id == job_id if job_id else jobs.c.queue.in_(queues))
-            .where(claimable.exists())
-            .where(
-                job_models.c.id.not_in(bindparam("refused", expanding=True)),
-            )
-            .order_by(jobs.c.priority.desc(), jobs.c.created_at, job_models.c.id)
-            .limit(32)
-        )
-        next_shard = (
-            select(shards.c.id)
-            .join(jobs)
-            .where(shards.c.job_model_id == bindparam("offer"), free, jobs.c.status.in_(ACTIVE))
-            .order_by(shards.c.id)
-            .limit(1)
-            # Lock only the shard: locking the joined job row would starve the other workers.
-            .with_for_update(skip_locked=True, of=shards)
-            .correlate(None)
-        )
-        lapsed = case((shards.c.owner.is_(None), 0), else_=1)
-        self._claim = (
-            update(shards)
-            .where(shards.c.id == next_shard.scalar_subquery())
-            .values(
-                owner=owner,
-                lease_until=self._expiry,
-                attempt=shards.c.attempt + 1,
-                failures=shards.c.failures + lapsed,
-            )
-            .returning(shards)
-        )
+    """One worker's writes to the queue. Each is one transaction, and a shard changes only under its current lease."""
 
-    def offers(self, refused: Collection[int] = ()) -> list[Offer]:
-        """What has a shard to claim, the most urgent first and then the oldest."""
-        with self._database.read() as connection:
-            rows = connection.execute(self._offers, {"refused": list(refused)}).all()
-        return [
-            Offer(
-                r.id,
-                r.job_id,
-                r.model,
-                r.commit,
-                r.fingerprint,
-                r.free,
-                r.priority,
-                r.waited,
-                r.seed,
-                JobOptions(**r.options),
-            )
-            for r in rows
-        ]
-
-    def news(self) -> int | None:
-        """Changes when a job arrives or ends, and costs next to nothing."""
-        with self._database.read() as connection:
-            return connection.scalar(_NEWS)
-
-    def open_shards(self, offer: Offer) -> int:
-        with self._database.read() as connection:
-            return (
-                connection.scalar(
-                    select(func.count()).where(shards.c.job_model_id == offer.id, shards.c.open)
-                )
-                or 0
-            )
+    def __init__(self, backend: Backend, holder: LeaseHolder) -> None:
+        self._database = backend.database
+        self.holder = holder
 
     def pin(self, offer: Offer, commit: str | None, fingerprint: str, precision: str) -> str | None:
         """Take a job on with these weights, unless it has begun with others. Returns the difference, if any."""
+        own = job_models.c.id == offer.id
+        unpinned = update(job_models).where(own, job_models.c.fingerprint.is_(None))
         with self._database.write() as connection:
-            if not self._lock(connection, offer.job_id):
+            if not _lock_if_active(connection, offer.job_id):
                 return None
-            own = job_models.c.id == offer.id
-            first = update(job_models).where(own, job_models.c.fingerprint.is_(None))
-            connection.execute(first.values(commit=commit, fingerprint=fingerprint, precision=precision))
+            connection.execute(unpinned.values(commit=commit, fingerprint=fingerprint, precision=precision))
             pinned = connection.execute(select(job_models).where(own)).one()
             if pinned.fingerprint != fingerprint:
                 return f"the job began with other files of {offer.model} than this worker has"
             if pinned.precision != precision:
                 return f"the job began in {pinned.precision}, and this worker runs in {precision}"
             advance(connection, self._database, offer.job_id, "initialized")
-            return None
+        return None
 
-    def loaded(self, job_id: str) -> None:
+    def mark_loaded(self, job_id: str) -> None:
         with self._database.write() as connection:
             advance(connection, self._database, job_id, "model_loaded")
 
-    def claim(self, offer: Offer) -> Lease | None:
+    def claim(self, offer: Offer) -> LeasedShard | None:
+        """The offer's first free shard, if it still has one."""
+        job_is_active = exists().where(jobs.c.id == offer.job_id, jobs.c.status.in_(ACTIVE))
+        wanted = (shards.c.job_model_id == offer.id) & shards.c.open & job_is_active
         with self._database.write() as connection:
-            if not (shard := connection.execute(self._claim, {"offer": offer.id}).first()):
+            claimed = self.holder.claim(connection, shards, wanted, failures=_LAPSE_COUNTED)
+            if not claimed:
                 return None
-            saved = (
-                connection.scalars(select(parts.c.row_numbers).where(parts.c.shard_id == shard.id)).all()
-                if shard.saved
-                else []
-            )
+            lease, shard = claimed
+            saved_rows = _saved_rows(connection, shard.id) if shard.saved else frozenset[int]()
             add_totals(connection, {"retries": int(shard.failures > 0)})
         if shard.failures >= MAX_FAILURES:
-            self.fail(
-                offer.job_id,
-                f"one shard was tried {shard.failures} times, and each time its worker died or lost touch.",
+            cause = (
+                f"one shard was tried {shard.failures} times, and each time its worker died or lost touch."
             )
+            self.fail(offer.job_id, cause)
             return None
-        return Lease(
-            shard.id,
-            shard.attempt,
-            offer,
-            shard.key,
-            shard.sha256,
-            frozenset(row for rows in saved for row in rows),
+        return LeasedShard(lease, offer, shard.key, shard.sha256, saved_rows)
+
+    def unwanted(self, held: Collection[LeasedShard]) -> list[LeasedShard]:
+        """Those whose job has ended, or that another worker has taken over."""
+        current = is_current(shards, [shard.lease for shard in held])
+        query = (
+            select(shards.c.id, shards.c.attempt)
+            .join(jobs)
+            .where(current, shards.c.open, jobs.c.status.in_(ACTIVE))
         )
-
-    def renew(self, leases: Collection[Lease]) -> None:
-        with self._database.write() as connection:
-            # A shard that is locked is being committed or claimed. Waiting for it could deadlock.
-            mine = (
-                select(shards.c.id)
-                .where(_held(leases), shards.c.owner == self._owner)
-                .with_for_update(skip_locked=True)
-            )
-            connection.execute(
-                update(shards).where(shards.c.id.in_(mine.correlate(None))).values(lease_until=self._expiry)
-            )
-
-    def still_wanted(self, leases: Collection[Lease]) -> set[tuple[int, int]]:
-        """The shards and attempts that are still ours, and whose jobs have not ended."""
         with self._database.read() as connection:
-            ours = (
-                select(shards.c.id, shards.c.attempt)
-                .join(jobs)
-                .where(_held(leases), shards.c.open, jobs.c.status.in_(ACTIVE))
-            )
-            return {(shard, attempt) for shard, attempt in connection.execute(ours)}
+            wanted = {Lease(shards, row.id, row.attempt) for row in connection.execute(query)}
+        return [shard for shard in held if shard.lease not in wanted]
 
-    def release(self, leases: Collection[Lease]) -> None:
-        """Giving a lease back is no failure."""
-        with self._database.write() as connection:
-            connection.execute(update(shards).where(_held(leases)).values(owner=None, lease_until=None))
+    def release(self, held: Collection[LeasedShard]) -> None:
+        """Giving a shard back does not count as a failure."""
+        self.holder.release([shard.lease for shard in held])
 
-    def commit(self, lease: Lease, part: dict[str, Any], answered: dict[bytes, bytes] | None = None) -> bool:
+    def commit(
+        self, shard: LeasedShard, part: PartRecord, reusable: Mapping[bytes, bytes] | None = None
+    ) -> bool:
         """Record a part that is in the store. False if the lease is lost. Doing it twice does no harm."""
-        job_id = lease.offer.job_id
+        job_id = shard.offer.job_id
+        saved = shards.c.saved + len(part["row_numbers"])
+        progress = update(shards).where(is_current(shards, [shard.lease]), shards.c.open)
+        progress = progress.values(saved=saved, open=saved < shards.c.rows)
+        if part["succeeded"]:
+            progress = progress.values(failures=0)
         with self._database.write() as connection:
-            active = self._lock(connection, job_id)
+            active = _lock_if_active(connection, job_id)
             if connection.scalar(select(parts.c.id).where(parts.c.key == part["key"])):
                 return True
-            saved = shards.c.saved + len(part["row_numbers"])
-            changes = {"saved": saved, "open": saved < shards.c.rows} | (
-                {"failures": 0} if part["succeeded"] else {}
-            )
-            mine = (shards.c.id == lease.shard_id) & (shards.c.attempt == lease.attempt) & shards.c.open
-            if not active or not connection.execute(update(shards).where(mine).values(changes)).rowcount:
+            if not active or not connection.execute(progress).rowcount:
                 return False
-            connection.execute(insert(parts), part | {"shard_id": lease.shard_id})
-            if answered:  # in order, so that two jobs with rows in common cannot deadlock
-                rows = [{"key": key, "job_id": job_id, "result": answered[key]} for key in sorted(answered)]
+            connection.execute(insert(parts), {**part, "shard_id": shard.lease.key})
+            if reusable:
+                # In order, so that two jobs with rows in common cannot deadlock.
+                rows = [{"key": key, "job_id": job_id, "result": reusable[key]} for key in sorted(reusable)]
                 connection.execute(self._database.upsert(answers, "job_id"), rows)
             add_counts(connection, job_id, part)
             settle(connection, self._database, job_id)
-            return True
+        return True
 
-    def blame(self, leases: Collection[Lease], cause: str) -> None:
+    def blame(self, held: Collection[LeasedShard], cause: str) -> None:
         """Count a failure against each shard. At the cap, its job fails."""
+        current = is_current(shards, [shard.lease for shard in held])
+        count = update(shards).where(current).values(failures=shards.c.failures + 1)
         with self._database.write() as connection:
-            counted = update(shards).where(_held(leases)).values(failures=shards.c.failures + 1)
-            rows = connection.execute(counted.returning(shards.c.job_id, shards.c.failures)).all()
+            rows = connection.execute(count.returning(shards.c.job_id, shards.c.failures)).all()
             add_totals(connection, {"retries": len(rows)})
-        for job_id in {job_id for job_id, failures in rows if failures >= MAX_FAILURES}:
+        for job_id in {row.job_id for row in rows if row.failures >= MAX_FAILURES}:
             self.fail(job_id, f"gave up after {MAX_FAILURES} attempts. In the last, {cause}")
 
     def fail(self, job_id: str, error: str) -> None:
@@ -249,22 +132,25 @@ class Queue:
 
     def abandon(self, offer: Offer, error: RowError) -> None:
         """Fail every unsaved row of a model that cannot load. The job's other models go on."""
-        with self._database.write() as connection:
-            if self._lock(connection, offer.job_id):
-                closed = (
-                    update(shards)
-                    .where(shards.c.job_model_id == offer.id, shards.c.open)
-                    .values(open=False, error=error)
-                )
-                unsaved = sum(connection.scalars(closed.returning(shards.c.rows - shards.c.saved)))
-                add_counts(connection, offer.job_id, {"failed": unsaved})
-                settle(connection, self._database, offer.job_id)
-
-    def _lock(self, connection: Connection, job_id: str) -> bool:
-        """True if the job is active."""
-        return (
-            connection.scalar(
-                select(jobs.c.status).where(jobs.c.id == job_id).with_for_update(key_share=True)
-            )
-            in ACTIVE
+        close = (
+            update(shards)
+            .where(shards.c.job_model_id == offer.id, shards.c.open)
+            .values(open=False, error=error)
         )
+        with self._database.write() as connection:
+            if not _lock_if_active(connection, offer.job_id):
+                return
+            unsaved = sum(connection.scalars(close.returning(shards.c.rows - shards.c.saved)))
+            add_counts(connection, offer.job_id, {"failed": unsaved})
+            settle(connection, self._database, offer.job_id)
+
+
+def _lock_if_active(connection: Connection, job_id: str) -> bool:
+    """Lock a job, and say whether it has yet to end."""
+    status = select(jobs.c.status).where(jobs.c.id == job_id).with_for_update(key_share=True)
+    return connection.scalar(status) in ACTIVE
+
+
+def _saved_rows(connection: Connection, shard_id: int) -> frozenset[int]:
+    lists = connection.scalars(select(parts.c.row_numbers).where(parts.c.shard_id == shard_id))
+    return frozenset(row for rows in lists for row in rows)

@@ -1,14 +1,15 @@
 """Writing a job's results to its output when it has ended. Any worker may do it, and doing it twice is harmless."""
 
 import logging
+from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import Row, exists
 
 from ...storage.errors import BatchlineError, Damaged, Refused
 from ...storage.locations import absolute, check_output, is_s3
 from ...storage.tables import ENDED, jobs, outputs
 from ..backend import Backend
-from ..queue.roster import is_gone
+from ..queue.leases import Changes, LeaseHolder
 from .export import write_results
 
 MAX_TRIES = 9  # with pauses that double from one second
@@ -26,38 +27,21 @@ def check_destination(backend: Backend, output: str, input_location: str) -> str
 
 
 def deliver_due(backend: Backend, worker_id: str) -> None:
-    database = backend.database
-    free = (outputs.c.state == "due") & ((outputs.c.owner == worker_id) | is_gone(database, outputs.c.owner))
-    with database.read() as connection:
-        query = (
-            select(outputs)
-            .join(jobs)
-            .where(free, jobs.c.status.in_(ENDED), outputs.c.not_before < database.now)
-        )
-        due = connection.execute(query).all()
-    for output in due:
-        own = outputs.c.job_id == output.job_id
-        ended = select(jobs.c.id).where(jobs.c.id == output.job_id, jobs.c.status.in_(ENDED)).exists()
-        # Comparing the owner that we saw makes one of several workers win.
-        unchanged = outputs.c.owner.is_not_distinct_from(output.owner) & (outputs.c.state == "due")
-        with database.write() as connection:
-            if not connection.execute(
-                update(outputs).where(own, unchanged, ended).values(owner=worker_id)
-            ).rowcount:
-                continue
-        try:
-            write_results(backend, output.job_id, output.location)
-            outcome = {"state": "written", "error": None}
-        except BatchlineError as error:
-            log.warning("%s: %s", output.job_id, error)
-            hopeless = isinstance(error, Damaged) or output.tries + 1 >= MAX_TRIES
-            outcome = {
-                "state": "failed" if hopeless else "due",
-                "error": str(error),
-                "tries": output.tries + 1,
-            }
-            outcome |= {"not_before": database.now + 2**output.tries}
-        with database.write() as connection:  # a retry in the meantime has cleared the owner
-            connection.execute(
-                update(outputs).where(own, outputs.c.owner == worker_id).values(owner=None, **outcome)
-            )
+    job_has_ended = exists().where(jobs.c.id == outputs.c.job_id, jobs.c.status.in_(ENDED))
+    due = (outputs.c.state == "due") & (outputs.c.not_before < backend.database.now) & job_has_ended
+    LeaseHolder(backend, worker_id).work_through(outputs, due, lambda output: _deliver(backend, output))
+
+
+def _deliver(backend: Backend, output: Row[Any]) -> Changes:
+    try:
+        write_results(backend, output.job_id, output.location)
+    except BatchlineError as error:
+        log.warning("%s: %s", output.job_id, error)
+        hopeless = isinstance(error, Damaged) or output.tries + 1 >= MAX_TRIES
+        return {
+            "state": "failed" if hopeless else "due",
+            "error": str(error),
+            "tries": output.tries + 1,
+            "not_before": backend.database.now + 2**output.tries,
+        }
+    return {"state": "written", "error": None}

@@ -17,7 +17,7 @@ from ..backend import Backend
 from ..inputs.records import Warnings
 from ..inputs.submission import spooled, submit
 from ..protocol.options import JobOptions
-from ..queue.roster import is_gone
+from ..queue.leases import Changes, LeaseHolder, new_owner_id
 from ..queue.waking import wake_workers
 from .cron import local_time, ticks_after
 from .definitions import describe_ticks, find_schedule
@@ -25,6 +25,7 @@ from .naming import fill, name_outputs
 
 KEPT_TICKS = 400
 PATIENCE_SECONDS = 900  # with an input that cannot be reached
+_STARTING = ticks.c.outcome == "starting"
 
 log = logging.getLogger("batchline")
 
@@ -43,36 +44,24 @@ def fire_due(backend: Backend, worker_id: str, now: float) -> None:
             if connection.execute(
                 move.values(next_at=next(ticks_after(schedule.cron, schedule.tz, passed[-1]), None))
             ).rowcount:
-                _record(
-                    connection, schedule, worker_id, due_at=passed[-1], fired_at=now, missed=len(passed) - 1
-                )
+                _record(connection, schedule, due_at=passed[-1], fired_at=now, missed=len(passed) - 1)
 
-    unfinished = (ticks.c.outcome == "starting") & (
-        (ticks.c.owner == worker_id) | is_gone(database, ticks.c.owner)
-    )
-    with database.read() as connection:
-        ids = connection.scalars(select(ticks.c.id).where(unfinished)).all()
-    for tick_id in ids:
-        with database.write() as connection:
-            taken = connection.execute(
-                update(ticks).where(ticks.c.id == tick_id, unfinished).values(owner=worker_id)
-            ).rowcount
-        if taken:
-            _start(backend, tick_id, now)
+    LeaseHolder(backend, worker_id).work_through(ticks, _STARTING, lambda tick: _start(backend, tick.id, now))
 
 
 def fire_now(backend: Backend, name: str) -> dict[str, Any]:
     now = backend.database.clock()
+    holder = LeaseHolder(backend, new_owner_id())
     with backend.database.write() as connection:
-        tick_id = _record(
-            connection, find_schedule(connection, name), None, due_at=now, fired_at=now, missed=0
-        )
-    _start(backend, tick_id, now)
+        tick_id = _record(connection, find_schedule(connection, name), due_at=now, fired_at=now, missed=0)
+        claimed = holder.claim(connection, ticks, _STARTING & (ticks.c.id == tick_id))
+    if claimed:
+        holder.work_on(claimed[0], lambda: _start(backend, tick_id, now))
     with backend.database.read() as connection:
         return describe_ticks(connection, ticks.c.id == tick_id)[0]
 
 
-def _record(connection: Connection, schedule: Any, owner: str | None, **times: float) -> int:
+def _record(connection: Connection, schedule: Any, **times: float) -> int:
     own = ticks.c.schedule_id == schedule.id
     going = jobs.c.status.in_(ACTIVE) | (outputs.c.state == "due")
     # In this order: a tick stops being `starting` only after its jobs exist.
@@ -91,21 +80,20 @@ def _record(connection: Connection, schedule: Any, owner: str | None, **times: f
     connection.execute(delete(ticks).where(own, ticks.c.outcome != "starting", ticks.c.id.not_in(kept)))
     row = {
         "schedule_id": schedule.id,
-        "owner": owner,
         "outcome": "skipped" if detail else "starting",
         "detail": detail,
     }
     return connection.execute(insert(ticks).values(**row, **times).returning(ticks.c.id)).scalar_one()
 
 
-def _start(backend: Backend, tick_id: int, now: float) -> None:
-    unfinished = (ticks.c.id == tick_id) & (ticks.c.outcome == "starting")
+def _start(backend: Backend, tick_id: int, now: float) -> Changes:
+    """Submit a tick's files. If they cannot be reached, the tick stays `starting`, to be claimed again."""
     with backend.database.read() as connection:
         tick = connection.execute(
-            select(schedules, ticks.c.due_at, ticks.c.fired_at).join(ticks).where(unfinished)
+            select(schedules, ticks.c.due_at, ticks.c.fired_at).join(ticks).where(ticks.c.id == tick_id)
         ).first()
-    if not tick:
-        return
+    if not tick:  # its schedule has been removed
+        return {}
     submitted: list[str] = []
     try:
         outcome, problems = _submit_files(backend, tick, tick_id, submitted)
@@ -121,10 +109,7 @@ def _start(backend: Backend, tick_id: int, now: float) -> None:
         outcome,
         detail or ", ".join(submitted),
     )
-    with backend.database.write() as connection:
-        connection.execute(
-            update(ticks).where(unfinished).values(outcome=outcome, detail=detail, jobs=submitted)
-        )
+    return {"outcome": outcome, "detail": detail, "jobs": submitted}
 
 
 def _submit_files(

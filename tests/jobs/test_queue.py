@@ -7,7 +7,7 @@ from sqlalchemy import select, update
 
 from batchline.jobs import Damaged, Refused, Unavailable
 from batchline.jobs.inputs import sharding
-from batchline.jobs.queue.work import MAX_FAILURES, Queue
+from batchline.jobs.queue.work import MAX_FAILURES
 from batchline.storage.tables import parts, shards
 from tests.support.answering import Answerer, numbered
 from tests.support.site import texts
@@ -53,8 +53,9 @@ def test_stale_worker_cannot_commit(site):
     expire_leases(site)
     missing = fresh.claim()
     assert [request.prompts for request in missing] == [request.prompts for request in requests[1:]]
-    assert stale.leases.unwanted()
-    assert stale.answer(requests[1:3], text=lambda _: "stale") == [requests[3].id]
+    assert stale.queue.unwanted(stale.shards.held)
+    stale.answer(requests[1:3], text=lambda _: "stale")
+    assert stale.dropped == [requests[3].id]
     fresh.answer(missing)
     assert_whole(site, job, rows)
     assert len(site.backend.store.keys(f"jobs/{job}/parts/")) == 2
@@ -84,8 +85,10 @@ def test_concurrent_claimers_never_share_a_shard(site):
 
 
 def test_releasing_is_free_but_lapses_are_capped(site):
-    job, queue = site.submit(numbered(4)), Queue(site.backend, "a", ["default"])
-    [offer] = queue.offers()
+    job = site.submit(numbered(4))
+    worker = Answerer(site.backend)
+    queue = worker.queue
+    [offer] = worker.offers.look()
     for _ in range(MAX_FAILURES + 2):
         queue.release([queue.claim(offer)])
     for _ in range(MAX_FAILURES):
@@ -98,13 +101,14 @@ def test_releasing_is_free_but_lapses_are_capped(site):
 def test_offers_follow_queue_then_priority_then_age(site):
     options = [{}, {"priority": 5}, {}, {"queue": "gpu", "priority": 9}]
     old, urgent, young, _ = (site.submit(numbered(1), **one) for one in options)
-    assert [offer.job_id for offer in Queue(site.backend, "a", ["default"]).offers()] == [urgent, old, young]
+    assert [offer.job_id for offer in Answerer(site.backend).offers.look()] == [urgent, old, young]
 
 
 def test_first_claim_pins_the_weights_and_precision(site):
     site.submit(numbered(1))
-    queue = Queue(site.backend, "a", ["default"])
-    [offer] = queue.offers()
+    worker = Answerer(site.backend)
+    queue = worker.queue
+    [offer] = worker.offers.look()
     assert queue.pin(offer, "commit", "weights", "float32") is None
     assert queue.pin(offer, "commit", "weights", "float32") is None
     assert "other files" in queue.pin(offer, "commit", "changed", "float32")

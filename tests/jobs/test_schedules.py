@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 
 from batchline.jobs import Refused
-from batchline.jobs.queue.roster import beat, leave, this_process
+from batchline.jobs.queue.leases import expire_leases
 from batchline.jobs.results.delivery import deliver_due
 from batchline.jobs.schedules import ticks
 from batchline.storage.locations import open_input, open_output
@@ -112,13 +112,13 @@ def test_another_worker_finishes_a_dead_ones_tick(nightly, monkeypatch):
     nightly.add("2031-06-01T12:00Z", input="in")
     nightly.put("in/a.jsonl")
     nightly.put("in/b.jsonl")
-    beat(nightly.site.backend, "w", this_process() | {"only": None, "queues": [], "role": "leader"})
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(ticks, "wake_workers", lambda *_: 1 / 0)
         nightly.fire("2031-06-02T00:00Z")
     nightly.fire("2031-06-02T00:01Z", "other")
     assert (nightly.ticks(), len(nightly.site.client.list())) == (["starting"], 1)
-    leave(nightly.site.backend, "w")
+    with nightly.site.backend.database.write() as connection:
+        expire_leases(connection, "w")
     nightly.fire("2031-06-02T00:02Z", "other")
     assert (nightly.ticks(), len(nightly.site.client.list())) == (["submitted"], 2)
 

@@ -1,20 +1,24 @@
 """The queue's side of a worker, with answers made up by the test instead of by ranks."""
 
+from batchline.jobs.queue.leases import LeaseHolder
+from batchline.jobs.queue.offers import Offers
 from batchline.jobs.queue.work import Queue
-from batchline.workers.held_shards import Leases
+from batchline.workers.held_shards import HeldShards
 
 
 class Answerer:
     def __init__(self, backend, name="answerer", queues=("default",), weights="weights"):
         self.weights = weights
-        self.queue = Queue(backend, name, queues)
-        self.leases = Leases(backend, self.queue)
+        self.offers = Offers(backend.database, queues)
+        self.queue = Queue(backend, LeaseHolder(backend, name))
+        self.dropped = []  # the requests of shards that it lost
+        self.shards = HeldShards(backend, self.queue, self.dropped.extend)
 
     def claim(self):
         """The next shard's requests, or None."""
-        for offer in self.queue.offers():
-            if lease := self.queue.claim(offer):
-                return self.leases.take(lease, self.weights)
+        for offer in self.offers.look():
+            if shard := self.queue.claim(offer):
+                return self.shards.take(shard, self.weights)
 
     def answer(
         self, requests, text=lambda request: str(request.prompts[0]).upper(), fail=lambda request: False
@@ -27,8 +31,8 @@ class Answerer:
                 if fail(request)
                 else {"choices": choices, "prompt_tokens": 2, "completion_tokens": 1}
             )
-            self.leases.record([{"id": request.id, **outcome}])
-        return self.leases.save(now=self.leases.held)
+            self.shards.record([{"id": request.id, **outcome}])
+        self.shards.save(now=self.shards.held)
 
     def drain(self, **options):
         """Returns every request that it answered."""

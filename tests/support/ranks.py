@@ -31,11 +31,11 @@ class Ranks:
         """The results, in order. The model stays loaded, with its cache, unless `fresh` or the options change."""
         group, deadline = self.group, time.monotonic() + 400
         options = replace(self._options, **options)
-        while not group.device:
+        while not group.status.device:
             group.poll(0.1)
         if fresh or options != group.options:
             group.options = options
-            group.forget()
+            group.unload_models()
         requests = [replace(request, id=next(self._ids)) for request in requests]
         group.add(model if isinstance(model, Checkpoint) else checkpoint(model), requests)
         results = {}
@@ -50,7 +50,7 @@ class Ranks:
     @property
     def layers(self):
         """Of each stage of the model that ran last."""
-        return self.group.layers
+        return self.group.status.layers
 
     @property
     def path(self):
@@ -59,7 +59,7 @@ class Ranks:
 
     @property
     def device(self):
-        return self.group.device
+        return self.group.status.device
 
     def precision(self, model):
         return self.group.precision(checkpoint(model))

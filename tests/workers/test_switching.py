@@ -23,7 +23,7 @@ def test_the_least_recently_used_model_goes_first(tiny):
     size = (first / "model.safetensors").stat().st_size
     with closing((ranks := Ranks(model_cache=int(2.5 * size))).group):
         answers = [tokens_of(ranks.run(model, varied_requests(4))) for model in (first, second, first, third)]
-        assert {model.folder for model in ranks.group.models} == {first, third}
+        assert {model.folder for model in ranks.group.status.loaded} == {first, third}
         assert answers[0] == answers[2] != answers[1] == tokens_of(ranks.run(second, varied_requests(4)))
 
 

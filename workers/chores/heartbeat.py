@@ -1,95 +1,101 @@
-"""A thread that renews a worker's leases, tells the database how it is doing, and logs its throughput."""
+"""Telling the database that a worker is alive and what it is doing, and logging its throughput."""
 
 import logging
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, replace
 
 from ...jobs.backend import Backend
 from ...jobs.queue import roster
-from ...jobs.queue.work import Queue
+from ...jobs.queue.leases import renewal_seconds
+from ...jobs.queue.worker_state import WorkerState
 from ...storage.errors import Unavailable
-from ..group.group import Group
-from ..held_shards import Leases
+from ..engine_client import EngineClient
 
 LOOK_SECONDS = 0.5
-RATE_SECONDS = 15
+RATE_SECONDS = 15  # over which the speed is averaged
 
 log = logging.getLogger("batchline")
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """The engine's count of generated tokens at one moment."""
+
+    at: float
+    tokens: int
+
+
 class Heartbeat:
+    """A thread that keeps a worker's row in the roster current, from the worker's start until `stop`."""
+
     def __init__(
         self,
         backend: Backend,
-        worker_id: str,
-        queue: Queue,
-        leases: Leases,
-        group: Group,
-        state: Callable[[], dict[str, Any]],
+        engine: EngineClient,
+        state: Callable[[], WorkerState],
+        count_shards: Callable[[], int],
     ) -> None:
-        self._backend, self._id, self._queue, self._leases, self._group, self._state = (
-            backend,
-            worker_id,
-            queue,
-            leases,
-            group,
-            state,
-        )
+        self._backend = backend
+        self._engine = engine
+        self._state = state
+        self._count_shards = count_shards
+        self._beat_seconds = renewal_seconds(backend.settings.lease_seconds)
+        self._last_logged = _Reading(time.monotonic(), engine.status.tokens)
+        self._readings = deque([self._last_logged], maxlen=round(RATE_SECONDS / LOOK_SECONDS))
+        self._last_state: WorkerState | None = None
+        self._last_beat_at = 0.0
         self._stopped = threading.Event()
-        self._counts = deque([(time.monotonic(), group.tokens)], maxlen=round(RATE_SECONDS / LOOK_SECONDS))
-        self._logged = self._counts[0]
-        self._told: tuple[float, dict[str, Any]] = (0.0, {})
-        self._renewed = 0.0
         self._beat()
         self._thread = threading.Thread(target=self._repeat, daemon=True)
         self._thread.start()
 
     @property
     def tokens_per_second(self) -> float:
-        (then, before), (now, tokens) = self._counts[0], self._counts[-1]
-        return round((tokens - before) / max(now - then, LOOK_SECONDS), 1)
+        readings = list(self._readings)
+        seconds = max(readings[-1].at - readings[0].at, LOOK_SECONDS)
+        return round((readings[-1].tokens - readings[0].tokens) / seconds, 1)
 
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join(2)
 
     def _repeat(self) -> None:
-        while not self._stopped.wait(min(LOOK_SECONDS, self._backend.settings.lease_seconds / 6)):
-            if not self._group.layers:
-                self._counts.extend([(time.monotonic(), self._group.tokens)] * (self._counts.maxlen or 1))
-            self._counts.append((time.monotonic(), self._group.tokens))
-            self._log()
+        while not self._stopped.wait(min(LOOK_SECONDS, self._beat_seconds)):
+            engine = self._engine.status
+            reading = _Reading(time.monotonic(), engine.tokens)
+            if engine.layers:
+                self._readings.append(reading)
+            else:  # time spent loading must not count against the speed
+                self._readings = deque([reading], maxlen=self._readings.maxlen)
+            self._log_speed(reading)
             with suppress(Unavailable):  # the worker loop reports it
                 self._beat()
 
     def _beat(self) -> None:
         """When something has changed, and otherwise often enough to outlast a few misses."""
-        state, now = self._state(), time.monotonic()
-        pause = min(self._backend.settings.lease_seconds / 6, 5)
-        if now - self._renewed >= pause and (held := self._leases.held):
-            self._queue.renew(held)
-            self._renewed = now
-        if state == self._told[1] and now - self._told[0] < pause:
+        state = self._state()
+        now = time.monotonic()
+        if state == self._last_state and now - self._last_beat_at < self._beat_seconds:
             return
-        roster.beat(
-            self._backend,
-            self._id,
-            state | roster.this_process() | {"tokens_per_second": self.tokens_per_second},
+        whole = replace(
+            state, tokens_per_second=self.tokens_per_second, machine=roster.this_machine(), pid=os.getpid()
         )
-        self._told = (now, state)
+        roster.beat(self._backend, whole)
+        self._last_state = state
+        self._last_beat_at = now
 
-    def _log(self) -> None:
-        (then, before), (now, tokens) = self._logged, self._counts[-1]
-        if now - then >= self._backend.settings.log_seconds:
-            self._logged = (now, tokens)
-            if tokens > before:
-                log.info(
-                    "%.0f tokens/s over the last %.0f s, holding %d shards",
-                    (tokens - before) / (now - then),
-                    now - then,
-                    len(self._leases.held),
-                )
+    def _log_speed(self, reading: _Reading) -> None:
+        seconds = reading.at - self._last_logged.at
+        if seconds < self._backend.settings.log_seconds:
+            return
+        if tokens := reading.tokens - self._last_logged.tokens:
+            shards = self._count_shards()
+            log.info(
+                "%.0f tokens/s over the last %.0f s, holding %d shards", tokens / seconds, seconds, shards
+            )
+        self._last_logged = reading

@@ -10,7 +10,7 @@ ABANDONED_SECONDS = 3600
 
 
 def keep_house(backend: Backend, worker_id: str) -> None:
-    roster.bury(backend)
+    roster.remove_dead(backend)
     deliver_due(backend, worker_id)
     fire_due(backend, worker_id, backend.database.clock())
     sweep_expired(backend)

@@ -1,12 +1,13 @@
-"""Gathering what the ranks record for the jobs that asked to be profiled."""
+"""Gathering what the engine records for the jobs that asked to be profiled."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...jobs.backend import Backend
-from ...jobs.queue.work import Offer
+from ...jobs.queue.offers import Offer
 from ...jobs.results.traces import MAX_EVENTS, save_trace
-from ..group.group import Group
+from ..engine_client import EngineClient
+from ..rank.messages import Recorded
 
 MAX_TABLES = 40
 REMEMBERED_JOBS = 4
@@ -14,33 +15,49 @@ REMEMBERED_JOBS = 4
 
 @dataclass
 class _Trace:
-    events: list[dict[str, Any]] = field(default_factory=list)
+    """One job's profile on this worker."""
+
+    events: list[dict[str, Any]] = field(default_factory=list)  # in Chrome's trace format
     tables: list[str] = field(default_factory=list)
-    saved: int = 0
+    saved_events: int = 0
+
+    def add(self, recorded: Recorded) -> None:
+        self.events += recorded.events[: MAX_EVENTS - len(self.events)]
+        if recorded.table and len(self.tables) < MAX_TABLES:
+            self.tables.append(recorded.table)
+
+    def should_save(self, running: bool) -> bool:
+        """While the job runs, each doubling is saved, so that a long one can be looked at early."""
+        return len(self.events) > (2 * self.saved_events + 100 if running else self.saved_events)
 
 
-class Tracing:
-    def __init__(self, backend: Backend, group: Group, worker_id: str) -> None:
-        self._backend, self._group, self._worker_id = backend, group, worker_id
-        self._traces: dict[str, _Trace] = {}
-        self._running: set[str] = set()
+class Tracer:
+    """Owns the profiles of the last few jobs, and keeps the engine recording while any profiled job has rows."""
 
-    def follow(self, running: list[Offer]) -> None:
+    def __init__(self, backend: Backend, engine: EngineClient, worker_id: str) -> None:
+        self._backend = backend
+        self._engine = engine
+        self._worker_id = worker_id
+        self._traces: dict[str, _Trace] = {}  # by job, the oldest first
+        self._recording_for: set[str] = set()
+
+    def follow(self, unfinished: list[Offer]) -> None:
         """Call it before the last rows of a job are committed, so that a job that has ended has its trace."""
-        modes = {offer.job_id: offer.options.profile for offer in running if offer.options.profile}
-        while self._group.recorded:
-            events, table = self._group.recorded.popleft()
-            for trace in (self._traces[job_id] for job_id in self._running):
-                trace.events += events[: MAX_EVENTS - len(trace.events)]
-                trace.tables += [table] if table and len(trace.tables) < MAX_TABLES else []
+        for recorded in self._engine.take_recorded():
+            for job_id in self._recording_for:
+                self._traces[job_id].add(recorded)
+        modes = {offer.job_id: offer.options.profile for offer in unfinished if offer.options.profile}
         for job_id, trace in list(self._traces.items()):
-            # While the job runs, each doubling is saved, so that a long one can be looked at early.
-            if len(trace.events) > (2 * trace.saved + 100 if job_id in modes else trace.saved):
+            if trace.should_save(running=job_id in modes):
                 save_trace(self._backend, job_id, self._worker_id, trace.events, trace.tables)
-                trace.saved = len(trace.events)
+                trace.saved_events = len(trace.events)
             if job_id not in modes and len(self._traces) > REMEMBERED_JOBS:
+                self._recording_for.discard(job_id)
                 del self._traces[job_id]
-        self._running = set(modes)
+        self._recording_for = set(modes)
         for job_id in modes:
             self._traces.setdefault(job_id, _Trace())
-        self._group.profile = min(modes.values(), default=None)  # "torch" includes "trace"
+        if "torch" in modes.values():  # which records all that "trace" does
+            self._engine.set_profile("torch")
+        else:
+            self._engine.set_profile("trace" if modes else None)

@@ -1,4 +1,4 @@
-"""Keeping the group supplied with rows across its crashes, and finding the row that causes them."""
+"""Keeping the engine supplied with rows across its crashes, and finding the rows that cause them."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
@@ -6,106 +6,143 @@ from dataclasses import dataclass
 
 from ...engine.requests import Request, Result
 from ...models.checkpoints.files import Checkpoint
-from .group import Crash, Group
+from ..engine_client import Crash, EngineClient
+from ..policy import RunningWork
+
+CRASHES_ALONE = 2  # after which a row is taken to be the cause
 
 
 @dataclass(frozen=True)
 class Verdict:
-    guilty: list[int]  # rows that have now crashed the ranks twice while running alone
+    """What one crash shows."""
+
+    guilty: list[int]  # rows that crash the engine when they run alone, and are now dropped
     blamed: list[int]  # rows whose shards count a failure, since nothing shows that any row can run
 
 
-class Feeder:
-    """After a crash, the rows that were running go on trial: first all together, since the cause is
-    usually elsewhere, and after each further crash in quarters."""
+class CrashIsolation:
+    """A worker's unfinished rows. Each is either waiting here or running in the engine, and a crash loses none.
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    After a crash, the rows that were running are tried again in batches, one batch at a time: first all together,
+    since the cause is usually elsewhere, and after each further crash in quarters. Only more urgent rows run
+    beside them.
+    """
+
+    def __init__(self, engine: EngineClient) -> None:
+        self._engine = engine
         self._waiting: dict[int, Request] = {}
         self._running: dict[int, Request] = {}
-        self._models: dict[int, Checkpoint] = {}
-        self._trials: deque[list[int]] = deque()
-        self._strikes = Counter[int]()
-        self._on_trial = self._proven = False
-        self._trial_priority = 0
+        self._models: dict[int, dict[int, Checkpoint]] = {}  # every row's model, by priority and then by id
+        self._batches: deque[list[int]] = deque()  # of suspects, still to be tried
+        self._suspects_priority: int | None = None  # None unless suspects are being tried
+        self._crashes_alone = Counter[int]()
+        self._any_succeeded = False  # since the first of this series of crashes
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
-    def _rows(self) -> list[Request]:
-        return [*self._waiting.values(), *self._running.values()]
+    def count_by_priority(self) -> dict[int, int]:
+        return {priority: len(rows) for priority, rows in self._models.items()}
 
-    def count(self, priority: int) -> int:
-        """Of the rows that are at least so urgent."""
-        return sum(row.priority >= priority for row in self._rows())
-
-    def front(self) -> tuple[int, Checkpoint] | None:
-        """The priority and the model of the most urgent rows."""
-        row = max(self._rows(), key=lambda row: row.priority, default=None)
-        return (row.priority, self._models[row.id]) if row else None
+    def most_urgent(self) -> RunningWork | None:
+        if not self._models:
+            return None
+        priority = max(self._models)
+        return RunningWork(priority, next(iter(self._models[priority].values())))
 
     def add(self, model: Checkpoint, requests: Iterable[Request]) -> None:
+        """They wait until `feed` is called."""
         for request in requests:
-            self._waiting[request.id], self._models[request.id] = request, model
+            self._waiting[request.id] = request
+            self._models.setdefault(request.priority, {})[request.id] = model
 
     def abort(self, ids: Iterable[int]) -> None:
-        known = [row for row in ids if self._models.pop(row, None)]
-        if running := [row for row in known if not self._waiting.pop(row, None) and self._running.pop(row)]:
-            self._group.abort(running)
+        """Ids that are not here are ignored."""
+        running = []
+        for row in ids:
+            if row in self._running:
+                running.append(row)
+                self._forget(self._running.pop(row))
+            elif row in self._waiting:
+                self._forget(self._waiting.pop(row))
+        if running:
+            self._engine.abort(running)
 
-    def clear(self, model: Checkpoint) -> list[int]:
-        """Abort every row of a model, and say which they were."""
-        rows = [row for row, own in self._models.items() if own.fingerprint == model.fingerprint]
-        self.abort(rows)
-        return rows
+    def rows_of(self, model: Checkpoint) -> list[int]:
+        return [
+            row
+            for rows in self._models.values()
+            for row, own in rows.items()
+            if own.fingerprint == model.fingerprint
+        ]
 
     def feed(self) -> None:
-        """The group must have formed."""
-        while self._on_trial and not self._running:
-            self._on_trial = bool(self._trials)
-            self._send(self._trials.popleft() if self._trials else [])
-        if self._on_trial:
-            self._send([row.id for row in self._waiting.values() if row.priority > self._trial_priority])
-        else:
-            self._strikes.clear()
-            self._send(list(self._waiting))
-
-    def _send(self, ids: list[int]) -> None:
-        by_model = defaultdict(list)
-        for row in filter(self._waiting.__contains__, dict.fromkeys(ids)):
-            self._running[row] = self._waiting.pop(row)
-            by_model[self._models[row]].append(self._running[row])
-        for model, requests in sorted(by_model.items(), key=lambda pair: -pair[1][0].priority):
-            self._group.add(model, requests)
+        """Send the engine every row that may run now. The engine must be ready."""
+        while self._suspects_priority is not None and not self._running:
+            if self._batches:
+                self._send(self._batches.popleft())
+            else:
+                self._suspects_priority = None
+                self._crashes_alone.clear()
+        limit = self._suspects_priority
+        self._send([row.id for row in self._waiting.values() if limit is None or row.priority > limit])
 
     def poll(self, timeout: float) -> list[Result]:
-        results = [result for result in self._group.poll(timeout) if self._running.pop(result["id"], None)]
-        for result in results:
-            del self._models[result["id"]]
-        self._proven = self._proven or any("error" not in result for result in results)
+        """Raises what the engine does. After a Crash, call `judge`."""
+        results = []
+        for result in self._engine.poll(timeout):
+            if request := self._running.pop(result["id"], None):
+                self._forget(request)
+                results.append(result)
+                if "error" not in result:
+                    self._any_succeeded = True
         return results
 
     def judge(self, crash: Crash) -> Verdict:
-        level = max((row.priority for row in self._running.values()), default=0)  # the others were waiting
-        suspects, again = [row.id for row in self._running.values() if row.priority == level], self._on_trial
+        """Take the running rows back, and decide how they are tried next."""
+        # The engine runs its most urgent rows first, so the others were only waiting in it.
+        priority = max((row.priority for row in self._running.values()), default=0)
+        suspects = [row.id for row in self._running.values() if row.priority == priority]
+        first_crash = self._suspects_priority is None
         self._waiting.update(self._running)
         self._running = {}
-        if crash.shrunk or not crash.loaded or not suspects:
-            if again:
-                self._trials.appendleft(suspects)
-            return Verdict([], [] if crash.shrunk else suspects)
+        if crash.shrunk or not crash.loaded or not suspects:  # no row can be the cause
+            if not first_crash:
+                self._batches.appendleft(suspects)
+            return Verdict(guilty=[], blamed=[] if crash.shrunk else suspects)
 
-        self._on_trial, self._proven, self._trial_priority = True, self._proven and again, level
-        blamed = [] if self._proven else suspects
+        self._suspects_priority = priority
+        if first_crash:
+            self._any_succeeded = False
+        blamed = [] if self._any_succeeded else suspects
         if len(suspects) == 1:
-            self._strikes.update(suspects)
-            if self._strikes[suspects[0]] == 2:
+            self._crashes_alone.update(suspects)
+            if self._crashes_alone[suspects[0]] == CRASHES_ALONE:
                 self.abort(suspects)
-                return Verdict(suspects, blamed)
-        if len(suspects) == 1 or not again:
-            self._trials.append(suspects)
-            return Verdict([], blamed)
-        if not self._proven:  # one success shows quickly that the fault is in some rows and not in the model
-            self._trials.extend([suspects[index]] for index in (len(suspects) // 2, -1, 0))
-        self._trials.extend(suspects[len(suspects) * k // 4 : len(suspects) * (k + 1) // 4] for k in range(4))
-        return Verdict([], blamed)
+                return Verdict(guilty=suspects, blamed=blamed)
+        if len(suspects) == 1 or first_crash:
+            self._batches.append(suspects)
+        else:
+            self._split(suspects)
+        return Verdict(guilty=[], blamed=blamed)
+
+    def _split(self, suspects: list[int]) -> None:
+        count = len(suspects)
+        if not self._any_succeeded:  # one success shows quickly that the fault is in some rows, not the model
+            self._batches.extend([suspects[index]] for index in (count // 2, -1, 0))
+        self._batches.extend(suspects[count * part // 4 : count * (part + 1) // 4] for part in range(4))
+
+    def _send(self, ids: list[int]) -> None:
+        by_model = defaultdict(list)
+        for row in ids:
+            if request := self._waiting.pop(row, None):  # a suspect may have finished, or been aborted
+                self._running[row] = request
+                by_model[self._models[request.priority][row]].append(request)
+        for model in sorted(by_model, key=lambda model: -by_model[model][0].priority):
+            self._engine.add(model, by_model[model])
+
+    def _forget(self, request: Request) -> None:
+        rows = self._models[request.priority]
+        del rows[request.id]
+        if not rows:
+            del self._models[request.priority]

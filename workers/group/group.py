@@ -1,209 +1,260 @@
-"""A group of ranks as its worker uses it: models and rows go in, results come out, and a crash starts it again."""
+"""A group of ranks as its worker's engine."""
 
 import logging
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import asdict, replace
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal
 
+from ...engine.events import (
+    ModelDropped,
+    ModelHeld,
+    ModelLoading,
+    ModelRunning,
+    ModelUnbalanced,
+    ModelUnloadable,
+)
 from ...engine.options import EngineOptions, Model
 from ...engine.requests import Request, Result
 from ...models.checkpoints.files import Checkpoint
-from ...models.errors import ModelError
 from ...storage.errors import BatchlineError
-from .ranks import Failed, Ranks
+from ..engine_client import Crash, EngineClient, EngineStatus, Unloadable
+from ..rank.messages import (
+    AbortRows,
+    AddRows,
+    DropModel,
+    Event,
+    Opened,
+    PrepareModel,
+    Ready,
+    Rebalance,
+    Recorded,
+    Rest,
+    Results,
+    SetProfile,
+)
+from .kernel_compiler import KernelCompiler
+from .ranks import Ranks, RanksFailed
 from .rendezvous import Fault, Rendezvous
 
 MAX_FALSE_STARTS = 6
 MAX_HALVINGS = 5
+MAX_RECORDED = 10_000
 
 log = logging.getLogger("batchline")
 
 
-class Crash(Exception):
-    """The ranks have lost every row that they held, and are starting again."""
+@dataclass
+class _SentModel:
+    """A model that the ranks have been told of, and how far they have got with it."""
 
-    def __init__(self, cause: str, loaded: bool, shrunk: bool) -> None:
-        super().__init__(cause)
-        self.loaded = loaded  # the model had loaded, so a row may be to blame
-        self.shrunk = shrunk  # memory ran out, and the batch is now smaller
-
-
-class Unloadable(ModelError):
-    """The ranks have dropped this model's rows."""
-
-    def __init__(self, cause: str, model: Checkpoint, member: bool = False) -> None:
-        super().__init__(cause)
-        self.model, self.member = model, member  # whether only one member's copy is at fault
+    checkpoint: Checkpoint
+    state: Literal["absent", "preparing", "loaded"] = "absent"
 
 
-class Group:
+class Group(EngineClient):
+    """Owns this host's ranks, and mirrors what they report of their models.
+
+    Until it is closed there are always ranks running or starting: when one fails, `poll` replaces them all.
+    """
+
     def __init__(
-        self, options: EngineOptions, step_seconds: float, meeting: Rendezvous | None = None
+        self, options: EngineOptions, step_seconds: float, rendezvous: Rendezvous | None = None
     ) -> None:
-        self.options, self.meeting, self._step_seconds = options, meeting or Rendezvous(options), step_seconds
-        self.tokens = 0
-        self.profile: str | None = None  # the mode for the rows that are added next
-        self.recorded: deque[tuple[list[dict[str, Any]], str | None]] = deque(maxlen=10_000)
-        self._kept: dict[Checkpoint, bool] = {}  # preloaded models, and whether each has ever loaded
-        self._generation = self._false_starts = self._halvings = 0
+        self.options = options
+        self.path: str | None = None  # which runner the last model got, and why
+        self._rendezvous = rendezvous or Rendezvous(options)
+        self._step_seconds = step_seconds
+        self._compiler = KernelCompiler()
+        self._tokens = 0
+        self._profile: str | None = None
+        self._recorded: deque[Recorded] = deque(maxlen=MAX_RECORDED)
+        self._preloaded: dict[Checkpoint, bool] = {}  # and whether each has ever loaded
+        self._generation = 0  # part of a model's key, so that late news of a forgotten model is ignored
+        self._false_starts = 0  # in a row
+        self._halvings = 0  # of the batch, after running out of memory
         self._start()
 
     def _start(self) -> None:
-        self._ranks = Ranks(self.options, self.meeting, self._step_seconds)
-        self._profiling: str | None = None
-        self._reset()
+        self._ranks = Ranks(self._rendezvous, self._step_seconds)
+        self._profile_sent: str | None = None
+        self._forget_models()
 
-    def _reset(self) -> None:
+    def _forget_models(self) -> None:
         self._generation += 1
-        self.model: Checkpoint | None = None  # the one that runs, or is loading in order to
-        self.layers: list[list[int]] | None = None  # of each stage, once that has loaded
-        self._known: dict[str, Checkpoint] = {}
-        self._held: set[str] = set()
-        self._loaded: set[str] = set()
-
-    def close(self) -> None:
-        self._ranks.kill()
-        self._reset()
+        self._models: dict[str, _SentModel] = {}  # by key
+        self._current: Checkpoint | None = None
+        self._layers: list[list[int]] | None = None
 
     @property
-    def device(self) -> str | None:
-        return self._ranks.device
-
-    @property
-    def has_news(self) -> bool:
-        return self._ranks.has_news
-
-    @property
-    def models(self) -> list[Checkpoint]:
-        """Those that are ready to run. Safe to read from another thread."""
-        return [model for key, model in list(self._known.items()) if key in self._loaded]
-
-    @property
-    def preparing(self) -> list[Checkpoint]:
-        return [model for key, model in list(self._known.items()) if key in self._held - self._loaded]
+    def status(self) -> EngineStatus:
+        models = list(self._models.values())
+        return EngineStatus(
+            standing=self._rendezvous.standing(self._layers),
+            device=self._ranks.device,
+            compiling=self._compiler.running,
+            model=self._current,
+            layers=self._layers,
+            loaded=[model.checkpoint for model in models if model.state == "loaded"],
+            preparing=[model.checkpoint for model in models if model.state == "preparing"],
+            tokens=self._tokens,
+        )
 
     def precision(self, model: Checkpoint) -> str:
-        return self.options.precision(self.device or "cpu", model.stated_dtype)
+        return self.options.precision(self._ranks.device or "cpu", model.stated_dtype)
 
-    def holds(self, fingerprint: str, loaded: bool = False) -> bool:
-        return self._key(fingerprint) in (self._loaded if loaded else self._held)
-
-    def _key(self, fingerprint: str) -> str:
-        return f"{self._generation}:{fingerprint}"
-
-    def _describe(self, model: Checkpoint) -> dict[str, Any]:
-        dtype, key = self.precision(model).partition("+")[0], self._key(model.fingerprint)
-        options = replace(self.options, device=self.device, dtype=dtype, halvings=self._halvings)
-        self._known[key] = model
-        self._held.add(key)
-        return asdict(Model(key, model.name, str(model.folder), options, model.commit, model.fingerprint))
+    def wait_for_device(self) -> None:
+        """Until every rank on this host has its device. Raises BatchlineError if one cannot have it."""
+        while not self._ranks.opened:
+            with suppress(Crash):
+                self.poll(1)
 
     def add(self, model: Checkpoint, requests: list[Request]) -> None:
-        """They run once their model has loaded, and no row is more urgent."""
-        if self.profile != self._profiling:
-            self._profiling = self.profile
-            self._ranks.send("profile", mode=self.profile)
-        self._ranks.send("add", model=self._describe(model), requests=[vars(request) for request in requests])
+        if self._profile != self._profile_sent:
+            self._profile_sent = self._profile
+            self._ranks.send(SetProfile(self._profile))
+        self._ranks.send(AddRows(self._introduce(model), requests))
 
     def abort(self, ids: Iterable[int]) -> None:
-        self._ranks.send("abort", ids=list(ids))
+        self._ranks.send(AbortRows(list(ids)))
 
     def prepare(self, model: Checkpoint) -> None:
-        """Load it in the background, if there is room."""
-        if not self.holds(model.fingerprint):
-            self._ranks.send("prepare", model=self._describe(model))
+        sent = self._models.get(self._key(model))
+        if not sent or sent.state == "absent":
+            self._ranks.send(PrepareModel(self._introduce(model)))
 
     def preload(self, model: Checkpoint) -> None:
-        """The same, now and whenever the ranks have started afresh."""
-        self._kept[model] = False
-        self._prepare_kept()
-
-    def _prepare_kept(self) -> None:
-        for model in self._kept if self.device and self.meeting.leads else ():
-            self.prepare(model)
+        self._preloaded[model] = False
+        self._prepare_preloaded()
 
     def rebalance(self) -> None:
-        if self.layers and len(self.layers) > 1:
-            self._ranks.send("rebalance")
-
-    def rest(self) -> None:
-        """Give a GPU's memory back, until the next row."""
-        if self.device and self.meeting.leads:
-            self._ranks.send("rest")
+        if self._layers and len(self._layers) > 1:
+            self._ranks.send(Rebalance())
 
     def regrow(self) -> None:
-        """Forget that memory ran out: the next job may need less."""
         if self._halvings:
             self._halvings = 0
-            self.forget()
+            self.unload_models()
 
-    def forget(self) -> None:
-        """Have every model load afresh."""
-        for key in self._known:
-            self._ranks.send("drop", key=key)
-        self._reset()
-        self._prepare_kept()
+    def rest(self) -> None:
+        if self._takes_commands:
+            self._ranks.send(Rest())
+
+    def set_profile(self, mode: str | None) -> None:
+        self._profile = mode
+
+    def take_recorded(self) -> list[Recorded]:
+        recorded = list(self._recorded)
+        self._recorded.clear()
+        return recorded
+
+    def unload_models(self) -> None:
+        """Have every model load afresh, with the options as they are by then."""
+        for key in self._models:
+            self._ranks.send(DropModel(key))
+        self._forget_models()
+        self._prepare_preloaded()
 
     def poll(self, timeout: float) -> list[Result]:
-        """Rows that have finished. Raises Crash, or Unloadable."""
         try:
             for event in self._ranks.events(timeout):
-                if results := self._handle(event):
-                    return results
-        except Failed as failure:
-            raise self._crash(failure.fault) from None
+                self._handle(event)
+                if isinstance(event, Results) and event.results:
+                    return event.results
+        except RanksFailed as failure:
+            raise self._restart(failure.fault) from None
         return []
 
-    def _handle(self, event: dict[str, Any]) -> list[Result]:
-        model = self._known.get(key := event.get("key", ""))
-        match event["event"]:
-            case "results":
-                self.tokens += event["tokens"]
-                return event["results"]
-            case "recorded":
-                self.recorded.append((event["events"], event["table"]))
-            case "ready" if self.device:
+    def close(self) -> None:
+        self._compiler.stop()
+        self._ranks.kill()
+        self._forget_models()
+
+    @property
+    def _takes_commands(self) -> bool:
+        return bool(self._ranks.device) and self._rendezvous.standing(None).leads
+
+    def _key(self, model: Checkpoint) -> str:
+        return f"{self._generation}:{model.fingerprint}"
+
+    def _introduce(self, model: Checkpoint) -> Model:
+        """Describe a model for the ranks, and expect them to load it."""
+        key = self._key(model)
+        sent = self._models.setdefault(key, _SentModel(model))
+        sent.checkpoint = model  # the same files may since have moved
+        if sent.state == "absent":
+            sent.state = "preparing"
+        dtype = self.precision(model).partition("+")[0]
+        options = replace(self.options, device=self._ranks.device, dtype=dtype, halvings=self._halvings)
+        return Model(key, model.name, str(model.folder), options, model.commit, model.fingerprint)
+
+    def _prepare_preloaded(self) -> None:
+        if self._takes_commands:
+            for model in self._preloaded:
+                self.prepare(model)
+
+    def _handle(self, event: Event) -> None:
+        match event:
+            case Results():
+                self._tokens += event.tokens
+            case Recorded():
+                self._recorded.append(event)
+            case Opened(device="cpu"):
+                self._compiler.start(self.options)
+            case Ready() if self._ranks.device:
                 self._false_starts = 0
-                self._prepare_kept()
-            case "ModelHeld" | "ModelDropped":
-                event["held"] = event["event"] == "ModelHeld"
-                self._held = (self._held | {key}) if event["held"] else self._held - {key}
-                self._loaded = self._loaded & self._held
-                if model is self.model and not event["held"]:
-                    self.model = self.layers = None
-            case "ModelLoading" if model:
-                self.model, self.layers = model, None
-            case "ModelRunning" if model:
-                self._running(key, model, event)
-            case "ModelUnbalanced" if model:
-                log.info("the stages of %s are out of balance; placing its layers again", model.name)
-            case "ModelUnloadable" if model:
-                raise Unloadable(event["cause"], model, event["one_member"])
-        return []
+                self._prepare_preloaded()
+            case ModelHeld(key) if key in self._models and self._models[key].state == "absent":
+                self._models[key].state = "preparing"
+            case ModelDropped(key) if key in self._models:
+                self._models[key].state = "absent"
+                if self._current and self._key(self._current) == key:
+                    self._current = None
+                    self._layers = None
+            case ModelLoading(key) if key in self._models:
+                self._current = self._models[key].checkpoint
+                self._layers = None
+            case ModelRunning(key) if key in self._models:
+                self._note_running(self._models[key], event)
+            case ModelUnbalanced(key) if key in self._models:
+                name = self._models[key].checkpoint.name
+                log.info("the stages of %s are out of balance; placing its layers again", name)
+            case ModelUnloadable(key) if key in self._models:
+                raise Unloadable(event.cause, self._models[key].checkpoint, event.one_member)
 
-    def _running(self, key: str, model: Checkpoint, event: dict[str, Any]) -> None:
-        if key not in self._loaded:
+    def _note_running(self, sent: _SentModel, event: ModelRunning) -> None:
+        model = sent.checkpoint
+        if sent.state != "loaded":
             if not model.unchanged():
-                self._ranks.send("drop", key=key)
+                self._ranks.send(DropModel(event.key))
                 raise Unloadable("its files changed while the job was running", model)
-            spans = ", ".join(f"{first}:{end}" for first, end in event["layers"])
-            log.info("loaded %s on %s; layers %s", model.name, event["path"], spans)
-        self._loaded = self._loaded | {key}
-        self._kept = {one: ever or one.fingerprint == model.fingerprint for one, ever in self._kept.items()}
-        self.model, self.layers, self.path = model, event["layers"], event["path"]
+            spans = ", ".join(f"{first}:{end}" for first, end in event.layers)
+            log.info("loaded %s on %s; layers %s", model.name, event.path, spans)
+            sent.state = "loaded"
+        for preloaded in self._preloaded:
+            if preloaded.fingerprint == model.fingerprint:
+                self._preloaded[preloaded] = True
+        self._current = model
+        self._layers = event.layers
+        self.path = event.path
 
-    def _crash(self, fault: Fault) -> Exception:
+    def _restart(self, fault: Fault) -> Exception:
+        """Replace the ranks. Returns what `poll` should raise."""
         shrunk = fault.out_of_memory and self._halvings < MAX_HALVINGS
-        crash = Crash(fault.cause, loaded=bool(self.layers), shrunk=shrunk)
-        self._halvings += shrunk
-        self._false_starts += not (self.device or (self.meeting.patient and self._ranks.opened))
-        if self.preparing and fault.ours:  # one of them may be the cause
-            self._kept = {model: True for model, ever in self._kept.items() if ever}
-        self.close()
-        self.meeting.end(fault)
+        crash = Crash(fault.cause, loaded=bool(self._layers), shrunk=shrunk)
+        if shrunk:
+            self._halvings += 1
+        started = self._ranks.device or (self._rendezvous.depends_on_others and self._ranks.opened)
+        if not started:
+            self._false_starts += 1
+        if self.status.preparing and fault.ours:  # a preloaded model that has never loaded may be the cause
+            self._preloaded = {model: True for model, ever_loaded in self._preloaded.items() if ever_loaded}
+        self._ranks.kill()
+        self._forget_models()
+        self._rendezvous.end(fault)
         if self._false_starts >= MAX_FALSE_STARTS:
             return BatchlineError(f"the ranks do not start: {fault.cause}")
-        log.warning("%s; starting the ranks again%s", fault.cause, " with half the batch" * shrunk)
+        log.warning("%s; starting the ranks again%s", fault.cause, " with half the batch" if shrunk else "")
         self._start()
         return crash

@@ -1,44 +1,55 @@
 """Which of a group's free members make up its next formation, and in what order."""
 
 import math
-from typing import Any
 
-Member = dict[str, Any]  # as it describes itself in the roster
+from ...jobs.queue.worker_state import Member
+
+MAX_COMBINATIONS = 10_000
+
+# Sets of members are alike if they have as many ranks, and the same pins with as many ranks on each.
+_Shape = tuple[int, tuple[tuple[tuple[int, int], int], ...]]
 
 
 def line_up(free: list[Member], size: int, tensor: int) -> list[Member] | None:
     """Members with exactly `size` ranks between them. Those earlier in `free` are preferred."""
-    found: dict[tuple[int, str], list[Member]] = {(0, ""): []}  # one for each count of ranks and set of pins
+    partial: dict[_Shape, list[Member]] = {(0, ()): []}  # the first set found of each shape
     for member in free:
-        for (ranks, pins), chosen in list(found.items()):
-            key = (
-                ranks + member["ranks"],
-                pins + (f"{member['pin']}{member['ranks']}" if member["pin"] else ""),
-            )
-            if key[0] == size and (order := _in_order([*chosen, member], tensor)):
+        for (ranks, pins), chosen in list(partial.items()):
+            ranks += member.ranks
+            if member.pin:
+                pins += ((member.pin, member.ranks),)
+            if ranks == size and (order := _in_order([*chosen, member], tensor)):
                 return order
-            if key[0] < size and len(found) < 10_000:
-                found.setdefault(key, [*chosen, member])
+            if ranks < size and len(partial) < MAX_COMBINATIONS:
+                partial.setdefault((ranks, pins), [*chosen, member])
     return None
 
 
 def _in_order(members: list[Member], tensor: int) -> list[Member] | None:
     """Pinned members by their layers, with the others in the gaps. None if the pins cannot all hold."""
-    loose, order, reached = [one for one in members if not one["pin"]], [], 0
-    for member in sorted((one for one in members if one["pin"]), key=lambda one: one["pin"]):
-        begin, end = member["pin"]
-        mid_stage = sum(one["ranks"] for one in order) % tensor
-        if begin < reached and not (mid_stage and order[-1]["pin"] == member["pin"]):
+    unpinned = [member for member in members if not member.pin]
+    pinned = sorted(((member.pin, member) for member in members if member.pin), key=lambda pair: pair[0])
+    order: list[Member] = []
+    reached: float = 0  # the layer after the last pinned one so far
+
+    def inside_a_stage() -> bool:
+        return sum(member.ranks for member in order) % tensor != 0
+
+    for (begin, end), member in pinned:
+        shares_a_stage = inside_a_stage() and order[-1].pin == member.pin
+        if begin < reached and not shares_a_stage:
             return None
-        while begin > reached and (
-            not order or order[-1]["pin"] or sum(one["ranks"] for one in order) % tensor
-        ):
-            if not loose:
+        # A gap before this member needs at least one whole stage of members that are not pinned.
+        while begin > reached and (not order or order[-1].pin or inside_a_stage()):
+            if not unpinned:
                 return None
-            order.append(loose.pop(0))
+            order.append(unpinned.pop(0))
         order.append(member)
         reached = math.inf if end == -1 else end
-    if reached == math.inf and loose:  # nothing can follow the model's end
-        gap = next((at for at, one in enumerate(order) if not one["pin"]), None)
-        return None if gap is None else [*order[: gap + 1], *loose, *order[gap + 1 :]]
-    return order + loose
+    if reached != math.inf or not unpinned:
+        return order + unpinned
+    # Nothing can follow the model's end, so the rest join the first gap.
+    for position, member in enumerate(order):
+        if not member.pin:
+            return [*order[: position + 1], *unpinned, *order[position + 1 :]]
+    return None

@@ -1,4 +1,4 @@
-"""A host's place in a group that the database coordinates."""
+"""A rendezvous through the database, for workers on several hosts that were given one --group."""
 
 import logging
 import secrets
@@ -6,22 +6,30 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
-from typing import Any
 
 import psutil
 
 from ...engine.options import EngineOptions
 from ...jobs.backend import Backend
 from ...jobs.queue import formations
+from ...jobs.queue.formations import GroupView, Place
+from ...jobs.queue.leases import LeaseHolder
+from ...jobs.queue.worker_state import Departure, Layers, Member, Role, Terms
 from ...storage.errors import Refused, Unavailable
-from .lineup import Member, line_up
-from .rendezvous import LOOPBACK, AcrossHosts, Fault, Local
+from ..engine_client import Standing
+from ..rank.messages import Join, Open, Opened, Store
+from .across_hosts import AcrossHosts, ThisHost
+from .lineup import line_up
+from .rendezvous import LOOPBACK, Fault
 
 LOOK_SECONDS = 0.3
 SETTLE_SECONDS = 2.5  # for the members of a broken formation to come back, before spares take their places
 PROBE_SECONDS = 1.0
-SHARED = ("pipeline", "tensor", "dtype", "quantize", "compression")
+SHOWN_OBSTACLES = 6
+SHARED_PACKAGES = ("batchline", "torch", "transformers")
+SHARED_OPTIONS = ("pipeline", "tensor", "dtype", "quantize", "compression")
 
 log = logging.getLogger("batchline")
 
@@ -36,167 +44,213 @@ def address_of(interface: str) -> str:
     )
 
 
-def _reachable(member: Member) -> bool:
-    with suppress(OSError), socket.create_connection(tuple(member["address"]), PROBE_SECONDS):
-        return True
-    return False
-
-
-def _difference(own: dict[str, Any], group: dict[str, Any]) -> str | None:
-    differing = (name for name in own if own[name] != group.get(name))
-    return next(
-        (f"its {name} is {own[name]}, and the group's is {group.get(name)}" for name in differing), None
-    )
-
-
 class Membership(AcrossHosts):
-    patient = True
+    """This host's place in its group.
+
+    It reads the group from the database, and the worker's heartbeat publishes its `Member` there. Each start of the
+    host's ranks gets a new ticket, and a formation stands for as long as every member still shows the ticket that it
+    joined with.
+    """
+
+    depends_on_others = True
 
     def __init__(
-        self, options: EngineOptions, local: Local, backend: Backend, group: str, queues: list[str]
+        self, options: EngineOptions, host: ThisHost, backend: Backend, group: str, queues: list[str]
     ) -> None:
-        super().__init__(options, local)
-        self._database, self._group, self._id = backend.database, group, local.name
-        self._interface = local.options.interface or LOOPBACK
-        self._host = address_of(self._interface)
-        self._terms: dict[str, Any] = {
-            name: version(name).partition("+")[0] for name in ("batchline", "torch", "transformers")
-        }
-        self._terms |= {f"--{name}": getattr(options, name) for name in SHARED} | {"--queue": sorted(queues)}
-        self._own: dict[str, Any] = {
-            "ranks": self.ranks,
-            "pin": local.options.layers,
-            "since": self._database.clock(),
-        }
-        self._own |= {"ticket": None, "epoch": None}
-        self._lineup: list[dict[str, Any]] = []
-        self._looked = self._stood = time.monotonic()
-        self.role, self.leads = "waiting", False
+        super().__init__(options, host)
+        self._database = backend.database
+        self._holder = LeaseHolder(backend, host.name)
+        self._interface = host.options.interface or LOOPBACK
+        self._address = address_of(self._interface)
+        self._group = group
+        self._member = Member(
+            id=host.name,
+            ranks=self.ranks,
+            since=self._database.clock(),
+            terms=_terms(options, queues),
+            pin=host.options.layers,
+        )
+        self._standing = Standing(role="waiting", leads=False, group=group)
+        self._lineup: list[Place] = []  # of the formation that it is in
+        self._looked_at = time.monotonic()
+        self._stood_at = time.monotonic()  # when a formation was last seen standing
 
-    def opening(self, index: int) -> dict[str, Any]:
-        # Every member has a store, which the others probe. The leader's is the one that the ranks meet at.
-        return super().opening(index) | {"listen": None if index else [self._host, 0]}
+    def standing(self, layers: Layers | None) -> Standing:
+        return replace(
+            self._standing,
+            member=replace(self._member, lacks=self._lacks),
+            speeds=self._speeds,
+            layers_of=_layers_of(self._lineup, layers, self._options.tensor) if layers else {},
+        )
 
-    def state(self, layers: list[list[int]] | None) -> dict[str, Any]:
-        held, first, tensor = {}, 0, self._options.tensor
-        for member in self._lineup if layers else ():
-            held[member["id"]] = (layers or [])[first // tensor : (first + member["ranks"] - 1) // tensor + 1]
-            first += member["ranks"]
-        member = self._own | {"terms": self._terms, "lacks": self.lacks}
-        return {
-            "role": self.role,
-            "group": self._group,
-            "member": member,
-            "layers_of": held,
-            "speeds": self._speeds,
-        }
+    def opening(self, index: int) -> Open:
+        # Every member serves a store, which the others probe. The ranks meet at the leader's.
+        return replace(super().opening(index), listen=(self._address, 0) if index == 0 else None)
 
-    def _look(self) -> formations.View | None:
-        if time.monotonic() - self._looked < LOOK_SECONDS:
-            return None
-        self._looked = time.monotonic()
-        try:
-            view = formations.look(self._database, self._group)
-        except Unavailable:  # ranks that have formed go on without it
-            return None
-        self._stood = self._looked if view.stands else self._stood
-        self.busy = any(view.members.get(one["id"], {}).get("busy") for one in self._lineup[:1])
-        return view
-
-    def _become(self, role: str, waiting: str | None) -> None:
-        if waiting and waiting != self.waiting:
-            log.info("%s", waiting)
-        # A leader that is waiting keeps its shards for a while, since it will most likely lead again.
-        between = role == "waiting" and self.leads and time.monotonic() - self._stood < self._local.silence
-        self.role, self.waiting, self.leads = role, waiting, role == "leader" or between
-
-    def places(self, opened: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
-        if not self._own["ticket"]:
-            self._remember(opened)
-            self._terms = self._terms | {"device": opened[0]["device"]}
-            self._own = self._own | {
-                "ticket": secrets.token_hex(8),
-                "address": [self._host, opened[0]["port"]],
-            }
-        if not (view := self._look()):
+    def join(self, opened: list[Opened]) -> list[Join] | None:
+        if not self._member.ticket:
+            self._remember_speeds(opened)
+            self._member = replace(
+                self._member,
+                ticket=secrets.token_hex(8),
+                address=(self._address, opened[0].port or 0),
+                terms=self._member.terms | {"device": opened[0].device},
+            )
+        view = self._look()
+        if view is None:
             return None
         if not view.stands:
             self._gather(view)
-        elif self._own["ticket"] in (tickets := [one["ticket"] for one in view.lineup]):
-            first = sum(one["ranks"] for one in view.lineup[: tickets.index(self._own["ticket"])])
-            self._own, self._lineup = self._own | {"epoch": view.epoch}, view.lineup
-            self._become("member" if first else "leader", None)
-            log.info(
-                "joining formation %d of %s as rank %d of %d", view.epoch, self._group, first, self._size
-            )
-            meeting = {"address": view.lineup[0]["address"], "prefix": tickets[0]}
-            return self._places(first, self._size, meeting, self._interface, self._local.silence)
-        elif reason := _difference(self._terms, view.members[view.lineup[0]["id"]]["terms"]) or self.lacks:
+        elif any(place.ticket == self._member.ticket for place in view.lineup):
+            return self._take_place(view)
+        elif reason := _difference(self._member, view.members[view.lineup[0].id]) or self._lacks:
             self._become("refused", f"refused by the group {self._group}: {reason}")
         else:
             self._become("spare", f"a spare of the group {self._group}")
         return None
 
-    def _free(self, view: formations.View) -> list[Member]:
-        """A ticket serves for one formation, so a member that has not noticed the end of one cannot join the next."""
-        used = {one["ticket"] for one in view.lineup}
-        free = [
-            one for one in view.members.values() if one["ticket"] not in {None, *used} and not one["epoch"]
-        ]
-        return sorted(free, key=lambda one: (bool(one["lacks"]), one["since"]))
-
-    def _gather(self, view: formations.View) -> None:
-        free = self._free(view)
-        alike = [one for one in free if one["terms"] == self._terms]
-        with ThreadPoolExecutor(16) as pool:
-            near = [one for one, reached in zip(alike, pool.map(_reachable, alike), strict=True) if reached]
-        if lineup := line_up(near, self._size, self._options.tensor):
-            settled = len(free) == len(view.members) or time.monotonic() - self._stood > SETTLE_SECONDS
-            if settled and self._id in [one["id"] for one in lineup]:
-                brief = [{name: one[name] for name in ("id", "ticket", "ranks", "address")} for one in lineup]
-                with suppress(Unavailable):
-                    formations.propose(self._database, self._group, view, brief)
-                self._looked = 0
-            self._become("waiting", f"forming the group {self._group}")
-            return
-        if free and (reason := _difference(self._terms, free[0]["terms"])):
-            self._become("refused", f"refused by the group {self._group}: {reason}")
-            return
-        short = self._size - sum(one["ranks"] for one in near)
-        needs = (
-            f"{short} more of its {self._size} ranks"
-            if short > 0
-            else "members whose --ranks and --layers fit together"
-        )
-        notes = [f"; cannot reach {one['id']} at {one['address'][0]}" for one in alike if one not in near]
-        notes += [
-            f"; {one['id']} is refused: {_difference(one['terms'], self._terms)}"
-            for one in free
-            if one not in alike
-        ]
-        if self._host.startswith("127.") and len(near) < len(alike):
-            notes.append(" (across hosts, each needs --net-interface)")
-        self._become("waiting", f"waiting: the group {self._group} needs {needs}{''.join(notes[:6])}")
-
     def fault(self) -> Fault | None:
-        if not self._own["epoch"] or not (view := self._look()):
+        view = self._look() if self._member.epoch else None
+        if view is None:
             return None
-        for member in self._lineup:
-            found = view.members.get(member["id"])
-            if not found or found["ticket"] != member["ticket"]:
-                ticket, cause, out_of_memory = (found or {}).get("left") or (None, None, False)
-                if ticket == member["ticket"]:
-                    return Fault(f"on {member['id']}, {cause}", out_of_memory, ours=False)
-                return Fault(f"{member['id']} has left the group", ours=False)
-        if view.epoch != self._own["epoch"]:
+        for place in self._lineup:
+            if not view.is_present(place):
+                return _why_gone(place, view)
+        if view.epoch != self._member.epoch:
             return Fault("the group has formed again without this member", ours=False)
-        spares = [one for one in self._free(view) if one["terms"] == self._terms and not one["lacks"]]
-        if self.lacks and any(one["ranks"] == self.ranks and _reachable(one) for one in spares):
-            return Fault(f"{self.lacks}, so it makes way for a spare")
+        if self._lacks and any(map(self._could_replace_us, _free_members(view))):
+            return Fault(f"{self._lacks}, so it makes way for a spare")
         return None
 
     def end(self, fault: Fault) -> None:
-        left = [self._own["ticket"], fault.cause, fault.out_of_memory] if fault.ours else None
-        self._own, self._lineup = self._own | {"ticket": None, "epoch": None, "left": left}, []
-        self._stood, self.busy = time.monotonic(), False
+        departure = Departure(self._member.ticket, fault.cause, fault.out_of_memory) if fault.ours else None
+        self._member = replace(self._member, ticket=None, epoch=None, departure=departure)
+        self._lineup = []
+        self._stood_at = time.monotonic()
+        self._standing = replace(self._standing, leader_busy=False)
         self._become("waiting", None)
+
+    def _look(self) -> GroupView | None:
+        """None if the last look was only just now, or the database is out. Ranks that have formed go on without it."""
+        if time.monotonic() - self._looked_at < LOOK_SECONDS:
+            return None
+        self._looked_at = time.monotonic()
+        try:
+            view = formations.look(self._database, self._group)
+        except Unavailable:
+            return None
+        if view.stands:
+            self._stood_at = self._looked_at
+        leader_busy = bool(self._lineup) and self._lineup[0].id in view.busy
+        self._standing = replace(self._standing, leader_busy=leader_busy)
+        return view
+
+    def _become(self, role: Role, waiting: str | None) -> None:
+        if waiting and waiting != self._standing.waiting:
+            log.info("%s", waiting)
+        # A leader that is waiting keeps its shards for a while, since it will most likely lead again.
+        led_lately = self._standing.leads and time.monotonic() - self._stood_at < self._host.silence
+        leads = role == "leader" or (role == "waiting" and led_lately)
+        self._standing = replace(self._standing, role=role, waiting=waiting, leads=leads)
+
+    def _take_place(self, view: GroupView) -> list[Join]:
+        position = [place.ticket for place in view.lineup].index(self._member.ticket)
+        first = sum(place.ranks for place in view.lineup[:position])
+        self._member = replace(self._member, epoch=view.epoch)
+        self._lineup = view.lineup
+        self._become("member" if first else "leader", None)
+        log.info("joining formation %d of %s as rank %d of %d", view.epoch, self._group, first, self._size)
+        leader = view.lineup[0]
+        store = Store(address=leader.address, prefix=str(leader.ticket))
+        return self._joinings(first, store, self._interface, self._host.silence)
+
+    def _gather(self, view: GroupView) -> None:
+        """No formation stands. Make one if the free members allow it, and otherwise say what is missing."""
+        free = _free_members(view)
+        alike = [member for member in free if member.terms == self._member.terms]
+        with ThreadPoolExecutor(16) as pool:
+            reached = list(pool.map(_is_reachable, alike))
+        usable = [member for member, answered in zip(alike, reached, strict=True) if answered]
+        if lineup := line_up(usable, self._size, self._options.tensor):
+            settled = len(free) == len(view.members) or time.monotonic() - self._stood_at > SETTLE_SECONDS
+            if settled and any(member.id == self._member.id for member in lineup):
+                with suppress(Unavailable):
+                    formations.form(self._database, self._holder, self._group, view, lineup)
+                self._looked_at = 0  # to see the outcome at once
+            self._become("waiting", f"forming the group {self._group}")
+        elif free and (reason := _difference(self._member, free[0])):
+            self._become("refused", f"refused by the group {self._group}: {reason}")
+        else:
+            self._become(
+                "waiting", f"waiting: the group {self._group} needs {self._needs(free, alike, usable)}"
+            )
+
+    def _needs(self, free: list[Member], alike: list[Member], usable: list[Member]) -> str:
+        missing = self._size - sum(member.ranks for member in usable)
+        if missing > 0:
+            needs = f"{missing} more of its {self._size} ranks"
+        else:
+            needs = "members whose --ranks and --layers fit together"
+        obstacles = [
+            f"; cannot reach {member.id} at {member.address[0]}"
+            for member in alike
+            if member not in usable and member.address
+        ]
+        obstacles += [
+            f"; {member.id} is refused: {_difference(member, self._member)}"
+            for member in free
+            if member not in alike
+        ]
+        if self._address.startswith("127.") and len(usable) < len(alike):
+            obstacles.append(" (across hosts, each needs --net-interface)")
+        return needs + "".join(obstacles[:SHOWN_OBSTACLES])
+
+    def _could_replace_us(self, spare: Member) -> bool:
+        fits = spare.terms == self._member.terms and spare.ranks == self.ranks
+        return fits and not spare.lacks and _is_reachable(spare)
+
+
+def _terms(options: EngineOptions, queues: list[str]) -> Terms:
+    terms: Terms = {name: version(name).partition("+")[0] for name in SHARED_PACKAGES}
+    terms |= {f"--{name}": getattr(options, name) for name in SHARED_OPTIONS}
+    terms["--queue"] = sorted(queues)
+    return terms
+
+
+def _difference(member: Member, other: Member) -> str | None:
+    for name, value in member.terms.items():
+        if value != other.terms.get(name):
+            return f"its {name} is {value}, and the group's is {other.terms.get(name)}"
+    return None
+
+
+def _free_members(view: GroupView) -> list[Member]:
+    """The preferred first. A member that has not noticed the end of its formation still shows a used ticket."""
+    used = {place.ticket for place in view.lineup}
+    free = [one for one in view.members.values() if one.ticket and one.ticket not in used and not one.epoch]
+    return sorted(free, key=lambda member: (bool(member.lacks), member.since))
+
+
+def _is_reachable(member: Member) -> bool:
+    if member.address:
+        with suppress(OSError), socket.create_connection(member.address, PROBE_SECONDS):
+            return True
+    return False
+
+
+def _why_gone(place: Place, view: GroupView) -> Fault:
+    member = view.members.get(place.id)
+    if member and member.departure and member.departure.ticket == place.ticket:
+        return Fault(f"on {place.id}, {member.departure.cause}", member.departure.out_of_memory, ours=False)
+    return Fault(f"{place.id} has left the group", ours=False)
+
+
+def _layers_of(lineup: list[Place], layers: Layers, tensor: int) -> dict[str, Layers]:
+    """Each member's stages."""
+    held = {}
+    first = 0
+    for place in lineup:
+        last = first + place.ranks - 1
+        held[place.id] = layers[first // tensor : last // tensor + 1]
+        first = last + 1
+    return held

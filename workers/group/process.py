@@ -1,6 +1,5 @@
-"""The worker's handle on one rank's process."""
+"""The worker's handles on the fork server's process, and on each rank's."""
 
-import json
 import os
 import queue
 import signal
@@ -9,32 +8,43 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO
 
-Events = queue.SimpleQueue[tuple["RankProcess", dict[str, Any]]]
-# With the last, asking whether there is a GPU does not start CUDA, which would not survive a fork.
-_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "true", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+from ..rank.messages import COMMANDS, EVENTS, Beat, Command, Event, Exited
+
+Inbox = queue.SimpleQueue[tuple["RankProcess", Event]]
+KILL_SECONDS = 2  # for the fork server to report the end of a rank that was killed
+_ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",  # the worker does the downloading
+    "TOKENIZERS_PARALLELISM": "true",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking for a GPU must not start CUDA, which cannot be forked
+}
 
 
-class _Standby:
-    """Started when it is first needed, and again if it has died."""
+class ForkServer:
+    """The process that ranks are forked from (rank/forkserver.py). It ends when this one does."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
+    def start(self) -> None:
+        """Does nothing if it is running. Its imports take seconds, so call this as early as can be."""
+        if self._process and self._process.poll() is None:
+            return
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                # -P keeps the user's own files off the import path.
+                [sys.executable, "-P", "-m", "batchline.workers.rank.forkserver"],
+                stdin=theirs.fileno(),
+                stdout=2,
+                start_new_session=True,  # Ctrl-C must not reach the ranks before their rows are saved
+                env=os.environ | _ENVIRONMENT,
+            )
+
     def fork(self, commands: int, events: int) -> None:
-        if not self._process or self._process.poll() is not None:
-            self._socket, theirs = socket.socketpair()
-            # -P keeps the user's own files off the import path. A session of its own keeps Ctrl-C from
-            # reaching the ranks before the worker has saved their rows.
-            with theirs:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "batchline.workers.rank.forkserver"],
-                    stdin=theirs.fileno(),
-                    stdout=2,
-                    start_new_session=True,
-                    env=os.environ | _ENVIRONMENT,
-                )
+        """Ask for a rank on these two pipes."""
+        self.start()
         with suppress(ConnectionError):  # the rank's pipes then close, which says that it is gone
             socket.send_fds(self._socket, [b"."], [commands, events])
 
@@ -44,26 +54,30 @@ class _Standby:
             self._process.wait()
 
 
-_standby = _Standby()
+FORK_SERVER = ForkServer()  # one serves every group of a process
 
 
 class RankProcess:
-    """Threads do the reading and writing, so that a rank that hangs cannot block its worker."""
+    """One rank and its pipes. Threads do the reading and writing, so a rank that hangs cannot block its worker.
 
-    def __init__(self, events: Events) -> None:
-        self.events = events
-        self.silence = 0.0
+    Its last event in the inbox is always `Exited`.
+    """
+
+    def __init__(self, inbox: Inbox) -> None:
+        self.silence = 0.0  # seconds since its last event, which the caller counts up
+        self._inbox = inbox
+        self._outbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._pid: int | None = None
         self._gone = threading.Event()
-        self._outbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
-        (their_input, commands), (news, their_output) = os.pipe(), os.pipe()
-        _standby.fork(their_input, their_output)
+        their_input, commands = os.pipe()
+        events, their_output = os.pipe()
+        FORK_SERVER.fork(their_input, their_output)
         os.close(their_input)
         os.close(their_output)
-        for loop, pipe in ((self._write, os.fdopen(commands, "wb")), (self._read, os.fdopen(news, "rb"))):
-            threading.Thread(target=loop, args=[pipe], daemon=True).start()
+        threading.Thread(target=self._write, args=[os.fdopen(commands, "wb")], daemon=True).start()
+        threading.Thread(target=self._read, args=[os.fdopen(events, "rb")], daemon=True).start()
 
-    def send(self, command: dict[str, Any]) -> None:
+    def send(self, command: Command) -> None:
         self._outbox.put(command)
 
     def kill(self) -> None:
@@ -71,23 +85,26 @@ class RankProcess:
         if self._pid and not self._gone.is_set():
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
-        if not self._gone.wait(2 if self._pid else 0):  # the standby has not answered, and may be stuck
-            _standby.kill()
+            self._gone.wait(KILL_SECONDS)
+        if not self._gone.is_set():  # the fork server has not answered, and may be stuck
+            FORK_SERVER.kill()
 
     def _write(self, pipe: IO[bytes]) -> None:
         with suppress(BrokenPipeError), pipe:
             while command := self._outbox.get():
-                pipe.write(json.dumps(command).encode() + b"\n")
+                pipe.write(COMMANDS.encode(command) + b"\n")
                 pipe.flush()
 
     def _read(self, pipe: IO[bytes]) -> None:
         with pipe:
             for line in pipe:
                 try:
-                    event = json.loads(line)
+                    event = EVENTS.decode(line)
                 except ValueError:  # cut short by the rank's death
                     continue
-                self.silence, self._pid = 0.0, event.get("pid", self._pid)
-                self.events.put((self, event))
+                self.silence = 0.0
+                if isinstance(event, Beat):
+                    self._pid = event.pid
+                self._inbox.put((self, event))
         self._gone.set()
-        self.events.put((self, {"event": "exited", "cause": "exited", "killed": False}))
+        self._inbox.put((self, Exited("exited")))

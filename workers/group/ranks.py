@@ -5,20 +5,21 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from ...engine.options import EngineOptions
+from ...engine.events import ModelLoading
 from ...storage.errors import BatchlineError
-from .process import Events, RankProcess
+from ..rank.messages import Beat, Command, Crashed, Event, Exited, Fatal, Locate, LostPeer, Opened, Ready
+from .process import Inbox, RankProcess
 from .rendezvous import Fault, Rendezvous
 
 LOAD_PATIENCE = 12  # loading may take this many times as long as a step
 SILENT_SECONDS = 30
 
 
-class Failed(Exception):
+class RanksFailed(Exception):
+    """The ranks must all be replaced."""
+
     def __init__(self, fault: Fault) -> None:
         self.fault = fault
 
@@ -31,97 +32,106 @@ def _memory_kills() -> int:
 
 
 class Ranks:
-    """One start of them. If any fails, all are replaced."""
+    """One start of this host's ranks. They live and die together: if any fails, the group makes a new `Ranks`."""
 
-    def __init__(self, options: EngineOptions, meeting: Rendezvous, step_seconds: float) -> None:
-        self._meeting, self._step_seconds = meeting, step_seconds
-        self._events: Events = queue.SimpleQueue()
-        self._kills, self._polled = _memory_kills(), time.monotonic()
-        self._processes = [RankProcess(self._events) for _ in range(meeting.ranks)]
-        self._opened: dict[int, dict[str, Any]] = {}
-        self._first: int | None = None  # this host's lowest rank in the group
+    def __init__(self, rendezvous: Rendezvous, step_seconds: float) -> None:
+        self._rendezvous = rendezvous
+        self._step_seconds = step_seconds
+        self._inbox: Inbox = queue.SimpleQueue()
+        self._memory_kills = _memory_kills()
+        self._watched_at = time.monotonic()
+        self._processes = [RankProcess(self._inbox) for _ in range(rendezvous.ranks)]
+        self._opened: dict[int, Opened] = {}  # these three go by a rank's index on this host
         self._ready: set[int] = set()
-        self._loading = [True] * meeting.ranks
+        self._loading = [True] * rendezvous.ranks
+        self._first_rank: int | None = None  # in the whole group, once this host has a place in it
         for index, process in enumerate(self._processes):
-            process.send(meeting.opening(index) | {"options": asdict(options)})
+            process.send(rendezvous.opening(index))
 
     @property
     def opened(self) -> bool:
+        """Whether every rank has its device."""
         return len(self._opened) == len(self._processes)
 
     @property
     def device(self) -> str | None:
         """Known once the group has formed."""
-        return self._opened[0]["device"] if len(self._ready) == len(self._processes) else None
+        return self._opened[0].device if len(self._ready) == len(self._processes) else None
 
-    @property
-    def has_news(self) -> bool:
-        return not self._events.empty()
-
-    def send(self, order: str, **details: Any) -> None:
-        self._processes[0].send({"do": order, **details})
+    def send(self, command: Command) -> None:
+        """To this host's first rank."""
+        self._processes[0].send(command)
 
     def kill(self) -> None:
         self._ready.clear()
         for process in self._processes:
             process.kill()
-        self._meeting.tidy()
+        self._rendezvous.clean_up()
 
-    def events(self, timeout: float) -> Iterator[dict[str, Any]]:
-        """Waits only for the first. Raises Failed."""
-        self._watch()
+    def events(self, timeout: float) -> Iterator[Event]:
+        """Waits only for the first. Raises RanksFailed."""
+        self._check_silence()
+        if fault := self._rendezvous.fault():
+            raise RanksFailed(fault)
+        self._join_when_possible()
         with suppress(queue.Empty):
             while True:
-                process, event = self._events.get(timeout=timeout)
+                process, event = self._inbox.get(timeout=timeout)
                 timeout = 0
-                self._note(self._processes.index(process), event)
+                self._handle(self._processes.index(process), event)
                 yield event
 
-    def _watch(self) -> None:
+    def _check_silence(self) -> None:
+        now = time.monotonic()
         # Only time in which we were listening counts: the worker itself may have been frozen.
-        passed, self._polled = min(time.monotonic() - self._polled, 1), time.monotonic()
+        listened = min(now - self._watched_at, 1)
+        self._watched_at = now
         for index, process in enumerate(self._processes):
-            process.silence += passed
+            process.silence += listened
             limit = self._patience(index)
-            if process.silence > (limit if self._loading[index] else min(limit, SILENT_SECONDS)):
-                raise self._failed(index, f"hung: it was silent for {process.silence:.0f} s")
-        if fault := self._meeting.fault():
-            raise Failed(fault)
-        if self.opened and self._first is None:
-            places = self._meeting.places([self._opened[index] for index in sorted(self._opened)])
-            for process, place in zip(self._processes, places or (), strict=False):
-                process.send(place)
-            self._first = places[0]["rank"] if places else None
+            if not self._loading[index]:
+                limit = min(limit, SILENT_SECONDS)
+            if process.silence > limit:
+                raise self._failure(index, f"hung: it was silent for {process.silence:.0f} s")
+
+    def _join_when_possible(self) -> None:
+        if not self.opened or self._first_rank is not None:
+            return
+        if joinings := self._rendezvous.join([self._opened[index] for index in sorted(self._opened)]):
+            self._first_rank = joinings[0].rank
+            for process, joining in zip(self._processes, joinings, strict=True):
+                process.send(joining)
 
     def _patience(self, index: int) -> float:
         return self._step_seconds * (LOAD_PATIENCE if self._loading[index] else 1)
 
-    def _failed(self, index: int, what: str, out_of_memory: bool = False, ours: bool = True) -> Failed:
-        return Failed(Fault(f"rank {(self._first or 0) + index} {what}", out_of_memory, ours))
+    def _failure(self, index: int, what: str, out_of_memory: bool = False, ours: bool = True) -> RanksFailed:
+        return RanksFailed(Fault(f"rank {(self._first_rank or 0) + index} {what}", out_of_memory, ours))
 
-    def _note(self, index: int, event: dict[str, Any]) -> None:
-        match event["event"]:
-            case "beat":
-                self._loading[index] = event["loading"]
-                if event["stuck_for"] > self._patience(index):
-                    raise self._failed(index, f"hung: one step took over {event['stuck_for']:.0f} s")
-            case "ModelLoading":
+    def _handle(self, index: int, event: Event) -> None:
+        match event:
+            case Beat():
+                self._loading[index] = event.loading
+                if event.stuck_for > self._patience(index):
+                    raise self._failure(index, f"hung: one step took over {event.stuck_for:.0f} s")
+            case ModelLoading():
                 self._loading = [True] * len(self._processes)
-            case "opened":
+            case Opened():
                 self._opened[index] = event
-            case "ready":
+                self._join_when_possible()
+            case Ready():
                 self._ready.add(index)
                 if self.device:
-                    self._meeting.tidy()
-            case "locate":
-                self._meeting.locate(event, self._processes[index].send)
-            case "fatal":
-                raise BatchlineError(event["cause"])
-            case "crashed":
-                raise self._failed(index, f"raised {event['cause']}", event["out_of_memory"])
-            case "exited" if event["killed"] and _memory_kills() > self._kills:
-                raise self._failed(index, "was killed for lack of memory", out_of_memory=True)
-            case "exited":
-                raise self._failed(index, event["cause"])
-            case "peer_lost":
-                raise self._failed(index, "lost touch with another rank", ours=False)
+                    self._rendezvous.clean_up()
+            case Locate():
+                self._rendezvous.locate(event, self._processes[index].send)
+            case Fatal():
+                raise BatchlineError(event.cause)
+            case Crashed():
+                raise self._failure(index, f"raised {event.cause}", event.out_of_memory)
+            case Exited(killed=True) if _memory_kills() > self._memory_kills:
+                raise self._failure(index, "was killed for lack of memory", out_of_memory=True)
+            case Exited():
+                raise self._failure(index, event.cause)
+            case LostPeer():
+                raise self._failure(index, "lost touch with another rank", ours=False)

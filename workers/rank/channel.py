@@ -1,68 +1,65 @@
-"""A rank hears from its worker on standard input, and answers on standard output, in JSON lines."""
+"""A rank hears from its worker on standard input, and answers on standard output."""
 
-import json
 import os
 import queue
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TypeVar
 
-from ...engine.pipeline.ring import PeerLost
-from ...models.errors import ModelError, out_of_memory
+from ...engine.pipeline.watchdog import Watchdog
+from .messages import COMMANDS, EVENTS, Beat, Command, Event
 
 BEAT_SECONDS = 0.5
 
+C = TypeVar("C", bound=Command)
 
-class Line:
-    """The pipes to the worker. A rank ends as soon as they close, so none outlives its worker."""
+
+class Channel:
+    """A rank's pipes to its worker. The process ends as soon as they close, so no rank outlives its worker."""
 
     def __init__(self) -> None:
-        self._out = os.fdopen(os.dup(1), "wb")
+        self.watchdog: Watchdog | None = None  # once the rank has joined its group
+        self._output = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)  # whatever a library prints must not reach the worker as an event
-        self._lock = threading.Lock()
+        self._writing = threading.Lock()
         self._commands: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self.watchdog: Callable[[], dict[str, Any]] = lambda: {"stuck_for": 0, "loading": True}
-        for loop in (self._listen, self._beat):
-            threading.Thread(target=loop, daemon=True).start()
+        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._beat, daemon=True).start()
 
-    def tell(self, event: str, **details: Any) -> None:
+    def send(self, event: Event) -> None:
+        """Any thread may call it."""
         try:
-            with self._lock:
-                self._out.write(json.dumps({"event": event, **details}).encode() + b"\n")
-                self._out.flush()
+            with self._writing:
+                self._output.write(EVENTS.encode(event) + b"\n")
+                self._output.flush()
         except BrokenPipeError:
             os._exit(0)
 
-    def hear(self, timeout: float | None = None) -> dict[str, Any]:
-        """Empty if no command came in time."""
+    def receive(self, timeout: float | None = None) -> Command | None:
+        """None if no command came in time."""
         try:
-            return json.loads(self._commands.get(timeout=timeout))
+            return COMMANDS.decode(self._commands.get(timeout=timeout))
         except queue.Empty:
-            return {}
+            return None
 
-    def fail(self, error: BaseException) -> NoReturn:
-        """For any thread."""
-        if isinstance(error, PeerLost):
-            time.sleep(1)  # the rank that failed has the real cause, so let it be heard first
-            self.tell("peer_lost")
-        elif isinstance(error, ModelError):
-            self.tell("fatal", cause=str(error))
-        else:
-            traceback.print_exception(error)
-            cause = f"{type(error).__name__}: {error}"[:2000]
-            self.tell("crashed", cause=cause, out_of_memory=out_of_memory(error))
-        os._exit(1)  # the ring's threads may be inside gloo, which would abort an orderly exit
+    def expect(self, kind: type[C]) -> C:
+        """Wait for the next command, which can only be of one kind."""
+        command = self.receive()
+        if not isinstance(command, kind):
+            raise TypeError(f"expected {kind.__name__} from the worker, and got {type(command).__name__}")
+        return command
 
     def _listen(self) -> None:
-        for command in sys.stdin.buffer:
-            if command.endswith(b"\n"):
-                self._commands.put(command)
+        for line in sys.stdin.buffer:
+            if line.endswith(b"\n"):  # else the worker died while writing it
+                self._commands.put(line)
         os._exit(0)
 
     def _beat(self) -> None:
         while True:
-            self.tell("beat", pid=os.getpid(), **self.watchdog())
+            if watchdog := self.watchdog:
+                self.send(Beat(os.getpid(), watchdog.stuck_for(), watchdog.loading))
+            else:
+                self.send(Beat(os.getpid(), stuck_for=0, loading=True))
             time.sleep(BEAT_SECONDS)

@@ -1,7 +1,6 @@
-"""The standby process. It imports torch once and forks each rank, so that no rank waits for that import."""
+"""The fork server. It imports torch once and forks each rank, so that a rank starts again in milliseconds."""
 
 import gc
-import json
 import os
 import select
 import signal
@@ -11,39 +10,36 @@ import warnings
 from contextlib import suppress
 from importlib import import_module
 
-WARM = (
-    f"{__package__}.main",
-    "transformers.modeling_utils",
-    "transformers.tokenization_utils_tokenizers",
-)
+from .messages import EVENTS, Exited
 
 
 def main() -> None:
-    """Each request from the worker, on standard input, brings the two pipes of a new rank."""
+    """Standard input is a socket. Each request from the worker on it brings the two pipes of a new rank."""
     worker = socket.socket(fileno=0)
     threading.Thread(target=_end_with, args=[worker], daemon=True).start()
     gc.disable()  # the imports make a million objects and no garbage, and scanning them takes a second
-    for name in WARM:
-        import_module(name)
+    rank = import_module(".main", __package__)
+    rank.import_ahead()
     gc.freeze()
     gc.enable()
     # Nothing here has used a thread pool or a GPU, and the threads that do exist hold no lock.
     warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
-    held: set[int] = set()
+    event_pipes: set[int] = set()  # of the living ranks, kept open to report their ends
     while pipes := socket.recv_fds(worker, 1, 2)[1]:
         commands, events = pipes
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if pid == 0:
             try:
                 os.dup2(commands, 0)
                 os.dup2(events, 1)
-                for descriptor in (*held, *pipes):
+                for descriptor in (*event_pipes, *pipes):
                     os.close(descriptor)
-                import_module(WARM[0]).main()
+                rank.main()
             finally:
                 os._exit(1)
         os.close(commands)
-        held.add(events)
-        threading.Thread(target=_report_exit, args=[pid, events, held], daemon=True).start()
+        event_pipes.add(events)
+        threading.Thread(target=_report_exit, args=[pid, events, event_pipes], daemon=True).start()
 
 
 def _end_with(worker: socket.socket) -> None:
@@ -53,18 +49,17 @@ def _end_with(worker: socket.socket) -> None:
     os._exit(0)
 
 
-def _report_exit(pid: int, events: int, held: set[int]) -> None:
+def _report_exit(pid: int, events: int, event_pipes: set[int]) -> None:
     """Only a parent can learn how a process ended."""
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    cause = (
-        f"exited with code {code}"
-        if code >= 0
-        else f"was killed by signal {-code} ({signal.strsignal(-code)})"
-    )
-    event = {"event": "exited", "cause": cause, "killed": code == -signal.SIGKILL}
+    if code >= 0:
+        exited = Exited(f"exited with code {code}")
+    else:
+        cause = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        exited = Exited(cause, killed=code == -signal.SIGKILL)
     with suppress(BrokenPipeError):
-        os.write(events, f"\n{json.dumps(event)}\n".encode())  # the rank may have died in mid-line
-    held.remove(events)
+        os.write(events, b"\n" + EVENTS.encode(exited) + b"\n")  # the rank may have died in mid-line
+    event_pipes.remove(events)
     os.close(events)
 
 

@@ -8,103 +8,112 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import NoReturn
 
 import torch.distributed as dist
 from torch import Tensor
 
-from ...engine.options import EngineOptions, Model
+from ...engine.options import Model
 from ...engine.pipeline.links import FOREVER, direct_backend
 from ...engine.pipeline.ring import Ring, among_peers
 from ...engine.pipeline.stage_cache import Host
 from ...engine.pipeline.stage_runner import StageRunner
 from ...models.devices import Device, open_device
 from ...models.errors import MemberLacks, ModelError
-from ...models.splitting.placement import Seat
 from ...models.splitting.sizing import measure_speed
 from ...models.splitting.tensor import Share
-from .channel import Line
+from .channel import Channel
+from .messages import Join, Locate, Located, Open, Opened
 
-CACHE_SHARE = 0.3  # of a host's memory
-HOSTS_OWN = ("kv_cache", "trust_remote_code", "graphs")
-_served: list[Any] = []
+CACHE_SHARE = 0.3  # of a host's memory, for the models that stay loaded
+HOSTS_OWN = ("kv_cache", "trust_remote_code", "graphs")  # options that a member does not take from its leader
+_served_stores: list[dist.TCPStore] = []  # a store stops listening once nothing refers to it
 
 
-def join(line: Line) -> StageRunner:
-    opening = line.hear()
-    options, (own, ranks) = EngineOptions(**opening["options"]), opening["local"]
-    device = open_device(options.device, options.threads, own, ranks)
+def join(channel: Channel, on_failure: Callable[[BaseException], NoReturn]) -> StageRunner:
+    opening = channel.expect(Open)
+    options = opening.options
+    device = open_device(options.device, options.threads, opening.local_rank, opening.local_ranks)
     dtype = options.precision(device.kind, "bfloat16").partition("+")[0]
-    speed = opening["speed"] or measure_speed(device, dtype, options.quantize)
-    line.tell(
-        "opened", device=device.kind, speed=speed, port=opening["listen"] and _serve(*opening["listen"])
-    )
+    speed = opening.speed or measure_speed(device, dtype, options.quantize)
+    port = _serve_store(*opening.listen) if opening.listen else None
+    channel.send(Opened(device.kind, speed, port))
 
-    place = line.hear()
-    backend, share = _form(place, device, options.tensor) if place["size"] > 1 else (None, Share())
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    cache = CACHE_SHARE * memory if options.model_cache is None else options.model_cache
-    host = Host(Seat(speed, **opening["seat"]), cache / ranks)
-    if place["elsewhere"]:
-        host = replace(
-            host, settings={name: getattr(options, name) for name in HOSTS_OWN}, locate=_asking(line)
-        )
-    return StageRunner(Ring(device, backend, place["silence"], line.fail), host, share)
+    joining = channel.expect(Join)
+    backend = _meet(joining, device) if joining.size > 1 else None
+    share = _share_stage(joining, options.tensor, backend) if options.tensor > 1 else Share()
+    cache = options.model_cache
+    if cache is None:
+        cache = CACHE_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    host = Host(replace(opening.seat, speed=speed), cache / opening.local_ranks)
+    if not joining.on_leaders_host:
+        own_settings = {name: getattr(options, name) for name in HOSTS_OWN}
+        host = replace(host, settings=own_settings, locate=_ModelLocator(channel).locate)
+    return StageRunner(Ring(device, backend, joining.silence, on_failure), host, share)
 
 
-def _serve(address: str, port: int) -> int:
-    """Left to bind its own socket, the store would listen on every interface."""
+def _serve_store(address: str, port: int) -> int:
+    """Returns the port. Left to bind its own socket, the store would listen on every interface."""
     try:
         listener = socket.create_server((address, port))
     except OSError as error:
         raise ModelError(f"cannot listen on {address}:{port}: {error.strerror}") from error
     port = listener.getsockname()[1]
-    _served.append(dist.TCPStore(address, port, is_master=True, master_listen_fd=listener.detach()))
+    _served_stores.append(dist.TCPStore(address, port, is_master=True, master_listen_fd=listener.detach()))
     return port
 
 
-def _form(place: dict[str, Any], device: Device, tensor: int) -> tuple[str | None, Share]:
-    if interface := place["interface"]:
-        os.environ |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
-    rank, size, meeting = place["rank"], place["size"], place["meeting"]
-    timeout = timedelta(seconds=place["form_seconds"])
-    if "file" in meeting:
-        store = dist.FileStore(meeting["file"], size)
+def _meet(joining: Join, device: Device) -> str | None:
+    """Form the process group. Returns the backend over which GPUs can talk directly, if there is one."""
+    if joining.interface:
+        os.environ |= {"GLOO_SOCKET_IFNAME": joining.interface, "NCCL_SOCKET_IFNAME": joining.interface}
+    timeout = timedelta(seconds=joining.form_seconds)
+    if address := joining.store.address:
+        store = dist.PrefixStore(joining.store.prefix, dist.TCPStore(*address, timeout=timeout))
     else:
-        store = dist.PrefixStore(meeting["prefix"], dist.TCPStore(*meeting["address"], timeout=timeout))
+        store = dist.FileStore(str(joining.store.file), joining.size)
     store.set_timeout(timeout)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
-    backend = direct_backend(device, store)
-    if tensor == 1:
-        return backend, Share()
-    # Noticing a hang is the worker's job, so these wait for as long as it takes.
-    stages = [dist.new_group(list(range(at, at + tensor)), FOREVER, backend) for at in range(0, size, tensor)]
+    dist.init_process_group("gloo", store=store, rank=joining.rank, world_size=joining.size, timeout=timeout)
+    return direct_backend(device, store)
+
+
+def _share_stage(joining: Join, tensor: int, backend: str | None) -> Share:
+    """This rank's part of a stage that `tensor` ranks split between them."""
+    # Every rank must make every stage's group. Noticing a hang is the worker's job, so these have no timeout.
+    stages = [
+        dist.new_group(list(range(first, first + tensor)), FOREVER, backend)
+        for first in range(0, joining.size, tensor)
+    ]
 
     def reduce(values: Tensor) -> None:
         with among_peers():
-            dist.all_reduce(values, group=stages[rank // tensor])
+            dist.all_reduce(values, group=stages[joining.rank // tensor])
 
-    return backend, Share(rank % tensor, tensor, reduce)
+    return Share(joining.rank % tensor, tensor, reduce)
 
 
-def _asking(line: Line) -> Callable[[Model], str]:
-    """On another host than the first rank, it is this rank's own worker that knows where a model's files are."""
-    answers: dict[int, Future[dict[str, Any]]] = {}
-    numbers = itertools.count()
+class _ModelLocator:
+    """Asks this host's worker where a model's files are, since the leader's path means nothing here.
 
-    def listen() -> None:
-        while answer := line.hear():
-            answers.pop(answer["number"]).set_result(answer)
+    It reads the channel from now on. A rank that does not lead gets no other command.
+    """
 
-    def locate(model: Model) -> str:
-        number = next(numbers)
-        answer = answers[number] = Future()
-        line.tell(
-            "locate", number=number, name=model.name, commit=model.commit, fingerprint=model.fingerprint
-        )
-        if "error" in answer.result():
-            raise MemberLacks(answer.result()["error"])
-        return answer.result()["folder"]
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._numbers = itertools.count()
+        self._unanswered: dict[int, Future[Located]] = {}
+        threading.Thread(target=self._listen, daemon=True).start()
 
-    threading.Thread(target=listen, daemon=True).start()
-    return locate
+    def locate(self, model: Model) -> str:
+        number = next(self._numbers)
+        answer = self._unanswered[number] = Future()
+        self._channel.send(Locate(number, model.name, model.commit, model.fingerprint))
+        located = answer.result()
+        if located.folder is None:
+            raise MemberLacks(located.error)
+        return located.folder
+
+    def _listen(self) -> None:
+        while True:
+            located = self._channel.expect(Located)
+            self._unanswered.pop(located.number).set_result(located)

@@ -1,62 +1,107 @@
 """A rank's life: join the ring, then lead it or follow it."""
 
+import os
+import time
+import traceback
+from functools import partial
+from importlib import import_module
+from typing import NoReturn
+
 import transformers
 
 from ...engine.model_manager import ModelManager
-from ...engine.options import Model
 from ...engine.pipeline.ring import PeerLost
 from ...engine.pipeline.stage_runner import StageRunner
-from ...engine.requests import Request
-from .channel import Line
+from ...models.errors import ModelError, out_of_memory
+from .channel import Channel
 from .joining import join
+from .messages import (
+    AbortRows,
+    AddRows,
+    Crashed,
+    DropModel,
+    Fatal,
+    LostPeer,
+    PrepareModel,
+    Ready,
+    Rebalance,
+    Recorded,
+    Rest,
+    Results,
+    SetProfile,
+)
 
 PREPARING_SECONDS = 0.05  # between looks at a model that is loading in the background
+REPORT_TOKENS = 200  # the worker hears of this many even if no row has finished, to show its speed
+
+
+def import_ahead() -> None:
+    """What every model needs, and transformers would import only when the first one loads."""
+    import_module("transformers.modeling_utils")
+    import_module("transformers.tokenization_utils_tokenizers")
 
 
 def main() -> None:
-    line = Line()
+    channel = Channel()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        stage_runner = join(line)
-        pulse = stage_runner.ring.watchdog
-        line.watchdog = lambda: {"stuck_for": pulse.stuck_for(), "loading": pulse.loading}
-        stage_runner.ring.recorder.sink = lambda events, table: line.tell(
-            "recorded", events=events, table=table
-        )
-        line.tell("ready")
-        if stage_runner.ring.rank:
+        stage_runner = join(channel, on_failure=partial(_fail, channel))
+        channel.watchdog = stage_runner.ring.watchdog
+        stage_runner.ring.recorder.sink = lambda events, table: channel.send(Recorded(events, table))
+        channel.send(Ready())
+        if stage_runner.ring.rank == 0:
+            _lead(channel, stage_runner)
+        else:
             stage_runner.follow()
-        _lead(line, stage_runner)
     except (Exception, PeerLost) as error:
-        line.fail(error)
+        _fail(channel, error)
 
 
-def _lead(line: Line, stage_runner: StageRunner) -> None:
-    library = ModelManager(stage_runner, lambda event: line.tell(type(event).__name__, **vars(event)))
+def _lead(channel: Channel, stage_runner: StageRunner) -> None:
+    """Obey the worker's commands, and run a step whenever none is waiting."""
+    models = ModelManager(stage_runner, channel.send)
     while True:
         with stage_runner.ring.watchdog.resting():
-            command = line.hear(0 if library.busy else PREPARING_SECONDS if library.preparing else None)
-        match command.get("do"):
-            case "add":
-                library.add(
-                    Model.from_json(command["model"]), [Request(**row) for row in command["requests"]]
-                )
-            case "abort":
-                library.abort(command["ids"])
-            case "prepare":
-                library.prepare(Model.from_json(command["model"]))
-            case "drop":
-                library.drop(command["key"])
-            case "rebalance":
-                library.rebalance()
-            case "rest":
-                library.rest()
-            case "profile":
-                stage_runner.ring.recorder.switch(command["mode"])
-            case None if library.busy:
-                if (results := library.step()) or library.generated > 200:
-                    line.tell("results", results=results, tokens=library.generated)
-                    library.generated = 0
+            command = channel.receive(_time_to_wait(models))
+        match command:
+            case AddRows(model, requests):
+                models.add(model, requests)
+            case AbortRows(ids):
+                models.abort(ids)
+            case PrepareModel(model):
+                models.prepare(model)
+            case DropModel(key):
+                models.drop(key)
+            case Rebalance():
+                models.rebalance()
+            case Rest():
+                models.rest()
+            case SetProfile(mode):
+                stage_runner.ring.recorder.switch(mode)
+            case None if models.busy:
+                results = models.step()
+                if results or models.generated > REPORT_TOKENS:
+                    channel.send(Results(results, models.generated))
+                    models.generated = 0
             case None:
-                library.finish_preparing()
+                models.finish_preparing()
+
+
+def _time_to_wait(models: ModelManager) -> float | None:
+    if models.busy:
+        return 0
+    return PREPARING_SECONDS if models.preparing else None
+
+
+def _fail(channel: Channel, error: BaseException) -> NoReturn:
+    """Tell the worker why, and end the process. Any thread may call it."""
+    if isinstance(error, PeerLost):
+        time.sleep(1)  # the rank that failed has the real cause, so let it be heard first
+        channel.send(LostPeer())
+    elif isinstance(error, ModelError):
+        channel.send(Fatal(str(error)))
+    else:
+        traceback.print_exception(error)
+        channel.send(Crashed(f"{type(error).__name__}: {error}"[:2000], out_of_memory(error)))
+    os._exit(1)  # the ring's threads may be inside gloo, which would abort an orderly exit

@@ -16,9 +16,9 @@ KEYS = {
 
 def install():
     if "patience" in FAULTS:
-        from batchline.workers import claiming
+        from batchline.workers import policy
 
-        replace(claiming, "PATIENCE_SECONDS", FAULTS["patience"])
+        replace(policy, "PATIENCE_SECONDS", FAULTS["patience"])
     if "sweep_seconds" in FAULTS:
         from batchline.workers import service
 

@@ -1,0 +1,56 @@
+"""Turning the text of a flag into its value. click shows a ValueError as a usage error."""
+
+import json
+import re
+from typing import Any
+
+import click
+
+POSITIVE = click.IntRange(min=1)
+_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+def parameters(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    """A callback for a repeated KEY=VALUE. A value is JSON if it can be, and otherwise text."""
+    given = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{pair!r} should be KEY=VALUE, as in max_tokens=64.")
+        try:
+            given[name.strip()] = json.loads(text)
+        except (ValueError, RecursionError):
+            given[name.strip()] = text
+    return given
+
+
+def size(text: str) -> int:
+    """Bytes, from a text such as 512MB or 4GiB."""
+    if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(text).lower())):
+        raise ValueError(f"{text!r} should be a size, such as 512MB or 4GiB.")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def duration(text: str) -> float:
+    """Seconds, from a text such as 30d or 12h."""
+    if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(s|min|h|d|w)\s*", text.lower())):
+        raise ValueError(f"{text!r} should be a number and one of s, min, h, d or w, such as 30d.")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def throughput(text: str) -> float | str:
+    if text in ("auto", "eval"):
+        return text
+    if not re.fullmatch(r"\d{1,9}(\.\d+)?", str(text)) or not float(text):
+        raise ValueError(f"{text!r} should be auto, eval or a number above 0.")
+    return float(text)
+
+
+def layer_span(text: str) -> tuple[int, int]:
+    """An end that is left out becomes -1, the model's own."""
+    match = re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", text)
+    if not match or (match[2] and int(match[2]) <= int(match[1] or 0)):
+        raise ValueError(f"{text!r} should be the first layer and the one after the last, such as 0:12.")
+    return int(match[1] or 0), int(match[2] or -1)

@@ -1,0 +1,110 @@
+"""All that a worker knows of whatever computes its rows. A group of ranks is the one implementation."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from ..engine.requests import Request, Result
+from ..models.checkpoints.files import Checkpoint
+from ..models.errors import ModelError
+from .rank.messages import Recorded
+
+if TYPE_CHECKING:  # a group of ranks must load without the database's libraries
+    from ..jobs.queue.worker_state import Layers, Member, Role
+
+
+class Crash(Exception):
+    """The engine has lost every row that it held, and is starting again."""
+
+    def __init__(self, cause: str, loaded: bool, shrunk: bool) -> None:
+        super().__init__(cause)
+        self.loaded = loaded  # the model had loaded, so a row may be to blame
+        self.shrunk = shrunk  # memory ran out, and the batch is now smaller
+
+
+class Unloadable(ModelError):
+    """The engine cannot load a model, and has dropped its rows."""
+
+    def __init__(self, cause: str, model: Checkpoint, one_member: bool = False) -> None:
+        super().__init__(cause)
+        self.model = model
+        self.one_member = one_member  # only one host's copy is at fault
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A worker's place among the hosts that share one engine. The defaults are those of a worker on its own."""
+
+    role: "Role" = "leader"
+    leads: bool = True  # this worker takes the jobs
+    waiting: str | None = None  # why it is in no formation
+    leader_busy: bool = False  # for a worker that does not lead: the one that does has a job
+    group: str | None = None
+    member: "Member | None" = None
+    speeds: list[float] | None = None  # of this host's ranks, in GFLOP/s
+    layers_of: "dict[str, Layers]" = field(default_factory=dict)  # by member
+
+
+@dataclass(frozen=True)
+class EngineStatus:
+    """An engine at one moment. It never changes, so any thread may read it."""
+
+    standing: Standing
+    device: str | None  # None until the engine is ready for rows
+    compiling: bool  # its kernels are being compiled, as on a machine's first run
+    model: Checkpoint | None  # the one that runs, or is loading in order to
+    layers: "Layers | None"  # that model's, once it has loaded
+    loaded: list[Checkpoint]  # all that are ready to run
+    preparing: list[Checkpoint]  # those on their way there
+    tokens: int  # generated so far
+
+    def has_loaded(self, model: Checkpoint) -> bool:
+        return any(loaded.fingerprint == model.fingerprint for loaded in self.loaded)
+
+
+class EngineClient(Protocol):
+    """Models and rows go in, and results come out. Nothing but `poll` waits, and only `poll` raises.
+
+    One thread uses it at a time, though any may read `status` and `precision`.
+    """
+
+    @property
+    def status(self) -> EngineStatus: ...
+
+    def precision(self, model: Checkpoint) -> str:
+        """All that this engine's settings change in the model's results."""
+        ...
+
+    def add(self, model: Checkpoint, requests: list[Request]) -> None:
+        """The engine must be ready. The rows run once their model has loaded, and no row is more urgent."""
+
+    def abort(self, ids: Iterable[int]) -> None:
+        """A result may still come for a row that had already finished."""
+
+    def poll(self, timeout: float) -> list[Result]:
+        """Some rows that have finished, or none if no more are waiting. Raises Crash or Unloadable."""
+        ...
+
+    def prepare(self, model: Checkpoint) -> None:
+        """Load a model in the background, if there is room."""
+
+    def preload(self, model: Checkpoint) -> None:
+        """Prepare a model now, and again whenever the engine has started afresh."""
+
+    def rebalance(self) -> None:
+        """This is a good moment to split the running model again, if its stages are uneven."""
+
+    def regrow(self) -> None:
+        """Forget that memory ran out, since the next job may need less."""
+
+    def rest(self) -> None:
+        """Leave the device to another program, until the next row."""
+
+    def set_profile(self, mode: str | None) -> None:
+        """Record a profile from the next rows that are added, or stop with None."""
+
+    def take_recorded(self) -> list[Recorded]:
+        """What has been recorded since the last call."""
+        ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,190 @@
+"""What a worker and its ranks say to each other. Each message is one line of JSON on a pipe.
+
+A rank starts in four steps: it hears `Open`, says `Opened`, hears `Join`, and says `Ready`. After that only the
+group's first rank gets commands, and the others follow it round the ring.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...engine.codec import Codec
+from ...engine.events import ModelEvent
+from ...engine.options import EngineOptions, Model
+from ...engine.requests import Request, Result
+from ...models.splitting.placement import Seat
+
+Address = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Open:
+    """Take a device."""
+
+    options: EngineOptions
+    local_rank: int  # among the ranks on this machine, which share its cores and GPUs
+    local_ranks: int
+    speed: float | None = 1.0  # in GFLOP/s, or None to measure it
+    seat: Seat = field(default_factory=Seat)  # which layers it may take
+    listen: Address | None = None  # serve a torch.distributed store here. Port 0 takes any.
+
+
+@dataclass(frozen=True)
+class Store:
+    """The torch.distributed store at which ranks meet: a file on one host, or else an address."""
+
+    file: str | None = None
+    address: Address | None = None
+    prefix: str = ""  # of this formation's keys
+
+
+@dataclass(frozen=True)
+class Join:
+    """Meet the other ranks."""
+
+    rank: int
+    size: int
+    store: Store
+    form_seconds: float
+    interface: str | None
+    silence: float | None  # seconds after which a rank on another host counts as gone
+    on_leaders_host: bool
+
+
+@dataclass(frozen=True)
+class AddRows:
+    """Run these rows, once their model has loaded and no row is more urgent."""
+
+    model: Model
+    requests: list[Request]
+
+
+@dataclass(frozen=True)
+class AbortRows:
+    """Give these rows no result."""
+
+    ids: list[int]
+
+
+@dataclass(frozen=True)
+class PrepareModel:
+    """Load a model in the background, if there is room."""
+
+    model: Model
+
+
+@dataclass(frozen=True)
+class DropModel:
+    """Unload a model, and forget its rows."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class Rebalance:
+    """Split the running model again, if its stages' measured speeds call for it."""
+
+
+@dataclass(frozen=True)
+class Rest:
+    """Give a GPU's memory back, until the next row."""
+
+
+@dataclass(frozen=True)
+class SetProfile:
+    """Record the steps from now on, as `--profile` asks, or stop with None."""
+
+    mode: str | None
+
+
+@dataclass(frozen=True)
+class Located:
+    """The answer to `Locate`: the model's folder on this host, or why there is none to use."""
+
+    number: int
+    folder: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Beat:
+    """The rank's process is alive. Sent twice a second from its start."""
+
+    pid: int
+    stuck_for: float  # seconds spent on its present piece of work
+    loading: bool  # that work is starting up or loading a model, which may take longer than a step
+
+
+@dataclass(frozen=True)
+class Opened:
+    """The rank has its device."""
+
+    device: str
+    speed: float
+    port: int | None  # of the store that it serves
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The rank has met the others."""
+
+
+@dataclass(frozen=True)
+class Results:
+    """Rows that have finished, and the tokens generated since the last such message."""
+
+    results: list[Result]
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Part of a profile."""
+
+    events: list[dict[str, Any]]  # in Chrome's trace format
+    table: str | None  # torch's summary of one step
+
+
+@dataclass(frozen=True)
+class Locate:
+    """A rank away from the leader's host asks its own worker where a model's files are."""
+
+    number: int
+    name: str
+    commit: str | None
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Fatal:
+    """The rank cannot work here, and starting it again would not help."""
+
+    cause: str
+
+
+@dataclass(frozen=True)
+class Crashed:
+    """The rank met an error that it did not expect, and is ending."""
+
+    cause: str
+    out_of_memory: bool
+
+
+@dataclass(frozen=True)
+class LostPeer:
+    """Another rank is gone, so this one is ending too."""
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The rank's process has ended. Sent by the fork server, which is its parent."""
+
+    cause: str
+    killed: bool = False  # by SIGKILL
+
+
+Command = (
+    Open | Join | AddRows | AbortRows | PrepareModel | DropModel | Rebalance | Rest | SetProfile | Located
+)
+Event = Beat | Opened | Ready | Results | Recorded | Locate | Fatal | Crashed | LostPeer | Exited | ModelEvent
+COMMANDS = Codec[Command](Command)
+EVENTS = Codec[Event](Event)
