@@ -1,7 +1,7 @@
 """`batchline check`: a dry run."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,6 +12,9 @@ from .jobs import client
 from .options import job_options, json_option, pick_job_options
 from .terminal import say, say_json
 from .values import POSITIVE
+
+if TYPE_CHECKING:
+    from ..workers.dry_run import Report
 
 
 @click.command(cls=CommandWithHeadings)
@@ -41,7 +44,7 @@ def _span(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h"
 
 
-def _show(report: dict[str, Any]) -> None:
+def _show(report: "Report") -> None:
     rows, tokens = report["rows"], report["tokens"]
     if first := report["first_prompt"]:
         say(f"The first prompt (line {first['line']}), as the model will see it:")

@@ -9,6 +9,8 @@ from .settings import Settings
 
 
 class Backend:
+    """One installation's database and store. Each is opened at its first use, and the database is then current."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 

@@ -11,6 +11,8 @@ from ..storage.errors import Refused
 
 
 class Settings(BaseModel):
+    """Where an installation keeps things, and how patient it is. Its repr shows no secret."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     home: Path = Path("~/.local/share/batchline")
@@ -31,17 +33,16 @@ def load_settings(config: str | os.PathLike[str] | None = None, **given: Any) ->
         written = tomllib.loads(Path(config).expanduser().read_text("utf-8-sig")) if config else {}
     except (OSError, ValueError) as error:
         raise Refused(f"cannot read the config file {config}: {error}") from error
+    from_file = {
+        name.lower().replace("-", "_").removeprefix("batchline_"): value for name, value in written.items()
+    }
+    from_variables = {
+        name: value
+        for name in Settings.model_fields
+        if (value := os.environ.get(f"BATCHLINE_{name.upper()}"))
+    }
     try:
-        variables = {
-            name: value
-            for name in Settings.model_fields
-            if (value := os.environ.get(f"BATCHLINE_{name.upper()}"))
-        }
-        filed = {
-            name.lower().replace("-", "_").removeprefix("batchline_"): value
-            for name, value in written.items()
-        }
-        settings = Settings.model_validate(filed | variables | given)
+        settings = Settings.model_validate(from_file | from_variables | given)
     except ValidationError as error:
         first = error.errors()[0]  # its input is left out, since it may be a secret
         problem = "there is no such setting" if first["type"] == "extra_forbidden" else first["msg"]

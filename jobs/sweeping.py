@@ -4,9 +4,8 @@ Only prefixes that this database knows of are touched, so a store that it shares
 """
 
 from contextlib import suppress
-from typing import Any
 
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import ColumnElement, delete, select, update
 
 from ..storage.errors import Refused
 from ..storage.tables import batches, jobs, outputs, parts, shards, unfiled, uploads
@@ -20,12 +19,19 @@ from .queue.shards import prefix_of
 
 
 def delete_older_than(backend: Backend, seconds: float) -> list[str]:
-    database, deleted = backend.database, []
-    ended = select(jobs.c.id, jobs.c.ended_at).outerjoin(outputs)
-    ended = ended.where(jobs.c.ended_at.is_not(None), jobs.c.expires_at.is_(None))
+    """Returns the ids of the jobs that it deleted. One whose output is still to be written is spared."""
+    database = backend.database
+    ended = (
+        select(jobs.c.id, jobs.c.ended_at)
+        .outerjoin(outputs)
+        .where(
+            jobs.c.ended_at.is_not(None), jobs.c.expires_at.is_(None), outputs.c.state.is_distinct_from("due")
+        )
+    )
     with database.read() as connection:
-        found = connection.execute(ended.where(func.coalesce(outputs.c.state, "") != "due")).all()
+        found = connection.execute(ended).all()
     cutoff = database.clock() - seconds
+    deleted = []
     for job in found:
         if job.ended_at <= cutoff:
             with suppress(Refused):  # it was retried or deleted just now
@@ -42,7 +48,7 @@ def delete_older_than(backend: Backend, seconds: float) -> list[str]:
     return deleted
 
 
-def _delete_uploads(backend: Backend, condition: Any) -> None:
+def _delete_uploads(backend: Backend, condition: ColumnElement[bool]) -> None:
     with backend.database.read() as connection:
         found = connection.scalars(select(uploads.c.id).where(condition)).all()
     for upload_id in found:
@@ -74,6 +80,7 @@ def _sweep_parts(backend: Backend, job_id: str, ended_at: float) -> None:
 
 
 def sweep_unfiled(backend: Backend, idle_seconds: float) -> None:
+    """Delete the objects of submissions that died, and of jobs that were deleted."""
     database = backend.database
     idle = unfiled.c.touched_at < database.now - idle_seconds
     with database.read() as connection:

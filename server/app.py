@@ -26,7 +26,8 @@ log = logging.getLogger("batchline")
 
 
 def make_app(backend: Backend, options: ServerOptions) -> FastAPI:
-    chores, waiting = Chores(backend), Waiting(backend, options)
+    chores = Chores(backend)
+    waiting = Waiting(backend, options)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

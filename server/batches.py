@@ -21,11 +21,15 @@ Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_l
 
 
 class Expiry(Body):
+    """For how long a batch's result files are kept."""
+
     anchor: Literal["created_at"]
     seconds: int = Field(ge=1, le=MAX_KEEP_SECONDS)
 
 
 class NewBatch(Body):
+    """A request to run an uploaded file. Each of its rows names its own endpoint."""
+
     input_file_id: str
     endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings"]
     completion_window: str = Field("24h", max_length=16)

@@ -1,5 +1,6 @@
 """JSON in and out, and errors as OpenAI's clients expect them."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import Request, Response
@@ -23,10 +24,14 @@ _STATUS_OF = {
 
 
 class Body(BaseModel):
+    """A request's body. Unknown fields are refused, and no value is converted to another type."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class Json(Response):
+    """Written as results are, so that it can hold a lone surrogate, on which Starlette's own would fail."""
+
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
@@ -44,7 +49,8 @@ async def explain(_request: Request, raised: Exception) -> Response:
             return error(_STATUS_OF.get(found["code"], 400), found["message"], found["param"], found["code"])
         case ValidationError() | RequestValidationError():
             first = raised.errors()[0]
-            steps = first["loc"][isinstance(raised, RequestValidationError) :]
+            # FastAPI's first step only says whether it was in the query or in the path.
+            steps = first["loc"][1:] if isinstance(raised, RequestValidationError) else first["loc"]
             place = ".".join(str(step)[:60] for step in steps)
             return error(400, f"{place or 'the body'}: {first['msg'].removeprefix('Input ')}.", place or None)
         case HTTPException():
@@ -97,10 +103,13 @@ def documented(model: type[BaseModel], media_type: str = "application/json") -> 
     return {"requestBody": {"required": True, "content": {media_type: {"schema": inline(schema)}}}}
 
 
-def page(found: list[dict[str, Any]], more: bool) -> Json:
-    ends = (
-        {"first_id": found[0]["id"], "last_id": found[-1]["id"]}
-        if found
-        else {"first_id": None, "last_id": None}
+def page(found: Sequence[Mapping[str, object]], more: bool) -> Json:
+    return Json(
+        {
+            "object": "list",
+            "data": found,
+            "first_id": found[0]["id"] if found else None,
+            "last_id": found[-1]["id"] if found else None,
+            "has_more": more,
+        }
     )
-    return Json({"object": "list", "data": found, **ends, "has_more": more})

@@ -29,47 +29,58 @@ def _is_local(address: str) -> bool:
 
 
 class Guard:
+    """Middleware. No request but GET /healthz reaches a route from a stranger, or with a body over its limit.
+
+    Starlette's own limit on bodies answers in plain text, which OpenAI's clients cannot read as an error.
+    """
+
     def __init__(self, app: ASGIApp, key: str | None, max_upload: int) -> None:
-        self._app, self._key, self._max_upload = app, key, max_upload
+        self._app = app
+        self._key = key
+        self._max_upload = max_upload
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or (scope["path"], scope["method"]) == ("/healthz", "GET"):
+        if scope["type"] != "http" or (scope["path"] == "/healthz" and scope["method"] == "GET"):
             return await self._app(scope, receive, send)
-        headers, received = Headers(scope=scope), 0
-        limit, allowance = (self._max_upload, FORM_BYTES) if scope["path"] == "/v1/files" else (MAX_LINE, 0)
-        too_large = f"the body is over the limit of {limit:,} bytes."
-        if refusal := self._refuse(headers):
+        headers = Headers(scope=scope)
+        refusal = _check_key(headers, self._key) if self._key else _check_local(headers)
+        if refusal:
             return await refusal(scope, receive, send)
-        if int(headers.get("content-length", 0)) > limit + allowance:
-            return await error(413, too_large)(scope, receive, send)
 
-        async def counted() -> Message:
+        is_upload = scope["path"] == "/v1/files"
+        limit = self._max_upload if is_upload else MAX_LINE
+        most_bytes = limit + FORM_BYTES if is_upload else limit
+        too_large = f"the body is over the limit of {limit:,} bytes."
+        if int(headers.get("content-length", 0)) > most_bytes:
+            return await error(413, too_large)(scope, receive, send)
+        received = 0
+
+        async def receive_within_limit() -> Message:
             nonlocal received
             message = await receive()
             received += len(message.get("body", b""))
-            if received > limit + allowance:
+            if received > most_bytes:
                 raise HTTPException(413, too_large)
             return message
 
-        await self._app(scope, counted, send)
+        await self._app(scope, receive_within_limit, send)
 
-    def _refuse(self, headers: Headers) -> Response | None:
-        if self._key:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() == "bearer" and hmac.compare_digest(
-                given.strip().encode("latin-1"), self._key.encode()
-            ):
-                return None
-            refusal = error(
-                401, "send this server's key, as `Authorization: Bearer KEY`.", code="invalid_api_key"
-            )
-            refusal.headers["WWW-Authenticate"] = "Bearer"
-            return refusal
-        # A web page can make a browser call loopback, but it cannot choose these two headers.
-        if _is_local(f"//{headers.get('host', 'localhost')}") and _is_local(
-            headers.get("origin", "//localhost")
-        ):
-            return None
-        return error(
-            403, "without BATCHLINE_API_KEY, this server answers only to localhost and loopback addresses."
-        )
+
+def _check_key(headers: Headers, key: str) -> Response | None:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), key.encode()):
+        return None
+    refusal = error(401, "send this server's key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
+    refusal.headers["WWW-Authenticate"] = "Bearer"
+    return refusal
+
+
+def _check_local(headers: Headers) -> Response | None:
+    """A web page can make a browser call loopback, but it cannot choose these two headers."""
+    host = headers.get("host", "localhost")
+    origin = headers.get("origin", "//localhost")
+    if _is_local(f"//{host}") and _is_local(origin):
+        return None
+    return error(
+        403, "without BATCHLINE_API_KEY, this server answers only to localhost and loopback addresses."
+    )

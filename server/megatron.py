@@ -14,6 +14,8 @@ _THEIR_NAMES = {"prompt": "prompts", "max_tokens": "tokens_to_generate", "add_bo
 
 
 class Generation(Body):
+    """Megatron's request, with its names and defaults."""
+
     prompts: list[str] = Field(min_length=1, max_length=128)
     tokens_to_generate: int = Field(64, ge=0, le=10**9)
     logprobs: bool = False

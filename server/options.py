@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """The flags of `batchline serve`, but for where it listens."""
+
     queue: str
     priority: int  # of direct requests
     model: str | None  # for requests that name none
-    timeout: float  # of a direct request
-    max_pending: int
-    max_upload: int
+    timeout: float  # of a direct request, in seconds
+    max_pending: int  # direct requests that may wait at once
+    max_upload: int  # in bytes

@@ -1,15 +1,17 @@
 """Connections to SQLite or Postgres, and the few things that the two do differently."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import (
+    URL,
     ColumnElement,
     Connection,
     Double,
+    Insert,
     Row,
     Table,
     create_engine,
@@ -30,28 +32,27 @@ _UPGRADE_LOCK = int.from_bytes(b"batchli")
 
 
 class Database:
+    """A pool of connections. Every use is one transaction, and an outage is raised as Unavailable."""
+
     def __init__(self, address: str) -> None:
-        try:
-            url = make_url(address)
-        except (exc.ArgumentError, ValueError):
-            url = None
-        if url is None or url.get_backend_name() not in ("sqlite", "postgres", "postgresql"):
-            raise BatchlineError("the database URL must look like postgresql://user:password@host/name")
+        url = _parse(address)
         self.embedded = url.get_backend_name() == "sqlite"
         self.name = url.set(query={}).render_as_string()  # without the password
         if self.embedded:
             # No WAL: SQLite before 3.51.3 can corrupt a database in that mode.
             self._engine = create_engine(url, connect_args={"timeout": 30, "isolation_level": None})
-            setup, clock = "PRAGMA foreign_keys = ON", "((julianday('now') - 2440587.5) * 86400)"
+            setup = "PRAGMA foreign_keys = ON"
+            clock = "((julianday('now') - 2440587.5) * 86400)"
         else:
             limits = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10}
             self._engine = create_engine(
                 url.set(drivername="postgresql+psycopg"), connect_args=limits, pool_pre_ping=True
             )
-            # A frozen worker must not keep its locks. And now() would stand still in a transaction.
+            # A frozen worker must not keep its locks.
             setup = "SET idle_in_transaction_session_timeout = '10s'"
+            # now() would stand still in a transaction.
             clock = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS double precision)"
-        self.now: ColumnElement[float] = literal_column(clock, Double)
+        self.now: ColumnElement[float] = literal_column(clock, Double)  # in SQL: seconds since 1970
 
         @event.listens_for(self._engine, "connect")
         def _set_up(connection: Any, _: Any) -> None:
@@ -80,7 +81,7 @@ class Database:
         with self.read() as connection:
             return connection.execute(select(self.now)).scalar_one()
 
-    def upsert(self, table: Table, *replaced: str) -> Any:
+    def upsert(self, table: Table, *replaced: str) -> Insert:
         """An insert that, where the primary key exists, replaces the named columns."""
         insert = import_module(f"sqlalchemy.dialects.{self._engine.name}").insert(table)
         changes = {name: insert.excluded[name] for name in replaced}
@@ -90,10 +91,9 @@ class Database:
         """Read from the migrations' file names, since importing Alembic would slow every command."""
         known = sorted(path.name.partition("_")[0] for path in MIGRATIONS.glob("versions/[0-9]*.py"))
         with self.read() as connection:
-            versioned = inspect(connection).has_table("alembic_version")
-            version = (
-                connection.scalar(text("SELECT version_num FROM alembic_version")) if versioned else None
-            )
+            if not inspect(connection).has_table("alembic_version"):
+                return False
+            version = connection.scalar(text("SELECT version_num FROM alembic_version"))
         if version and version not in known:
             raise BatchlineError(
                 f"the database at {self.name} was written by a newer batchline. Upgrade this one."
@@ -114,3 +114,11 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+
+
+def _parse(address: str) -> URL:
+    with suppress(exc.ArgumentError, ValueError):
+        url = make_url(address)
+        if url.get_backend_name() in ("sqlite", "postgres", "postgresql"):
+            return url
+    raise BatchlineError("the database URL must look like postgresql://user:password@host/name")

@@ -2,7 +2,7 @@
 
 
 class BatchlineError(Exception):
-    pass
+    """Its message says what went wrong, and holds no password or key."""
 
 
 class Unavailable(BatchlineError):

@@ -14,6 +14,8 @@ from typing import IO
 from .errors import BatchlineError, Missing, Refused, Unavailable
 from .objects import ObjectStore, open_store, replacing
 
+_WILDCARD = re.compile(r"[*?\[]")
+
 
 def is_s3(location: str) -> bool:
     return location.startswith("s3://")
@@ -42,41 +44,46 @@ def open_input(location: str) -> Iterator[IO[bytes]]:
 
 
 def is_pattern(location: str) -> bool:
-    return bool(re.search(r"[*?\[]", location)) and not os.path.exists(location)
+    return bool(_WILDCARD.search(location)) and not os.path.exists(location)
 
 
 def matches(location: str, pattern: str) -> bool:
     """Whether `expand` would find a file: the pattern names it, or the folder that it is in."""
-    own, wanted = location.split("/"), pattern.rstrip("/").split("/")
-    within = len(own) == len(wanted) + 1 and not is_pattern(wanted[-1])
-    hidden = own[-1].startswith((".", "_")) or not own[-1]  # such as _SUCCESS, or S3's marker for a folder
-    return location == pattern or (
-        (len(own) == len(wanted) or within) and not hidden and all(map(fnmatchcase, own, wanted))
-    )
+    if location == pattern:
+        return True
+    steps = location.split("/")
+    wanted = pattern.rstrip("/").split("/")
+    if steps[-1].startswith((".", "_")) or not steps[-1]:  # such as _SUCCESS, or S3's marker for a folder
+        return False
+    in_folder = len(steps) == len(wanted) + 1 and not is_pattern(wanted[-1])
+    return (len(steps) == len(wanted) or in_folder) and all(map(fnmatchcase, steps, wanted))
 
 
 def expand(pattern: str) -> list[str]:
     """The files that a name, a folder or a pattern stands for just now."""
     if is_s3(pattern):
-        store, key = _split(pattern)
-        try:
-            keys = store.keys(re.split(r"[*?\[]", key)[0])
-        except Unavailable as error:
-            if "NoSuchBucket" not in str(error):
-                raise
-            keys = []
-        found = [pattern.removesuffix(key).rstrip("/") + "/" + one for one in keys]
-        return (
-            [pattern]
-            if pattern in found and key[-1:] != "/"
-            else [one for one in found if one[-1] != "/" and matches(one, pattern)]
-        )
+        return _expand_on_s3(pattern)
     if os.path.isfile(pattern):
         return [pattern]
     inside = os.path.join(glob.escape(pattern), "*") if os.path.isdir(pattern) else pattern
     return sorted(
         path for path in glob.glob(inside) if os.path.isfile(path) and not Path(path).name.startswith("_")
     )
+
+
+def _expand_on_s3(pattern: str) -> list[str]:
+    store, key = _split(pattern)
+    try:
+        keys = store.keys(_WILDCARD.split(key)[0])
+    except Unavailable as error:
+        if "NoSuchBucket" not in str(error):
+            raise
+        return []
+    bucket = pattern.removesuffix(key).rstrip("/")
+    found = [f"{bucket}/{one}" for one in keys]
+    if pattern in found and not key.endswith("/"):
+        return [pattern]
+    return [location for location in found if not location.endswith("/") and matches(location, pattern)]
 
 
 def absolute(location: str) -> str:

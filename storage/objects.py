@@ -14,6 +14,8 @@ from .errors import BatchlineError, Missing, Unavailable
 
 
 class ObjectStore(ABC):
+    """Bytes under keys. Reading a key that is not there raises Missing, and any other failure Unavailable."""
+
     @abstractmethod
     def create(self) -> None:
         """Make the bucket or folder, if it is missing."""
@@ -44,7 +46,7 @@ class ObjectStore(ABC):
 
 def open_store(url: str) -> ObjectStore:
     if url.startswith("s3://"):
-        from .s3 import S3Store
+        from .s3 import S3Store  # boto3 is slow to import
 
         return S3Store(url)
     if "://" in url.removeprefix("file://"):
@@ -75,6 +77,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 class FolderStore(ObjectStore):
+    """Each key is a file below one folder, and is on disk by the time a put returns."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 

@@ -17,6 +17,8 @@ _CONFIG = Config(signature_version="s3v4", connect_timeout=5, read_timeout=20, r
 
 
 class S3Store(ObjectStore):
+    """Each key is an object below one prefix of a bucket. Nothing outside that prefix is touched."""
+
     def __init__(self, url: str) -> None:
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
@@ -40,14 +42,17 @@ class S3Store(ObjectStore):
             except ClientError as error:
                 if _code(error) not in ("404", "NoSuchBucket"):
                     raise
-                region = self._client.meta.region_name
-                place = {"CreateBucketConfiguration": {"LocationConstraint": region}}
-                try:
-                    self._client.create_bucket(
-                        Bucket=self._bucket, **{} if region in ("us-east-1", "aws-global") else place
-                    )
-                except ClientError:  # fine if another `db upgrade` was quicker
-                    self._client.head_bucket(Bucket=self._bucket)
+                self._create_bucket()
+
+    def _create_bucket(self) -> None:
+        region = self._client.meta.region_name
+        place = {}
+        if region not in ("us-east-1", "aws-global"):  # the default, which S3 refuses to be told
+            place = {"CreateBucketConfiguration": {"LocationConstraint": region}}
+        try:
+            self._client.create_bucket(Bucket=self._bucket, **place)
+        except ClientError:  # fine if another `db upgrade` was quicker
+            self._client.head_bucket(Bucket=self._bucket)
 
     @contextmanager
     def reader(self, key: str) -> Iterator[IO[bytes]]:
@@ -80,10 +85,9 @@ class S3Store(ObjectStore):
                 reply = self._client.delete_objects(
                     Bucket=self._bucket, Delete={"Objects": batch, "Quiet": True}
                 )
-                for failure in reply.get("Errors", []):
-                    raise Unavailable(
-                        f"cannot delete s3://{self._bucket}/{failure['Key']}: {failure['Message']}"
-                    )
+                if failures := reply.get("Errors"):
+                    first = failures[0]
+                    raise Unavailable(f"cannot delete s3://{self._bucket}/{first['Key']}: {first['Message']}")
 
 
 def _code(error: Exception) -> str | None:

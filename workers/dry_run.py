@@ -1,14 +1,16 @@
 """A dry run: all that can be known of a job from its rows and its models' tokenizers."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypedDict
 
 import transformers
 
 from ..engine.input_processor import InputProcessor, Prompt
 from ..engine.options import EngineOptions
-from ..engine.requests import Refusal
+from ..engine.requests import Refusal, Request
 from ..jobs.backend import Backend
 from ..jobs.inputs.aliases import resolve_model
 from ..jobs.inputs.records import Warnings
@@ -25,166 +27,252 @@ from ..models.errors import ModelError
 from ..models.step import PAGE
 from ..storage.errors import Refused
 
-BATCH_ROWS = 256
+BATCH_ROWS = 256  # that are tokenized together
 REMEMBERED_PAGES = 1_000_000
+MAX_CAUSES = 1000  # after which problems are told apart only by their codes
+# An estimate is widened by these, since no run repeats an earlier one's pace exactly.
+BEST_CASE_FACTOR = 0.8
+WORST_CASE_FACTOR = 1.25
+
+
+class RowCounts(TypedDict):
+    """Every row is either runnable or bad. Those over the context are bad, and reused ones runnable."""
+
+    total: int
+    runnable: int
+    bad: int
+    over_context: int
+    reused: int
+
+
+class TokenCounts(TypedDict):
+    """Of the runnable rows. Shared tokens are part of the prompts'."""
+
+    prompt: int
+    shared: int
+    most_completion: int
+
+
+class FirstPrompt(TypedDict):
+    """The first prompt that can run, as the model will see it."""
+
+    line: int
+    text: str
+
+
+class Problem(TypedDict):
+    """The rows that fail for one cause."""
+
+    code: str
+    message: str  # of the first
+    rows: int
+    lines: list[list[int]]  # the first and the last of each run of adjacent lines
+
+
+class Report(TypedDict):
+    """What `batchline check --json` prints."""
+
+    rows: RowCounts
+    tokens: TokenCounts
+    seconds: list[float] | None  # at best and at worst. None unless every model has run a job before
+    first_prompt: FirstPrompt | None
+    problems: list[Problem]  # the commonest first
+    warnings: list[str]
+
+
+@dataclass
+class _Counts:
+    """Of the rows of one model that can run. Only `rows` and `prompt_tokens` include the reused ones."""
+
+    rows: int = 0
+    reused: int = 0
+    prompt_tokens: int = 0
+    shared_tokens: int = 0  # of prompts, that will be found in the cache
+    computed_tokens: int = 0  # of prompts, that will not
+    most_generated: int = 0
+    least_generated: int = 0  # by the rows that ignore the end of the text
+
+
+def check_job(backend: Backend, location: str, options: JobOptions, engine: EngineOptions) -> Report:
+    transformers.logging.set_verbosity_error()
+    check = _JobCheck(backend, options, engine)
+    with spooled(location) as source:
+        warnings = Warnings(source.name)
+        lenient = options.model_copy(update={"strict": False})
+        for record, row in validate_rows(source.file, source.name, lenient, warnings):
+            check.add(record.line, row)
+    return check.finish(warnings)
+
+
+class _JobCheck:
+    """The check of one file. Each row that was added is counted by its model, among the problems, or pending."""
+
+    def __init__(self, backend: Backend, options: JobOptions, engine: EngineOptions) -> None:
+        self._backend = backend
+        self._options = options
+        self._engine = engine
+        self._total = 0
+        self._models: dict[str, _ModelCheck] = {}
+        self._pending: dict[str, list[tuple[int, Row]]] = defaultdict(list)  # by model, each with its line
+        self._problems: dict[str, Problem] = {}  # by cause
+
+    def add(self, line: int, row: Row | Refusal) -> None:
+        self._total += 1
+        if isinstance(row, Refusal):
+            self._add_problem(line, row)
+        else:
+            self._pending[row.model].append((line, row))
+        if len(self._models) + len(self._pending) > 2 * MAX_MODELS:
+            raise Refused(f"the file names more than {MAX_MODELS:,} models.")
+        if self._total % BATCH_ROWS == 0:
+            self._check_pending()
+
+    def finish(self, warnings: Warnings) -> Report:
+        self._check_pending()
+        models = self._models.values()
+        runnable = sum(model.counts.rows for model in models)
+        problems = sorted(self._problems.values(), key=lambda problem: -problem["rows"])
+        over_context = [problem for problem in problems if problem["code"] == "context_length_exceeded"]
+        first_prompts = [model.first_prompt for model in models if model.first_prompt]
+        return {
+            "rows": {
+                "total": self._total,
+                "runnable": runnable,
+                "bad": self._total - runnable,
+                "over_context": sum(problem["rows"] for problem in over_context),
+                "reused": sum(model.counts.reused for model in models),
+            },
+            "tokens": {
+                "prompt": sum(model.counts.prompt_tokens for model in models),
+                "shared": sum(model.counts.shared_tokens for model in models),
+                "most_completion": sum(model.counts.most_generated for model in models),
+            },
+            "seconds": self._estimate_seconds(),
+            "first_prompt": min(
+                first_prompts, key=lambda prompt: (prompt["line"], prompt["text"]), default=None
+            ),
+            "problems": problems,
+            "warnings": [*warnings, *(note for model in models for note in model.notes)],
+        }
+
+    def _check_pending(self) -> None:
+        while self._pending:
+            name, rows = self._pending.popitem()
+            if name not in self._models:
+                model = resolve_model(name, self._backend.settings.aliases)
+                self._models[name] = _ModelCheck(self._backend, model, self._options, self._engine)
+            for line, refusal in self._models[name].check(rows):
+                self._add_problem(line, refusal)
+
+    def _add_problem(self, line: int, refusal: Refusal) -> None:
+        code = refusal.error["code"]
+        cause = cause_of(str(refusal)) if len(self._problems) < MAX_CAUSES else code
+        problem = self._problems.setdefault(cause, Problem(code=code, message=str(refusal), rows=0, lines=[]))
+        problem["rows"] += 1
+        runs = problem["lines"]
+        if runs and runs[-1][1] == line - 1:
+            runs[-1][1] = line
+        else:
+            runs.append([line, line])
+
+    def _estimate_seconds(self) -> list[float] | None:
+        estimates = [seconds for model in self._models.values() if (seconds := model.estimate_seconds())]
+        if len(estimates) < len(self._models):
+            return None
+        return [round(sum(side), 1) for side in zip(*estimates, strict=True)]
 
 
 class _ModelCheck:
+    """One model's tokenizer, and what its rows add up to. If the model cannot be read, every row is refused."""
+
     def __init__(self, backend: Backend, name: str, options: JobOptions, engine: EngineOptions) -> None:
-        self._backend, self._name = backend, name
-        self.counts = Counter[str]()
-        self.first_prompt: tuple[int, str] | None = None
+        self.counts = _Counts()
+        self.first_prompt: FirstPrompt | None = None
         self.notes: list[str] = []
-        self._pages: set[int] = set()
-        self._weights: str | None = None
+        self._backend = backend
+        self._name = name
+        self._seen_pages: set[int] = set()  # a hash of each, and of all that comes before it
+        self._weights: str | None = None  # known only if earlier answers could be reused
         try:
             folder = find_description(name, options.revision)
             self._input_processor: InputProcessor | Refusal = InputProcessor(name, folder, engine)
         except ModelError as error:
             self._input_processor = Refusal(f"cannot load {name}: {error}.", "model", "model_not_available")
             return
-        if options.reuse and (pin := self._find_pin(folder.name, engine)):
-            self._weights = describe_weights(pin.fingerprint, pin.precision, reads_the_clock(folder))
-
-    def _find_pin(self, commit: str, engine: EngineOptions) -> Any:
-        """A commit names the hub's weights without fetching them. A folder's are hashed."""
-        if not is_folder(self._name):
-            return latest_pin(self._backend.database, model=self._name, commit=commit)
-        try:
-            model = find_checkpoint(
-                self._name, None, engine.trust_remote_code, self._backend.settings.home / "hashes"
-            )
-        except ModelError as error:
-            self.notes.append(f"no row of {self._name} is counted as reused: {error}.")
-            return None
-        return latest_pin(self._backend.database, fingerprint=model.fingerprint)
+        if options.reuse:
+            self._weights = self._describe_last_weights(folder, engine)
 
     def check(self, rows: list[tuple[int, Row]]) -> Iterator[tuple[int, Refusal]]:
-        if isinstance(input_processor := self._input_processor, Refusal):
-            yield from ((line, input_processor) for line, _ in rows)
+        """Counts the rows that can run, and yields the others. Each row comes with its line."""
+        if isinstance(processor := self._input_processor, Refusal):
+            yield from ((line, processor) for line, _ in rows)
             return
         keys = [answer_key(self._weights, row) if self._weights else None for _, row in rows]
-        known = look_up(self._backend.database, filter(None, keys))
-        for (line, row), key, prompts in zip(
-            rows, keys, input_processor.prepare([row.request for _, row in rows]), strict=True
-        ):
+        answered = look_up(self._backend.database, filter(None, keys))
+        prepared = processor.prepare([row.request for _, row in rows])
+        for (line, row), key, prompts in zip(rows, keys, prepared, strict=True):
             if isinstance(prompts, Refusal):
                 yield line, prompts
                 continue
             if not self.first_prompt:
-                self.first_prompt = (
-                    line,
-                    input_processor.tokenizer.inner.decode(
-                        prompts[0].tokens, clean_up_tokenization_spaces=False
-                    ),
-                )
-            self.counts.update(
-                rows=1, reused=key in known, prompt=sum(len(prompt.tokens) for prompt in prompts)
-            )
-            for prompt in () if key in known else prompts:
-                shared, most = (
-                    self._share(prompt),
-                    prompt.max_tokens * max(row.request.n, row.request.best_of),
-                )
-                self.counts.update(
-                    shared=shared,
-                    computed=len(prompt.tokens) - shared,
-                    most=most,
-                    certain=most * row.request.ignore_eos,
-                )
+                text = processor.tokenizer.inner.decode(prompts[0].tokens, clean_up_tokenization_spaces=False)
+                self.first_prompt = FirstPrompt(line=line, text=text)
+            self._count(row.request, prompts, reused=key in answered)
 
-    def _share(self, prompt: Prompt) -> int:
-        """Whole pages that an earlier prompt has too. A job's rows meet only within a window."""
-        if len(self._pages) > REMEMBERED_PAGES or self.counts["rows"] % WINDOW_ROWS == 0:
-            self._pages.clear()
-        shared = page = 0
-        for end in range(PAGE, len(prompt.tokens) + 1, PAGE):
-            page = hash((page, *prompt.tokens[end - PAGE : end]))
-            shared += PAGE * (page in self._pages and end < len(prompt.tokens))
-            self._pages.add(page)
-        return shared
-
-    def seconds(self) -> tuple[float, float] | None:
+    def estimate_seconds(self) -> tuple[float, float] | None:
         """From the best pace with outputs as short as they have been, to the worst with all at max_tokens."""
         counts = self.counts
-        if not counts["computed"]:
+        if not counts.computed_tokens:
             return 0, 0
         if not (paces := earlier_paces(self._backend.database, self._name)):
             return None
-        usual = min(pace.tokens_per_row for pace in paces) * (counts["rows"] - counts["reused"])
+        usual = min(pace.tokens_per_row for pace in paces) * (counts.rows - counts.reused)
+        least_generated = max(min(usual, counts.most_generated), counts.least_generated)
         rates = [pace.tokens_per_second for pace in paces]
-        least = max(min(usual, counts["most"]), counts["certain"])
-        return 0.8 * (counts["computed"] + least) / max(rates), 1.25 * (
-            counts["computed"] + counts["most"]
-        ) / min(rates)
+        best = BEST_CASE_FACTOR * (counts.computed_tokens + least_generated) / max(rates)
+        worst = WORST_CASE_FACTOR * (counts.computed_tokens + counts.most_generated) / min(rates)
+        return best, worst
 
-
-class _Problems:
-    def __init__(self) -> None:
-        self.by_cause: dict[str, dict[str, Any]] = {}
-
-    def add(self, line: int, refusal: Refusal) -> None:
-        cause = cause_of(str(refusal)) if len(self.by_cause) < 1000 else refusal.error["code"]
-        problem = self.by_cause.setdefault(
-            cause, {"code": refusal.error["code"], "message": str(refusal), "rows": 0, "lines": []}
-        )
-        problem["rows"] += 1
-        if problem["lines"] and problem["lines"][-1][1] == line - 1:
-            problem["lines"][-1][1] = line
+    def _describe_last_weights(self, folder: Path, engine: EngineOptions) -> str | None:
+        """As the latest job ran this model. A commit names the hub's weights unfetched, and a folder's are hashed."""
+        database = self._backend.database
+        if is_folder(self._name):
+            hashes = self._backend.settings.home / "hashes"
+            try:
+                checkpoint = find_checkpoint(self._name, None, engine.trust_remote_code, hashes)
+            except ModelError as error:
+                self.notes.append(f"no row of {self._name} is counted as reused: {error}.")
+                return None
+            pin = latest_pin(database, fingerprint=checkpoint.fingerprint)
         else:
-            problem["lines"].append([line, line])
+            pin = latest_pin(database, model=self._name, commit=folder.name)
+        return describe_weights(pin.fingerprint, pin.precision, reads_the_clock(folder)) if pin else None
 
+    def _count(self, request: Request, prompts: list[Prompt], reused: bool) -> None:
+        counts = self.counts
+        counts.rows += 1
+        counts.prompt_tokens += sum(len(prompt.tokens) for prompt in prompts)
+        if reused:
+            counts.reused += 1
+            return
+        for prompt in prompts:
+            shared = self._count_shared(prompt.tokens)
+            generated = prompt.max_tokens * max(request.n, request.best_of)
+            counts.shared_tokens += shared
+            counts.computed_tokens += len(prompt.tokens) - shared
+            counts.most_generated += generated
+            if request.ignore_eos:
+                counts.least_generated += generated
 
-def check_job(backend: Backend, location: str, options: JobOptions, engine: EngineOptions) -> dict[str, Any]:
-    transformers.logging.set_verbosity_error()
-    models: dict[str, _ModelCheck] = {}
-    pending: dict[str, list[tuple[int, Row]]] = defaultdict(list)
-    problems = _Problems()
-
-    def flush() -> None:
-        while pending:
-            name, rows = pending.popitem()
-            if name not in models:
-                models[name] = _ModelCheck(
-                    backend, resolve_model(name, backend.settings.aliases), options, engine
-                )
-            for line, refusal in models[name].check(rows):
-                problems.add(line, refusal)
-
-    total = 0
-    with spooled(location) as source:
-        warnings = Warnings(source.name)
-        for total, (record, row) in enumerate(
-            validate_rows(source.file, source.name, options.model_copy(update={"strict": False}), warnings), 1
-        ):
-            if isinstance(row, Refusal):
-                problems.add(record.line, row)
-            else:
-                pending[row.model].append((record.line, row))
-            if len(models) + len(pending) > 2 * MAX_MODELS:
-                raise Refused(f"the file names more than {MAX_MODELS:,} models.")
-            if total % BATCH_ROWS == 0:
-                flush()
-    flush()
-
-    counts = sum((model.counts for model in models.values()), Counter[str]())
-    found = sorted(problems.by_cause.values(), key=lambda problem: -problem["rows"])
-    first = min((model.first_prompt for model in models.values() if model.first_prompt), default=None)
-    times = [span for model in models.values() if (span := model.seconds())]
-    over = sum(problem["rows"] for problem in found if problem["code"] == "context_length_exceeded")
-    return {
-        "rows": {
-            "total": total,
-            "runnable": counts["rows"],
-            "bad": total - counts["rows"],
-            "over_context": over,
-            "reused": counts["reused"],
-        },
-        "tokens": {"prompt": counts["prompt"], "shared": counts["shared"], "most_completion": counts["most"]},
-        "seconds": [round(sum(side), 1) for side in zip(*times, strict=True)]
-        if len(times) == len(models)
-        else None,
-        "first_prompt": first and {"line": first[0], "text": first[1]},
-        "problems": found,
-        "warnings": [*warnings, *(note for model in models.values() for note in model.notes)],
-    }
+    def _count_shared(self, tokens: list[int]) -> int:
+        """The tokens in whole pages that an earlier prompt has too. A job's rows meet only within a window."""
+        if len(self._seen_pages) > REMEMBERED_PAGES or self.counts.rows % WINDOW_ROWS == 0:
+            self._seen_pages.clear()
+        shared = 0
+        page = 0
+        for end in range(PAGE, len(tokens) + 1, PAGE):
+            page = hash((page, *tokens[end - PAGE : end]))
+            if page in self._seen_pages and end < len(tokens):  # a prompt's last token is always computed
+                shared += PAGE
+            self._seen_pages.add(page)
+        return shared

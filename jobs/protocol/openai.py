@@ -15,15 +15,21 @@ ALLOWS_OWN_FIELDS = False
 
 
 class ApiError(LineError):
+    """An error as OpenAI's API reports one. `param` names the parameter at fault."""
+
     type: str
     param: str | None
 
 
 class ErrorBody(TypedDict):
+    """The body of a response whose status is not 200."""
+
     error: ApiError
 
 
 class HttpResponse(TypedDict):
+    """What the same request would have got over HTTP."""
+
     status_code: int
     request_id: str
     body: Response | ErrorBody

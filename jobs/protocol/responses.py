@@ -20,10 +20,14 @@ class FinishedRow:
 
 
 class PromptDetails(TypedDict):
+    """How many of the prompt's tokens were found in the cache."""
+
     cached_tokens: int
 
 
 class Usage(TypedDict):
+    """The tokens of all of a row's prompts and samples. Embeddings have only the first two fields."""
+
     prompt_tokens: int
     total_tokens: int
     completion_tokens: NotRequired[int]
@@ -32,6 +36,8 @@ class Usage(TypedDict):
 
 @final
 class TextLogprobs(TypedDict):
+    """Each list has one item for each token. A prompt's first token has no logprob."""
+
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float]]
@@ -40,6 +46,8 @@ class TextLogprobs(TypedDict):
 
 @final
 class TextChoice(TypedDict):
+    """One sample of a text completion. A row's choices are numbered through all of its prompts."""
+
     text: str
     index: int
     finish_reason: str
@@ -47,22 +55,30 @@ class TextChoice(TypedDict):
 
 
 class ChatAlternative(TypedDict):
+    """A token that could stand at some place, with its bytes in case it is only part of a character."""
+
     token: str
     logprob: float | None
     bytes: list[int]
 
 
 class ChatToken(ChatAlternative):
+    """The token that was chosen, and the likeliest ones in its place."""
+
     top_logprobs: list[ChatAlternative]
 
 
 @final
 class ChatLogprobs(TypedDict):
+    """The tokens of a reply, in order."""
+
     content: list[ChatToken]
     refusal: None
 
 
 class ChatMessage(TypedDict):
+    """The assistant's reply."""
+
     role: str
     content: str
     refusal: None
@@ -70,6 +86,8 @@ class ChatMessage(TypedDict):
 
 @final
 class ChatChoice(TypedDict):
+    """One sample of a chat completion."""
+
     index: int
     message: ChatMessage
     finish_reason: str
@@ -78,6 +96,8 @@ class ChatChoice(TypedDict):
 
 @final
 class Completion(TypedDict):
+    """The response to a prompt or a chat."""
+
     id: str
     object: NotRequired[str]  # the native dialect leaves it out
     created: int
@@ -87,6 +107,8 @@ class Completion(TypedDict):
 
 
 class Embedding(TypedDict):
+    """One input's vector: numbers, or little-endian float32 in base64."""
+
     object: str
     index: int
     embedding: list[float] | str
@@ -94,6 +116,8 @@ class Embedding(TypedDict):
 
 @final
 class EmbeddingList(TypedDict):
+    """The response of the embeddings endpoint, in the order of its inputs."""
+
     object: str
     data: list[Embedding]
     model: str
@@ -109,6 +133,8 @@ class LineError(TypedDict):
 
 @final
 class ErrorResponse(TypedDict):
+    """What a failed row has in place of a response."""
+
     error: LineError
 
 

@@ -8,13 +8,20 @@ from cronsim import CronSim, CronSimError
 
 from ...storage.errors import Refused
 
-_WORDS = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@midnight": "0 0 * * *", "@weekly": "0 0 * * 0"}
-_WORDS |= {"@monthly": "0 0 1 * *", "@yearly": "0 0 1 1 *", "@annually": "0 0 1 1 *"}
+_SHORTHANDS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
 
 
-def check(cron: str, tz: str) -> tuple[str, str]:
+def check_cron(cron: str, tz: str) -> tuple[str, str]:
     """The expression and the zone, in their usual spelling."""
-    fields = _WORDS.get(cron.strip().lower(), cron).split()
+    fields = _SHORTHANDS.get(cron.strip().lower(), cron).split()
     tz = next((zone for zone in available_timezones() if zone.lower() == tz.lower()), tz)
     if len(fields) != 5:
         raise Refused(f"--cron {cron!r} should have five fields: minute, hour, day, month and weekday.")

@@ -15,7 +15,7 @@ from ..inputs.aliases import resolve_model
 from ..inputs.reading import load_template
 from ..protocol.options import QUEUE_NAME, JobOptions
 from ..queue.roster import timestamp
-from . import cron as timing
+from .cron import check_cron, local_time, ticks_after
 from .naming import fill, is_many
 
 SHOWN_TICKS = 10
@@ -26,7 +26,7 @@ def add(
 ) -> None:
     if not re.fullmatch(QUEUE_NAME, name):
         raise Refused(f"the name {name!r} should be made of letters, digits, '_', '.' and '-'.")
-    cron, tz = timing.check(cron, tz)
+    cron, tz = check_cron(cron, tz)
     for location in filter(None, (input, output)):
         if location == "-" or (backend.shared and not is_s3(location)):
             raise Refused(
@@ -34,10 +34,10 @@ def add(
             )
     now = backend.database.clock()
     input, output = absolute(input), output and absolute(output)
-    today = fill(input, timing.local_time(now, tz))
+    today = fill(input, local_time(now, tz))
     if output and is_many(today) and "{name}" not in output:
         raise Refused("the input may be several files, so put {name} in --output.")
-    if output and matches(fill(output, timing.local_time(now, tz), "name"), today):
+    if output and matches(fill(output, local_time(now, tz), "name"), today):
         raise Refused("the output would be read as input at the next tick. Put it somewhere else.")
     load_template(options)  # a mistake in it is better told now than at the first tick
     stored = options.stored()
@@ -46,9 +46,7 @@ def add(
     row = {"name": name, "input": input, "output": output, "cron": cron, "tz": tz, "options": stored}
     try:
         with backend.database.write() as connection:
-            connection.execute(
-                insert(schedules).values(**row, next_at=next(timing.ticks_after(cron, tz, now)))
-            )
+            connection.execute(insert(schedules).values(**row, next_at=next(ticks_after(cron, tz, now))))
     except IntegrityError:
         raise Refused(f"there is already a schedule {name!r}. Remove it first.") from None
 
@@ -72,7 +70,7 @@ def resume(backend: Backend, name: str) -> None:
     now = backend.database.clock()
     with backend.database.write() as connection:
         schedule = find_schedule(connection, name)
-        next_at = schedule.next_at or next(timing.ticks_after(schedule.cron, schedule.tz, now))
+        next_at = schedule.next_at or next(ticks_after(schedule.cron, schedule.tz, now))
         connection.execute(update(schedules).where(schedules.c.id == schedule.id).values(next_at=next_at))
 
 

@@ -10,15 +10,14 @@ from ...storage.locations import absolute, expand, is_pattern, is_s3
 
 
 def fill(pattern: str, moment: datetime, name: str | None = None) -> str:
-    values = {"date": f"{moment:%Y-%m-%d}", "time": f"{moment:%H%M}"} | (
-        {} if name is None else {"name": name}
-    )
+    values = {"date": f"{moment:%Y-%m-%d}", "time": f"{moment:%H%M}"}
+    if name is not None:
+        values["name"] = name
 
     def value(match: re.Match[str]) -> str:
         if match[1] not in values:
-            raise Refused(
-                f"{pattern} holds {match[0]}, and only {', '.join(f'{{{key}}}' for key in values)} can be filled in."
-            )
+            known = ", ".join("{" + key + "}" for key in values)
+            raise Refused(f"{pattern} holds {match[0]}, and only {known} can be filled in.")
         return values[match[1]]
 
     return re.sub(r"\{(\w*)\}", value, pattern)

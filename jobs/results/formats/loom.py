@@ -15,27 +15,37 @@ Prompt = str | list[int] | None  # None for a chat
 
 
 class GeneratedToken(TypedDict):
+    """A token as it is spelled in the results."""
+
     token: str
     logprob: float | None
 
 
 class Position(TypedDict):
+    """Where a token stands in the text, in characters. The end is not part of it."""
+
     start: int
     end: int
 
 
 class LoomToken(TypedDict):
+    """A token, its place, and the tokens that could have stood there."""
+
     generatedToken: GeneratedToken
-    position: Position  # in characters
+    position: Position
     counterfactuals: Mapping[str, float | None]
 
 
 class Passage(TypedDict):
+    """A prompt or a completion. It has tokens only if the row asked for logprobs."""
+
     text: str | None
     tokens: list[LoomToken] | None
 
 
 class LoomCompletion(Passage):
+    """One sample, without any echo of its prompt."""
+
     finishReason: str
 
 
