@@ -31,7 +31,7 @@ SCHEMA = {
 
 @contextmanager
 def started(**options: Any) -> Iterator[Ranks]:
-    with closing((ranks := Ranks(**options)).group):
+    with closing(Ranks(**options)) as ranks:
         yield ranks
 
 

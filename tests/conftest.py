@@ -29,6 +29,17 @@ def pytest_configure():
         os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_collection_modifyitems(config, items):
+    """A quick test that runs on both kinds of site is quick only on the one without servers."""
+    if config.option.markexpr == "quick":
+        items[:] = [item for item in items if not needs_servers(item)]
+
+
+def needs_servers(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return "servers" in item.fixturenames or parameters.get("site") == "service"
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny("gpt2") is the folder of a tiny model of that family."""
@@ -37,6 +48,14 @@ def tiny(tmp_path_factory):
     return cache(
         lambda family="llama", **changes: make_tiny(tmp_path_factory.mktemp(family), family, **changes)
     )
+
+
+@pytest.fixture(scope="session")
+def fake_model(tmp_path_factory):
+    """The folder of a model for `site.fake_worker`. fake_model("other") has other weights."""
+    from tests.support.site import make_fake_model
+
+    return cache(lambda name="fake": make_fake_model(tmp_path_factory.mktemp(name), weights=name))
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +73,7 @@ def ranks():
 
     yield get
     for one in started.values():
-        one.group.close()
+        one.close()
 
 
 @pytest.fixture(scope="session")

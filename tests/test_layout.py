@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ MAY_IMPORT = {
     "cli": {"server", "workers", "jobs", "storage", "engine.options"},
     "server": {"jobs", "storage", "engine.requests"},
     "workers": {"jobs", "storage", "engine", "models"},
-    "jobs": {"storage", "engine.requests"},
+    "jobs": {"storage", "engine.requests", "engine.codec"},
     "engine": {"models"},
     "models": set(),
     "storage": set(),
@@ -27,14 +28,44 @@ MAY_IMPORT = {
 SOURCES = [path for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py")]
 
 
-def test_imports_run_one_way():
+# Within jobs/, each of these imports only from those of a lower level.
+JOBS_LEVELS = {"protocol": 0, "queue": 1, "inputs": 2, "results": 3, "api": 4, "schedules": 4}
+
+
+def imports():
+    """Each source file's path with each module of ours that it imports, both as lists of names."""
     for path in SOURCES:
-        parts = path.relative_to(ROOT).parts
+        parts = list(path.relative_to(ROOT).parts)
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                assert {node.module, node.module.partition(".")[0]} & MAY_IMPORT[parts[0]], (
-                    f"{path} imports {node.module}"
-                )
+            if isinstance(node, ast.ImportFrom) and node.level:
+                module = parts[: -node.level] + (node.module.split(".") if node.module else [])
+                yield from ((parts, [*module, alias.name]) for alias in node.names)
+
+
+@pytest.mark.quick
+def test_imports_run_one_way():
+    for source, module in imports():
+        allowed = MAY_IMPORT[source[0]] | {source[0]}
+        assert {module[0], ".".join(module[:2])} & allowed, f"{source} imports {module}"
+
+
+@pytest.mark.quick
+def test_imports_run_one_way_within_jobs():
+    assert {path.parent.name for path in (ROOT / "jobs").glob("*/__init__.py")} == JOBS_LEVELS.keys()
+    for source, module in imports():
+        if (
+            source[0] == module[0] == "jobs"
+            and source[1] != module[1]
+            and {source[1], module[1]} <= JOBS_LEVELS.keys()
+        ):
+            assert JOBS_LEVELS[module[1]] < JOBS_LEVELS[source[1]], f"{source} imports {module}"
+
+
+@pytest.mark.quick
+def test_the_docs_name_only_files_that_exist():
+    named = re.findall(r"`([\w/]+/\w+\.py)`", "".join(path.read_text() for path in ROOT.glob("docs/*.md")))
+    assert len(named) > 20
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def imported_by(code, **options):
@@ -45,6 +76,7 @@ def imported_by(code, **options):
     return set(done.stdout.splitlines()[-1].split())
 
 
+@pytest.mark.quick
 def test_commands_and_workers_do_not_import_torch(embedded):
     job = embedded.submit([{"prompt": "a", "model": "m"}])
     for arguments in (["--help"], ["status", job], ["results", job]):
@@ -68,6 +100,7 @@ def test_engine_needs_no_service_library():
     assert "triton" in imported_by(f"{blocked}\n{bare}\n{gpu}", cwd=ROOT)
 
 
+@pytest.mark.quick
 def test_package_list_is_complete():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert set(listed) == {".".join(("batchline", *path.parent.relative_to(ROOT).parts)) for path in SOURCES}

@@ -1,8 +1,10 @@
 """`batchline run`, as a user meets it."""
 
+import itertools
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 from contextlib import suppress
@@ -10,8 +12,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from batchline.cli.run import run
+from batchline.jobs import Refused
 from tests.support.servers import until
-from tests.support.site import BATCHLINE, read_rows, sampled_rows, texts
+from tests.support.site import BATCHLINE, FAKE, read_rows, sampled_rows, texts
 
 
 def test_run_writes_every_row_in_order_in_its_own_dialect(embedded, tiny):
@@ -84,12 +88,11 @@ def gone(process):
     return True
 
 
-def test_terminal_gets_progress_bars(embedded, tiny):
+def test_terminal_gets_progress_bars(embedded, fake_model):
     reader, terminal = pty.openpty()
-    command = [BATCHLINE, "run", embedded.file(sampled_rows(tiny(), 3000)), "-o", os.devnull]
-    with subprocess.Popen(
-        command, env=embedded.environment | {"TERM": "xterm", "COLUMNS": "200"}, stderr=terminal
-    ) as process:
+    command = [BATCHLINE, "run", embedded.file(sampled_rows(fake_model(), 3000)), "-o", os.devnull]
+    environment = embedded.environment_with(FAKE | {"slow": 0.01}, {"TERM": "xterm", "COLUMNS": "200"})
+    with subprocess.Popen(command, env=environment, stderr=terminal) as process:
         os.close(terminal)
         shown = b""
         with suppress(OSError):
@@ -101,7 +104,9 @@ def test_terminal_gets_progress_bars(embedded, tiny):
 
 
 def test_unknown_model_fails_the_job_by_name(embedded):
-    done = embedded.cli("run", embedded.file([{"prompt": "a"}]), "--model", "./no-such-folder", code=1)
+    done = embedded.cli(
+        "run", embedded.file([{"prompt": "a"}]), "--model", "./no-such-folder", code=1, faults=FAKE
+    )
     assert "no-such-folder: there is no such folder" in done.stderr
     assert read_rows(done.stdout)[0]["error"]["code"] == "model_not_available"
 
@@ -141,11 +146,58 @@ def test_users_text_cannot_drive_the_terminal(embedded):
     assert shown.count("[bold]a.jsonl") == 3
 
 
-@pytest.mark.parametrize(
-    ("flags", "said"),
-    [(["--device", "cuda"], "needs a GPU"), (["--device", "cpu", "--dtype", "float16"], "use bfloat16")],
-)
-def test_what_needs_a_gpu_says_so(embedded, tiny, flags, said):
-    hidden = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
-    rows = embedded.file([{"prompt": "a"}])
-    assert said in embedded.cli("run", rows, "--model", tiny(), *flags, code=1, env=hidden).stderr
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+
+
+def test_cuda_without_a_gpu_is_refused_before_a_job_is_made(embedded, tiny):
+    done = embedded.cli("run", embedded.file(sampled_rows(tiny(), 1)), "--device", "cuda", code=2, env=NO_GPU)
+    assert "--device cuda needs a GPU" in done.stderr
+    assert embedded.client.list() == []
+
+
+def test_float16_on_a_cpu_says_what_to_use(embedded, tiny):
+    rows = embedded.file(sampled_rows(tiny(), 1))
+    assert "use bfloat16" in embedded.cli("run", rows, "--dtype", "float16", code=1, env=NO_GPU).stderr
+
+
+@pytest.mark.quick
+def test_run_ends_with_a_summary_and_repeats_no_line(embedded, fake_model):
+    rows = [*sampled_rows(fake_model(), 40), "{", "{", {"prompt": "a", "model": "m", "n": 0}]
+    command = ["run", embedded.file(rows), "-o", "out.jsonl", "--errors", "bad.jsonl"]
+    lines = embedded.cli(*command, code=3, faults=FAKE | {"slow": 0.15}).stderr.splitlines()
+    assert len(set(lines)) == len(lines)
+    assert any(line.startswith("running: ") for line in lines)
+    counts, tokens, speed, _heading, commonest, other, results, errors = lines[-8:]
+    assert counts.endswith("finished: 40 of 43 rows succeeded, 3 failed, 40 cut off at max_tokens.")
+    generated = int(re.match(r"Speed: (\d+) tokens/s generated", speed)[1])
+    seconds = float(re.search(r"([\d.]+) s after the model loaded", tokens)[1])
+    assert generated == pytest.approx(40 * 12 / seconds, rel=0.1)
+    assert commonest.startswith("  2 rows: line 41: the line is not valid JSON")
+    assert other.startswith("  1 row: line 43: n")
+    assert (results, errors) == ("Results: out.jsonl", "Failed rows: bad.jsonl")
+
+
+@pytest.mark.quick
+def test_help_opens_with_examples_and_groups_every_option(embedded):
+    shown = embedded.cli("run", "--help").stdout
+    opening, *sections = re.split(r"(?m)^\w[\w ]*:$", shown)
+    assert opening.count("\n    batchline run ") == 2
+    flags = [re.findall(r"(?m)^  (?:-\w, )?(--[\w-]+)", section) for section in sections]
+    assert max(map(len, flags)) <= 10
+    assert flags[-1] == ["--config", "--help"]
+    assert {option.opts[-1] for option in run.params[1:]} <= {flag for group in flags for flag in group}
+
+
+@pytest.mark.quick
+def test_a_job_may_be_named_by_a_unique_start_of_its_id(site):
+    path = site.file([{"prompt": "a", "model": "m"}])
+    jobs = sorted(site.client.submit(path) for _ in range(17))  # so two share their first digit
+    first, second = next(pair for pair in itertools.pairwise(jobs) if pair[0][:5] == pair[1][:5])
+    assert f"{first}, {second}" in site.cli("cancel", first[:5], code=2).stderr
+    assert site.client.list("cancelled") == []
+    site.cli("cancel", first.removeprefix("job_")[:10])
+    assert [job["id"] for job in site.client.list("cancelled")] == [first]
+    assert site.client.status(second[:-3])["id"] == second
+    for nothing in ("job_", "", "job_%"):
+        with pytest.raises(Refused, match="there is no job"):
+            site.client.status(nothing)

@@ -10,16 +10,22 @@ import psutil
 from batchline.jobs.queue.waking import wake_workers
 
 from .servers import until
-from .site import sampled_rows, texts
+from .site import FAKE, sampled_rows, texts
 
 SEED = 11
 
 
 class Trial:
-    """A job that crawls while a file exists, so that faults can be aimed at it, on workers that log their rows."""
+    """A job that crawls while a file exists, so that faults can be aimed at it, on workers that log their rows.
 
-    def __init__(self, site, model, rows, *worker_arguments):
-        self.site, self.rows, self._arguments = site, sampled_rows(model, rows), worker_arguments
+    A model from `fake_model` needs `fake=True`.
+    """
+
+    def __init__(self, site, model, rows, *worker_arguments, fake=False):
+        self.site = site
+        self.rows = sampled_rows(model, rows)
+        self._arguments = worker_arguments
+        self._fake = FAKE if fake else {}
         self.brake, self.hang, self.trap, self.log = (
             site.folder / name for name in ("brake", "hang", "trap", "added")
         )
@@ -29,7 +35,7 @@ class Trial:
 
     @property
     def faults(self):
-        return {
+        return self._fake | {
             "slow": 0.05,
             "slow_while": str(self.brake),
             "hang": str(self.hang),
@@ -43,7 +49,7 @@ class Trial:
             24,
             *self._arguments,
             faults=self.faults,
-            env={"BATCHLINE_STEP_SECONDS": "5"},
+            env={"BATCHLINE_STEP_SECONDS": "3"},
         )
         self.workers.append(worker)
         return worker
@@ -62,12 +68,12 @@ class Trial:
     def check(self):
         self.brake.unlink()
         results = self.site.finish(self.job, timeout=600)
+        by_prompt = {row["request"]["prompt"]: row for row in results}
+        logged = self.log.read_text()
+        assert by_prompt.keys() <= set(logged.splitlines()), "the log does not show what reached the engines"
         for saved, offset in self._saved:
-            by_prompt = {row["request"]["prompt"]: row for row in results}
             assert all(by_prompt[row["request"]["prompt"]] == row for row in saved)
-            assert not {row["request"]["prompt"] for row in saved} & set(
-                self.log.read_text()[offset:].splitlines()
-            )
+            assert not {row["request"]["prompt"] for row in saved} & set(logged[offset:].splitlines())
         counts = self.site.client.status(self.job)
         assert (counts["rows"]["succeeded"], counts["tokens"]["completion"]) == (
             len(self.rows),
@@ -134,8 +140,8 @@ class Trial:
         self.workers.remove(stand_in)
         self.site.stop(stand_in)
 
-    def _outage(self, server, seconds, frozen=False):
-        server.freeze() if frozen else server.stop()
+    def _outage(self, server, seconds):
+        server.stop()
         time.sleep(seconds)
         server.start()
 
@@ -157,15 +163,20 @@ class Trial:
     def restart_postgres(self):
         self._outage(self.site.servers.postgres, 2)
 
-    def stop_s3(self, seconds=3):
-        self._outage(self.site.servers.s3, seconds)
+    def stop_s3(self):
+        self._outage(self.site.servers.s3, 3)
+
+    def stop_s3_until_the_client_gives_up(self):
+        self.site.servers.s3.stop()
+        until(lambda: any("cannot use s3://" in worker.output() for worker in self.workers))
+        self.site.servers.s3.start()
 
 
 class GroupTrial(Trial):
     """The same on a group of two hosts and a spare."""
 
-    def __init__(self, site, model, hosts):
-        super().__init__(site, model, 2500)
+    def __init__(self, site, model, hosts, fake=False):
+        super().__init__(site, model, 2500, fake=fake)
         self.hosts, self.recoveries = hosts, []
 
     def start_worker(self, host=None):
@@ -207,29 +218,26 @@ class GroupTrial(Trial):
 
 
 FAULTS = (
-    *(
-        "kill_worker",
-        "drain_worker",
-        "kill_first_rank",
-        "kill_last_rank",
-        "hang_rank",
-        "die_between_writing_and_recording",
-    ),
-    *(
-        "freeze_worker_about_to_commit",
-        "restart_redis",
-        "freeze_redis",
-        "flush_redis",
-        "deliver_twice",
-        "restart_postgres",
-        "stop_s3",
-    ),
+    "kill_worker",
+    "drain_worker",
+    "kill_first_rank",
+    "kill_last_rank",
+    "hang_rank",
+    "die_between_writing_and_recording",
+    "freeze_worker_about_to_commit",
+    "restart_redis",
+    "freeze_redis",
+    "flush_redis",
+    "deliver_twice",
+    "restart_postgres",
+    "stop_s3",
 )
 
 
-def chaos(site, model, seed, faults):
+def chaos(site, model, seed, faults, fake=False):
     """Two workers meet faults in a seeded order, often before they have got over the last one."""
-    rng, trial = random.Random(seed), Trial(site, model, 500 * faults)
+    rng = random.Random(seed)
+    trial = Trial(site, model, 500 * faults, fake=fake)
     trial.submit()
     for _ in range(2):
         trial.start_worker()
@@ -239,5 +247,8 @@ def chaos(site, model, seed, faults):
         print(name, flush=True)
         until(lambda: "serves" in trial.workers[0].output())
         getattr(trial, name)()
-        trial.goes_on() if rng.random() < 0.6 else time.sleep(rng.random())
+        if rng.random() < 0.6:
+            trial.goes_on()
+        else:
+            time.sleep(rng.random())
     trial.check()

@@ -18,6 +18,7 @@ from .servers import KEYS, until
 
 BATCHLINE = str(Path(sys.executable).with_name("batchline"))
 FAULTS = str(Path(__file__).with_name("faults"))
+FAKE = {"fake": True}  # as `faults`, gives a command fake ranks
 
 
 def write_rows(path, rows):
@@ -38,6 +39,14 @@ def sampled_rows(model, count, max_tokens=12):
     return [{"prompt": f"row number {index * 7919 % count}.", **settings} for index in range(count)]
 
 
+def make_fake_model(folder, weights=""):
+    """All that a worker reads of a checkpoint, which is enough for a fake rank."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text("{}")
+    (folder / "model.safetensors").write_text(weights)
+    return folder
+
+
 def texts(results):
     return [(row["request"]["prompt"], row["result"]["choices"][0]["text"]) for row in results]
 
@@ -46,10 +55,9 @@ class Process(subprocess.Popen):
     log: Path
 
     def ranks(self):
-        standby = [
-            child for child in psutil.Process(self.pid).children() if "forkserver" in str(child.cmdline())
-        ]
-        return sorted((rank for one in standby for rank in one.children()), key=lambda rank: rank.pid)
+        children = psutil.Process(self.pid).children()
+        fork_servers = [child for child in children if "forkserver" in str(child.cmdline())]
+        return sorted((rank for one in fork_servers for rank in one.children()), key=lambda rank: rank.pid)
 
     def output(self):
         return self.log.read_text()
@@ -100,7 +108,7 @@ class Site:
         os.environ.clear()
         os.environ |= self._before
 
-    def _environment(self, faults, changes):
+    def environment_with(self, faults, changes):
         path = os.pathsep.join(filter(None, [FAULTS, os.environ.get("PYTHONPATH")]))
         faulty = {"PYTHONPATH": path, "FAULTS": json.dumps(faults)} if faults else {}
         return self.environment | faulty | (changes or {})
@@ -109,7 +117,7 @@ class Site:
         command = [BATCHLINE, *map(str, arguments)]
         done = subprocess.run(
             command,
-            env=self._environment(faults, env),
+            env=self.environment_with(faults, env),
             cwd=self.folder,
             capture_output=True,
             text=True,
@@ -125,7 +133,7 @@ class Site:
         with log.open("wb") as file:
             command = [*prefix, BATCHLINE, *map(str, arguments)]
             process = Process(
-                command, env=self._environment(faults, env), cwd=self.folder, stdout=file, stderr=file
+                command, env=self.environment_with(faults, env), cwd=self.folder, stdout=file, stderr=file
             )
         process.log = log
         self._processes.append(process)
@@ -133,6 +141,10 @@ class Site:
 
     def worker(self, *arguments, **options):
         return self.start("worker", "--device", "cpu", "--threads", 1, *arguments, **options)
+
+    def fake_worker(self, *arguments, faults=None, **options):
+        """A real worker, whose ranks are those of faults/fake_rank.py. It takes the models of `fake_model`."""
+        return self.worker(*arguments, faults=FAKE | (faults or {}), **options)
 
     def file(self, rows):
         return write_rows(self.folder / f"{next(self._files)}.jsonl", rows)

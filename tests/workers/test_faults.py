@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 
 import pytest
 
@@ -12,22 +13,21 @@ from tests.support.site import Site, sampled_rows, texts
 POISON = 333
 
 
-def survive(site, model, faults, *arguments):
-    trial = Trial(site, model, 2000, *arguments)
+def survive(site, model, faults, *arguments, fake=True):
+    trial = Trial(site, model, 2000, *arguments, fake=fake)
     trial.submit()
     trial.start_worker()
     for fault in faults:
         trial.goes_on()
-        getattr(trial, fault)() if isinstance(fault, str) else fault(trial)
+        fault(trial)
     trial.goes_on()
     trial.check()
     return trial
 
 
 def test_job_outlives_its_ranks(embedded, tiny):
-    trial = survive(
-        embedded, tiny(), ["kill_first_rank", "kill_last_rank", "freeze_rank", "hang_rank"], "--pipeline", 2
-    )
+    faults = [Trial.kill_first_rank, Trial.kill_last_rank, Trial.freeze_rank, Trial.hang_rank]
+    trial = survive(embedded, tiny(), faults, "--pipeline", 2, fake=False)
     for cause in (
         "rank 0 was killed",
         "rank 1 was killed",
@@ -37,33 +37,55 @@ def test_job_outlives_its_ranks(embedded, tiny):
         assert cause in trial.workers[0].output()
 
 
-def test_job_outlives_its_workers(service, tiny):
-    trial = survive(
-        service, tiny(), ["kill_worker", "die_between_writing_and_recording", "freeze_worker_about_to_commit"]
-    )
+def test_job_outlives_its_workers(service, fake_model):
+    faults = [Trial.kill_worker, Trial.die_between_writing_and_recording, Trial.freeze_worker_about_to_commit]
+    trial = survive(service, fake_model(), faults)
     assert "no longer ours" in trial.workers[0].output()
 
 
-def test_job_outlives_its_servers(service, tiny):
+def test_job_outlives_its_servers(service, fake_model):
     faults = [
-        "restart_redis",
-        "flush_redis",
-        "freeze_redis",
-        "deliver_twice",
-        "restart_postgres",
-        lambda trial: trial.stop_s3(30),
+        Trial.restart_redis,
+        Trial.flush_redis,
+        Trial.freeze_redis,
+        Trial.deliver_twice,
+        Trial.restart_postgres,
+        Trial.stop_s3_until_the_client_gives_up,
     ]
-    trial = survive(service, tiny(), faults)
-    assert "cannot use s3://" in trial.workers[0].output()
+    trial = survive(service, fake_model(), faults)
     service.servers.redis.freeze()
     service.stop(trial.workers[0])
 
 
+def test_celery_wakes_a_worker_again_after_each_fault_of_redis(service, fake_model):
+    """This worker never looks at the queue by itself, so only a message can start each job."""
+    redis = service.servers.redis
+
+    def listeners():
+        return [one["id"] for one in service.servers.redis_client().client_list() if one["cmd"] == "brpop"]
+
+    def restart():
+        redis.stop()
+        redis.start()
+
+    def freeze():
+        redis.freeze()
+        time.sleep(4)  # beyond the client's timeout
+        redis.start()
+
+    service.fake_worker(faults={"sweep_seconds": 3600})
+    for fault in (restart, service.servers.redis_client().flushall, freeze):
+        service.await_idle()
+        until(listeners, 60, "the worker listening")
+        fault()
+        assert len(service.finish(service.submit(sampled_rows(fake_model(), 2)), timeout=60)) == 2
+
+
 @pytest.mark.parametrize("fault", ["stop", "freeze"])
-def test_job_runs_though_redis_is_out_at_submit(service, tiny, fault):
+def test_job_runs_though_redis_is_out_at_submit(service, fake_model, fault):
     getattr(service.servers.redis, fault)()
-    worker = service.worker()
-    done = service.cli("submit", service.file(sampled_rows(tiny(), 5)), "--wait")
+    worker = service.fake_worker()
+    done = service.cli("submit", service.file(sampled_rows(fake_model(), 5)), "--wait")
     assert "no worker could be woken" in done.stderr
     service.stop(worker)
 
@@ -76,7 +98,7 @@ def test_crash_during_submit_leaves_no_job(site):
     assert [(found["id"], found["rows"]["total"]) for found in site.client.list()] == [(job, 1)]
 
 
-def test_job_outlives_a_full_disk(tmp_path, tiny):
+def test_job_outlives_a_full_disk(tmp_path, fake_model):
     disk = tmp_path / "home"
     disk.mkdir()
     if subprocess.run(
@@ -100,7 +122,7 @@ def test_job_outlives_a_full_disk(tmp_path, tiny):
 
     try:
         with Site(tmp_path) as site:
-            survive(site, tiny(), [fill_and_free])
+            survive(site, fake_model(), [fill_and_free])
     finally:
         subprocess.run(["umount", "-l", disk], check=True)
 
@@ -139,5 +161,10 @@ def test_attempts_are_capped_and_the_job_fails_with_the_real_cause(embedded, tin
     assert len(texts(embedded.finish(job))) == 4
 
 
-def test_seeded_chaos(service, tiny):
-    chaos(service, tiny(), seed=3, faults=6)
+def test_seeded_chaos(service, fake_model):
+    chaos(service, fake_model(), seed=3, faults=6, fake=True)
+
+
+@pytest.mark.long
+def test_seeded_chaos_on_real_ranks(service, tiny):
+    chaos(service, tiny(), seed=4, faults=12)

@@ -12,12 +12,12 @@ from tests.support.site import read_rows, sampled_rows, texts, write_rows
 from tests.support.tiny import make_tiny
 
 
-def test_two_workers_fire_a_tick_once_and_cron_lines_are_safe_to_repeat(service, tiny):
+def test_two_workers_fire_a_tick_once_and_cron_lines_are_safe_to_repeat(service, fake_model):
     s3, root = service.servers.s3_client(), service.backend.settings.store_url + "-data"
     prefix = root.removeprefix("s3://tests/")
     (service.folder / "in").mkdir()
     for name in "ab":
-        path = write_rows(service.folder / f"in/{name}.jsonl", sampled_rows(tiny(), 3))
+        path = write_rows(service.folder / f"in/{name}.jsonl", sampled_rows(fake_model(), 3))
         s3.put_object(Bucket="tests", Key=f"{prefix}/in/{name}.jsonl", Body=path.read_bytes())
     service.cli(
         "schedule",
@@ -31,7 +31,8 @@ def test_two_workers_fire_a_tick_once_and_cron_lines_are_safe_to_repeat(service,
         "--seed",
         1,
     )
-    service.worker(), service.worker()
+    service.fake_worker()
+    service.fake_worker()
     service.await_idle(2)
     with service.backend.database.write() as connection:
         connection.execute(update(schedules).values(next_at=time.time() + 1))

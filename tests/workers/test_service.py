@@ -1,4 +1,4 @@
-"""Real workers, driven through the command line."""
+"""Real workers on fake ranks, driven through the command line."""
 
 import json
 import shutil
@@ -8,14 +8,14 @@ from tests.support.servers import until
 from tests.support.site import read_rows, sampled_rows, texts
 
 
-def test_a_jobs_life_through_the_commands(site, tiny):
-    path = site.file(sampled_rows(tiny(), 20))
+def test_a_jobs_life_through_the_commands(site, fake_model):
+    path = site.file(sampled_rows(fake_model(), 20))
     job = site.cli("submit", path, "--queue", "big", "--key", "k", "--seed", 1).stdout.removesuffix("\n")
     assert "no worker serves the queue 'big'" in site.cli("status", job).stdout
     site.cli("wait", job, "--timeout", 0.2, code=4)
-    elsewhere = site.submit(sampled_rows(tiny(), 2))
+    elsewhere = site.submit(sampled_rows(fake_model(), 2))
 
-    worker = site.worker(
+    worker = site.fake_worker(
         "--queue",
         "big",
         "--pipeline",
@@ -31,12 +31,12 @@ def test_a_jobs_life_through_the_commands(site, tiny):
     assert len(read_rows(site.cli("results", job).stdout)) == 20
     assert site.client.status(elsewhere)["status"] == "queued"
 
-    long = site.submit(sampled_rows(tiny(), 5000), queue="big")
+    long = site.submit(sampled_rows(fake_model(), 5000), queue="big")
     site.await_rows(long, 30)
     [shown] = until(
         lambda: [one for one in json.loads(site.cli("workers", "--json").stdout) if one["tokens_per_second"]]
     )
-    assert (shown["model"], len(shown["layers"]), shown["alive"]) == (str(tiny()), 2, True)
+    assert (shown["model"], len(shown["layers"]), shown["alive"]) == (str(fake_model()), 2, True)
     assert shown["group"] in site.cli("workers").stdout
     early = read_rows(site.cli("results", long).stdout)
     site.cli("cancel", long)
@@ -61,36 +61,36 @@ def test_a_jobs_life_through_the_commands(site, tiny):
     site.cli("status", job, code=2)
 
 
-def test_workers_share_a_small_job_and_celery_wakes_them(service, tiny):
+def test_workers_share_a_small_job_and_celery_wakes_them(service, fake_model):
     logs = [service.folder / name for name in "ab"]
     for log in logs:
-        service.worker(faults={"log": str(log), "slow": 0.1, "sweep_seconds": 3600})
+        service.fake_worker(faults={"log": str(log), "slow": 0.1, "sweep_seconds": 3600})
     service.await_idle(2)
     until(lambda: service.servers.redis_client().info("clients")["blocked_clients"] == 2)
-    rows = sampled_rows(tiny(), 16, max_tokens=30)
+    rows = sampled_rows(fake_model(), 16, max_tokens=30)
     assert len(service.finish(service.submit(rows), timeout=60)) == 16
     assert [log.read_text().count("row number") for log in logs] == [8, 8]
 
 
-def test_late_worker_is_given_a_share(embedded, tiny):
-    embedded.worker("--max-batch-tokens", 2, faults={"slow": 0.2})
-    job = embedded.submit(sampled_rows(tiny(), 64, max_tokens=30))
+def test_late_worker_is_given_a_share(embedded, fake_model):
+    embedded.fake_worker("--max-batch-tokens", 2, faults={"slow": 0.2})
+    job = embedded.submit(sampled_rows(fake_model(), 64, max_tokens=30))
     until(lambda: embedded.client.status(job)["status"] == "model_loaded")
-    embedded.worker()
+    embedded.fake_worker()
     embedded.await_rows(job, 32)  # alone, the first would need minutes
 
 
-def test_worker_leaves_alone_what_it_may_not_or_cannot_match(embedded, tiny, tmp_path):
-    model = shutil.copytree(tiny(), tmp_path / "allowed-model")
+def test_worker_leaves_alone_what_it_may_not_or_cannot_match(embedded, fake_model, tmp_path):
+    model = shutil.copytree(fake_model(), tmp_path / "allowed-model")
     rows = sampled_rows(model, 2000)
     begun = embedded.submit(rows)
-    worker = embedded.worker("--max-batch-tokens", 32, faults={"slow": 0.02})
+    worker = embedded.fake_worker("--max-batch-tokens", 32, faults={"slow": 0.02})
     embedded.await_rows(begun)
     embedded.stop(worker)
     (model / "chat_template.jinja").write_text("changed")
 
-    embedded.worker("--allow-model", tmp_path / "allowed-*")
-    forbidden, fine = embedded.submit(sampled_rows(tiny(), 2)), embedded.submit(rows[:2])
+    embedded.fake_worker("--allow-model", tmp_path / "allowed-*")
+    forbidden, fine = embedded.submit(sampled_rows(fake_model(), 2)), embedded.submit(rows[:2])
     assert len(texts(embedded.finish(fine))) == 2
     until(lambda: "--allow-model does not cover" in embedded.client.status(forbidden)["waiting"], 10)
     until(lambda: "began with other files" in embedded.client.status(begun)["waiting"], 10)
@@ -98,7 +98,6 @@ def test_worker_leaves_alone_what_it_may_not_or_cannot_match(embedded, tiny, tmp
 
 
 def test_input_and_output_may_be_in_s3(service):
-
     s3 = service.servers.s3_client()
     s3.put_object(Bucket="tests", Key="in/a b.jsonl", Body=service.file(numbered(3)).read_bytes())
     job = service.cli("submit", "s3://tests/in/a b.jsonl").stdout.strip()

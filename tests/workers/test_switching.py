@@ -21,7 +21,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 512}  # 10 MB, so that a model 
 def test_the_least_recently_used_model_goes_first(tiny):
     first, second, third = (tiny(seed=seed) for seed in range(3))
     size = (first / "model.safetensors").stat().st_size
-    with closing((ranks := Ranks(model_cache=int(2.5 * size))).group):
+    with closing(Ranks(model_cache=int(2.5 * size))) as ranks:
         answers = [tokens_of(ranks.run(model, varied_requests(4))) for model in (first, second, first, third)]
         assert {model.folder for model in ranks.group.status.loaded} == {first, third}
         assert answers[0] == answers[2] != answers[1] == tokens_of(ranks.run(second, varied_requests(4)))
@@ -31,7 +31,7 @@ def test_the_least_recently_used_model_goes_first(tiny):
 def test_a_hundred_switches_leak_nothing(tiny, cache):
     models = [checkpoint(tiny(seed=seed, **WIDE)) for seed in range(2)]
     known = set(psutil.Process().children(recursive=True))
-    with closing((ranks := Ranks(model_cache=cache, threads=1)).group):
+    with closing(Ranks(model_cache=cache, threads=1)) as ranks:
 
         def memory_after(switches):
             for turn in range(switches):
@@ -58,10 +58,10 @@ def test_preloaded_models_are_ready_again_after_a_crash(embedded, tiny):
     worker = embedded.worker("--preload", tiny(), "--preload", tiny("gpt2"))
     until(lambda: held(embedded) == {str(tiny()), str(tiny("gpt2"))})
     [rank] = worker.ranks()
-    standby = rank.parent()
+    fork_server = rank.parent()
     rank.kill()
     until(lambda: worker.output().count(" loaded ") == 4)
-    assert [one.parent() for one in worker.ranks()] == [standby]  # which had imported torch long before
+    assert [one.parent() for one in worker.ranks()] == [fork_server]  # which had imported torch long before
     embedded.finish(embedded.submit(errand(tiny("gpt2"))))
     assert worker.output().count(" loaded ") == 4
 
@@ -80,11 +80,11 @@ def test_the_next_jobs_model_is_opened_while_this_one_runs(embedded, tiny):
 
 
 @pytest.mark.parametrize(("patience", "order"), [(600, [1, 0]), (0, [0, 1])])
-def test_a_held_model_goes_first_until_another_job_has_waited_long(embedded, tiny, patience, order):
-    trial = Trial(embedded, tiny(), 60)
+def test_a_held_model_goes_first_until_another_job_has_waited_long(embedded, fake_model, patience, order):
+    trial = Trial(embedded, fake_model(), 60, fake=True)
     trial.job = embedded.submit(trial.rows, priority=1)
-    jobs = [embedded.submit(errand(model)) for model in (tiny("gpt2"), tiny())]
-    embedded.worker(
+    jobs = [embedded.submit(errand(model)) for model in (fake_model("other"), fake_model())]
+    embedded.fake_worker(
         "--model-cache", 1, "--max-batch-tokens", 24, faults=trial.faults | {"patience": patience}
     )
     for job in jobs:
@@ -123,14 +123,14 @@ def test_urgent_jobs_overtake_a_shard_and_change_nothing(site, tiny, flags):
     trial.check()
 
 
-def test_only_one_group_yields_to_one_row(embedded, tiny):
-    trial = Trial(embedded, tiny(), 2000)
+def test_only_one_group_yields_to_one_row(embedded, fake_model):
+    trial = Trial(embedded, fake_model(), 2000, fake=True)
     trial.submit()
     workers = [trial.start_worker() for _ in range(2)]
     until(lambda: [one["activity"] for one in embedded.client.workers()] == ["running"] * 2)
-    embedded.finish(embedded.submit(errand(tiny("gpt2")), priority=5))
+    embedded.finish(embedded.submit(errand(fake_model("other")), priority=5))
     trial.goes_on()
-    assert sum(f"loaded {tiny('gpt2')}" in worker.output() for worker in workers) == 1
+    assert sum(f"loaded {fake_model('other')}" in worker.output() for worker in workers) == 1
     trial.check()
 
 
@@ -142,10 +142,10 @@ time.sleep(1000)
 """
 
 
-def test_the_idle_command_makes_way_for_jobs(embedded, tiny):
+def test_the_idle_command_makes_way_for_jobs(embedded, fake_model):
     (log := embedded.folder / "training.log").touch()
     command = f"{shlex.join([sys.executable, '-c', TRAINING])} >> training.log"
-    worker = embedded.worker("--idle-command", command, "--idle-grace", 1)
+    worker = embedded.fake_worker("--idle-command", command, "--idle-grace", 1)
 
     def runs():
         return [int(line) for line in log.read_text().splitlines() if line.isdecimal()]
@@ -154,7 +154,7 @@ def test_the_idle_command_makes_way_for_jobs(embedded, tiny):
         return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
     [first] = until(runs)
-    embedded.finish(embedded.submit(errand(tiny())))
+    embedded.finish(embedded.submit(errand(fake_model())))
     assert "asked to stop" in log.read_text()
     assert not alive(first)
     [second] = until(lambda: runs()[1:])

@@ -1,6 +1,7 @@
 """Faults for real processes, so that the product needs no hooks for them. Python runs this at start-up.
 
-The variable FAULTS holds a JSON object: see command_faults.py and rank_faults.py for its keys.
+The variable FAULTS holds a JSON object: see command_faults.py and rank_faults.py for its keys. With the key "fake",
+fake_rank.py takes the place of the real rank.
 """
 
 import importlib.util
@@ -9,6 +10,7 @@ import sys
 import traceback
 
 FORKSERVER = "batchline.workers.rank.forkserver"
+RANK = "batchline.workers.rank.main"
 BROKEN_HARNESS = 70  # the exit code
 
 
@@ -17,11 +19,14 @@ def install():
     import patching
     import rank_faults
 
-    if unknown := patching.FAULTS.keys() - command_faults.KEYS - rank_faults.KEYS:
+    if unknown := patching.FAULTS.keys() - command_faults.KEYS - rank_faults.KEYS - {"fake"}:
         raise LookupError(f"there is no fault called {min(unknown)}")
-    if not importlib.util.find_spec(FORKSERVER):
-        raise LookupError(f"{FORKSERVER} is gone, so no fault would reach a rank")
-    if FORKSERVER in sys.orig_argv:
+    for module in (FORKSERVER, RANK):
+        if not importlib.util.find_spec(module):
+            raise LookupError(f"{module} is gone, so no fault would reach a rank")
+    if FORKSERVER in sys.orig_argv and "fake" in patching.FAULTS:
+        sys.modules[RANK] = importlib.import_module("fake_rank")
+    elif FORKSERVER in sys.orig_argv:
         rank_faults.install()
     elif any(os.path.basename(word) == "batchline" for word in sys.orig_argv[:2]):
         command_faults.install()

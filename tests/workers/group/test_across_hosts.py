@@ -1,5 +1,6 @@
 """Groups that span hosts, with network namespaces as the hosts."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -50,9 +51,9 @@ def test_three_hosts_give_one_ranks_tokens(embedded, ranks, tiny):
             embedded.stop(member)
 
 
-def survive(site, model, faults):
+def survive(site, model, faults, fake=False):
     with Hosts(site) as hosts:
-        trial = GroupTrial(site, model, hosts)
+        trial = GroupTrial(site, model, hosts, fake)
         trial.submit()
         for _ in range(3):
             trial.start_worker()
@@ -61,19 +62,21 @@ def survive(site, model, faults):
         trial.check()
 
 
-def test_a_spare_replaces_any_member(service, tiny):
-    survive(
-        service, tiny(), [("kill", "member"), ("kill", "leader"), ("cut", "leader"), ("freeze", "member")]
-    )
+EVERY_KIND = [("kill", "member"), ("kill", "leader"), ("cut", "leader"), ("freeze", "member")]
+
+
+def test_a_spare_replaces_any_member(service, fake_model):
+    survive(service, fake_model(), EVERY_KIND, fake=True)
 
 
 def test_a_member_that_reaches_only_the_database_is_replaced(embedded, tiny):
+    """Only real ranks can notice this, by each other's silence."""
     survive(embedded, tiny(), [("cut", "member"), ("cut", "leader")])
 
 
 @pytest.mark.long
-def test_the_other_faults_of_members(service, tiny):
-    survive(service, tiny(), [("cut", "member"), ("freeze", "leader")])
+def test_every_fault_of_members_with_real_ranks(service, tiny):
+    survive(service, tiny(), [*EVERY_KIND, ("cut", "member"), ("freeze", "leader")])
 
 
 def test_members_that_differ_are_refused(embedded, tiny, tmp_path):
@@ -124,7 +127,9 @@ def test_a_speed_is_measured_once(embedded):
     [note] = (embedded.folder / "home" / "speeds").iterdir()
     note.write_text("[0.125]")
     assert speeds() == [0.125]
-    assert speeds("--throughput", "eval") != [0.125] != note.read_text()
+    measured = speeds("--throughput", "eval")
+    assert measured != [0.125]
+    assert json.loads(note.read_text()) == measured
 
 
 def test_torchrun_launches_the_ranks(embedded, ranks, tiny):

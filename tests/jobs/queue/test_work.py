@@ -12,6 +12,8 @@ from batchline.storage.tables import parts, shards
 from tests.support.answering import Answerer, numbered
 from tests.support.site import texts
 
+pytestmark = pytest.mark.quick
+
 
 def expire_leases(site):
     with site.backend.database.write() as connection:

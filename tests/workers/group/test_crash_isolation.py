@@ -1,0 +1,75 @@
+"""The search for rows that crash the ranks, with many more of them than real ranks would have time for."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from batchline.engine.requests import Request
+from batchline.jobs.queue.work import MAX_FAILURES
+from batchline.workers.engine_client import Crash
+from batchline.workers.group.crash_isolation import CrashIsolation
+from batchline.workers.policy import RunningWork
+
+pytestmark = pytest.mark.quick
+
+
+class BrittleEngine:
+    def __init__(self, poison):
+        self.poison = poison
+        self.rows = []
+
+    def add(self, _model, requests):
+        self.rows += [request.id for request in requests]
+
+    def abort(self, ids):
+        self.rows = [row for row in self.rows if row not in ids]
+
+    def poll(self, _timeout):
+        rows, self.rows = self.rows, []
+        if self.poison.intersection(rows):
+            raise Crash("boom", loaded=True, shrunk=False)
+        return [{"id": row} for row in rows]
+
+
+def run(count, poison):
+    """The rows that finished, and those that were found guilty."""
+    rows = CrashIsolation(BrittleEngine(poison))
+    rows.add("model", (Request(id=row) for row in range(count)))
+    done, guilty, failures = [], [], 0
+    while rows and failures < MAX_FAILURES:
+        rows.feed()
+        try:
+            done += [result["id"] for result in rows.poll(0)]
+        except Crash as crash:
+            verdict = rows.judge(crash)
+            guilty += verdict.guilty
+            failures += bool(verdict.blamed)
+    return sorted(done), sorted(guilty)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.integers(50, 1000), st.sets(st.integers(0, 23), min_size=1))
+def test_exactly_the_poisoned_rows_are_convicted(count, poison):
+    assert run(count, poison) == (sorted(set(range(count)) - poison), sorted(poison))
+
+
+def test_model_that_always_crashes_reaches_the_cap_before_any_row_is_convicted():
+    assert run(500, set(range(500))) == ([], [])
+
+
+def test_only_more_urgent_rows_run_beside_suspects():
+    engine = BrittleEngine({1})
+    rows = CrashIsolation(engine)
+    rows.add("bulk", [Request(id=1), Request(id=2)])
+    rows.feed()
+    with pytest.raises(Crash) as crash:
+        rows.poll(0)
+    rows.judge(crash.value)
+    rows.add("bulk", [Request(id=3)])
+    rows.add("urgent", [Request(id=4, priority=5)])
+    rows.feed()
+    assert engine.rows == [1, 2, 4]
+    assert (rows.most_urgent(), rows.count_by_priority()) == (RunningWork(5, "urgent"), {0: 3, 5: 1})
+    rows.abort([4, 3, 99])
+    assert engine.rows == [1, 2]
+    assert (rows.most_urgent(), rows.count_by_priority()) == (RunningWork(0, "bulk"), {0: 2})
