@@ -3,14 +3,22 @@ BIN := .venv/bin
 # A file's tests stay together, so that they share their ranks.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: install demo test test-all lint gpu-check
+# On Linux the usual torch brings gigabytes of CUDA libraries. Without NVIDIA's driver, prefer PyTorch's CPU build.
+TORCH_SOURCE ?= $(if $(shell command -v nvidia-smi),,--find-links https://download.pytorch.org/whl/cpu/torch/)
+
+.PHONY: install install-dev demo test test-quick test-all lint gpu-check
 
 install: .venv/installed
+install-dev: .venv/installed-dev
 
 # torch goes first and alone, so that pip takes the pinned build and no other.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r constraints.txt
+	$(BIN)/pip install --quiet --retries 1 $(TORCH_SOURCE) -r constraints.txt
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
@@ -18,10 +26,13 @@ demo: install
 	$(BIN)/batchline run examples/requests.jsonl -o results.jsonl --pipeline 2
 	@$(BIN)/python examples/show.py results.jsonl
 
-test: install
+test: install-dev
 	$(PYTEST)
 
-test-all: install
+test-quick: install-dev
+	$(PYTEST) -m quick
+
+test-all: install-dev
 	$(PYTEST) -m ''
 
 # Installs nothing: the checkout is linked as `batchline`, beside the torch, transformers and Triton at hand.
@@ -31,7 +42,7 @@ gpu-check:
 	PYTHONPATH=$(CURDIR)/build/linked HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q tests/gpu
 	PYTHONPATH=$(CURDIR)/build/linked HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu
 
-lint: install
+lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
