@@ -24,10 +24,11 @@ class Codec(Generic[T]):
 
     def __init__(self, union: Any) -> None:
         self._classes = {kind.__name__: kind for kind in get_args(union) or [union]}
+        self._encoder = json.JSONEncoder(default=_as_dict, separators=(",", ":"), check_circular=False)
 
     def encode(self, message: T) -> bytes:
         """The result holds no line break."""
-        return json.dumps([type(message).__name__, message], default=_as_dict).encode()
+        return self._encoder.encode([type(message).__name__, message]).encode()
 
     def decode(self, data: bytes) -> T:
         name, values = json.loads(data)
@@ -73,8 +74,9 @@ def _dataclass_converter(kind: Any) -> _Converter:
 
     def build(values: dict[str, Any]) -> Any:
         known = {name: values[name] for name in names if name in values}
-        for name in nested.keys() & known.keys():
-            known[name] = nested[name](known[name])
+        for name, convert in nested.items():
+            if name in known:
+                known[name] = convert(known[name])
         return kind(**known)
 
     return build

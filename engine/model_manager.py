@@ -80,7 +80,7 @@ class ModelManager:
     def step(self) -> list[Result]:
         """Run one step of the model with the most urgent row, and return the rows that have finished."""
         entry = self._most_urgent()
-        if entry:
+        if entry and entry is not self._current:
             with self._dropping_if_unloadable(entry):
                 self._switch_to(entry)
         if entry and entry.engine:

@@ -41,8 +41,7 @@ class Sequence:
         return pages_for(min(longest, len(self.tokens) + RESERVED_TOKENS))
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(NamedTuple):
     """The tokens from `start` up to `end` of one sequence, in one step."""
 
     sequence: Sequence

@@ -1,15 +1,13 @@
 """What the engine asks of whatever runs the model: the paged pipeline, the general path or an embedder."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..requests import Score
 from ..sampler import Draw, SamplingSettings
 from ..scheduler import Sequence
 
 
-@dataclass(frozen=True, slots=True)
-class Advance:
+class Advance(NamedTuple):
     """What a step did for one sequence."""
 
     sequence: Sequence
