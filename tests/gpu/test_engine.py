@@ -177,11 +177,11 @@ def test_cache_takes_the_memory_that_is_free(start, small):
     start(small())  # which leaves the card to the other tests' ranks
 
 
-@pytest.mark.parametrize("layers", [range(1), range(1, 2)], ids=["first", "last"])
+@pytest.mark.parametrize("layers", [long_unless(GPU, range(1)), range(1, 2)], ids=["first", "last"])
 def test_padded_step_in_static_buffers_equals_the_ordinary_step(device, tiny, layers):
     folder = tiny("llama", num_hidden_layers=2)
     outputs = []
-    # Five decodes and then seven share a bucket. Page 0 holds real keys, which padding must leave alone.
+    # Seven decodes and then five share a bucket. Page 0 holds real keys, which padding must leave alone.
     steps = [
         Step.pack(list(range(10, 10 + n)), [[at, 1]] * n, list(range(n)), list(range(n)))
         for at, n in enumerate((7, 5, 5))
