@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from contextlib import closing
 
 import psutil
@@ -50,6 +51,20 @@ def test_real_checkpoints_give_one_ranks_tokens(ranks, name, stages):
     split = ranks(stages, tensor=2)
     assert tokens_of(split.run(name, requests)) == tokens_of(ranks(1).run(name, requests))
     assert (split.path, len(split.layers)) == (PAGED_PATH, stages)
+
+
+def cache_tokens(pipeline, folder):
+    """How many tokens fit when each rank has 64 KiB for its KV cache, as the refusal of a longer row says."""
+    [result] = pipeline.run(folder, [Request(prompts=[[5]], max_tokens=500)], kv_cache=64 << 10)
+    return int(re.search(r"the KV cache of (\d+) tokens", result["error"]["message"])[1])
+
+
+def test_two_ranks_of_a_stage_each_hold_half_of_the_heads(ranks, tiny):
+    """The tokens would also be right if each rank computed the whole stage."""
+    folder = tiny("llama", head_dim=16)
+    token_bytes = 4 * 2 * 2 * 16 * 4  # layers, key and value, heads, their width, float32
+    assert cache_tokens(ranks(1), folder) == (64 << 10) // token_bytes
+    assert cache_tokens(ranks(1, tensor=2), folder) == 2 * (64 << 10) // token_bytes
 
 
 def test_an_impossible_split_names_the_sizes_that_work(ranks, tiny):
