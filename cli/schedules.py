@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ..jobs.schedules.cron import local_time
+from ..jobs.schedules.definitions import TickReport
 from .help import CommandWithHeadings, Option
 from .jobs import client
 from .options import job_options, json_option, pick_job_options, result_option
@@ -25,10 +26,9 @@ def _when(moment: str, tz: str) -> str:
 
 def _say_next(name: str) -> None:
     [found] = (one for one in client().schedules() if one["name"] == name)
-    say(
-        f"{name} next falls due at {_when(found['next_tick'], found['tz'])}, and any running worker will fire it.",
-        err=True,
-    )
+    if next_tick := found["next_tick"]:
+        when = _when(next_tick, found["tz"])
+        say(f"{name} next falls due at {when}, and any running worker will fire it.", err=True)
 
 
 _when_option = partial(click.option, cls=Option, heading="When")
@@ -51,7 +51,7 @@ def add(name: str, input: str, cron: str, tz: str, output: str | None, **given: 
     _say_next(name)
 
 
-def _outcome(tick: dict[str, Any]) -> str:
+def _outcome(tick: TickReport) -> str:
     facts = [f"{count} {status}" for status, count in tick["job_statuses"].items()]
     if tick["detail"]:
         facts.append(tick["detail"].partition("\n")[0])
@@ -71,7 +71,7 @@ def list_(as_json: bool) -> None:
         return
     rows = []
     for one in found:
-        next_tick = "paused" if one["paused"] else _when(one["next_tick"], one["tz"])
+        next_tick = _when(one["next_tick"], one["tz"]) if one["next_tick"] else "paused"
         last_tick = outcome = None
         if one["ticks"]:
             last_tick = _when(one["ticks"][0]["due_at"], one["tz"])

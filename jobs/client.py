@@ -23,7 +23,7 @@ from .queue.waking import wake_workers
 from .results.delivery import check_destination
 from .results.export import write_results
 from .results.merging import outcomes
-from .results.traces import read_trace
+from .results.traces import Trace, read_trace
 from .schedules import definitions, ticks
 from .settings import load_settings
 
@@ -108,7 +108,7 @@ class Client:
             format,
         )
 
-    def trace(self, job: str) -> dict[str, Any]:
+    def trace(self, job: str) -> Trace:
         """A profiled job's Chrome trace. `otherData` holds each stage's busy share, and torch's tables."""
         return read_trace(self._backend, self._full_id(job))
 
@@ -144,10 +144,10 @@ class Client:
             self._backend, name, os.fspath(input), os.fspath(output) if output else None, cron, tz, checked
         )
 
-    def schedules(self) -> builtins.list[dict[str, Any]]:
+    def schedules(self) -> builtins.list[definitions.ScheduleReport]:
         return definitions.describe(self._backend)
 
-    def run_schedule(self, name: str) -> dict[str, Any]:
+    def run_schedule(self, name: str) -> definitions.TickReport:
         """Fire a tick now, and return it."""
         return ticks.fire_now(self._backend, name)
 

@@ -36,7 +36,7 @@ def make_app(backend: Backend, options: ServerOptions) -> FastAPI:
         for task in tasks:
             task.cancel()
         with suppress(BatchlineError):
-            await waiting.tidy()
+            await waiting.delete_finished()
 
     # The pages that show a schema load their scripts from elsewhere, so only the schema itself is served.
     app = FastAPI(

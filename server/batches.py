@@ -1,13 +1,13 @@
 """/v1/batches: jobs, as OpenAI's batch objects."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, TypedDict
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
 from ..jobs.api.batch_files import files_of
-from ..jobs.api.batches import Batch, add_batch, cancel_batch, get_batch, list_batches
+from ..jobs.api.batches import Batch, BatchRequest, Progress, add_batch, cancel_batch, get_batch, list_batches
 from ..jobs.backend import Backend
 from ..jobs.protocol.options import JobOptions
 from ..storage.tables import ACTIVE
@@ -37,54 +37,116 @@ class NewBatch(Body):
     output_expires_after: Expiry | None = None
 
 
-def describe(batch: Batch) -> dict[str, Any]:
-    def count(name: str) -> int:
-        return batch[name] or 0
+class BatchError(TypedDict):
+    """Why a batch failed as a whole."""
 
-    def time(name: str, applies: bool = True) -> int | None:
-        return int(batch[name]) if applies and batch[name] else None
+    code: str
+    message: str | None
+    param: None
+    line: None
 
-    status = "in_progress" if batch["status"] in ACTIVE else batch["status"]
-    # For OpenAI, a batch has completed once every row has its answer, even if all are errors.
-    if status == "finished" or (status == "failed" and 0 < count("total") == count("failed")):
-        status = "completed"
-    files = {kind: file.id for kind, file in files_of(batch, deleted_too=True).items()}
-    problem = {
-        "code": "job_failed" if count("total") else "invalid_file",
-        "message": batch["error"],
-        "param": None,
-        "line": None,
-    }
+
+class BatchErrors(TypedDict):
+    """OpenAI's list of errors. Ours always holds one."""
+
+    object: str
+    data: list[BatchError]
+
+
+class RequestCounts(TypedDict):
+    """A batch's rows, and how many have a saved result of each kind."""
+
+    total: int
+    completed: int
+    failed: int
+
+
+class BatchUsage(TypedDict):
+    """The tokens of the rows that are saved."""
+
+    input_tokens: int
+    input_tokens_details: dict[Literal["cached_tokens"], int]
+    output_tokens: int
+    output_tokens_details: dict[Literal["reasoning_tokens"], int]
+    total_tokens: int
+
+
+class BatchObject(BatchRequest):
+    """A batch as OpenAI's API describes one. Times are whole seconds since 1970."""
+
+    id: str
+    object: str
+    input_file_id: str
+    status: str
+    errors: BatchErrors | None
+    output_file_id: str | None
+    error_file_id: str | None
+    created_at: int
+    in_progress_at: int | None
+    finalizing_at: int | None
+    completed_at: int | None
+    failed_at: int | None
+    cancelling_at: int | None
+    cancelled_at: int | None
+    expires_at: None
+    expired_at: None
+    request_counts: RequestCounts
+    usage: BatchUsage
+
+
+def describe(batch: Batch) -> BatchObject:
+    progress = batch.progress
+    status = _openai_status(progress)
+    ended_at = int(progress.ended_at) if progress.ended_at else None
+    file_ids = {kind: file.id for kind, file in files_of(batch, deleted_too=True).items()}
     return {
-        "id": batch["id"],
+        "id": batch.id,
         "object": "batch",
-        "input_file_id": batch["upload_id"],
-        **batch["request"],
+        "input_file_id": batch.upload_id,
+        **batch.request,
         "status": status,
-        "errors": {"object": "list", "data": [problem]} if status == "failed" else None,
-        "output_file_id": files.get("output"),
-        "error_file_id": files.get("errors"),
-        "created_at": time("created_at"),
-        "in_progress_at": time("filed_at"),
-        "finalizing_at": time("ended_at", status == "completed"),
-        "completed_at": time("ended_at", status == "completed"),
-        "failed_at": time("ended_at", status == "failed"),
-        "cancelling_at": time("ended_at", status == "cancelled"),
-        "cancelled_at": time("ended_at", status == "cancelled"),
+        "errors": _errors(progress) if status == "failed" else None,
+        "output_file_id": file_ids.get("output"),
+        "error_file_id": file_ids.get("errors"),
+        "created_at": int(batch.created_at),
+        "in_progress_at": int(progress.filed_at) if progress.filed_at else None,
+        "finalizing_at": ended_at if status == "completed" else None,
+        "completed_at": ended_at if status == "completed" else None,
+        "failed_at": ended_at if status == "failed" else None,
+        "cancelling_at": ended_at if status == "cancelled" else None,
+        "cancelled_at": ended_at if status == "cancelled" else None,
         "expires_at": None,
         "expired_at": None,
         "request_counts": {
-            "total": count("total"),
-            "completed": count("succeeded"),
-            "failed": count("failed"),
+            "total": progress.total,
+            "completed": progress.succeeded,
+            "failed": progress.failed,
         },
         "usage": {
-            "input_tokens": count("prompt_tokens"),
-            "input_tokens_details": {"cached_tokens": count("cached_tokens")},
-            "output_tokens": count("completion_tokens"),
+            "input_tokens": progress.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": progress.cached_tokens},
+            "output_tokens": progress.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": count("prompt_tokens") + count("completion_tokens"),
+            "total_tokens": progress.prompt_tokens + progress.completion_tokens,
         },
+    }
+
+
+def _openai_status(progress: Progress) -> str:
+    if progress.status in ACTIVE:
+        return "in_progress"
+    # For OpenAI, a batch has completed once every row has its answer, even if all are errors.
+    all_failed = progress.status == "failed" and 0 < progress.total == progress.failed
+    if progress.status == "finished" or all_failed:
+        return "completed"
+    return progress.status
+
+
+def _errors(progress: Progress) -> BatchErrors:
+    code = "job_failed" if progress.total else "invalid_file"
+    return {
+        "object": "list",
+        "data": [{"code": code, "message": progress.error, "param": None, "line": None}],
     }
 
 
@@ -94,7 +156,9 @@ def routes(backend: Backend, options: JobOptions, chores: Chores) -> APIRouter:
     @router.post("", openapi_extra=documented(NewBatch))
     async def create(request: Request) -> Response:
         given = NewBatch.model_validate(await read_json(request))
-        echoed = given.model_dump(include={"endpoint", "completion_window", "metadata"})
+        echoed = BatchRequest(
+            endpoint=given.endpoint, completion_window=given.completion_window, metadata=given.metadata
+        )
         keep = given.output_expires_after.seconds if given.output_expires_after else None
         batch_id = await run_in_threadpool(add_batch, backend, given.input_file_id, echoed, options, keep)
         await chores.validate(batch_id, VALIDATION_SECONDS)

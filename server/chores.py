@@ -21,6 +21,8 @@ log = logging.getLogger("batchline")
 
 
 class Chores:
+    """Owns the threads that read the files of new batches: at most READERS, each under its batch's lease."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._holder = LeaseHolder(backend, new_owner_id())

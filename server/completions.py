@@ -1,6 +1,6 @@
 """The routes that answer directly, and the list of models."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 from fastapi import APIRouter, Request, Response
 from pydantic import create_model
@@ -8,7 +8,7 @@ from pydantic import create_model
 from ..engine.requests import Refusal
 from ..jobs.backend import Backend
 from ..jobs.inputs.aliases import resolve_model
-from ..jobs.protocol.endpoints import CHAT, COMPLETIONS, EMBEDDINGS
+from ..jobs.protocol.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, ENDPOINTS
 from ..jobs.protocol.parameters import Parameters
 from ..jobs.queue.roster import living
 from ..storage.errors import Unknown
@@ -16,7 +16,18 @@ from .bodies import Body, Json, documented, read_json
 from .waiting import Waiting
 
 
+class ModelObject(TypedDict):
+    """A model as OpenAI's API describes one."""
+
+    id: str
+    object: str
+    created: int
+    owned_by: str
+
+
 class _Message(Body):
+    """One message of a chat."""
+
     role: str
     content: str | list[dict[str, Any]]
 
@@ -35,17 +46,19 @@ def routes(backend: Backend, waiting: Waiting, queue: str) -> APIRouter:
 
     async def answer(request: Request) -> Response:
         with waiting.place():
-            if (body := await read_json(request)).get("stream"):
+            body = await read_json(request)
+            if body.get("stream"):
                 message = (
                     "this server does not stream. Leave `stream` out, and the whole answer comes at once."
                 )
                 raise Refusal(message, "stream", "unsupported_parameter")
             return Json(await waiting.answer(request, request.scope["route"].path, body))
 
-    for endpoint, body in _BODIES.items():
-        router.post(endpoint.url, openapi_extra=documented(body))(answer)
+    for endpoint in ENDPOINTS.values():
+        router.post(endpoint.url, openapi_extra=documented(_BODIES[endpoint]))(answer)
 
-    def held() -> dict[str, dict[str, Any]]:
+    def held() -> dict[str, ModelObject]:
+        """The models that this queue's workers hold, under the names that a caller can use."""
         with backend.database.read() as connection:
             workers = living(connection, backend.database)
         names = {name for worker in workers if queue in worker.queues for name in worker.models}

@@ -1,7 +1,7 @@
 """/v1/files: uploads, and the result files of batches."""
 
 import itertools
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -18,15 +18,38 @@ from ..jobs.api.batch_files import (
     read_result_file,
     size_of,
 )
-from ..jobs.api.uploads import add_upload, delete_upload, find_upload, list_uploads, read_upload
+from ..jobs.api.uploads import (
+    Upload,
+    add_upload,
+    delete_upload,
+    find_upload,
+    is_upload_id,
+    list_uploads,
+    read_upload,
+)
 from ..jobs.backend import Backend
 from .bodies import Json, documented, page
 
 MAX_KEEP_SECONDS = 10**9
 
 
-class Upload(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class FileObject(TypedDict):
+    """A file as OpenAI's API describes one."""
+
+    id: str
+    object: str
+    filename: str
+    purpose: str
+    bytes: int
+    created_at: int
+    expires_at: int | None
+    status: str
+
+
+class UploadForm(BaseModel):
+    """The fields of an upload's multipart form."""
+
+    model_config = ConfigDict(extra="forbid", title="Upload")
 
     file: Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})]
     purpose: Literal["batch", "user_data"]
@@ -34,41 +57,41 @@ class Upload(BaseModel):
     seconds: int | None = Field(None, ge=1, le=MAX_KEEP_SECONDS, alias="expires_after[seconds]")
 
 
+def _find(backend: Backend, file_id: str) -> Upload | ResultFile:
+    if not is_upload_id(file_id):
+        return find_result_file(backend, file_id)
+    with backend.database.read() as connection:
+        return find_upload(connection, file_id)
+
+
+def _describe(backend: Backend, file: Upload | ResultFile) -> FileObject:
+    uploaded = isinstance(file, Upload)
+    return FileObject(
+        id=file.id,
+        object="file",
+        filename=file.name if uploaded else f"{file.job_id}_{file.kind}.jsonl",
+        purpose=file.purpose if uploaded else "batch_output",
+        bytes=file.bytes if uploaded else size_of(backend, file),
+        created_at=int(file.created_at),
+        expires_at=int(file.expires_at) if file.expires_at else None,
+        status="processed",
+    )
+
+
 def routes(backend: Backend) -> APIRouter:
     router = APIRouter(prefix="/v1/files")
 
-    def find(file_id: str) -> Any:
-        if not file_id.endswith("0"):
-            return find_result_file(backend, file_id)
-        with backend.database.read() as connection:
-            return find_upload(connection, file_id)
-
-    def describe(file: Any) -> dict[str, Any]:
-        if isinstance(file, ResultFile):
-            own = {
-                "filename": f"{file.job_id}_{file.kind}.jsonl",
-                "purpose": "batch_output",
-                "bytes": size_of(backend, file),
-            }
-        else:
-            own = {"filename": file.name, "purpose": file.purpose, "bytes": file.bytes}
-        times = {"created_at": int(file.created_at), "expires_at": file.expires_at and int(file.expires_at)}
-        return {"id": file.id, "object": "file", **own, **times, "status": "processed"}
-
-    @router.post("", openapi_extra=documented(Upload, "multipart/form-data"))
+    @router.post("", openapi_extra=documented(UploadForm, "multipart/form-data"))
     async def upload(request: Request) -> Response:
         async with request.form(max_files=1, max_fields=8) as form:  # the file waits on disk
-            given = Upload.model_validate(dict(form))
+            given = UploadForm.model_validate(dict(form))
             if not isinstance(file := given.file, UploadFile):
                 raise Refusal("file: should be a file, with a name, in a multipart form.", "file")
             name = (file.filename or "upload")[-255:]
-            return Json(
-                describe(
-                    await run_in_threadpool(
-                        add_upload, backend, file.file, name, given.purpose, given.seconds
-                    )
-                )
+            added = await run_in_threadpool(
+                add_upload, backend, file.file, name, given.purpose, given.seconds
             )
+        return Json(_describe(backend, added))
 
     @router.get("")
     def list_files(
@@ -77,23 +100,27 @@ def routes(backend: Backend) -> APIRouter:
         order: Literal["asc", "desc"] = "desc",
         limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     ) -> Response:
-        found = [file for file in list_uploads(backend) if purpose in (None, file.purpose)]
-        found += list_result_files(backend) if purpose in (None, "batch_output") else []
-        found = [
-            file for file in found if not after or (file.id < after if order == "desc" else file.id > after)
+        found: list[Upload | ResultFile] = [
+            file for file in list_uploads(backend) if purpose in (None, file.purpose)
         ]
+        if purpose in (None, "batch_output"):
+            found += list_result_files(backend)
+        if after and order == "desc":
+            found = [file for file in found if file.id < after]
+        elif after:
+            found = [file for file in found if file.id > after]
         found.sort(key=lambda file: file.id, reverse=order == "desc")
-        return page([describe(file) for file in found[:limit]], len(found) > limit)
+        return page([_describe(backend, file) for file in found[:limit]], len(found) > limit)
 
     @router.get("/{file_id}")
     def retrieve(file_id: str) -> Response:
-        return Json(describe(find(file_id)))
+        return Json(_describe(backend, _find(backend, file_id)))
 
     @router.get("/{file_id}/content")
     def content(file_id: str) -> Response:
-        file = find(file_id)
+        file = _find(backend, file_id)
         blocks = (
-            read_result_file(backend, file) if isinstance(file, ResultFile) else read_upload(backend, file.id)
+            read_upload(backend, file.id) if isinstance(file, Upload) else read_result_file(backend, file)
         )
         first = next(blocks, b"")  # while an error can still be answered as one
         headers = {
@@ -104,8 +131,11 @@ def routes(backend: Backend) -> APIRouter:
 
     @router.delete("/{file_id}")
     def delete(file_id: str) -> Response:
-        file = find(file_id)
-        delete_result_file(backend, file) if isinstance(file, ResultFile) else delete_upload(backend, file.id)
+        file = _find(backend, file_id)
+        if isinstance(file, Upload):
+            delete_upload(backend, file.id)
+        else:
+            delete_result_file(backend, file)
         return Json({"id": file.id, "object": "file", "deleted": True})
 
     return router

@@ -1,16 +1,26 @@
 """PUT /api, the route of Megatron's text server."""
 
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from ..engine.requests import Refusal
 from ..jobs.protocol.endpoints import COMPLETIONS
+from ..jobs.protocol.responses import Completion, TextChoice
 from .bodies import Body, Json, documented, error, read_json
 from .waiting import Waiting
 
 _THEIR_NAMES = {"prompt": "prompts", "max_tokens": "tokens_to_generate", "add_bos": "add_BOS"}
+
+
+class Generated(TypedDict):
+    """Megatron's answer. Each list has one item for each prompt."""
+
+    text: list[str]  # with the prompt
+    generations: list[str]  # without it
+    logprobs: list[list[float | None] | None]
+    human_readable_tokens: list[list[str]]
 
 
 class Generation(Body):
@@ -31,9 +41,29 @@ class Generation(Body):
             raise Refusal("with tokens_to_generate 0, logprobs should be true.", "tokens_to_generate")
         if not self.add_BOS and not all(self.prompts):
             raise Refusal("an empty prompt needs add_BOS.", "prompts")
-        asked = {"model": self.model, "prompt": self.prompts, "max_tokens": self.tokens_to_generate}
-        asked |= {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p or 1}
-        return asked | {"add_bos": self.add_BOS, "seed": self.random_seed, "echo": True, "logprobs": 0}
+        return {
+            "model": self.model,
+            "prompt": self.prompts,
+            "max_tokens": self.tokens_to_generate,
+            "temperature": self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p or 1,
+            "add_bos": self.add_BOS,
+            "seed": self.random_seed,
+            "echo": True,
+            "logprobs": 0,  # always, since the tokens come with them
+        }
+
+    def answer_from(self, completion: Completion) -> Generated:
+        answer = Generated(text=[], generations=[], logprobs=[], human_readable_tokens=[])
+        for prompt, choice in zip(self.prompts, cast(list[TextChoice], completion["choices"]), strict=True):
+            scored = choice["logprobs"]
+            assert scored is not None
+            answer["text"].append(choice["text"])
+            answer["generations"].append(choice["text"][len(prompt) :])
+            answer["logprobs"].append(scored["token_logprobs"][1:] if self.logprobs else None)
+            answer["human_readable_tokens"].append(scored["tokens"])
+        return answer
 
 
 def routes(waiting: Waiting) -> APIRouter:
@@ -44,23 +74,11 @@ def routes(waiting: Waiting) -> APIRouter:
         try:
             with waiting.place():
                 given = Generation.model_validate(await read_json(request))
-                choices = (await waiting.answer(request, COMPLETIONS.url, given.as_completion()))["choices"]
+                completion = await waiting.answer(request, COMPLETIONS.url, given.as_completion())
         except Refusal as refusal:
-            param, code = refusal.error["param"], refusal.error["code"]
-            if not param:
+            if not (param := refusal.error["param"]):
                 raise
-            return error(400, str(refusal), _THEIR_NAMES.get(param, param), code)
-        return Json(
-            {
-                "text": [choice["text"] for choice in choices],
-                "generations": [
-                    one["text"][len(prompt) :] for one, prompt in zip(choices, given.prompts, strict=True)
-                ],
-                "logprobs": [
-                    one["logprobs"]["token_logprobs"][1:] if given.logprobs else None for one in choices
-                ],
-                "human_readable_tokens": [choice["logprobs"]["tokens"] for choice in choices],
-            }
-        )
+            return error(400, str(refusal), _THEIR_NAMES.get(param, param), refusal.error["code"])
+        return Json(given.answer_from(cast(Completion, completion)))
 
     return router

@@ -1,7 +1,8 @@
 """A batch's output file and error file. They are not stored, but merged from its job's parts when read."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from functools import lru_cache
 
 from sqlalchemy import func, select, update
@@ -12,30 +13,40 @@ from ..backend import Backend
 from ..queue.lifecycle import find_job, unfile
 from ..queue.shards import prefix_of
 from ..results.merging import outcomes
-from .batches import OF_JOB, WITH_JOBS, Batch, as_batch, find_batch, get_batch
+from .batches import WITH_JOBS, Batch, as_batch, find_batch, get_batch
 from .uploads import BLOCK, FILE_ID, file_id, no_such_file
 
 
 @dataclass(frozen=True)
 class ResultFile:
+    """The rows of an ended job that succeeded, or those that did not. It has at least one, and never changes."""
+
     id: str  # a `retry` makes new files, with new ids
     job_id: str
-    kind: str
+    kind: str  # "output" or "errors"
     rows: int
     created_at: float
     expires_at: float | None
 
 
 def files_of(batch: Batch, deleted_too: bool = False) -> dict[str, ResultFile]:
-    if not batch["ended_at"] or not batch["total"]:
+    """By kind."""
+    progress = batch.progress
+    if not progress.ended_at or not progress.total:
         return {}
-    at, token = batch["ended_at"], batch["id"].removeprefix("job_")
-    counts = {"output": batch["succeeded"], "errors": batch["total"] - batch["succeeded"]}
-    expires_at = batch["keep_seconds"] and at + batch["keep_seconds"]
+    token = batch.id.removeprefix("job_")
+    counts = {"output": progress.succeeded, "errors": progress.total - progress.succeeded}
     return {
-        kind: ResultFile(file_id(at, token, kind), batch["id"], kind, rows, at, expires_at)
+        kind: ResultFile(
+            id=file_id(progress.ended_at, token, kind),
+            job_id=batch.id,
+            kind=kind,
+            rows=rows,
+            created_at=progress.ended_at,
+            expires_at=progress.ended_at + batch.keep_seconds if batch.keep_seconds else None,
+        )
         for kind, rows in counts.items()
-        if rows and (deleted_too or not batch[f"{kind}_deleted"])
+        if rows and (deleted_too or kind not in batch.deleted_files)
     }
 
 
@@ -47,13 +58,11 @@ def list_result_files(backend: Backend, expired: bool = False) -> list[ResultFil
 
 
 def find_result_file(backend: Backend, given: str) -> ResultFile:
-    try:
-        batch = get_batch(backend, f"job_{match['token']}" if (match := FILE_ID.fullmatch(given)) else "")
-    except Unknown:
-        raise no_such_file(given) from None
-    for file in files_of(batch).values():
-        if file.id == given:
-            return file
+    if match := FILE_ID.fullmatch(given):
+        with suppress(Unknown):
+            for file in files_of(get_batch(backend, f"job_{match['token']}")).values():
+                if file.id == given:
+                    return file
     raise no_such_file(given)
 
 
@@ -78,8 +87,9 @@ def size_of(backend: Backend, file: ResultFile) -> int:
     )
     with backend.database.read() as connection:
         count, size = connection.execute(saved).one()
-    # Rows that never ran are in no part.
-    return int(size or 0) if count == file.rows else sum(map(len, read_result_file(backend, file)))
+    if count == file.rows:
+        return int(size)
+    return sum(map(len, read_result_file(backend, file)))  # rows that never ran are in no part
 
 
 def delete_result_file(backend: Backend, file: ResultFile) -> None:
@@ -92,8 +102,6 @@ def delete_result_file(backend: Backend, file: ResultFile) -> None:
         connection.execute(own.values({f"{file.kind}_deleted": True}))
         if files_of(batch := find_batch(connection, job.id)):
             return
-        connection.execute(
-            own.values(job_id=None, outcome={name: batch[name] for name in (*OF_JOB, "filed_at")})
-        )
+        connection.execute(own.values(job_id=None, outcome=asdict(batch.progress)))
         unfile(connection, backend.database, [job])
     backend.store.clear(prefix_of(job.id))

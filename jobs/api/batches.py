@@ -6,10 +6,12 @@ reads a large one loses nothing: the next server reads it again.
 
 import re
 from collections.abc import Collection
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict
 
 from sqlalchemy import Connection, insert, select, tuple_, update
 
+from ...storage.database import DatabaseRow
 from ...storage.errors import Refused, Unknown
 from ...storage.tables import BATCH_IS_UNREAD, COUNTERS, batches, jobs
 from ..backend import Backend
@@ -22,23 +24,78 @@ from ..queue.leases import Lease, LeaseHolder, is_free
 from ..queue.waking import wake_workers
 from .uploads import find_upload, read_upload
 
-Batch = dict[str, Any]  # its own columns, and those of its job that are named below
-
-OF_JOB = ("status", "error", "ended_at", "total", *COUNTERS)
 WITH_JOBS = select(
-    batches, jobs.c.created_at.label("filed_at"), *(jobs.c[name] for name in OF_JOB)
+    batches,
+    jobs.c.created_at.label("filed_at"),
+    *(jobs.c[name] for name in ("status", "error", "ended_at", "total", *COUNTERS)),
 ).outerjoin(jobs)
 
 
-def as_batch(row: Any) -> Batch:
-    return row._asdict() | ({} if row.job_id else row.outcome or {"status": "validating"})
+class BatchRequest(TypedDict):
+    """What the caller sent that is only echoed back."""
+
+    endpoint: str
+    completion_window: str
+    metadata: dict[str, str] | None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a batch has come. Its job says so, or without one its `outcome` column, which stores these names."""
+
+    status: str = "validating"
+    error: str | None = None
+    filed_at: float | None = None  # when its job was made
+    ended_at: float | None = None
+    total: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    truncated: int = 0
+    reused: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A batch has a job, of the same id, from when its file has been read until its result files are deleted."""
+
+    id: str
+    has_job: bool
+    upload_id: str
+    request: BatchRequest
+    options: dict[str, Any]  # its JobOptions, as they are stored
+    created_at: float
+    keep_seconds: float | None  # its result files, after it has ended
+    deleted_files: frozenset[str]  # by kind
+    progress: Progress
+
+
+def as_batch(row: DatabaseRow) -> Batch:
+    """From a row of WITH_JOBS."""
+    if row.job_id:
+        progress = Progress(**{field.name: getattr(row, field.name) for field in fields(Progress)})
+    else:
+        progress = Progress(**(row.outcome or {}))
+    return Batch(
+        id=row.id,
+        has_job=bool(row.job_id),
+        upload_id=row.upload_id,
+        request=row.request,
+        options=row.options,
+        created_at=row.created_at,
+        keep_seconds=row.keep_seconds,
+        deleted_files=frozenset(kind for kind in ("output", "errors") if getattr(row, f"{kind}_deleted")),
+        progress=progress,
+    )
 
 
 def find_batch(connection: Connection, batch_id: str) -> Batch:
-    own = WITH_JOBS.where(batches.c.id == batch_id)
-    if not (row := re.fullmatch("job_[0-9a-f]{16}", batch_id) and connection.execute(own).first()):
-        raise Unknown(f"there is no batch {batch_id[:80]!r}.")
-    return as_batch(row)
+    query = WITH_JOBS.where(batches.c.id == batch_id)
+    if re.fullmatch("job_[0-9a-f]{16}", batch_id) and (row := connection.execute(query).first()):
+        return as_batch(row)
+    raise Unknown(f"there is no batch {batch_id[:80]!r}.")
 
 
 def get_batch(backend: Backend, batch_id: str) -> Batch:
@@ -51,26 +108,26 @@ def list_batches(backend: Backend, after: str | None, limit: int) -> list[Batch]
     query = WITH_JOBS.order_by(batches.c.created_at.desc(), batches.c.id.desc()).limit(limit)
     with backend.database.read() as connection:
         if after:
-            query = query.where(
-                tuple_(batches.c.created_at, batches.c.id)
-                < (find_batch(connection, after)["created_at"], after)
-            )
+            last_seen = (find_batch(connection, after).created_at, after)
+            query = query.where(tuple_(batches.c.created_at, batches.c.id) < last_seen)
         return [as_batch(row) for row in connection.execute(query)]
 
 
 def add_batch(
-    backend: Backend, upload_id: str, request: dict[str, Any], options: JobOptions, keep_seconds: int | None
+    backend: Backend, upload_id: str, request: BatchRequest, options: JobOptions, keep_seconds: int | None
 ) -> str:
-    batch = {
-        "id": (batch_id := new_job_id()),
-        "upload_id": upload_id,
-        "request": request,
-        "options": options.stored(),
-    }
+    batch_id = new_job_id()
     with backend.database.write() as connection:
         find_upload(connection, upload_id, lock=True)
         connection.execute(
-            insert(batches).values(**batch, created_at=backend.database.now, keep_seconds=keep_seconds)
+            insert(batches).values(
+                id=batch_id,
+                upload_id=upload_id,
+                request=request,
+                options=options.stored(),
+                created_at=backend.database.now,
+                keep_seconds=keep_seconds,
+            )
         )
     return batch_id
 
@@ -95,26 +152,33 @@ def claim_unread(backend: Backend, holder: LeaseHolder, mine: Collection[str], m
 def validate(backend: Backend, batch_id: str) -> None:
     """Turn a batch that we have claimed into a job."""
 
-    def filed(connection: Connection) -> None:
-        if not _validated(connection, batch_id, job_id=batch_id):
+    def link_to_job(connection: Connection) -> None:
+        if not _update_if_unread(connection, batch_id, job_id=batch_id):
             raise Refused("it was cancelled.")
 
     try:
         with backend.database.read() as connection:
             batch = find_batch(connection, batch_id)
-            upload = find_upload(connection, batch["upload_id"])
+            upload = find_upload(connection, batch.upload_id)
         with spooled(upload.name, read_upload(backend, upload.id)) as source:
-            options, warnings = JobOptions(**batch["options"]), Warnings(upload.name)
-            submit(backend, source, options, warnings, resolve=resolve_for_caller, filed=filed, id=batch_id)
+            submit(
+                backend,
+                source,
+                JobOptions(**batch.options),
+                Warnings(upload.name),
+                resolve=resolve_for_caller,
+                in_transaction=link_to_job,
+                reserved_id=batch_id,
+            )
     except Refused as refusal:
         end_unread(backend, batch_id, "failed", str(refusal))
-        if not get_batch(backend, batch_id)["job_id"]:
+        if not get_batch(backend, batch_id).has_job:
             discard(backend, batch_id)
     else:
         wake_workers(backend, batch_id)
 
 
-def _validated(connection: Connection, batch_id: str, **values: Any) -> bool:
+def _update_if_unread(connection: Connection, batch_id: str, **values: Any) -> bool:
     change = update(batches).where(batches.c.id == batch_id, BATCH_IS_UNREAD).values(**values)
     return bool(connection.execute(change).rowcount)
 
@@ -123,13 +187,15 @@ def end_unread(backend: Backend, batch_id: str, status: str, error: str | None =
     """False if its file has been read already."""
     outcome = {"status": status, "error": error, "ended_at": backend.database.clock()}
     with backend.database.write() as connection:
-        return _validated(connection, batch_id, outcome=outcome)
+        return _update_if_unread(connection, batch_id, outcome=outcome)
 
 
 def cancel_batch(backend: Backend, batch_id: str) -> None:
-    get_batch(backend, batch_id)
-    if not end_unread(backend, batch_id, "cancelled"):
-        if (batch := get_batch(backend, batch_id))["job_id"]:
-            lifecycle.cancel(backend, batch_id)
-        elif batch["status"] != "cancelled":
-            raise Refused(f"{batch_id} has already {batch['status']}.")
+    get_batch(backend, batch_id)  # refuses an id that is unknown
+    if end_unread(backend, batch_id, "cancelled"):
+        return
+    batch = get_batch(backend, batch_id)
+    if batch.has_job:
+        lifecycle.cancel(backend, batch_id)
+    elif batch.progress.status != "cancelled":
+        raise Refused(f"{batch_id} has already {batch.progress.status}.")

@@ -15,7 +15,9 @@ from ..inputs.aliases import resolve_for_caller
 from ..inputs.records import Warnings
 from ..inputs.submission import Input, submit
 from ..protocol.json_codec import MAX_LINE, encode
+from ..protocol.openai import BatchLine
 from ..protocol.options import JobOptions
+from ..protocol.responses import Response
 from ..protocol.rows import parse_row
 from ..queue.lifecycle import unfile
 from ..queue.roster import serving
@@ -26,9 +28,10 @@ from ..results.merging import outcomes
 GRACE_SECONDS = 10  # after its time is up, for its own server to remove it
 
 
-def ask(backend: Backend, url: str, body: Any, options: JobOptions, seconds: float) -> str:
+def ask(backend: Backend, url: str, body: dict[str, Any], options: JobOptions, seconds: float) -> str:
     """Returns the job's id, or raises a Refusal."""
-    line = encode(row := {"custom_id": "direct", "url": url, "body": body})
+    row = {"custom_id": "direct", "url": url, "body": body}
+    line = encode(row)
     if len(line) > MAX_LINE:
         raise Refusal(f"the request is over the limit of {MAX_LINE:,} bytes.", code="row_too_large")
     resolve_for_caller(parse_row(row, options).model, backend.settings.aliases)
@@ -41,13 +44,31 @@ def ask(backend: Backend, url: str, body: Any, options: JobOptions, seconds: flo
     return job_id
 
 
-def answers(backend: Backend, job_ids: Collection[str]) -> dict[str, dict[str, Any]]:
-    """The result lines of those that have ended."""
+def answers(backend: Backend, job_ids: Collection[str]) -> dict[str, Response | Refusal]:
+    """Of those that have ended."""
     with backend.database.read() as connection:
         ended = connection.scalars(
             select(jobs.c.id).where(jobs.c.id.in_(job_ids), jobs.c.ended_at.is_not(None))
         ).all()
-    return {job_id: json.loads(row.json) for job_id in ended for row in outcomes(backend, job_id)}
+    return {job_id: _answer_in(json.loads(row.json)) for job_id in ended for row in outcomes(backend, job_id)}
+
+
+def _answer_in(line: BatchLine) -> Response | Refusal:
+    if line["response"]:
+        body = line["response"]["body"]
+        if "error" not in body:
+            return body
+        return _refusal(body["error"]["message"], body["error"]["param"], body["error"]["code"])
+    # The row never ran. Only a model that cannot be had is the caller's doing.
+    error = line["error"]
+    assert error is not None
+    if error["code"] == "model_not_available":
+        return _refusal(error["message"], "model", error["code"])
+    return _refusal(error["message"], None, "server_error")
+
+
+def _refusal(message: str, param: str | None, code: str) -> Refusal:
+    return Refusal(message.removeprefix("line 1: "), param, code)  # the caller sent no file
 
 
 def hopeless(backend: Backend, job_ids: Collection[str], queue: str) -> dict[str, Refusal]:

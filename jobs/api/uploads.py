@@ -4,7 +4,8 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
-from typing import IO, Any
+from dataclasses import asdict, dataclass
+from typing import IO
 
 from sqlalchemy import Connection, delete, exists, insert, select
 
@@ -19,9 +20,25 @@ KINDS = ("upload", "output", "errors")
 FILE_ID = re.compile("file-[0-9a-f]{12}(?P<token>[0-9a-f]{16})(?P<kind>[012])")
 
 
+@dataclass(frozen=True)
+class Upload:
+    """A row of the uploads table. Its content is in the store for as long as the row exists."""
+
+    id: str
+    name: str
+    purpose: str
+    bytes: int
+    created_at: float
+    expires_at: float | None
+
+
 def file_id(at: float, token: str, kind: str) -> str:
     """Ids sort by time, so that a list can go on after a file that has since been deleted."""
     return f"file-{int(at * 1000):012x}{token}{KINDS.index(kind)}"
+
+
+def is_upload_id(given: str) -> bool:
+    return given.endswith(str(KINDS.index("upload")))
 
 
 def _key(upload_id: str) -> str:
@@ -32,36 +49,41 @@ def no_such_file(given: str) -> Unknown:
     return Unknown(f"there is no file {given[:80]!r}.")
 
 
-def find_upload(connection: Connection, upload_id: str, lock: bool = False) -> Any:
+def find_upload(connection: Connection, upload_id: str, lock: bool = False) -> Upload:
     query = select(uploads).where(uploads.c.id == upload_id)
-    found = (
-        FILE_ID.fullmatch(upload_id)
-        and connection.execute(query.with_for_update() if lock else query).first()
-    )
-    if not found:
-        raise no_such_file(upload_id)
-    return found
+    if lock:
+        query = query.with_for_update()
+    if FILE_ID.fullmatch(upload_id) and (row := connection.execute(query).first()):
+        return Upload(**row._asdict())
+    raise no_such_file(upload_id)
 
 
-def list_uploads(backend: Backend) -> list[Any]:
+def list_uploads(backend: Backend) -> list[Upload]:
     with backend.database.read() as connection:
-        return list(connection.execute(select(uploads)))
+        return [Upload(**row._asdict()) for row in connection.execute(select(uploads))]
 
 
-def add_upload(backend: Backend, file: IO[bytes], name: str, purpose: str, keep_seconds: int | None) -> Any:
-    database, now = backend.database, backend.database.clock()
-    upload_id, size = file_id(now, secrets.token_hex(8), "upload"), file.seek(0, os.SEEK_END)
+def add_upload(
+    backend: Backend, file: IO[bytes], name: str, purpose: str, keep_seconds: int | None
+) -> Upload:
+    database = backend.database
+    now = database.clock()
+    upload = Upload(
+        id=file_id(now, secrets.token_hex(8), "upload"),
+        name=name,
+        purpose=purpose,
+        bytes=file.seek(0, os.SEEK_END),
+        created_at=now,
+        expires_at=now + keep_seconds if keep_seconds else None,
+    )
     with database.write() as connection:
-        reserve(connection, database, upload_id)
+        reserve(connection, database, upload.id)
     file.seek(0)
-    backend.store.put_file(_key(upload_id), file)
-    times = {"created_at": now, "expires_at": keep_seconds and now + keep_seconds}
+    backend.store.put_file(_key(upload.id), file)
     with database.write() as connection:
-        take_reservation(connection, upload_id)
-        connection.execute(
-            insert(uploads).values(id=upload_id, name=name, purpose=purpose, bytes=size, **times)
-        )
-        return find_upload(connection, upload_id)
+        take_reservation(connection, upload.id)
+        connection.execute(insert(uploads).values(asdict(upload)))
+    return upload
 
 
 def read_upload(backend: Backend, upload_id: str) -> Iterator[bytes]:

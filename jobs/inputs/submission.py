@@ -7,12 +7,12 @@ Until then the job's id is reserved in the `unfiled` table, from which a sweep f
 import hashlib
 import secrets
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import IO, Any
+from typing import IO
 
 from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select, update
 from sqlalchemy.exc import IntegrityError
@@ -25,7 +25,7 @@ from ..backend import Backend
 from ..protocol.json_codec import encode
 from ..protocol.options import JobOptions
 from ..queue.lifecycle import settle
-from ..queue.shards import prefix_of, write_entries
+from ..queue.shards import PartRecord, prefix_of, write_entries
 from .aliases import resolve_model
 from .records import Warnings
 from .sharding import MAX_MODELS, Shard, cut_windows
@@ -64,7 +64,7 @@ class _StoredShard:
     sha256: str
     rows: int
     model: str | None
-    refusals: Mapping[str, Any] | None  # for rows that cannot run, the record of the part with their results
+    refusals: PartRecord | None  # for rows that cannot run, the record of the part with their results
 
 
 @contextmanager
@@ -105,17 +105,17 @@ def submit(
     output: str | None = None,
     *,
     resolve: Callable[[str, dict[str, str]], str] = resolve_model,
-    filed: Callable[[Connection], None] = lambda _: None,
-    id: str | None = None,
+    in_transaction: Callable[[Connection], None] = lambda _: None,
+    reserved_id: str | None = None,
     schedule_id: int | None = None,
     expires_at: ColumnElement[float] | None = None,
 ) -> str:
     """Returns the job's id. With a key that is taken, that is the earlier job's.
 
-    An `id` must be reserved already. `filed` runs in the transaction that makes the job.
+    `in_transaction` runs in the transaction that makes the job, and can refuse it.
     """
     job = _NewJob(
-        id=id or new_job_id(),
+        id=reserved_id or new_job_id(),
         name=source.name,
         key=key and hashlib.sha256(encode(key)).hexdigest(),
         identity=_identity(backend, source, options, output),
@@ -126,7 +126,7 @@ def submit(
     )
     if earlier := _holder_of_key(backend, job):
         return earlier
-    if not id:
+    if not reserved_id:
         with backend.database.write() as connection:
             reserve(connection, backend.database, job.id)
 
@@ -143,7 +143,7 @@ def submit(
     try:
         with backend.database.write() as connection:
             _file(connection, backend.database, job, stored)
-            filed(connection)
+            in_transaction(connection)
     except IntegrityError:  # another submission with the same key may have been quicker
         if not (earlier := _holder_of_key(backend, job)):
             raise

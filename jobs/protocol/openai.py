@@ -4,7 +4,7 @@
   ->  {"id": "…", "custom_id": "…", "response": {"status_code": 200, "body": {…}}, "error": null}
 """
 
-from typing import Any, TypedDict
+from typing import Any, TypedDict, final
 
 from ...engine.requests import Refusal, Request
 from .endpoints import CHAT, ENDPOINTS, Endpoint
@@ -21,6 +21,7 @@ class ApiError(LineError):
     param: str | None
 
 
+@final
 class ErrorBody(TypedDict):
     """The body of a response whose status is not 200."""
 

@@ -1,10 +1,10 @@
 """Writing a job's results to its output when it has ended. Any worker may do it, and doing it twice is harmless."""
 
 import logging
-from typing import Any
 
-from sqlalchemy import Row, exists
+from sqlalchemy import exists
 
+from ...storage.database import DatabaseRow
 from ...storage.errors import BatchlineError, Damaged, Refused
 from ...storage.locations import absolute, check_output, is_s3
 from ...storage.tables import ENDED, jobs, outputs
@@ -32,7 +32,7 @@ def deliver_due(backend: Backend, worker_id: str) -> None:
     LeaseHolder(backend, worker_id).work_through(outputs, due, lambda output: _deliver(backend, output))
 
 
-def _deliver(backend: Backend, output: Row[Any]) -> Changes:
+def _deliver(backend: Backend, output: DatabaseRow) -> Changes:
     try:
         write_results(backend, output.job_id, output.location)
     except BatchlineError as error:

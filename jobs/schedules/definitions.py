@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
-from typing import Any
+from typing import Any, TypedDict
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
+from ...storage.database import DatabaseRow
 from ...storage.errors import Refused
 from ...storage.locations import absolute, is_s3, matches
 from ...storage.tables import jobs, outputs, schedules, ticks
@@ -21,6 +22,31 @@ from .naming import fill, is_many
 SHOWN_TICKS = 10
 
 
+class TickReport(TypedDict):
+    """One firing of a schedule, as users see it."""
+
+    due_at: str
+    outcome: str
+    detail: str | None
+    missed: int  # earlier ticks that fell due while no worker was running
+    jobs: list[str]
+    job_statuses: dict[str, int]  # how many of those jobs have each
+
+
+class ScheduleReport(TypedDict):
+    """A schedule, as `schedule list --json` prints it."""
+
+    name: str
+    input: str
+    output: str | None
+    cron: str
+    tz: str
+    options: dict[str, Any]
+    paused: bool
+    next_tick: str | None
+    ticks: list[TickReport]  # the newest first
+
+
 def add(
     backend: Backend, name: str, input: str, output: str | None, cron: str, tz: str, options: JobOptions
 ) -> None:
@@ -33,7 +59,8 @@ def add(
                 f"any worker may fire a schedule, and {location} is not the same on each. Use s3://."
             )
     now = backend.database.clock()
-    input, output = absolute(input), output and absolute(output)
+    input = absolute(input)
+    output = output and absolute(output)
     today = fill(input, local_time(now, tz))
     if output and is_many(today) and "{name}" not in output:
         raise Refused("the input may be several files, so put {name} in --output.")
@@ -51,7 +78,8 @@ def add(
         raise Refused(f"there is already a schedule {name!r}. Remove it first.") from None
 
 
-def find_schedule(connection: Connection, name: str) -> Any:
+def find_schedule(connection: Connection, name: str) -> DatabaseRow:
+    """Its row stays locked until the transaction ends."""
     query = select(schedules).where(schedules.c.name == name).with_for_update(key_share=True)
     if not (schedule := name.isprintable() and connection.execute(query).first()):
         raise Refused(f"there is no schedule {name!r}. `batchline schedule list` shows the schedules.")
@@ -80,39 +108,48 @@ def remove(backend: Backend, name: str) -> None:
         connection.execute(delete(schedules).where(schedules.c.id == find_schedule(connection, name).id))
 
 
-def describe(backend: Backend) -> list[dict[str, Any]]:
+def describe(backend: Backend) -> list[ScheduleReport]:
     with backend.database.read() as connection:
         return [
-            {name: getattr(schedule, name) for name in ("name", "input", "output", "cron", "tz", "options")}
-            | {"paused": not schedule.next_at, "next_tick": schedule.next_at and timestamp(schedule.next_at)}
-            | {"ticks": describe_ticks(connection, ticks.c.schedule_id == schedule.id)}
+            ScheduleReport(
+                name=schedule.name,
+                input=schedule.input,
+                output=schedule.output,
+                cron=schedule.cron,
+                tz=schedule.tz,
+                options=schedule.options,
+                paused=not schedule.next_at,
+                next_tick=timestamp(schedule.next_at) if schedule.next_at else None,
+                ticks=describe_ticks(connection, ticks.c.schedule_id == schedule.id),
+            )
             for schedule in connection.execute(select(schedules).order_by(schedules.c.name)).all()
         ]
 
 
-def describe_ticks(connection: Connection, which: Any) -> list[dict[str, Any]]:
+def describe_ticks(connection: Connection, which: ColumnElement[bool]) -> list[TickReport]:
     """The newest first."""
+    latest = select(ticks).where(which).order_by(ticks.c.id.desc()).limit(SHOWN_TICKS)
     return [
-        {
-            "due_at": timestamp(tick.due_at),
-            "outcome": tick.outcome,
-            "detail": tick.detail,
-            "missed": tick.missed,
-        }
-        | {"jobs": tick.jobs or [], "job_statuses": _job_statuses(connection, tick.jobs or [])}
-        for tick in connection.execute(
-            select(ticks).where(which).order_by(ticks.c.id.desc()).limit(SHOWN_TICKS)
-        ).all()
+        TickReport(
+            due_at=timestamp(tick.due_at),
+            outcome=tick.outcome,
+            detail=tick.detail,
+            missed=tick.missed,
+            jobs=tick.jobs or [],
+            job_statuses=_job_statuses(connection, tick.jobs or []),
+        )
+        for tick in connection.execute(latest).all()
     ]
 
 
 def _job_statuses(connection: Connection, ids: list[str]) -> dict[str, int]:
-    found = connection.execute(
-        select(jobs.c.status, jobs.c.failed, outputs.c.state).outerjoin(outputs).where(jobs.c.id.in_(ids))
-    )
-    return Counter(
-        "output not written"
-        if output == "failed"
-        else status + " with failed rows" * (status == "finished" and failed > 0)
-        for status, failed, output in found
-    )
+    query = select(jobs.c.status, jobs.c.failed, outputs.c.state).outerjoin(outputs).where(jobs.c.id.in_(ids))
+    counts = Counter[str]()
+    for status, failed_rows, output_state in connection.execute(query):
+        if output_state == "failed":
+            counts["output not written"] += 1
+        elif status == "finished" and failed_rows:
+            counts["finished with failed rows"] += 1
+        else:
+            counts[status] += 1
+    return counts

@@ -5,11 +5,12 @@ afterwards, under keys, so another worker can finish what a dead one began.
 """
 
 import logging
+from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
 
 from sqlalchemy import Connection, delete, insert, select, update
 
+from ...storage.database import DatabaseRow
 from ...storage.errors import Refused, Unavailable
 from ...storage.locations import expand
 from ...storage.tables import ACTIVE, jobs, outputs, schedules, ticks
@@ -20,36 +21,35 @@ from ..protocol.options import JobOptions
 from ..queue.leases import Changes, LeaseHolder, new_owner_id
 from ..queue.waking import wake_workers
 from .cron import local_time, ticks_after
-from .definitions import describe_ticks, find_schedule
+from .definitions import TickReport, describe_ticks, find_schedule
 from .naming import fill, name_outputs
 
 KEPT_TICKS = 400
+MAX_PROBLEMS = 20  # recorded for one tick
 PATIENCE_SECONDS = 900  # with an input that cannot be reached
 _STARTING = ticks.c.outcome == "starting"
 
 log = logging.getLogger("batchline")
 
 
+@dataclass
+class _Submissions:
+    """What has become of a tick's files so far. It is kept even if an outage cuts the work short."""
+
+    jobs: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
 def fire_due(backend: Backend, worker_id: str, now: float) -> None:
-    database = backend.database
-    with database.read() as connection:
+    """Record a tick for each schedule that is due, and submit the files of every tick that nobody holds."""
+    with backend.database.read() as connection:
         due = connection.execute(select(schedules).where(schedules.c.next_at <= now)).all()
     for schedule in due:
-        passed = [
-            schedule.next_at,
-            *takewhile(lambda at: at <= now, ticks_after(schedule.cron, schedule.tz, schedule.next_at)),
-        ]
-        move = update(schedules).where(schedules.c.id == schedule.id, schedules.c.next_at == schedule.next_at)
-        with database.write() as connection:
-            if connection.execute(
-                move.values(next_at=next(ticks_after(schedule.cron, schedule.tz, passed[-1]), None))
-            ).rowcount:
-                _record(connection, schedule, due_at=passed[-1], fired_at=now, missed=len(passed) - 1)
-
+        _move_on(backend, schedule, now)
     LeaseHolder(backend, worker_id).work_through(ticks, _STARTING, lambda tick: _start(backend, tick.id, now))
 
 
-def fire_now(backend: Backend, name: str) -> dict[str, Any]:
+def fire_now(backend: Backend, name: str) -> TickReport:
     now = backend.database.clock()
     holder = LeaseHolder(backend, new_owner_id())
     with backend.database.write() as connection:
@@ -61,72 +61,91 @@ def fire_now(backend: Backend, name: str) -> dict[str, Any]:
         return describe_ticks(connection, ticks.c.id == tick_id)[0]
 
 
-def _record(connection: Connection, schedule: Any, **times: float) -> int:
+def _move_on(backend: Backend, schedule: DatabaseRow, now: float) -> None:
+    """Of the ticks that have fallen due, only the last is recorded. Of several workers, only the first does it."""
+    later = ticks_after(schedule.cron, schedule.tz, schedule.next_at)
+    *missed, due_at = [schedule.next_at, *takewhile(lambda at: at <= now, later)]
+    next_at = next(ticks_after(schedule.cron, schedule.tz, due_at), None)
+    unmoved = (schedules.c.id == schedule.id) & (schedules.c.next_at == schedule.next_at)
+    with backend.database.write() as connection:
+        if connection.execute(update(schedules).where(unmoved).values(next_at=next_at)).rowcount:
+            _record(connection, schedule, due_at=due_at, fired_at=now, missed=len(missed))
+
+
+def _record(
+    connection: Connection, schedule: DatabaseRow, due_at: float, fired_at: float, missed: int
+) -> int:
+    """Add a tick, forget the oldest, and return the new one's id."""
+    if reason := _reason_to_skip(connection, schedule.id):
+        log.warning("schedule %s: skipped, since %s", schedule.name, reason)
     own = ticks.c.schedule_id == schedule.id
-    going = jobs.c.status.in_(ACTIVE) | (outputs.c.state == "due")
-    # In this order: a tick stops being `starting` only after its jobs exist.
-    starting = connection.scalar(select(ticks.c.id).where(own, ticks.c.outcome == "starting").limit(1))
-    running = connection.scalar(
-        select(jobs.c.id).outerjoin(outputs).where(jobs.c.schedule_id == schedule.id, going).limit(1)
-    )
-    detail = (
-        f"the previous run is still going ({running or 'it is being submitted'})"
-        if starting or running
-        else None
-    )
-    if detail:
-        log.warning("schedule %s: skipped, since %s", schedule.name, detail)
     kept = select(ticks.c.id).where(own).order_by(ticks.c.id.desc()).limit(KEPT_TICKS).correlate(None)
-    connection.execute(delete(ticks).where(own, ticks.c.outcome != "starting", ticks.c.id.not_in(kept)))
-    row = {
-        "schedule_id": schedule.id,
-        "outcome": "skipped" if detail else "starting",
-        "detail": detail,
-    }
-    return connection.execute(insert(ticks).values(**row, **times).returning(ticks.c.id)).scalar_one()
+    connection.execute(delete(ticks).where(own, ~_STARTING, ticks.c.id.not_in(kept)))
+    add = insert(ticks).values(
+        schedule_id=schedule.id,
+        due_at=due_at,
+        fired_at=fired_at,
+        missed=missed,
+        outcome="skipped" if reason else "starting",
+        detail=reason,
+    )
+    return connection.execute(add.returning(ticks.c.id)).scalar_one()
+
+
+def _reason_to_skip(connection: Connection, schedule_id: int) -> str | None:
+    # In this order: a tick stops being `starting` only after its jobs exist.
+    starting = connection.scalar(
+        select(ticks.c.id).where(ticks.c.schedule_id == schedule_id, _STARTING).limit(1)
+    )
+    going = jobs.c.status.in_(ACTIVE) | (outputs.c.state == "due")
+    running = connection.scalar(
+        select(jobs.c.id).outerjoin(outputs).where(jobs.c.schedule_id == schedule_id, going).limit(1)
+    )
+    if starting or running:
+        return f"the previous run is still going ({running or 'it is being submitted'})"
+    return None
 
 
 def _start(backend: Backend, tick_id: int, now: float) -> Changes:
     """Submit a tick's files. If they cannot be reached, the tick stays `starting`, to be claimed again."""
-    with backend.database.read() as connection:
-        tick = connection.execute(
-            select(schedules, ticks.c.due_at, ticks.c.fired_at).join(ticks).where(ticks.c.id == tick_id)
-        ).first()
-    if not tick:  # its schedule has been removed
-        return {}
-    submitted: list[str] = []
-    try:
-        outcome, problems = _submit_files(backend, tick, tick_id, submitted)
-    except Refused as error:
-        outcome, problems = "failed", [str(error)]
-    except Unavailable as error:
-        outcome, problems = "starting" if now - tick.fired_at < PATIENCE_SECONDS else "failed", [str(error)]
-    detail = "\n".join(problems[:20]) or None
-    log.log(
-        logging.WARNING if detail else logging.INFO,
-        "schedule %s: %s: %s",
-        tick.name,
-        outcome,
-        detail or ", ".join(submitted),
+    with_schedule = (
+        select(schedules, ticks.c.due_at, ticks.c.fired_at).join(ticks).where(ticks.c.id == tick_id)
     )
-    return {"outcome": outcome, "detail": detail, "jobs": submitted}
+    with backend.database.read() as connection:
+        schedule = connection.execute(with_schedule).first()
+    if not schedule:  # it has been removed
+        return {}
+    done = _Submissions()
+    try:
+        outcome = _submit_files(backend, schedule, tick_id, done)
+    except (Refused, Unavailable) as error:
+        worth_retrying = isinstance(error, Unavailable) and now - schedule.fired_at < PATIENCE_SECONDS
+        outcome = "starting" if worth_retrying else "failed"
+        done.problems = [str(error)]
+    detail = "\n".join(done.problems[:MAX_PROBLEMS]) or None
+    level = logging.WARNING if detail else logging.INFO
+    log.log(level, "schedule %s: %s: %s", schedule.name, outcome, detail or ", ".join(done.jobs))
+    return {"outcome": outcome, "detail": detail, "jobs": done.jobs}
 
 
-def _submit_files(
-    backend: Backend, schedule: Any, tick_id: int, submitted: list[str]
-) -> tuple[str, list[str]]:
-    moment, problems = local_time(schedule.due_at, schedule.tz), []
-    if not (files := expand(pattern := fill(schedule.input, moment))):
-        return "no_input", [f"there is no file in {pattern}"]
+def _submit_files(backend: Backend, schedule: DatabaseRow, tick_id: int, done: _Submissions) -> str:
+    """Returns the tick's outcome. A file that is refused does not keep the others from running."""
+    moment = local_time(schedule.due_at, schedule.tz)
+    pattern = fill(schedule.input, moment)
+    if not (files := expand(pattern)):
+        done.problems.append(f"there is no file in {pattern}")
+        return "no_input"
     options = JobOptions.checked(schedule.options)
     for file, output in zip(files, name_outputs(files, schedule.output, moment), strict=True):
+        key = f"tick\n{tick_id}\n{file}"
         try:
             with spooled(file) as source:
-                key = f"tick\n{tick_id}\n{file}"
-                submitted.append(
-                    submit(backend, source, options, Warnings(file), key, output, schedule_id=schedule.id)
+                job_id = submit(
+                    backend, source, options, Warnings(file), key, output, schedule_id=schedule.id
                 )
-            wake_workers(backend, submitted[-1])
         except Refused as error:
-            problems.append(str(error))
-    return "failed" if problems else "submitted", problems
+            done.problems.append(str(error))
+        else:
+            done.jobs.append(job_id)
+            wake_workers(backend, job_id)
+    return "failed" if done.problems else "submitted"

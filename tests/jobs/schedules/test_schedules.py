@@ -70,6 +70,7 @@ def test_tick_fires_once_among_many_workers_and_writes_each_files_results(nightl
     assert nightly.site.client.schedules()[0]["next_tick"] == "2031-06-03T00:00:00.000Z"
 
 
+@pytest.mark.parametrize("site", ["embedded", pytest.param("service", marks=pytest.mark.long)], indirect=True)
 @pytest.mark.parametrize(
     ("day", "added", "expected"),
     [
@@ -139,20 +140,19 @@ def test_pause_resume_run_and_remove(nightly):
     assert (site.client.schedules(), site.client.status(job)["status"]) == ([], "queued")
 
 
-@pytest.mark.parametrize(
-    ("changes", "said"),
-    [
-        ({"cron": "* * * * * *"}, "five fields"),
-        ({"cron": "61 * * * *"}, "minute"),
-        ({"tz": "../Mars"}, "not a time zone"),
-        ({"input": "/data/a.jsonl"}, "Use s3://"),
-        ({"output": "s3://b/out.jsonl"}, "{name}"),
-        ({"output": "s3://b/{day}/{name}"}, "holds {day}"),
-        ({"output": "s3://b/in/{name}-out.jsonl"}, "read as input"),
-    ],
-)
-def test_schedule_that_would_go_wrong_at_night_is_refused_now(service, changes, said):
-    with pytest.raises(Refused, match=said):
-        service.client.add_schedule(
-            "nightly", **{"input": "s3://b/in/*.jsonl", "cron": "0 2 * * *"} | changes
-        )
+def test_schedule_that_would_go_wrong_at_night_is_refused_now(service):
+    mistakes = {
+        "five fields": {"cron": "* * * * * *"},
+        "minute": {"cron": "61 * * * *"},
+        "not a time zone": {"tz": "../Mars"},
+        "Use s3://": {"input": "/data/a.jsonl"},
+        "{name}": {"output": "s3://b/out.jsonl"},
+        "holds {day}": {"output": "s3://b/{day}/{name}"},
+        "read as input": {"output": "s3://b/in/{name}-out.jsonl"},
+        "not valid Jinja": {"template": "{{ text"},
+    }
+    valid = {"input": "s3://b/in/*.jsonl", "cron": "0 2 * * *"}
+    for said, mistake in mistakes.items():
+        with pytest.raises(Refused, match=said):
+            service.client.add_schedule("nightly", **valid | mistake)
+    assert service.client.schedules() == []
