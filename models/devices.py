@@ -15,6 +15,8 @@ WEIGHTS_SHARE = 0.9  # of the free memory; the KV cache needs the rest
 
 @dataclass(frozen=True)
 class Device:
+    """What a rank computes on. It picks the kernels, and knows how much memory the rank may take."""
+
     kind: str  # "cpu" or "cuda"
     place: torch.device  # under Triton's interpreter, the kernels for "cuda" run on the CPU
     sharers: int = 1  # ranks that use its memory
@@ -30,6 +32,7 @@ class Device:
         return CpuKernels(self.sharers, dtype, quantize)
 
     def choose_tokens(self, logits: Tensor, settings: np.ndarray, seeds: np.ndarray) -> Tensor:
+        """A token for each row of logits, or -1. settings is [rows, 4]: temperature, top_k, top_p and min_p."""
         if self.kind == "cuda":
             from .cuda.sampling import choose_tokens
         else:
@@ -37,6 +40,7 @@ class Device:
         return choose_tokens(logits, settings, seeds)
 
     def enter_thread(self) -> None:
+        """Call this first on each new thread, since torch keeps the current GPU by thread."""
         if self.place.type == "cuda":
             torch.cuda.set_device(self.place)
 
@@ -62,10 +66,12 @@ def open_device(kind: str, threads: int | None, rank: int = 0, ranks: int = 1) -
     """For one of a machine's ranks. They take its GPUs in turn, or else share its cores evenly."""
     if kind != "cpu" and torch.cuda.is_available():
         cards = torch.cuda.device_count()
-        torch.cuda.set_device(index := rank % cards)
+        index = rank % cards
+        torch.cuda.set_device(index)
         torch.set_num_threads(threads or max(torch.get_num_threads() // ranks, 1))
         card = str(torch.cuda.get_device_properties(index).uuid)
-        return Device("cuda", torch.device("cuda", index), len(range(index, ranks, cards)), card)
+        sharers = len(range(index, ranks, cards))
+        return Device("cuda", torch.device("cuda", index), sharers, card)
     if kind == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
         torch.set_num_threads(1)
         return Device("cuda", torch.device("cpu"), card=f"interpreter {rank}")

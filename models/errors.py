@@ -1,4 +1,4 @@
-"""Why a model cannot run."""
+"""Why a model cannot run. Imports neither torch nor transformers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,10 +25,14 @@ def out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """transformers has many ways to object to a checkpoint. Only a lack of memory is worth another try."""
+    """Turn whatever transformers raises about a checkpoint into a ModelError.
+
+    A lack of memory passes through, since it alone is worth another try.
+    """
     try:
         yield
     except Exception as error:
         if isinstance(error, ModelError) or out_of_memory(error):
             raise
-        raise ModelError(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}") from error
+        message = " ".join(str(error).split())
+        raise ModelError(f"{type(error).__name__}: {message[:500]}") from error

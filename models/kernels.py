@@ -16,7 +16,7 @@ Forward = Callable[[Any, Tensor | None], Tensor]
 
 @dataclass(frozen=True)
 class Heads:
-    """One layer's attention."""
+    """The shape of one layer's attention on one rank, and how it scores keys."""
 
     queries: int
     keys: int  # and as many for values
@@ -39,7 +39,10 @@ class Attention(Protocol):
 
 
 class Kernels(Protocol):
-    """Each stage has its own."""
+    """Makes a stage's fast modules, owns their memory on the device, and runs its steps.
+
+    Each stage has its own. Loading calls `attention`, `fused_layer` and `linear`, and then `adopt` once.
+    """
 
     device: torch.device
     dtype: torch.dtype  # of activations
@@ -47,9 +50,13 @@ class Kernels(Protocol):
 
     def attention(self, heads: Heads) -> Attention: ...
 
-    def fused_layer(self, layer: Any, attention: Any, last: bool, share: Share) -> nn.Module: ...
+    def fused_layer(self, layer: Any, attention: Any, last: bool, share: Share) -> nn.Module:
+        """What replaces a Llama-shaped decoder layer. `last` is for the model's last."""
+        ...
 
-    def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module: ...
+    def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module:
+        """What replaces a linear layer whose weight is [outputs, inputs]. `head` is for the output head."""
+        ...
 
     def adopt(self, model: Any, layers: nn.ModuleList) -> None:
         """Take what is left of the model off its file, and make it ready to run."""
@@ -61,9 +68,12 @@ class Kernels(Protocol):
         """The bytes that the KV cache should take."""
         ...
 
-    def allocate(self, pages: int) -> None: ...
+    def allocate(self, pages: int) -> None:
+        """Give every layer an empty KV cache of this many pages."""
 
     def vacate(self) -> None:
         """Make way for another model, until the next `allocate`."""
 
-    def run(self, forward: Forward, step: Step, hidden: Tensor | None, drawn: Tensor | None) -> Tensor: ...
+    def run(self, forward: Forward, step: Step, hidden: Tensor | None, drawn: Tensor | None) -> Tensor:
+        """Put the step in the kernels' own form, and call `forward` or replay what it did."""
+        ...

@@ -1,5 +1,6 @@
 """A run of a model's layers, driven through the model's own forward pass with paged attention."""
 
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ from transformers import AttentionInterface
 from .checkpoints.config import sliding_window
 from .errors import NotPageable
 from .families import bloom
-from .kernels import Heads, Kernels
-from .loading.layers import Absent, find_trunk, is_bloom, load_layers, replace
+from .kernels import Attention, Heads, Kernels
+from .loading.layers import Absent, find_trunk, load_layers, replace
 from .loading.swapping import swap_modules
 from .splitting.tensor import WHOLE, Share
 from .step import PAGE, Step
@@ -22,8 +23,13 @@ ATTENTION = "batchline"
 class _EndOfStage(Exception):
     """Carries the activations out of the model's loop over its layers."""
 
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
 
 class _TrunkOutput:
+    """What a family's head code expects of its trunk: the activations, by name or by index."""
+
     def __init__(self, last_hidden_state: Tensor) -> None:
         self.last_hidden_state = last_hidden_state
 
@@ -44,28 +50,48 @@ class _GivenHidden(nn.Module):
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface; the tensors are [1, heads, tokens, size]."""
+    """transformers' attention interface; the tensors are [1, heads, tokens, size].
+
+    `options` holds what `Stage._forward` passed to the trunk. A layer's KV cache is made on its first step.
+    """
     if "step" not in options or options.get("s_aux") is not None or key.shape != value.shape:
         raise NotPageable("its attention is not plain causal attention")
-    heads, tokens, size = query.shape[1:]
-    attentions, layer, share = options["attentions"], module.layer_idx, options["share"]
-    own, keys = share.of(heads), share.of(key.shape[1])
+    query_heads, tokens, size = query.shape[1:]
+    key_heads = key.shape[1]
+    attentions: dict[int, Attention] = options["attentions"]
+    share: Share = options["share"]
+    own_queries = share.of(query_heads)
+    own_keys = share.of(key_heads)
+    layer = module.layer_idx
     if layer not in attentions:
-        counts, window = (share.size(heads), share.size(key.shape[1])), sliding_window(module.config, layer)
-        scale, slopes = options.get("scaling") or size**-0.5, options.get("slopes", ())[own]
-        attentions[layer] = options["kernels"].attention(
-            Heads(*counts, size, scale, window, options.get("softcap"), slopes)
+        heads = Heads(
+            queries=share.size(query_heads),
+            keys=share.size(key_heads),
+            size=size,
+            scale=options.get("scaling") or size**-0.5,
+            window=sliding_window(module.config, layer),
+            softcap=options.get("softcap"),
+            slopes=options.get("slopes", ())[own_queries],
         )
-    parts = (query[0, own], key[0, keys], value[0, keys])
+        attentions[layer] = options["kernels"].attention(heads)
+    parts = (query[0, own_queries], key[0, own_keys], value[0, own_keys])
     qkv = torch.cat([part.transpose(0, 1) for part in parts], dim=1).reshape(tokens, -1)
     mixed = attentions[layer](qkv, options["step"]).view(1, tokens, -1, size)
-    return nn.functional.pad(mixed, (0, 0, own.start, heads - own.stop)) if share.count > 1 else mixed, None
+    if share.count > 1:  # zeros stand for the other ranks' heads
+        mixed = nn.functional.pad(mixed, (0, 0, own_queries.start, query_heads - own_queries.stop))
+    return mixed, None
 
 
 AttentionInterface.register(ATTENTION, _attend)
 
 
 class Stage:
+    """One rank's share of a run of layers: their weights, in the kernels' form, and their KV cache.
+
+    Only the first stage holds the embeddings, and only the last rank of the last stage holds the head.
+    Call `prove` before anything else. It raises NotPageable for a model that cannot run this way.
+    """
+
     def __init__(
         self,
         folder: Path,
@@ -76,30 +102,37 @@ class Stage:
         share: Share = WHOLE,
     ) -> None:
         text = config.get_text_config()
-        self.layers, self.vocabulary, self._width = layers, text.vocab_size, text.hidden_size
-        self.kernels, self.share = kernels, share
-        self.first, self.last = layers.start == 0, layers.stop == text.num_hidden_layers
+        self.layers = layers
+        self.kernels = kernels
+        self.share = share
+        self.vocabulary: int = text.vocab_size
+        self.first = layers.start == 0
+        self.last = layers.stop == text.num_hidden_layers
         self.has_head = self.last and share.index == share.count - 1
-        attention = "eager" if is_bloom(config) else ATTENTION
+        self._width = text.hidden_size
+        self._embedding_width = getattr(text, "word_embed_proj_dim", self._width)
+
+        attention = "eager" if bloom.is_bloom(config) else ATTENTION
         self._model = load_layers(folder, config, layers, attention, trust_remote_code)
         name, modules = find_trunk(self._model)
         self._trunk = self._model.get_submodule(name)
-        self._embedding_width = getattr(text, "word_embed_proj_dim", self._width)
         if not self.has_head:
             replace(self._model, self._model.get_output_embeddings(), Absent())
         if not self.first:
             replace(self._model, self._model.get_input_embeddings(), Absent())
-        if is_bloom(config):
+        if bloom.is_bloom(config):
             bloom.rewire(self._trunk, layers, _attend)
         self._attentions = swap_modules(self._model, modules, kernels, share)
         self._model.set_submodule(name, _GivenHidden())
 
         # Activations enter at the layer itself: `inputs_embeds` would be scaled or given positions again.
-        incoming = self._incoming = []
+        # The hook holds the list and not the stage, so that dropping a stage frees it at once.
+        self._incoming: list[Tensor] = []
+        incoming = self._incoming
         if not self.first:
             modules[layers.start].register_forward_pre_hook(lambda _, given: (incoming.pop(), *given[1:]))
         if not self.last:
-            modules[layers.stop].register_forward_pre_hook(_leave)
+            modules[layers.stop].register_forward_pre_hook(_end_stage)
 
     @property
     def page_bytes(self) -> int:
@@ -112,7 +145,10 @@ class Stage:
 
     @torch.inference_mode()
     def forward(self, step: Step, hidden: Tensor | None, drawn: Tensor | None = None) -> Tensor:
-        """Activations [tokens, width] for the next stage or, from the last, [wanted, width] for `logits`."""
+        """Activations [tokens, width] for the next stage or, from the last, [wanted, width] for `logits`.
+
+        `hidden` is the previous stage's output, and `drawn` the tokens that the previous step sampled.
+        """
         output = self.kernels.run(self._forward, step, hidden, drawn)
         return output[: len(step.wanted)] if self.last else output
 
@@ -134,7 +170,7 @@ class Stage:
                 share=self.share,
             )
         except _EndOfStage as end:
-            return end.args[0][0]
+            return end.hidden[0]
         return output.last_hidden_state[0][torch.as_tensor(step.wanted)]
 
     @torch.inference_mode()
@@ -143,17 +179,17 @@ class Stage:
         return self._model(inputs_embeds=hidden[None], use_cache=False).logits[0].float()
 
     def prove(self, step_tokens: int) -> None:
-        """The first thing to do with a stage, on the thread that will run it."""
+        """Check that the model takes packed steps, and size the largest. Call it on the thread that runs steps."""
         self._check_packing()
 
         def largest_step() -> None:
-            chunks = -(-step_tokens // PAGE)
+            chunks = ceil(step_tokens / PAGE)
             tokens = chunks * PAGE
             step = Step.pack([0] * tokens, [[0, PAGE]] * chunks, [0] * chunks, list(range(tokens)))
             output = self.forward(step, None if self.first else self._noise(tokens))
             if self.has_head:
                 logits = self.logits(output[: self.logit_rows])
-                logits.clone().log_softmax(1)
+                logits.clone().log_softmax(1)  # the memory that sampling with logprobs takes
 
         self.kernels.rehearse(largest_step)
 
@@ -170,16 +206,16 @@ class Stage:
             return self.forward(step, None if self.first else hidden[begin:end].clone()).float()
 
         try:
-            whole, _, second = run(0, 6), run(0, 3), run(3, 6)
+            in_one_step = run(0, 6)[3:]
+            run(0, 3)
+            in_two_steps = run(3, 6)
         except (AttributeError, TypeError) as error:
             raise NotPageable(f"its layers do not take packed steps ({error})") from error
         tolerance = 0.03 if self.kernels.dtype == torch.float32 else 0.15  # cuBLAS rounds by a batch's shape
-        if (
-            len(self._attentions) != len(self.layers)
-            or (whole[3:] - second).norm() > tolerance * second.norm()
-        ):
+        differs = (in_one_step - in_two_steps).norm() > tolerance * in_two_steps.norm()
+        if differs or len(self._attentions) != len(self.layers):
             raise NotPageable("it mixes tokens outside transformers' attention interface")
 
 
-def _leave(_module: nn.Module, given: tuple[Tensor, ...]) -> None:
+def _end_stage(_module: nn.Module, given: tuple[Tensor, ...]) -> None:
     raise _EndOfStage(given[0])

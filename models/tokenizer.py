@@ -21,26 +21,34 @@ def _byte_of_character() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
 
 
+def _end_tokens(folder: Path, config: Any, tokenizer: Any) -> set[int]:
+    """Checkpoints name them in any of three places, each as one token or a list."""
+    path = folder / "generation_config.json"
+    generation = json.loads(path.read_bytes()) if path.exists() else {}
+    tokens: set[int] = set()
+    for stated in (
+        generation.get("eos_token_id"),
+        getattr(config.get_text_config(), "eos_token_id", None),
+        tokenizer.eos_token_id,
+    ):
+        tokens.update([stated] if isinstance(stated, int) else stated or [])
+    return tokens
+
+
 class Tokenizer:
+    """A checkpoint's tokenizer, chat template and end tokens. `inner` is transformers' own tokenizer."""
+
     def __init__(self, folder: Path, config: Any, trust_remote_code: bool = False) -> None:
         self.inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        # Decoded in front of a token, so that the token is spelt as it is in the middle of a text.
         self._anchor = self.inner.encode("a", add_special_tokens=False)
         if not self._anchor:
             raise ModelError("it has no tokenizer files")
         self._size = len(self.inner)
         self.special = {token for token, added in self.inner.added_tokens_decoder.items() if added.special}
         self.special.update(self.inner.all_special_ids)
+        self.end_tokens = _end_tokens(folder, config, self.inner)
         self._pieces: dict[tuple[int, bool], bytes] = {}
-
-        generation = folder / "generation_config.json"
-        stated = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
-        self.end_tokens: set[int] = set()
-        for ends in (
-            stated,
-            getattr(config.get_text_config(), "eos_token_id", None),
-            self.inner.eos_token_id,
-        ):
-            self.end_tokens.update([ends] if isinstance(ends, int) else ends or [])
 
     @cached_property
     def follows_grammars(self) -> bool:
@@ -49,13 +57,18 @@ class Tokenizer:
         return bool(self.end_tokens) and ("ByteLevel" in decoder or "ByteFallback" in decoder)
 
     def encode(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
-        options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}
-        return self.inner(texts, **options)["input_ids"] if texts else []
+        if not texts:
+            return []
+        encoded = self.inner(
+            texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
+        )
+        return encoded["input_ids"]
 
     def offsets(self, text: str) -> list[int]:
         """Where in the text each token of `encode` starts."""
         spans = self.inner(text, return_offsets_mapping=True, verbose=False)["offset_mapping"]
-        starts, reached = [], 0
+        starts = []
+        reached = 0
         for start, end in spans:
             # Some tokenizers trim a token's leading space from its span, and added tokens have no span.
             starts.append(min(start, reached) if end > start else reached)
@@ -77,19 +90,19 @@ class Tokenizer:
 
     def piece(self, token: int, opening: bool = False) -> bytes:
         """A token's bytes, which may be part of a character. Some tokenizers drop an opening token's space."""
-        if (known := self._pieces.get((token, opening))) is None:
-            known = self._pieces[token, opening] = self._spell(token, opening)
-        return known
+        piece = self._pieces.get((token, opening))
+        if piece is None:
+            piece = self._pieces[token, opening] = self._spell(token, opening)
+        return piece
 
     def _spell(self, token: int, opening: bool) -> bytes:
         if token >= self._size:  # the model's vocabulary may be padded beyond the tokenizer's
             return b""
         before = [] if opening else self._anchor
-        lead, text = (
-            self.inner.decode(ids, clean_up_tokenization_spaces=False) for ids in (before, [*before, token])
-        )
+        lead = self.inner.decode(before, clean_up_tokenization_spaces=False)
+        text = self.inner.decode([*before, token], clean_up_tokenization_spaces=False)
         name = self.inner.convert_ids_to_tokens(token)
-        if "\ufffd" in text and "\ufffd" not in name:
+        if "\ufffd" in text and "\ufffd" not in name:  # it is part of a character, so read its name
             if match := _BYTE_TOKEN.fullmatch(name):
                 return bytes.fromhex(match[1])
             if set(name) <= _byte_of_character().keys():

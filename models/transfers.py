@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 
-def stage_upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """A copy from ordinary memory would wait for the device. torch keeps this one until it has been read."""
+def pinned(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """The values in memory that a GPU can copy from without waiting. torch keeps it until it has been read."""
     tensor = torch.as_tensor(values)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    return stage_upload(values, device).to(device, non_blocking=True)
+    return pinned(values, device).to(device, non_blocking=True)
 
 
 def download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
@@ -41,11 +41,13 @@ class Stopwatch:
         self._spans: deque[tuple[Any, Any]] = deque()
 
     def now(self) -> Any:
+        """A mark to give to `since`."""
         if self._gpu:
             return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
         return time.perf_counter()
 
     def since(self, began: Any) -> float:
+        """Seconds since the mark or, on a GPU, those of the spans that have finished since the last call."""
         if not self._gpu:
             return self.now() - began
         self._spans.append((began, self.now()))

@@ -27,8 +27,10 @@ def context_length(config: Any) -> int:
     if rope.get("rope_type") == "longrope":
         # Beyond this length LongRoPE switches frequencies for the whole batch, short rows included.
         return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-    return next((length for name in names if (length := getattr(config, name, None))), DEFAULT_CONTEXT)
+    for name in ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"):
+        if length := getattr(config, name, None):
+            return length
+    return DEFAULT_CONTEXT
 
 
 def sliding_window(config: Any, layer: int) -> int | None:

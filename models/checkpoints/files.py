@@ -1,4 +1,7 @@
-"""Finding a model's files, on the hub or in a folder, and naming exactly what they hold. Needs no torch."""
+"""Finding a model's files, on the hub or in a folder, and naming exactly what they hold.
+
+Imports neither torch nor transformers.
+"""
 
 import hashlib
 import json
@@ -17,16 +20,23 @@ WEIGHTS = ["model*.safetensors", "[0-9]*/model.safetensors"]
 CODE = ["*.py"]
 PICKLES = ["pytorch_model*.bin"]
 
-Progress = Callable[[int, int], None]  # bytes done, bytes in all
+REMEMBERED_BYTES = 16 << 20  # a smaller file is hashed every time
+
+Progress = Callable[[int, int], None]  # bytes downloaded so far, and in all
 
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
+    """A model's files on this machine, as they were when they were found.
+
+    Two with the same fingerprint have the same contents, wherever they lie.
+    """
+
     name: str
     folder: Path
-    commit: str | None
+    commit: str | None  # on the hub; None for a folder
     fingerprint: str  # of the weights, the config, the tokenizer and the chat template
-    stamps: dict[Path, str]
+    stamps: dict[Path, str]  # what `stat` said of each file
     stated_dtype: str | None
     dated: bool  # its chat template writes today's date into prompts
 
@@ -35,15 +45,17 @@ class Checkpoint:
 
 
 def _stated_dtype(folder: Path) -> str | None:
-    with suppress(ValueError, AttributeError):  # loading it will say what is wrong
+    try:
         config = json.loads((folder / "config.json").read_bytes())
         return config.get("dtype") or config.get("torch_dtype")
+    except (ValueError, AttributeError):
+        return None  # loading it will say what is wrong
 
 
 def reads_the_clock(folder: Path) -> bool:
-    return any(
-        b"strftime_now" in path.read_bytes() for path in _files(folder, ["*.jinja", "tokenizer_config.json"])
-    )
+    """Whether its chat template writes today's date into prompts."""
+    templates = _files(folder, ["*.jinja", "tokenizer_config.json"])
+    return any(b"strftime_now" in path.read_bytes() for path in templates)
 
 
 def is_folder(name: str) -> bool:
@@ -52,40 +64,56 @@ def is_folder(name: str) -> bool:
 
 def find_description(name: str, revision: str | None) -> Path:
     """A folder with the model's config and tokenizer, and perhaps no weights."""
-    return _existing(name) if is_folder(name) else _download(name, revision, DESCRIPTIONS, None)
+    return _locate(name, revision, DESCRIPTIONS, None)
 
 
 def find_checkpoint(
     name: str, revision: str | None, trusted: bool, hashes: Path, progress: Progress | None = None
 ) -> Checkpoint:
-    """Code and pickled weights are fetched and counted only for a worker that trusts them."""
-    patterns = DESCRIPTIONS + WEIGHTS + CODE * trusted
-    folder = _existing(name) if is_folder(name) else _download(name, revision, patterns, progress)
-    if not _files(folder, WEIGHTS):
-        patterns += PICKLES * trusted
-        if trusted and not is_folder(name):
-            folder = _download(name, folder.name, patterns, progress)
-        if not trusted or not _files(folder, PICKLES):
-            raise ModelError(
-                "it has no safetensors weights. Pickled ones load only with --trust-remote-code on the worker"
-            )
+    """`hashes` is the folder where the hashes of large files are remembered.
+
+    Code and pickled weights are fetched and counted only for a worker that trusts them.
+    """
+    patterns = DESCRIPTIONS + WEIGHTS
+    if trusted:
+        patterns += CODE
+    folder = _locate(name, revision, patterns, progress)
+    commit = None if is_folder(name) else folder.name
+    if trusted and not _files(folder, WEIGHTS):
+        patterns += PICKLES
+        folder = _locate(name, commit, patterns, progress)
+    if not _files(folder, WEIGHTS + PICKLES if trusted else WEIGHTS):
+        raise ModelError(
+            "it has no safetensors weights. Pickled ones load only with --trust-remote-code on the worker"
+        )
     try:
         stamps = {path: _stamp(path) for path in _files(folder, patterns)}
         listing = [
             (str(path.relative_to(folder)), _hash(path, stamp, hashes)) for path, stamp in stamps.items()
         ]
-        facts = _stated_dtype(folder), reads_the_clock(folder)
+        return Checkpoint(
+            name=name,
+            folder=folder,
+            commit=commit,
+            fingerprint=hashlib.sha256(json.dumps(listing).encode()).hexdigest(),
+            stamps=stamps,
+            stated_dtype=_stated_dtype(folder),
+            dated=reads_the_clock(folder),
+        )
     except OSError as error:
         raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
-    fingerprint = hashlib.sha256(json.dumps(listing).encode()).hexdigest()
-    return Checkpoint(name, folder, None if is_folder(name) else folder.name, fingerprint, stamps, *facts)
 
 
-def _existing(name: str) -> Path:
+def _locate(name: str, revision: str | None, patterns: list[str], progress: Progress | None) -> Path:
+    """The model's folder. From the hub, the files that match are downloaded first."""
+    if not is_folder(name):
+        from .hub import download  # the hub's client is slow to import, and a folder does without it
+
+        return download(name, revision, patterns, progress)
+    if not os.path.isdir(name):
+        raise ModelError("there is no such folder")
     if not os.path.isfile(os.path.join(name, "config.json")):
-        raise ModelError(
-            "that folder has no config.json" if os.path.isdir(name) else "there is no such folder"
-        )
+        raise ModelError("that folder has no config.json")
     return Path(name)
 
 
@@ -113,14 +141,8 @@ def _hash(path: Path, stamp: str, hashes: Path) -> str:
             return known
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if real.stat().st_size > 16 << 20:
+    if real.stat().st_size > REMEMBERED_BYTES:
         with suppress(OSError):
             hashes.mkdir(parents=True, exist_ok=True)
             note.write_text(digest)
     return digest
-
-
-def _download(name: str, revision: str | None, patterns: list[str], progress: Progress | None) -> Path:
-    from .hub import download  # the hub's client is slow to import, and a folder does without it
-
-    return download(name, revision, patterns, progress)

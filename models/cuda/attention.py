@@ -39,7 +39,8 @@ def _write(
     x = tl.load(source + d, real, 0.0).to(tl.float32)
     if cos is not None:
         partner = (d + SIZE // 2) % SIZE
-        own, other = x, tl.load(source + partner, real, 0.0).to(tl.float32)
+        own = x
+        other = tl.load(source + partner, real, 0.0).to(tl.float32)
         if norms is not None:
             factor = tl.rsqrt(tl.sum(x * x, 1) / SIZE + epsilon)[:, None]
             weights = norms + tl.where(head < QUERIES, 0, SIZE)
@@ -68,8 +69,10 @@ def _attend(
     span = spans + tl.program_id(0) // (KEYS * PARTS) * 4
     first, count, position, table = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
     kv_head = tl.program_id(0) // PARTS % KEYS
-    rows, d = tl.arange(0, TOKENS * HEADS), tl.arange(0, WIDTH)
-    token, member = rows // HEADS, tl.program_id(0) % PARTS * HEADS + rows % HEADS
+    rows = tl.arange(0, TOKENS * HEADS)
+    d = tl.arange(0, WIDTH)
+    token = rows // HEADS
+    member = tl.program_id(0) % PARTS * HEADS + rows % HEADS
     real = (token < count) & (member < GROUP)
     row = (first + token).to(tl.int64) * QUERIES + kv_head * GROUP + member
     cells = real[:, None] & (d < SIZE)[None, :]
@@ -104,10 +107,12 @@ def _attend(
             seen = seen & (distance < WINDOW)
         scores = tl.where(seen, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        weights = tl.exp(scores - higher[:, None])
+        shrink = tl.exp(peak - higher)
         values = tl.load(where + KEYS * SIZE, written, 0.0)
         sums = tl.dot(weights.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee")
-        peak, total = higher, total * shrink + tl.sum(weights, 1)
+        peak = higher
+        total = total * shrink + tl.sum(weights, 1)
 
     total = tl.maximum(total, 1e-30)
     sums = sums / total[:, None]
@@ -129,7 +134,8 @@ def _merge(
     index = tl.program_id(0).to(tl.int64)
     span = spans + index // QUERIES * 4
     if tl.load(span + 1) > 0:
-        split, d = tl.arange(0, MAX_SPLITS), tl.arange(0, WIDTH)
+        split = tl.arange(0, MAX_SPLITS)
+        d = tl.arange(0, WIDTH)
         source = partial + (index * splits + split) * (SIZE + 4)
         weights = tl.load(source + SIZE, split < splits, -float("inf"))
         weights = tl.exp(weights - tl.max(weights, 0))
@@ -140,10 +146,12 @@ def _merge(
 
 
 class PagedAttention:
-    """One layer's KV cache, and attention over it."""
+    """Attention over one layer's KV cache, in memory that `use` lends it. With none, it makes a single page."""
 
     def __init__(self, heads: Heads, device: torch.device, dtype: torch.dtype) -> None:
-        self.heads, self._device, self._dtype = heads, device, dtype
+        self.heads = heads
+        self._device = device
+        self._dtype = dtype
         self.page_bytes = PAGE * 2 * heads.keys * heads.size * dtype.itemsize
         self._cache: Tensor | None = None
         self._slopes: Tensor | None = None
@@ -151,11 +159,10 @@ class PagedAttention:
 
     def use(self, memory: Tensor | None) -> None:
         """Keep the cache in these bytes. They need not be clean: no slot is read before it is written."""
-        self._cache = (
-            None
-            if memory is None
-            else memory.view(self._dtype).view(-1, self.page_bytes // PAGE // self._dtype.itemsize)
-        )
+        if memory is None:
+            self._cache = None
+        else:
+            self._cache = memory.view(self._dtype).view(-1, 2 * self.heads.keys * self.heads.size)
 
     def __call__(self, qkv: Tensor, step: DeviceStep, rotary: Rotary | None = None) -> Tensor:
         heads = self.heads
@@ -175,9 +182,10 @@ class PagedAttention:
             cache[step.copies[:, 1]] = cache[step.copies[:, 0]]
 
         # A program reads only the queries that it answers, so the answers can take their place.
-        group, spans = heads.queries // heads.keys, step.decodes
+        group = heads.queries // heads.keys
+        spans = step.decodes
         if len(step.prefills):
-            self._launch(queries, step, step.prefills, SPAN_TOKENS, 1)
+            self._launch(queries, step, step.prefills, tokens=SPAN_TOKENS, members=1)
         if len(spans):
             members = max(min(triton.next_power_of_2(group), 64), 16)  # a tensor core takes 16 rows
             splits = min(BUSY_PROGRAMS // (len(spans) * heads.keys), MAX_SPLITS)
@@ -186,7 +194,7 @@ class PagedAttention:
                 partial = qkv.new_empty(
                     len(spans) * heads.queries, splits, heads.size + 4, dtype=torch.float32
                 )
-            self._launch(queries, step, spans, 1, members, partial)
+            self._launch(queries, step, spans, tokens=1, members=members, partial=partial)
             if partial is not None:
                 _merge[(len(partial),)](
                     partial, queries, spans, splits, heads.queries, heads.size, self._width, MAX_SPLITS
@@ -202,7 +210,12 @@ class PagedAttention:
         members: int,
         partial: Tensor | None = None,
     ) -> None:
-        heads, row_bytes = self.heads, self._width * self._dtype.itemsize
+        """A program takes up to `tokens` of a span, times `members` query heads of one KV head.
+
+        With `partial`, a span's keys are split over several programs, whose results go there for `_merge`.
+        """
+        heads = self.heads
+        row_bytes = self._width * self._dtype.itemsize
         programs = len(spans) * heads.keys * triton.cdiv(heads.queries // heads.keys, members)
         # The blocks of keys and values must fit the shared memory of the smaller cards too.
         block = max(min((16 << 10) // row_bytes, 64), 16)

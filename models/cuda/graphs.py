@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,51 +10,63 @@ from torch import Tensor
 
 from ..kernels import Forward
 from ..step import Step
-from ..transfers import stage_upload
+from ..transfers import pinned
 from .step import DeviceStep, fill_in, flatten, lay_out, unflatten
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 1025, 64))
 BUFFER_INTS = 1 << 20  # page tables for 16 million tokens
 
 
+@dataclass(frozen=True, slots=True)
+class _Graph:
+    """One bucket's graph, and the inputs that it reads."""
+
+    step: DeviceStep
+    hidden: Tensor | None  # [bucket, width], for any stage but the first
+    replay: Callable[[], Tensor]
+
+
 class Graphs:
-    """A graph reads and writes fixed addresses, so each step is padded and copied into the same buffers."""
+    """Owns a stage's graphs, which hold only while its weights and KV cache stay where they are.
+
+    A graph reads and writes fixed addresses, so each step is padded and copied into the same buffers.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._flat = torch.zeros(BUFFER_INTS, dtype=torch.int32, device=device)
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        self.buckets: dict[int, tuple[DeviceStep, Tensor | None, Callable[[], Tensor]]] = {}
+        self.buckets: dict[int, _Graph] = {}
 
     def run(self, forward: Forward, step: Step, hidden: Tensor | None, drawn: Tensor | None) -> Tensor | None:
         """The padded output, which the next step overwrites. None for a step that no graph fits."""
         tokens = len(step.token_ids)
-        if len(step.starts) <= tokens or len(step.copies) or tokens > BUCKETS[-1]:
+        only_decodes = len(step.starts) - 1 == tokens
+        if not only_decodes or len(step.copies) or tokens > BUCKETS[-1]:
             return None
         bucket = BUCKETS[np.searchsorted(BUCKETS, tokens)]
         fields = lay_out(step, bucket)
-        if len(flat := flatten(fields)) > BUFFER_INTS:
+        flat = flatten(fields)
+        if len(flat) > BUFFER_INTS:
             return None
         if bucket not in self.buckets:
             self.buckets[bucket] = self._prepare(forward, fields, hidden)
-        static, incoming, replay = self.buckets[bucket]
-        self._flat[: len(flat)].copy_(stage_upload(flat, self._device), non_blocking=True)
+        graph = self.buckets[bucket]
+        self._flat[: len(flat)].copy_(pinned(flat, self._device), non_blocking=True)
         if drawn is not None:
-            fill_in(static.token_ids, drawn)
-        if incoming is not None and hidden is not None:
-            incoming[:tokens] = hidden
-            incoming[tokens:].zero_()
-        return replay()
+            fill_in(graph.step.token_ids, drawn)
+        if graph.hidden is not None and hidden is not None:
+            graph.hidden[:tokens] = hidden
+            graph.hidden[tokens:].zero_()
+        return graph.replay()
 
-    def _prepare(
-        self, forward: Forward, fields: list[np.ndarray], hidden: Tensor | None
-    ) -> tuple[DeviceStep, Tensor | None, Callable[[], Tensor]]:
+    def _prepare(self, forward: Forward, fields: list[np.ndarray], hidden: Tensor | None) -> _Graph:
         static = unflatten(self._flat, fields)
         incoming = None if hidden is None else hidden.new_zeros(len(static.slots), hidden.shape[1])
         # Making a graph runs the step. One that is all padding leaves the cache as it is.
         self._flat.zero_()
         static.slots.fill_(-1)
-        return static, incoming, self._capture(lambda: forward(static, incoming))
+        return _Graph(static, incoming, self._capture(lambda: forward(static, incoming)))
 
     def _capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         run()  # compiles its kernels

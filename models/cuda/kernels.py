@@ -20,17 +20,27 @@ from .weights import Weights
 
 
 class CudaKernels:
+    """One stage's `Kernels` on a GPU.
+
+    Its weights always stay in the host's memory. From `allocate` to `vacate`, the arena also holds a copy of
+    them and the KV cache.
+    """
+
     logit_bytes = 512 << 20
     weights: Weights
 
     def __init__(
         self, device: torch.device, sharers: int, dtype: str, quantize: str | None, graphs: bool
     ) -> None:
-        self.device, self.dtype = device, getattr(torch, dtype)
-        self._sharers, self._quantize, self._graphed = sharers, bool(quantize), graphs
+        self.device = device
+        self.dtype = getattr(torch, dtype)
+        self._sharers = sharers
+        self._quantize = bool(quantize)
+        self._use_graphs = graphs
         self._attentions: list[PagedAttention] = []
-        self._head_source = self._limit = 0
-        self._entered = False
+        self._head_address = 0  # in the checkpoint, to tell whether the head is the embedding table
+        self._limit = 0  # of the arena, when `room` last looked
+        self._on_device = False
         self.graphs: Graphs | None = None
 
     def attention(self, heads: Heads) -> PagedAttention:
@@ -42,12 +52,12 @@ class CudaKernels:
 
     def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module:
         if head:
-            self._head_source = weight.data_ptr()
+            self._head_address = weight.data_ptr()
         return Linear(weight, bias, self.dtype, self._quantize)
 
     def adopt(self, model: Any, layers: nn.ModuleList) -> None:
         table = getattr(model.get_input_embeddings(), "weight", None)
-        tied = table is not None and table.data_ptr() == self._head_source and not self._quantize
+        tied = table is not None and table.data_ptr() == self._head_address and not self._quantize
         self.weights = Weights(model, layers, self.device, self.dtype, tied)
 
     def rehearse(self, largest_step: Callable[[], None]) -> None:
@@ -67,21 +77,23 @@ class CudaKernels:
         self.weights.enter(weights)
         for attention, cache in zip(self._attentions, caches, strict=True):
             attention.use(cache if pages else None)
-        self.graphs = Graphs(self.device) if self._graphed and pages else None
-        self._entered = True
+        self.graphs = Graphs(self.device) if self._use_graphs and pages else None
+        self._on_device = True
 
     def vacate(self) -> None:
         """Hold nothing on the device."""
         self.weights.leave()
-        self.graphs, self._entered = None, False
+        self.graphs = None
+        self._on_device = False
         for attention in self._attentions:
             attention.use(None)
 
     def run(self, forward: Forward, step: Step, hidden: Tensor | None, drawn: Tensor | None) -> Tensor:
-        if not self._entered:
+        if not self._on_device:
             self.allocate(0)
-        drawn = drawn if step.token_ids.min() < 0 else None
-        self.weights.await_copies(self.weights.opening)
+        if step.token_ids.min() >= 0:  # every token is known already
+            drawn = None
+        self.weights.await_copies(self.weights.before_layers)
         output = self.graphs.run(forward, step, hidden, drawn) if self.graphs else None
         if output is not None:
             output = output[: len(step.token_ids)].clone()

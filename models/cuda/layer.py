@@ -14,6 +14,8 @@ from .step import DeviceStep
 
 
 class FusedLayer(nn.Module):
+    """Takes the place of one of transformers' decoder layers, and holds this rank's share of its weights."""
+
     first_norm: Tensor
     second_norm: Tensor
     head_norms: Tensor | None
@@ -22,8 +24,10 @@ class FusedLayer(nn.Module):
         self, layer: Any, attention: PagedAttention, dtype: torch.dtype, quantize: bool, share: Share
     ) -> None:
         super().__init__()
-        source, mlp = layer.self_attn, layer.mlp
-        self.attention, self.epsilon = attention, float(layer.input_layernorm.variance_epsilon)
+        source = layer.self_attn
+        mlp = layer.mlp
+        self.attention = attention
+        self.epsilon = float(layer.input_layernorm.variance_epsilon)
         self.share = share
         self.qkv = Linear(*stacked(source.q_proj, source.k_proj, source.v_proj), dtype, quantize)
         self.output = Linear(source.o_proj.weight, source.o_proj.bias, dtype, quantize)
@@ -31,24 +35,27 @@ class FusedLayer(nn.Module):
         self.down = Linear(mlp.down_proj.weight, mlp.down_proj.bias, dtype, quantize)
         self.register_buffer("first_norm", layer.input_layernorm.weight.data)
         self.register_buffer("second_norm", layer.post_attention_layernorm.weight.data)
-        normed = hasattr(source, "q_norm")
-        self.register_buffer(
-            "head_norms", torch.stack([source.q_norm.weight, source.k_norm.weight]) if normed else None
-        )
+        head_norms = None
+        if hasattr(source, "q_norm"):
+            head_norms = torch.stack([source.q_norm.weight, source.k_norm.weight])
+        self.register_buffer("head_norms", head_norms)
 
     def forward(
         self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], step: DeviceStep, **_: Any
     ) -> Tensor:
         """Update hidden [1, tokens, width] in place."""
-        x, (cos, sin), epsilon = hidden[0], position_embeddings, self.epsilon
-        rotary = (cos.contiguous(), sin.contiguous(), self.head_norms, epsilon)
-        self._add(
-            self.output, x, self.attention(self.qkv(rms_norm(x, self.first_norm, epsilon)), step, rotary)
-        )
-        self._add(self.down, x, gate(self.gate_up(rms_norm(x, self.second_norm, epsilon))))
+        x = hidden[0]
+        cos, sin = position_embeddings
+        rotary = (cos.contiguous(), sin.contiguous(), self.head_norms, self.epsilon)
+        heads = self.qkv(rms_norm(x, self.first_norm, self.epsilon))
+        self._add_residual(self.output, self.attention(heads, step, rotary), x)
+        units = gate(self.gate_up(rms_norm(x, self.second_norm, self.epsilon)))
+        self._add_residual(self.down, units, x)
         return hidden
 
-    def _add(self, linear: Linear, x: Tensor, inputs: Tensor) -> None:
-        """Of a stage's ranks, only the first carries what x held."""
-        linear.add_to(x.zero_() if self.share.index else x, inputs)
+    def _add_residual(self, linear: Linear, inputs: Tensor, x: Tensor) -> None:
+        """x += linear(inputs), summed over the stage's ranks. Only the first carries what x held."""
+        if self.share.index > 0:
+            x.zero_()
+        linear.add_to(x, inputs)
         self.share.add_up(x)

@@ -20,7 +20,8 @@ def _multiply_int8(
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = tl.arange(0, ROWS), tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.arange(0, ROWS)
+    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, INPUTS, DEPTH):
         k = start + tl.arange(0, DEPTH)[None, :]
@@ -33,13 +34,19 @@ def _multiply_int8(
 
 
 class Linear(nn.Module):
+    """`nn.Linear`, with its weight in the activations' type or, if quantised, in int8."""
+
     weight: Tensor  # [outputs, inputs]
     scales: Tensor | None  # [outputs], for int8
     bias: Tensor | None
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, quantize: bool) -> None:
         super().__init__()
-        weight, scales = to_int8(weight) if quantize else (weight.to(dtype), None)
+        scales = None
+        if quantize:
+            weight, scales = to_int8(weight)
+        else:
+            weight = weight.to(dtype)
         self.register_buffer("weight", weight.contiguous())
         self.register_buffer("scales", scales)
         self.register_buffer("bias", None if bias is None else bias.to(dtype))
@@ -47,7 +54,8 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.scales is None:
             return nn.functional.linear(x, self.weight, self.bias)
-        rows, (outputs, inputs) = x.numel() // x.shape[-1], self.weight.shape
+        outputs, inputs = self.weight.shape
+        rows = x.numel() // inputs
         if rows > STREAMED_ROWS:
             wide = torch.mul(self.weight, self.scales[:, None], out=x.new_empty(outputs, inputs))
             return nn.functional.linear(x, wide, self.bias)
@@ -59,6 +67,7 @@ class Linear(nn.Module):
         return out if self.bias is None else out.add_(self.bias)
 
     def add_to(self, total: Tensor, x: Tensor) -> None:
+        """total += self(x), in one call where cuBLAS can."""
         if self.scales is None and self.bias is None:
             total.addmm_(x, self.weight.T)
         else:

@@ -9,7 +9,7 @@ INTERPRETER_BYTES = 32 << 20
 
 
 class Arena:
-    """Models take turns in it, so a switch neither allocates nor fragments."""
+    """Owns one block of the GPU's memory. Models take turns in it, so a switch neither allocates nor fragments."""
 
     def __init__(self) -> None:
         self._block: Tensor | None = None

@@ -26,7 +26,8 @@ def _rms_norm(
 
 @triton.jit
 def _gate(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    row, d = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x + row * 2 * SIZE + d, d < SIZE, 0.0).to(tl.float32)
     up = tl.load(x + (row * 2 + 1) * SIZE + d, d < SIZE, 0.0).to(tl.float32)
     tl.store(out + row * SIZE + d, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), d < SIZE)
@@ -34,7 +35,8 @@ def _gate(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr)
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """x is [rows, size], and contiguous."""
-    out, width = torch.empty_like(x), triton.next_power_of_2(x.shape[1])
+    out = torch.empty_like(x)
+    width = triton.next_power_of_2(x.shape[1])
     _rms_norm[(len(x),)](x, weight, out, epsilon, x.shape[1], width, num_warps=8 if width > 2048 else 4)
     return out
 

@@ -64,9 +64,11 @@ def _choose(
     SIZE: tl.constexpr, RACE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
-    row, own = logits + index * SIZE, settings + index * 4
+    row = logits + index * SIZE
+    own = settings + index * 4
     temperature, top_k, top_p, min_p = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
-    peaks, places = tl.full([4 * BLOCK], -float("inf"), tl.float32), tl.zeros([4 * BLOCK], tl.int32)
+    peaks = tl.full([4 * BLOCK], -float("inf"), tl.float32)
+    places = tl.zeros([4 * BLOCK], tl.int32)
     for start in range(0, SIZE, 4 * BLOCK):
         at = start + tl.arange(0, 4 * BLOCK)
         x = _load(row, at, SIZE)
@@ -76,7 +78,8 @@ def _choose(
     if tl.abs(peak) == float("inf"):
         token = token * 0 - 1
     elif temperature >= 1e-6:
-        inverse, floor = 1 / temperature, tl.full([], 1e-30, tl.float32)
+        inverse = 1 / temperature
+        floor = tl.full([], 1e-30, tl.float32)
         if (top_k > 0) & (top_k < SIZE):
             floor = _floor_for(row, peak, inverse, floor, top_k, True, SIZE, BLOCK)
         if top_p < 1:
@@ -84,9 +87,11 @@ def _choose(
             for first in range(0, SIZE, BLOCK):
                 total += _weights(row, first + tl.arange(0, BLOCK), peak, inverse, floor, SIZE)
             floor = _floor_for(row, peak, inverse, floor, top_p * tl.sum(total, 0), False, SIZE, BLOCK)
-        floor, seed = tl.maximum(floor, min_p), tl.load(seeds + index).to(tl.uint64, bitcast=True)
+        floor = tl.maximum(floor, min_p)
+        seed = tl.load(seeds + index).to(tl.uint64, bitcast=True)
         # Blocks race by their weight, and then the winner's tokens do.
-        speeds, winners = tl.zeros([16], tl.float64), tl.zeros([16], tl.int32)
+        speeds = tl.zeros([16], tl.float64)
+        winners = tl.zeros([16], tl.int32)
         for base in range(0, SIZE, 16 * RACE):
             blocks = base + tl.arange(0, 16) * RACE
             weights = _weights(row, blocks[:, None] + tl.arange(0, RACE)[None, :], peak, inverse, floor, SIZE)
@@ -102,6 +107,8 @@ def choose_tokens(logits: Tensor, settings: np.ndarray, seeds: np.ndarray) -> Te
     """A token for each row of float32 logits; -1 where none is finite."""
     device = logits.device
     out = torch.empty(len(logits), dtype=torch.int64, device=device)
-    given = upload(settings.astype(np.float32), device), upload(seeds.view(np.int64), device)
-    _choose[(len(logits),)](logits.contiguous(), *given, out, logits.shape[1], RACE_BLOCK, 1024, num_warps=8)
+    _choose[(len(logits),)](
+        logits.contiguous(), upload(settings.astype(np.float32), device), upload(seeds.view(np.int64), device), out,
+        logits.shape[1], RACE_BLOCK, 1024, num_warps=8,
+    )  # fmt: skip
     return out

@@ -28,13 +28,15 @@ class DeviceStep:
 def lay_out(step: Step, bucket: int = 0) -> list[np.ndarray]:
     """DeviceStep's fields. With a bucket, a step that only decodes is padded to that many tokens."""
     counts = np.diff(step.starts)
-    pieces = -(-counts // SPAN_TOKENS)
+    pieces = (counts + SPAN_TOKENS - 1) // SPAN_TOKENS
     chunks = np.repeat(np.arange(len(counts)), pieces)
     offsets = (np.arange(len(chunks)) - np.repeat(pieces.cumsum() - pieces, pieces)) * SPAN_TOKENS
-    first, tokens = step.starts[chunks] + offsets, np.minimum(counts[chunks] - offsets, SPAN_TOKENS)
+    first = step.starts[chunks] + offsets
+    tokens = np.minimum(counts[chunks] - offsets, SPAN_TOKENS)
     spans = np.stack([first, tokens, step.positions[first], step.page_starts[chunks]], axis=1)
-    spans = spans[np.argsort(-spans[:, 2], kind="stable")]  # the dearest start first
-    decodes, prefills = spans[spans[:, 1] == 1], spans[spans[:, 1] > 1]
+    spans = spans[np.argsort(-spans[:, 2], kind="stable")]  # the latest, and so slowest, start first
+    decodes = spans[spans[:, 1] == 1]
+    prefills = spans[spans[:, 1] > 1]
 
     def padded(array: np.ndarray, filler: int = 0) -> np.ndarray:
         missing = np.full((max(bucket - len(array), 0), *array.shape[1:]), filler)
@@ -46,11 +48,13 @@ def lay_out(step: Step, bucket: int = 0) -> list[np.ndarray]:
 
 def _aligned(count: int) -> int:
     """Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes."""
-    return -(-count // 4) * 4
+    return (count + 3) // 4 * 4
 
 
 def flatten(fields: list[np.ndarray]) -> np.ndarray:
-    flat, at = np.zeros(sum(_aligned(field.size) for field in fields), np.int32), 0
+    """The fields end to end, for one copy to the device."""
+    flat = np.zeros(sum(_aligned(field.size) for field in fields), np.int32)
+    at = 0
     for field in fields:
         flat[at : at + field.size] = field.ravel()
         at += _aligned(field.size)
@@ -58,7 +62,9 @@ def flatten(fields: list[np.ndarray]) -> np.ndarray:
 
 
 def unflatten(flat: Tensor, fields: list[np.ndarray]) -> DeviceStep:
-    views, at = [], 0
+    """Views of `flat`, in the fields' shapes."""
+    views = []
+    at = 0
     for field in fields[:-1]:
         views.append(flat[at : at + field.size].view(field.shape))
         at += _aligned(field.size)

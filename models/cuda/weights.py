@@ -25,6 +25,14 @@ class _Place:
     shape: torch.Size
 
 
+@dataclass(frozen=True, slots=True)
+class _Arrival:
+    """A group on its way to the device."""
+
+    start: int  # its first byte among the weights
+    event: Any  # recorded after its copy
+
+
 def _pinned(size: int, device: torch.device) -> Tensor:
     """torch's own pinned memory rounds each size up to a power of two, and is never given back."""
     memory = torch.empty(size + 2 * 4096, dtype=torch.uint8)
@@ -33,66 +41,75 @@ def _pinned(size: int, device: torch.device) -> Tensor:
         runtime: Any = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(block.data_ptr(), size, 0))
         # The finaliser holds the memory, which so outlives its registration.
-        weakref.finalize(
+        finaliser = weakref.finalize(
             block, lambda at: (memory, runtime.cudaHostUnregister(at)), block.data_ptr()
-        ).atexit = False
+        )
+        finaliser.atexit = False
     return block
 
 
 class Weights:
-    """The first step starts when the first group has arrived, and each layer waits only for its own."""
+    """Owns every tensor of a stage's modules, laid end to end in the order that a step uses them.
+
+    From `enter` to `leave` the modules point at the device's copy, and otherwise at nothing. The first step
+    starts when the first group has arrived, and each layer waits only for its own.
+    """
 
     def __init__(
         self, model: Any, layers: nn.ModuleList, device: torch.device, dtype: torch.dtype, tied: bool
     ) -> None:
         """With `tied`, the head's weight is the embedding table."""
-        self._device, self._dtype = device, dtype
+        self._device = device
+        self._dtype = dtype
         self._api: Any = torch.get_device_module(device)
         self._places: list[_Place] = []
         self._groups: list[Tensor] = []
-        self._arrivals: deque[tuple[int, Any]] = (
-            deque()
-        )  # of copies not waited for: where each starts, its event
+        self._pending: list[Tensor] = []  # the bytes of the next group
+        self._arrivals: deque[_Arrival] = deque()  # not yet waited for
         self._stream: Any = None
         self.size = 0
 
         head = model.get_output_embeddings()
         later = {*layers.modules(), *head.modules()}
-        self._pending: list[Tensor] = []
         self._add(module for module in model.modules() if module not in later)
-        self.opening = self.size  # what a step needs before its first layer
-        table = model.get_input_embeddings()
+        self.before_layers = self.size  # the bytes that a step needs before its first layer
         for layer in layers:
             self._add(layer.modules())
             layer.register_forward_pre_hook(lambda *_, end=self.size: self.await_copies(end))
             if sum(map(len, self._pending)) >= GROUP_BYTES:
                 self._seal()
-        if tied and (place := next((p for p in self._places if p.holder is table._parameters), None)):
-            self._places.append(replace(place, holder=head._buffers))
-            head._buffers["weight"] = None
+        if tied:
+            self._tie(head, model.get_input_embeddings())
         self._add(head.modules())
         self._seal()
 
+    def _tie(self, head: nn.Module, table: nn.Module) -> None:
+        """Have the head read the table's bytes, in place of a copy of its own."""
+        place = next((place for place in self._places if place.holder is table._parameters), None)
+        if place:
+            self._places.append(replace(place, holder=head._buffers))
+            head._buffers["weight"] = None
+
     def _add(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
-            for holder in (module._parameters, module._buffers):
-                for name, tensor in holder.items():
-                    if tensor is not None:
-                        # Buffers keep their type: rotary frequencies must stay float32.
-                        self._place(
-                            holder, name, self._dtype if holder is module._parameters else tensor.dtype
-                        )
+            for name, parameter in module._parameters.items():
+                if parameter is not None:
+                    self._place(module._parameters, name, self._dtype)
+            for name, buffer in module._buffers.items():
+                if buffer is not None:  # it keeps its type: rotary frequencies must stay float32
+                    self._place(module._buffers, name, buffer.dtype)
 
     def _place(self, holder: dict[str, Any], name: str, dtype: torch.dtype) -> None:
-        tensor, holder[name] = holder[name].data.to(dtype).contiguous(), None
+        """Take a tensor from its module, and put it next among the weights."""
+        tensor = holder[name].data.to(dtype).contiguous()
+        holder[name] = None
         self._places.append(_Place(holder, name, self.size, self.size + tensor.nbytes, dtype, tensor.shape))
-        self._pending += [
-            tensor.view(-1).view(torch.uint8),
-            torch.zeros(-tensor.nbytes % ALIGNMENT, dtype=torch.uint8),
-        ]
-        self.size += tensor.nbytes + len(self._pending[-1])
+        padding = torch.zeros(-tensor.nbytes % ALIGNMENT, dtype=torch.uint8)
+        self._pending += [tensor.view(-1).view(torch.uint8), padding]
+        self.size += tensor.nbytes + padding.nbytes
 
     def _seal(self) -> None:
+        """Make a group of the pending bytes."""
         if size := sum(map(len, self._pending)):
             self._groups.append(_pinned(size, self._device))
             torch.cat(self._pending, out=self._groups[-1])
@@ -106,16 +123,17 @@ class Weights:
             start = 0
             for group in self._groups:
                 memory[start : start + len(group)].copy_(group, non_blocking=True)
-                self._arrivals.append((start, event := self._api.Event()))
+                event = self._api.Event()
                 event.record()
+                self._arrivals.append(_Arrival(start, event))
                 start += len(group)
         for place in self._places:
             place.holder[place.name] = memory[place.start : place.end].view(place.dtype).view(place.shape)
 
     def await_copies(self, end: int) -> None:
         """Have the device, not the host, wait for the weights up to this byte."""
-        while self._arrivals and self._arrivals[0][0] < end:
-            self._arrivals.popleft()[1].wait()
+        while self._arrivals and self._arrivals[0].start < end:
+            self._arrivals.popleft().event.wait()
 
     def leave(self) -> None:
         self.await_copies(self.size)

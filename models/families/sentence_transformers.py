@@ -28,6 +28,7 @@ def _read(path: Path) -> Any:
 
 
 def embeds(folder: Path) -> bool:
+    """Whether it is a sentence-transformers checkpoint."""
     return (folder / "modules.json").exists()
 
 
@@ -35,25 +36,27 @@ class TextRules:
     """What sentence-transformers does to a text before it is tokenised, and how long it may then be."""
 
     def __init__(self, folder: Path) -> None:
-        own, shared = (
-            _read(folder / "sentence_bert_config.json"),
-            _read(folder / "config_sentence_transformers.json"),
-        )
+        own = _read(folder / "sentence_bert_config.json")
+        shared = _read(folder / "config_sentence_transformers.json")
         self.longest: int | None = own.get("max_seq_length")
         self.prefix: str = (shared.get("prompts") or {}).get(shared.get("default_prompt_name"), "")
         self._lower = own.get("do_lower_case")
 
     def apply(self, text: str) -> str:
-        return (self.prefix + text).lower() if self._lower else self.prefix + text
+        text = self.prefix + text
+        return text.lower() if self._lower else text
 
 
 class Embedder:
+    """A transformer, followed by the pooling and the other modules that its checkpoint lists."""
+
     def __init__(self, folder: Path, model: Any) -> None:
         self.model = model
         self._poolings: list[str] = []
         self._after: list[Callable[[Tensor], Tensor]] = []
         for module in _read(folder / "modules.json"):
-            kind, place = module["type"].rpartition(".")[2], folder / Path(module["path"]).name
+            kind = module["type"].rpartition(".")[2]
+            place = folder / Path(module["path"]).name
             config = _read(place / "config.json")
             if kind == "Pooling" and (config.get("include_prompt", True) or not TextRules(folder).prefix):
                 self._poolings = _poolings(config)
@@ -70,21 +73,18 @@ class Embedder:
     def __call__(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """[texts, width], from tokens that are padded on the right."""
         tokens = self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state.float()
-        vectors = torch.cat(
-            [_POOLINGS[name](tokens, attention_mask[..., None].float()) for name in self._poolings], 1
-        )
+        real = attention_mask[..., None].float()
+        vectors = torch.cat([_POOLINGS[name](tokens, real) for name in self._poolings], 1)
         for module in self._after:
             vectors = module(vectors)
         return vectors
 
 
 def _poolings(config: dict[str, Any]) -> list[str]:
+    """Newer checkpoints name their poolings, and older ones have a flag for each."""
     if stated := config.get("pooling_mode"):
-        return (
-            [stated.removesuffix("_tokens")]
-            if isinstance(stated, str)
-            else [name.removesuffix("_tokens") for name in stated]
-        )
+        names = [stated] if isinstance(stated, str) else stated
+        return [name.removesuffix("_tokens") for name in names]
     return [
         name
         for name in _POOLINGS
@@ -97,10 +97,6 @@ def _dense(place: Path, config: dict[str, Any]) -> nn.Module:
     if activation not in _ACTIVATIONS or config.get("use_residual"):
         raise ModelError("its Dense module is of a kind that is not supported")
     linear = nn.Linear(config["in_features"], config["out_features"], config["bias"])
-    linear.load_state_dict(
-        {
-            name.removeprefix("linear."): value
-            for name, value in load_file(place / "model.safetensors").items()
-        }
-    )
+    weights = load_file(place / "model.safetensors")
+    linear.load_state_dict({name.removeprefix("linear."): value for name, value in weights.items()})
     return nn.Sequential(linear, _ACTIVATIONS[activation]())

@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 
 from ..checkpoints.config import sliding_window
 from ..errors import ModelError, NotPageable
+from ..families.bloom import is_bloom
 
 
 class Absent(nn.Module):
@@ -31,13 +32,19 @@ def find_trunk(model: Any) -> tuple[str, nn.ModuleList]:
 
 
 def replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
-    model.set_submodule(next(name for name, module in model.named_modules() if module is old), new)
+    name = next(name for name, module in model.named_modules() if module is old)
+    model.set_submodule(name, new)
 
 
 def _load(kind: Any, folder: Path, trusted: bool, **options: Any) -> Any:
     """transformers fills what a checkpoint lacks with random numbers; refuse that. No pooler is ever used."""
-    safety = {"trust_remote_code": trusted, "use_safetensors": None if trusted else True}
-    model, report = kind.from_pretrained(folder, output_loading_info=True, **safety, **options)
+    model, report = kind.from_pretrained(
+        folder,
+        output_loading_info=True,
+        trust_remote_code=trusted,
+        use_safetensors=None if trusted else True,  # None allows pickles
+        **options,
+    )
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise ModelError(f"its checkpoint lacks {len(missing)} of the weights, such as {missing[0]}")
     return model.eval().requires_grad_(False)
@@ -50,7 +57,11 @@ def _stored_dtype(folder: Path) -> torch.dtype:
         with safe_open(path, "pt") as file:
             slices = [file.get_slice(key) for key in file.keys()]  # noqa: SIM118
             found |= {part.get_dtype() for part in slices if len(part.get_shape()) == 2}
-    return {"BF16": torch.bfloat16, "F16": torch.float16}.get("+".join(found), torch.float32)
+    if found == {"BF16"}:
+        return torch.bfloat16
+    if found == {"F16"}:
+        return torch.float16
+    return torch.float32
 
 
 def skeleton(config: Any, trust_remote_code: bool) -> Any:
@@ -69,10 +80,6 @@ def skeleton(config: Any, trust_remote_code: bool) -> Any:
     return model
 
 
-def is_bloom(config: Any) -> bool:
-    return type(config).__name__ == "BloomConfig" and type(config).__module__.startswith("transformers.")
-
-
 def load_layers(folder: Path, config: Any, keep: range, attention: str, trust_remote_code: bool) -> Any:
     """The causal model with the layers in `keep`. Matrices stay in their stored type, mapped from the file."""
     family: Any = type(skeleton(config, trust_remote_code))
@@ -80,16 +87,7 @@ def load_layers(folder: Path, config: Any, keep: range, attention: str, trust_re
 
     def build(self: Any, config: Any) -> None:
         family.__init__(self, config)
-        _, layers = find_trunk(self)
-        first, last = keep.start == 0, keep.stop == len(layers)
-        for index in range(len(layers)):
-            if index not in keep:
-                layers[index] = Absent()
-        if not (self.all_tied_weights_keys and (first or last)):
-            self.all_tied_weights_keys = {}
-            for needed, end in ((first, self.get_input_embeddings()), (last, self.get_output_embeddings())):
-                if not needed:
-                    replace(self, end, Absent())
+        _prune(self, keep)
         for parameter in self.parameters():
             if parameter.ndim == 2:
                 parameter.data = parameter.data.to(stored)
@@ -99,6 +97,23 @@ def load_layers(folder: Path, config: Any, keep: range, attention: str, trust_re
     return _load(
         pruned, folder, trust_remote_code, config=config, dtype=torch.float32, attn_implementation=attention
     )
+
+
+def _prune(model: Any, keep: range) -> None:
+    """Take other stages' modules out of a model that has no weights yet, so that theirs are never read."""
+    _, layers = find_trunk(model)
+    for index in range(len(layers)):
+        if index not in keep:
+            layers[index] = Absent()
+    first = keep.start == 0
+    last = keep.stop == len(layers)
+    if model.all_tied_weights_keys and (first or last):
+        return  # the checkpoint may hold the one matrix under either end's name
+    model.all_tied_weights_keys = {}
+    if not first:
+        replace(model, model.get_input_embeddings(), Absent())
+    if not last:
+        replace(model, model.get_output_embeddings(), Absent())
 
 
 def load_whole(folder: Path, config: Any, embeds: bool, dtype: str, trust_remote_code: bool) -> Any:

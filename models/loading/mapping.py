@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+_LIBC = ctypes.CDLL(None)
 _MAPS = Path("/proc/self/maps")
 _BLOCK_NUMBERS = 1 << 19  # few enough that the copies made of a block weigh little beside a layer
 
@@ -16,27 +17,35 @@ def _is_large(tensor: Tensor) -> bool:
     return tensor.ndim == 2 and tensor.nbytes > 1 << 18
 
 
+def _mapped_files() -> list[range]:
+    """The addresses that are private, writable and backed by a file. Dropping other memory would destroy it."""
+    if not _MAPS.exists():
+        return []
+    files = []
+    for line in _MAPS.read_bytes().splitlines():
+        if b" rw-p " in line:
+            addresses, _mode, _offset, _device, inode, *_ = line.split()
+            if inode != b"0":
+                low, high = addresses.split(b"-")
+                files.append(range(int(low, 16), int(high, 16)))
+    return files
+
+
 def _file_spans(matrices: list[Tensor]) -> list[range]:
-    """The whole pages of those that are mapped from a file."""
-    lines = _MAPS.read_bytes().splitlines() if matrices and _MAPS.exists() else []
-    # Private, writable, and backed by a file: dropping any other memory would destroy its contents.
-    files = [
-        [int(end, 16) for end in fields[0].split(b"-")]
-        for line in lines
-        if b" rw-p " in line and (fields := line.split())[4] != b"0"
-    ]
+    """The whole pages of those matrices that are mapped from a file."""
+    files = _mapped_files() if matrices else []
     spans = []
     for storage in (matrix.untyped_storage() for matrix in matrices):
         begin = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
         end = (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE * mmap.PAGESIZE
-        if any(low <= begin < end <= high for low, high in files):
+        if any(file.start <= begin < end <= file.stop for file in files):
             spans.append(range(begin, end))
     return spans
 
 
 def _drop(spans: list[range]) -> None:
     for span in spans:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(span.start), ctypes.c_size_t(len(span)), mmap.MADV_DONTNEED)
+        _LIBC.madvise(ctypes.c_void_p(span.start), ctypes.c_size_t(len(span)), mmap.MADV_DONTNEED)
 
 
 @contextmanager
@@ -44,8 +53,8 @@ def consuming(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Afterwards, those of the matrices that are mapped from a file take no memory until they are read again."""
     matrices = [tensor.detach() for tensor in tensors if _is_large(tensor)]
     yield
-    if matrices and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)  # or the copies that packing made would pile up between what is kept
+    if matrices and hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)  # or the copies that packing made would pile up between what is kept
     _drop(_file_spans(matrices))
 
 
@@ -60,7 +69,7 @@ def blocks(matrix: Tensor, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
 
 
 def copied(matrix: Tensor) -> Tensor:
-    """Off the file, a block at a time."""
+    """A copy that does not depend on the file, made a block at a time."""
     copy = matrix.new_empty(matrix.shape)
     with consuming([matrix]):
         for start, block in blocks(matrix):

@@ -23,22 +23,29 @@ class Footprint:
     head_bytes: float
 
     def work(self, stage: range) -> float:
-        return len(stage) * self.layer_work + (stage.stop == self.layers) * HEAD_SHARE * self.head_work
+        work = len(stage) * self.layer_work
+        if stage.stop == self.layers:
+            work += HEAD_SHARE * self.head_work
+        return work
 
     def bytes(self, stage: range) -> float:
-        ends = (stage.start == 0) * self.table_bytes + (stage.stop == self.layers) * self.head_bytes
-        return len(stage) * self.layer_bytes + ends
+        size = len(stage) * self.layer_bytes
+        if stage.start == 0:
+            size += self.table_bytes
+        if stage.stop == self.layers:
+            size += self.head_bytes
+        return size
 
 
 @dataclass(frozen=True)
 class Seat:
-    """What a rank offers its stage."""
+    """What a rank offers its stage: its speed and memory, and any limits that its user set on the layers."""
 
     speed: float = 1.0
     memory: float = math.inf  # for weights
-    begin: int | None = None
-    end: int | None = None  # -1 for the model's own end
-    most: int | None = None
+    begin: int | None = None  # the layer that its stage must start at
+    end: int | None = None  # and stop before; -1 for the model's own end
+    most: int | None = None  # layers
 
     def takes(self, model: Footprint, stage: range) -> bool:
         return (
@@ -49,7 +56,20 @@ class Seat:
         )
 
 
+@dataclass(frozen=True, order=True)
+class _Split:
+    """The model's first layers, cut into stages. Of two splits of the same layers, the lesser is the better."""
+
+    slowest: float  # the time of its slowest stage
+    squares: float  # the sum of each stage's time squared, which favours the more even of two that tie
+    cuts: tuple[int, ...]  # 0, and where each stage stops
+
+    def extended(self, end: int, time: float) -> "_Split":
+        return _Split(max(self.slowest, time), self.squares + time**2, (*self.cuts, end))
+
+
 def slowest(model: Footprint, seats: list[list[Seat]], stages: list[range]) -> float:
+    """The time that the slowest stage takes for a token."""
     return max(
         model.work(stage) / min(seat.speed for seat in own) for own, stage in zip(seats, stages, strict=False)
     )
@@ -57,17 +77,20 @@ def slowest(model: Footprint, seats: list[list[Seat]], stages: list[range]) -> f
 
 def place_layers(model: Footprint, seats: list[list[Seat]]) -> list[range]:
     """Given each stage's ranks, the split whose slowest stage is fastest. Stages beyond the last layer get none."""
+    # A stage that must hold the last layer ends the pipeline.
     pinned_last = [at + 1 for at, own in enumerate(seats) if {-1, model.layers} & {seat.end for seat in own}]
     seats = seats[: min([model.layers, *pinned_last])]
     if stages := _best(model, seats):
         return stages
-    if not _best(model, [[replace(seat, memory=math.inf) for seat in own] for own in seats]):
+    with_any_memory = [[replace(seat, memory=math.inf) for seat in own] for own in seats]
+    if not _best(model, with_any_memory):
         raise ModelError(
             f"the members' --layers and --max-layers allow no split of its {model.layers} layers"
         )
     needed = model.bytes(range(model.layers)) * len(seats[0])
     at_hand = [seat.memory / 1e9 for own in seats for seat in own]
-    each = f" ({', '.join(f'{one:,.1f}' for one in at_hand)} GB on its ranks)" * (len(at_hand) > 1)
+    amounts = ", ".join(f"{amount:,.1f}" for amount in at_hand)
+    each = f" ({amounts} GB on its ranks)" if len(at_hand) > 1 else ""
     raise ModelError(
         f"it does not fit: its weights need {needed / 1e9:,.1f} GB, and the worker has {sum(at_hand):,.1f} GB "
         f"at hand for them{each}. Use --quantize int8, or a group with more memory"
@@ -75,14 +98,18 @@ def place_layers(model: Footprint, seats: list[list[Seat]]) -> list[range]:
 
 
 def _best(model: Footprint, seats: list[list[Seat]]) -> list[range] | None:
-    # For each number of layers placed: the slowest stage's time, the sum of squares to break ties, and the cuts.
-    reached: dict[int, tuple[float, float, list[int]]] = {0: (0.0, 0.0, [0])}
+    """Add one stage at a time, keeping the best split for each number of layers placed so far."""
+    best = {0: _Split(0.0, 0.0, (0,))}
     for own in seats:
-        before, reached, speed = reached, {}, min(seat.speed for seat in own)
-        for begin, (worst, squares, cuts) in before.items():
+        speed = min(seat.speed for seat in own)
+        longer: dict[int, _Split] = {}
+        for begin, split in best.items():
             for end in range(begin + 1, model.layers + 1):
-                if all(seat.takes(model, range(begin, end)) for seat in own):
-                    time = model.work(range(begin, end)) / speed
-                    option = (max(worst, time), squares + time**2, [*cuts, end])
-                    reached[end] = min(reached.get(end, option), option)
-    return [range(*pair) for pair in pairwise(reached[model.layers][2])] if model.layers in reached else None
+                stage = range(begin, end)
+                if all(seat.takes(model, stage) for seat in own):
+                    option = split.extended(end, model.work(stage) / speed)
+                    longer[end] = min(longer.get(end, option), option)
+        best = longer
+    if model.layers not in best:
+        return None
+    return [range(begin, end) for begin, end in pairwise(best[model.layers].cuts)]

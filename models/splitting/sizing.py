@@ -10,31 +10,42 @@ from ..errors import NotPageable
 from ..loading.layers import find_trunk, skeleton
 from .placement import Footprint
 
-WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
+WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}  # bytes in a number
 MEASURE_SECONDS = 1.0
 
 
 def footprint(
     config: Any, device: str, dtype: str, quantize: str | None, tensor: int, trusted: bool
 ) -> Footprint:
-    """Reads no weights."""
+    """Of the model with each stage split over `tensor` ranks. Reads no weights."""
     model = skeleton(config, trusted)
-    layers, text = find_trunk(model)[1], config.get_text_config()
-    matrix, other = WIDTHS[quantize or dtype], 4 if device == "cpu" else WIDTHS[dtype]
+    _, layers = find_trunk(model)
+    if not layers:
+        raise NotPageable("it has no layers")
+    matrix_width = WIDTHS[quantize or dtype]
+    other_width = 4 if device == "cpu" else WIDTHS[dtype]
+    # A CPU keeps the table in its stored type.
+    table_width = 2 if str(config.dtype).endswith("16") else other_width
+    experts_used = getattr(config.get_text_config(), "num_experts_per_tok", 1)
     size = work = 0.0
     for parameter in layers.parameters():
-        size += parameter.numel() * (matrix if parameter.ndim == 2 else other)
+        size += parameter.numel() * (matrix_width if parameter.ndim == 2 else other_width)
         # Of a stack of experts, a token meets only a few.
-        met = getattr(text, "num_experts_per_tok", 1) / len(parameter) if parameter.ndim == 3 else 1
-        work += parameter.numel() * met
-    table, head = (
-        sum(parameter.numel() for parameter in end.parameters())
-        for end in (model.get_input_embeddings(), model.get_output_embeddings())
+        used = experts_used / len(parameter) if parameter.ndim == 3 else 1
+        work += parameter.numel() * used
+    head = _count(model.get_output_embeddings())
+    return Footprint(
+        layers=len(layers),
+        layer_work=work / (len(layers) * tensor),
+        head_work=head,
+        layer_bytes=size / (len(layers) * tensor),
+        table_bytes=_count(model.get_input_embeddings()) * table_width / tensor,
+        head_bytes=head * matrix_width,
     )
-    if not (parts := len(layers) * tensor):
-        raise NotPageable("it has no layers")
-    stated = 2 if str(config.dtype).endswith("16") else other  # a CPU keeps the table in its stored type
-    return Footprint(len(layers), work / parts, head, size / parts, table * stated / tensor, head * matrix)
+
+
+def _count(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 @torch.inference_mode()
@@ -45,8 +56,10 @@ def measure_speed(device: Device, dtype: str, quantize: str | None) -> float:
     linear = kernels.linear(torch.randn(4 * width, width).mul_(0.02), None, False).to(device.place)
     x = torch.randn(rows, width).to(device.place, kernels.dtype)
     float(linear(x)[0, 0])  # compiles it
-    began, count = time.perf_counter(), 0
+    began = time.perf_counter()
+    count = 0
     while (seconds := time.perf_counter() - began) < MEASURE_SECONDS:
-        float(linear(x)[0, 0])
+        float(linear(x)[0, 0])  # reading a number waits for a GPU
         count += 1
-    return round(count * 8 * rows * width**2 / seconds / 1e9, 1)
+    operations = 2 * rows * width * (4 * width)
+    return round(count * operations / seconds / 1e9, 1)

@@ -27,14 +27,14 @@ _OPENING = {
 
 @dataclass(frozen=True)
 class Share:
-    """A rank's place among its stage's."""
+    """A rank's place among the ranks of its stage, and the way to sum a tensor over them."""
 
     index: int = 0
     count: int = 1
     reduce: Callable[[Tensor], object] | None = None
 
     def of(self, total: int) -> slice:
-        """With fewer key heads than ranks, several ranks hold the same one."""
+        """This rank's part of `total` things. With fewer key heads than ranks, several ranks hold the same one."""
         start = total * self.index // self.count
         return slice(start, max(total * (self.index + 1) // self.count, start + 1))
 
@@ -52,12 +52,13 @@ WHOLE = Share()
 
 
 def _heads(config: Any) -> tuple[int, int]:
-    return config.num_attention_heads, getattr(
-        config, "num_key_value_heads", None
-    ) or config.num_attention_heads
+    """How many query heads, and how many key heads."""
+    keys = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return config.num_attention_heads, keys
 
 
 def check_split(config: Any, ranks: int) -> None:
+    """Refuse a model whose stages cannot be split over this many ranks."""
     if ranks == 1:
         return
     config = config.get_text_config()
@@ -66,7 +67,7 @@ def check_split(config: Any, ranks: int) -> None:
             f"--tensor {ranks} cannot split a {config.model_type} model. Only --tensor 1 would work"
         )
     heads, keys = _heads(config)
-    sizes = [n for n in range(1, heads + 1) if not heads % n and not (keys % n and n % keys)]
+    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (keys % n == 0 or n % keys == 0)]
     if ranks not in sizes:
         raise ModelError(
             f"--tensor {ranks} does not divide its {heads} attention heads and {keys} key heads. "
@@ -79,20 +80,27 @@ class _Spread(nn.Module):
 
     def __init__(self, inner: nn.Module, spans: list[slice], width: int) -> None:
         super().__init__()
-        self.inner, self.spans, self.width = inner, spans, width
+        self.inner = inner
+        self.spans = spans
+        self.width = width
 
     def forward(self, x: Tensor) -> Tensor:
         own = self.inner(x)
         whole = own.new_zeros(*own.shape[:-1], self.width)
-        for span, part in zip(self.spans, own.split([s.stop - s.start for s in self.spans], -1), strict=True):
+        parts = own.split([span.stop - span.start for span in self.spans], -1)
+        for span, part in zip(self.spans, parts, strict=True):
             whole[..., span] = part
         return whole
 
 
 class _Gather(nn.Module):
+    """Multiplies only this rank's inputs, and sums the result over the stage's ranks."""
+
     def __init__(self, inner: nn.Module, span: slice, share: Share) -> None:
         super().__init__()
-        self.inner, self.span, self.share = inner, span, share
+        self.inner = inner
+        self.span = span
+        self.share = share
 
     def forward(self, x: Tensor) -> Tensor:
         return self.share.add_up(self.inner(x[..., self.span]))
@@ -106,32 +114,42 @@ def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
 
 
 def _spans(parts: str, width: int, config: Any, share: Share) -> list[slice]:
+    """Where this rank's share of each part lies, among `width` features that are made of `parts`."""
     heads, keys = _heads(config)
     counts = [{"q": heads, "k": keys, "u": width // len(parts)}[part] for part in parts]
-    unit, spans = width // sum(counts), []
+    unit = width // sum(counts)
+    spans = []
     for index, count in enumerate(counts):
-        own, before = share.of(count), sum(counts[:index])
+        own = share.of(count)
+        before = sum(counts[:index])
         spans.append(slice((before + own.start) * unit, (before + own.stop) * unit))
     return spans
 
 
+def _rows(tensor: Tensor, spans: list[slice]) -> Tensor:
+    return torch.cat([tensor[span] for span in spans])
+
+
 def shard_layer(layer: nn.Module, config: Any, share: Share, fused: bool) -> None:
-    """A fused layer takes the bare slices. Any other goes on running its own code."""
+    """Cut each linear layer down to this rank's share.
+
+    A layer that will be `fused` takes the bare slices. Any other runs its own code, so its slices are wrapped.
+    """
+    if share.count == 1:
+        return
     for name, module in list(layer.named_modules()):
-        if share.count == 1 or type(module) not in (nn.Linear, Conv1D):
+        if type(module) not in (nn.Linear, Conv1D):
             continue
         source: Any = module
-        weight, bias = source.weight.T if type(module) is Conv1D else source.weight, source.bias
+        weight = source.weight.T if type(module) is Conv1D else source.weight
+        bias = source.bias
         if parts := _OPENING.get(name.rpartition(".")[2]):
             spans = _spans(parts, len(weight), config, share)
-            own = [
-                None if one is None else torch.cat([one[span] for span in spans]) for one in (weight, bias)
-            ]
-            inner = _linear(*own)  # pyright: ignore[reportArgumentType]
+            inner = _linear(_rows(weight, spans), None if bias is None else _rows(bias, spans))
             wrapped = _Spread(inner, spans, len(weight))
         else:  # it closes the attention or the MLP, and one rank adds its bias
             [span] = _spans("q" if "att" in name else "u", weight.shape[1], config, share)
-            inner = _linear(weight[:, span].clone(), None if share.index else bias)
+            inner = _linear(weight[:, span].clone(), bias if share.index == 0 else None)
             wrapped = _Gather(inner, span, share)
         layer.set_submodule(name, inner if fused else wrapped)
 
@@ -140,13 +158,14 @@ def shard_embedding(table: Any, share: Share) -> None:
     """Each rank looks up its own part of the vocabulary."""
     if share.count == 1 or not isinstance(table, nn.Embedding):
         return
-    own, look_up = share.of(table.num_embeddings), table.forward
-    table.weight, table.padding_idx = nn.Parameter(table.weight[own], requires_grad=False), None
+    own = share.of(table.num_embeddings)
+    look_up = table.forward
+    table.weight = nn.Parameter(table.weight[own], requires_grad=False)
+    table.padding_idx = None
 
     def forward(input: Tensor) -> Tensor:
         held = input.clamp(own.start, own.stop - 1)
-        return share.add_up(look_up(held - own.start).float() * (held == input)[..., None]).to(
-            table.weight.dtype
-        )
+        rows = look_up(held - own.start).float() * (held == input)[..., None]  # zeros for others' tokens
+        return share.add_up(rows).to(table.weight.dtype)
 
     table.forward = forward
