@@ -37,16 +37,9 @@ def place(step, device):
 
 def plain_attention(qkv, heads):
     """For one whole sequence."""
-    parts = (
-        qkv.float()
-        .view(len(qkv), -1, heads.size)
-        .transpose(0, 1)
-        .split([heads.queries, heads.keys, heads.keys])
-    )
-    query, (key, value) = (
-        parts[0],
-        (part.repeat_interleave(heads.queries // heads.keys, 0) for part in parts[1:]),
-    )
+    by_head = qkv.float().view(len(qkv), -1, heads.size).transpose(0, 1)
+    query, *grouped = by_head.split([heads.queries, heads.keys, heads.keys])
+    key, value = (part.repeat_interleave(heads.queries // heads.keys, 0) for part in grouped)
     scores = query @ key.mT * heads.scale
     if heads.softcap:
         scores = heads.softcap * torch.tanh(scores / heads.softcap)
@@ -71,7 +64,8 @@ def test_attention_mixes_prefill_and_decode_over_scattered_pages(device, dtype, 
     width = (heads.queries + 2 * heads.keys) * heads.size
     wholes = [noise(first + count, width, dtype=dtype) for first, count in chunks]
     order = torch.randperm(80, generator=torch.Generator().manual_seed(0))
-    tables = order.split([*(counts := [-(-len(whole) // PAGE) for whole in wholes]), 80 - sum(counts)])[:-1]
+    counts = [-(-len(whole) // PAGE) for whole in wholes]
+    tables = order[: sum(counts)].split(counts)
     cache = torch.full((80 * PAGE, 2 * heads.keys * heads.size), torch.nan, dtype=dtype)
     for (first, _), whole, table in zip(chunks, wholes, tables, strict=True):
         slots = (table[:, None] * PAGE + torch.arange(PAGE)).flatten()
@@ -162,9 +156,8 @@ def plain_choice(logits, settings, seed):
         return int(logits.argmax())
     for name, value in zip(("Temperature", "TopK", "TopP", "MinP"), settings, strict=True):
         if value or name == "TopP":
-            logits = getattr(transformers, f"{name}LogitsWarper")(value if name == "TopK" else float(value))(
-                None, logits[None]
-            )[0]
+            warp = getattr(transformers, f"{name}LogitsWarper")(value if name == "TopK" else float(value))
+            logits = warp(None, logits[None])[0]
     weights = np.pad(logits.softmax(0).numpy(), (0, -len(logits) % 256)).reshape(-1, 256)
     block = (weights.sum(1) / arrivals(seed, len(logits) + np.arange(len(weights)) * 256)).argmax()
     return block * 256 + (weights[block] / arrivals(seed, block * 256 + np.arange(256))).argmax()

@@ -14,15 +14,11 @@ SIZE, GROUP = 24, 4
 @pytest.mark.parametrize("narrow", [False, True])
 @pytest.mark.parametrize("window", [None, 100, 400])
 def test_rows_with_one_prefix_get_exactly_what_each_gets_alone(window, narrow):
-    rng, attention = (
-        np.random.default_rng(0),
-        PagedAttention(Heads(GROUP, 1, SIZE, 0.2, window, None, ()), narrow),
-    )
+    rng = np.random.default_rng(0)
+    attention = PagedAttention(Heads(GROUP, 1, SIZE, 0.2, window), narrow)
     attention.allocate(400)
-    fresh, prefix = (
-        iter(range(40, 400)),
-        torch.tensor(rng.normal(size=(40 * PAGE, (GROUP + 2) * SIZE))).float(),
-    )
+    fresh = iter(range(40, 400))
+    prefix = torch.tensor(rng.normal(size=(40 * PAGE, (GROUP + 2) * SIZE))).float()
     attention(prefix, Step.pack([0] * len(prefix), [[0, len(prefix)]], [*range(40)], []))
     rows = []
     for shared in [40] * 10 + [33, 32, 20, 16, 15, 0, 16, 40]:
@@ -31,7 +27,8 @@ def test_rows_with_one_prefix_get_exactly_what_each_gets_alone(window, narrow):
         alone = attention(own, Step.pack([0] * len(own), [[shared * PAGE, len(own)]], pages, []))[-1]
         rows.append((torch.cat([prefix[: shared * PAGE], own]), pages, alone))
 
-    chunks, pages = [[len(qkv) - 1, 1] for qkv, *_ in rows], [page for _, own, _ in rows for page in own]
+    chunks = [[len(qkv) - 1, 1] for qkv, *_ in rows]
+    pages = [page for _, own, _ in rows for page in own]
     together = attention(
         torch.stack([qkv[-1] for qkv, *_ in rows]), Step.pack([0] * len(rows), chunks, pages, [])
     )
@@ -43,7 +40,7 @@ def test_rows_with_one_prefix_get_exactly_what_each_gets_alone(window, narrow):
 
 
 def filled(size, narrow, value):
-    attention = PagedAttention(Heads(GROUP, 1, size, 0.2, None, None, ()), narrow)
+    attention = PagedAttention(Heads(GROUP, 1, size, 0.2), narrow)
     attention.allocate(4)
     stale = torch.full((4 * PAGE, (GROUP + 2) * size), value)
     attention(stale, Step.pack([0] * len(stale), [[0, len(stale)]], [*range(4)], []))
@@ -62,7 +59,8 @@ def test_what_a_page_held_before_changes_nothing(narrow, size, cut):
             qkv[begin:end], Step.pack([0] * (end - begin), [[begin, end - begin]], [page], [], copies)
         )
 
-    whole, used = run(filled(size, narrow, 0.0), 0, 13, 0), filled(size, narrow, torch.nan)
+    whole = run(filled(size, narrow, 0.0), 0, 13, 0)
+    used = filled(size, narrow, torch.nan)
     assert torch.equal(torch.cat([run(used, 0, cut, 1), run(used, cut, 13, 1)]), whole)
     copies = [(PAGE + token, 2 * PAGE + token) for token in range(cut)]
     assert torch.equal(run(used, cut, 13, 2, copies), whole[cut:])
