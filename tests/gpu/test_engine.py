@@ -20,9 +20,10 @@ from batchline.engine.pipeline.stage_runner import StageRunner
 from batchline.engine.requests import Request
 from batchline.engine.runners.general import GeneralRunner
 from batchline.engine.runners.paged import PagedRunner
+from batchline.engine.scheduler import Scheduler
 from batchline.models.checkpoints.config import load_config
 from batchline.models.stage import Stage
-from batchline.models.step import Step
+from batchline.models.step import PAGE, Step
 from tests.support.ranks import PAGED_PATH
 from tests.support.reference import (
     assert_all_greedy,
@@ -73,6 +74,12 @@ def small(tiny):
     return small
 
 
+@pytest.fixture
+def smallest(tiny):
+    """For a test that is about the steps, not the layers. The interpreter's time goes by layers times KV heads."""
+    return tiny() if GPU else tiny("llama", num_hidden_layers=1, num_key_value_heads=1)
+
+
 @pytest.fixture(scope="module")
 def start(device):
     manager = ModelManager(StageRunner(Ring(device)))
@@ -116,6 +123,12 @@ def compare(engine, folder, requests, **tolerance):
     assert_all_greedy(folder, requests, run(engine, requests), **tolerance)
 
 
+def token_bytes(folder):
+    """Of one token's keys and values, in float32."""
+    config = reference_model(folder).config
+    return config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 4
+
+
 @pytest.mark.parametrize("family", families(*PAGED))
 def test_tokens_equal_transformers(start, small, family):
     general = family == "gpt-j" and not transformers.GPTJForCausalLM._can_set_attn_implementation()
@@ -123,12 +136,12 @@ def test_tokens_equal_transformers(start, small, family):
     compare(engine, small(family), some_requests())
 
 
-def test_decoding_replays_graphs_and_they_change_nothing(start, small, replays):
+def test_decoding_replays_graphs_and_they_change_nothing(start, smallest, replays):
     requests = short_requests(temperature=1.0, top_p=0.9, logprobs=None)
     decoding_steps = max(request.max_tokens for request in requests) - 1
     tokens = {}
     for graphs in (True, False):
-        engine = start(small(), graphs=graphs)
+        engine = start(smallest, graphs=graphs)
         replays.clear()
         tokens[graphs] = tokens_of(run(engine, requests))
         assert len(replays) == (decoding_steps if graphs else 0)
@@ -142,44 +155,51 @@ def test_narrow_types_stay_near_transformers(start, small, family, options):
     compare(start(small(family), **options), small(family), short_requests(), tolerance=tolerance)
 
 
-def test_steps_planned_ahead_honour_penalties_stops_and_echo(start, small):
-    folder = small()
+def test_steps_planned_ahead_honour_penalties_stops_and_echo(start, smallest):
     prompt = [5, 50, 9]
     settings = {"max_new_tokens": 8, "do_sample": False, "repetition_penalty": 3.0, "eos_token_id": None}
-    expected = reference_model(folder).generate(torch.tensor([prompt]), **settings)[0, 3:].tolist()
+    expected = reference_model(smallest).generate(torch.tensor([prompt]), **settings)[0, 3:].tolist()
     row = Request(prompts=[prompt], max_tokens=8, repetition_penalty=3.0, ignore_eos=True)
     counted = replace(
         row, repetition_penalty=1.0, frequency_penalty=50.0, logit_bias={"7": 100.0, "8": 80.0}, max_tokens=4
     )
     scored = Request(prompts=[prompt], max_tokens=1, echo=True, logprobs=0)
-    *results, echo = run(start(folder), [row, replace(row, stop_token_ids=[expected[2]]), counted, scored])
+    *results, echo = run(start(smallest), [row, replace(row, stop_token_ids=[expected[2]]), counted, scored])
     assert tokens_of(results) == [[expected], [expected[: expected.index(expected[2]) + 1]], [[7, 8, 7, 8]]]
-    logprobs = reference_logprobs(folder, prompt)[[0, 1], prompt[1:]].tolist()
+    logprobs = reference_logprobs(smallest, prompt)[[0, 1], prompt[1:]].tolist()
     assert [token["logprob"] for token in echo["choices"][0]["tokens"][1:3]] == pytest.approx(
         logprobs, abs=1e-3
     )
 
 
-def test_rows_wait_and_restart_in_a_small_cache(start, tiny, monkeypatch):
+def test_rows_wait_and_restart_in_a_small_cache(start, smallest, monkeypatch):
     monkeypatch.setattr("batchline.engine.scheduler.RESERVED_TOKENS", 0)
-    folder = tiny("llama", num_hidden_layers=1)
+    preempted = []
+    preempt = Scheduler._preempt
+
+    def watched(scheduler, sequence):
+        preempted.append(sequence)
+        preempt(scheduler, sequence)
+
+    monkeypatch.setattr(Scheduler, "_preempt", watched)
     requests = [
         Request(prompts=[[first] * 14], max_tokens=6, logprobs=0, ignore_eos=True) for first in (5, 6, 7)
     ]
-    compare(start(folder, kv_cache=3 * 16 * 2 * 2 * 12 * 4), folder, requests)
+    compare(start(smallest, kv_cache=3 * PAGE * token_bytes(smallest)), smallest, requests)
+    assert preempted
 
 
-def test_cache_takes_the_memory_that_is_free(start, small):
-    engine = start(small(), kv_cache=None)
-    compare(engine, small(), short_requests()[-2:])
-    held = engine.runner.capacity * 2 * 2 * 12 * 4 * len(reference_model(small()).model.layers)
+def test_cache_takes_the_memory_that_is_free(start, smallest):
+    engine = start(smallest, kv_cache=None)
+    compare(engine, smallest, short_requests()[-2:])
+    held = engine.runner.capacity * token_bytes(smallest)
     assert 0.5 < held / (torch.cuda.mem_get_info()[1] if GPU else 32 << 20) <= 1
-    start(small())  # which leaves the card to the other tests' ranks
+    start(smallest)  # which leaves the card to the other tests' ranks
 
 
 @pytest.mark.parametrize("layers", [long_unless(GPU, range(1)), range(1, 2)], ids=["first", "last"])
 def test_padded_step_in_static_buffers_equals_the_ordinary_step(device, tiny, layers):
-    folder = tiny("llama", num_hidden_layers=2)
+    folder = tiny("llama", num_hidden_layers=2, num_key_value_heads=2 if GPU else 1)
     outputs = []
     # Seven decodes and then five share a bucket. Page 0 holds real keys, which padding must leave alone.
     steps = [
@@ -242,8 +262,8 @@ def test_no_step_waits_for_the_device(start, small, family):
     assert not waits.found
 
 
-def test_next_step_is_queued_before_this_ones_tokens_are_read(start, small, monkeypatch):
-    engine = start(small())
+def test_next_step_is_queued_before_this_ones_tokens_are_read(start, smallest, monkeypatch):
+    engine = start(smallest)
     order = []
 
     def watch(owner, name):
