@@ -1,7 +1,6 @@
 """How to run the engine."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,3 @@ class Model:
     options: EngineOptions
     commit: str | None = None
     fingerprint: str = ""
-
-    @classmethod
-    def from_json(cls, given: dict[str, Any]) -> "Model":
-        return replace(cls(**given), options=EngineOptions(**given["options"]))

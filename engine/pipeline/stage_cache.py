@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ...models.devices import Device
 from ...models.errors import loading
@@ -26,8 +26,15 @@ class Host:
 
     seat: Seat = field(default_factory=Seat)
     cache: float = math.inf  # bytes of models to keep
-    settings: dict[str, Any] = field(default_factory=dict)  # fields of EngineOptions that this host overrides
+    options: EngineOptions | None = None  # its worker's, unless that is rank 0's worker too
     locate: Callable[[Model], str] = lambda model: model.folder  # finds, or downloads, this host's copy
+
+    def options_for(self, model: Model) -> EngineOptions:
+        """The model's options, but for those that each host decides for itself."""
+        own = self.options or model.options
+        return replace(
+            model.options, kv_cache=own.kv_cache, trust_remote_code=own.trust_remote_code, graphs=own.graphs
+        )
 
 
 @dataclass(frozen=True)
@@ -97,7 +104,7 @@ class StageCache:
         self._opened[key] = files
 
     def load(self, model: Model, layers: range) -> None:
-        options = replace(model.options, **self._host.settings)
+        options = self._host.options_for(model)
         opened = self._opened.pop(model.key, None)
         folder = self._finder.submit(self._host.locate, model)
 

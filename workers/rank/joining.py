@@ -26,7 +26,6 @@ from .channel import Channel
 from .messages import Join, Locate, Located, Open, Opened
 
 CACHE_SHARE = 0.3  # of a host's memory, for the models that stay loaded
-HOSTS_OWN = ("kv_cache", "trust_remote_code", "graphs")  # options that a member does not take from its leader
 _served_stores: list[dist.TCPStore] = []  # a store stops listening once nothing refers to it
 
 
@@ -47,8 +46,7 @@ def join(channel: Channel, on_failure: Callable[[BaseException], NoReturn]) -> S
         cache = CACHE_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     host = Host(replace(opening.seat, speed=speed), cache / opening.local_ranks)
     if not joining.on_leaders_host:
-        own_settings = {name: getattr(options, name) for name in HOSTS_OWN}
-        host = replace(host, settings=own_settings, locate=_ModelLocator(channel).locate)
+        host = replace(host, options=options, locate=_ModelLocator(channel).locate)
     return StageRunner(Ring(device, backend, joining.silence, on_failure), host, share)
 
 
