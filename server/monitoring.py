@@ -1,6 +1,7 @@
 """/healthz, and /metrics in Prometheus's text format."""
 
 from collections.abc import Iterator, Mapping
+from typing import get_args
 
 from fastapi import APIRouter, Response
 from prometheus_client import CollectorRegistry, Metric, generate_latest
@@ -9,11 +10,10 @@ from prometheus_client.registry import Collector
 
 from ..jobs.backend import Backend
 from ..jobs.queue.metrics import measure
+from ..jobs.queue.worker_state import Role
 from ..storage.errors import BatchlineError
 from .bodies import Json
 from .waiting import Waiting
-
-ROLES = ("leader", "member", "spare", "waiting", "refused")
 
 
 class _Figures(Collector):
@@ -59,7 +59,7 @@ class _Figures(Collector):
         )
         yield _labelled(
             GaugeMetricFamily("batchline_workers", "Workers that are alive.", labels=["role"]),
-            {role: found.workers[role] for role in ROLES},
+            {role: found.workers[role] for role in get_args(Role)},
         )
         yield GaugeMetricFamily(
             "batchline_pending_requests", "Direct requests that wait on this server.", self._waiting.pending

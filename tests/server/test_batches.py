@@ -1,4 +1,4 @@
-"""The official client's whole life with files and batches."""
+"""The official client's whole life with files and batches. A batch meets a real rank in test_direct.py."""
 
 import openai
 import pytest
@@ -8,8 +8,8 @@ from tests.support.serving import Api, batch_rows, name_models
 from tests.support.site import read_rows
 
 
-def test_the_openai_client_from_upload_to_download(site, tiny):
-    name_models(site, tiny=tiny())
+def test_the_openai_client_from_upload_to_download(site, fake_model):
+    name_models(site, tiny=fake_model())
     api, rows = Api(site), batch_rows(30)
     rows[7]["body"]["temperature"] = -1
     client, batch = api.openai, api.batch(rows, metadata={"team": "<b>é</b>"})
@@ -18,7 +18,7 @@ def test_the_openai_client_from_upload_to_download(site, tiny):
     until(lambda: api.metrics().get('batchline_queue_rows{queue="default"}') == 29)
     assert api.metrics()['batchline_oldest_waiting_seconds{queue="default"}'] > 0
 
-    site.worker()
+    site.fake_worker()
     batch = api.ended(batch)
     assert (batch.status, batch.metadata) == ("completed", {"team": "<b>é</b>"})
     assert batch.request_counts.model_dump() == {"total": 30, "completed": 29, "failed": 1}
@@ -45,8 +45,8 @@ def test_the_openai_client_from_upload_to_download(site, tiny):
     assert not client.files.list().data
 
 
-def test_paging_and_cancelling(site, tiny):
-    name_models(site, tiny=tiny())
+def test_paging_and_cancelling(site, fake_model):
+    name_models(site, tiny=fake_model())
     api = Api(site)
     batches = [api.batch(batch_rows(400 if index else 1)) for index in range(5)]
     page = api.openai.batches.list(limit=2)
@@ -55,7 +55,7 @@ def test_paging_and_cancelling(site, tiny):
     for batch in batches[2:]:
         assert api.openai.batches.cancel(batch.id).status == "cancelled"
 
-    site.worker("--max-batch-tokens", 8, faults={"slow": 0.1})
+    site.fake_worker("--max-batch-tokens", 8, faults={"slow": 0.1})
     site.await_rows(batches[1].id)
     cancelled = api.openai.batches.cancel(batches[1].id)
     kept = read_rows(api.openai.files.content(cancelled.output_file_id).text)
@@ -72,15 +72,15 @@ def test_a_file_that_cannot_be_read_fails_its_batch_with_the_cause(embedded):
     assert "no rows" in batch.errors.data[0].message
 
 
-def test_a_server_killed_while_it_reads_a_file_loses_no_batch(site, tiny):
-    name_models(site, tiny=tiny())
+def test_a_server_killed_while_it_reads_a_file_loses_no_batch(site, fake_model):
+    name_models(site, tiny=fake_model())
     first = Api(site, faults={"before_filing": True})
     with pytest.raises(openai.APIConnectionError):
         first.batch(batch_rows(20))
     first.process.wait()
     second = Api(site, port=first.port)
     [batch] = second.openai.batches.list()
-    site.worker()
+    site.fake_worker()
     output = second.openai.files.content(second.ended(batch).output_file_id)
     assert [row["custom_id"] for row in read_rows(output.text)] == [f"r{index}" for index in range(20)]
     site.stop(second.process)

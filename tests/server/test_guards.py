@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import openai
 import psutil
@@ -51,11 +50,11 @@ def test_bodies_have_limits(embedded):
     assert len(api.openai.files.list().data) == 1
 
 
-def test_names_and_ids_reach_no_file(embedded, tiny):
-    (embedded.folder / "near").symlink_to(tiny())
+def test_names_and_ids_reach_no_file(embedded, fake_model):
+    (embedded.folder / "near").symlink_to(fake_model())
     api = Api(embedded)
-    embedded.worker(env={"HF_HUB_OFFLINE": "1"})
-    names = [str(tiny()), "./near", "near", "near/.", "~/near", "a/../near", "s3://tests/probe"]
+    embedded.fake_worker(env={"HF_HUB_OFFLINE": "1"})
+    names = [str(fake_model()), "./near", "near", "near/.", "~/near", "a/../near", "s3://tests/probe"]
     for name in names:
         assert api.call("POST", "/v1/completions", {"model": name, "prompt": "a"})[0] == 404
     batch = api.ended(api.batch([batch_rows(1, name)[0] | {"custom_id": name} for name in names]))
@@ -71,6 +70,12 @@ def test_names_and_ids_reach_no_file(embedded, tiny):
         assert api.call("GET", f"/v1/{path}")[0] == 404
 
 
+def test_an_id_that_postgres_cannot_hold_is_only_unknown(service):
+    api = Api(service)
+    for path in ("files/%000", "files/%001/content", "batches/%00", "batches?after=%00"):
+        assert api.call("GET", f"/v1/{path}")[0] == 404
+
+
 def test_health_follows_the_database(service):
     api = Api(service)
     service.servers.postgres.stop()
@@ -82,20 +87,27 @@ def test_health_follows_the_database(service):
     assert api.call("GET", "/healthz")[0] == 200
 
 
-@pytest.mark.parametrize("site", ["service", pytest.param("embedded", marks=pytest.mark.long)], indirect=True)
-def test_schemathesis_finds_no_server_error(site, tiny):
+FEW = ["--phases", "fuzzing", "--max-examples", "8"]
+MANY = ["--max-examples", "25"]
+
+
+@pytest.mark.parametrize(
+    ("site", "breadth"),
+    [
+        pytest.param("service", FEW, id="few"),
+        pytest.param("service", MANY, id="service", marks=pytest.mark.long),
+        pytest.param("embedded", MANY, id="embedded", marks=pytest.mark.long),
+    ],
+    indirect=["site"],
+)
+def test_schemathesis_finds_no_server_error(site, breadth, tiny):
     name_models(site, tiny=tiny())
     site.worker(env={"HF_HUB_OFFLINE": "1"})  # it makes up names of models
     api = Api(site, "--model", "tiny")
     site.await_idle()
-    command = [
-        Path(sys.executable).with_name("schemathesis"),
-        "run",
-        f"{api.url}/openapi.json",
-        "--seed",
-        "1",
-    ]
-    command += ["--checks", "not_a_server_error", "--max-examples", "25", "--request-timeout", "60"]
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{api.url}/openapi.json", "--seed", "1"]
+    command += ["--checks", "not_a_server_error", "--request-timeout", "60", *breadth]
     done = subprocess.run(command, cwd=site.folder, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout[-6000:]
+    assert "Tested: 17" in done.stdout, done.stdout[-6000:]
     assert "Traceback" not in api.process.output()
