@@ -81,7 +81,7 @@ def servers():
     """Real Postgres, Redis and SeaweedFS on loopback."""
     from tests.support.servers import Servers
 
-    with Servers() as running:
+    with Servers(fsync=False) as running:
         yield running
 
 

@@ -78,14 +78,14 @@ def until(condition, seconds=120, what="the condition"):
 
 
 class Server:
+    """One server's process, which a test may stop or freeze. After `start` it answers its probe."""
+
     def __init__(self, command, probe, log, halt=signal.SIGKILL, **options):
-        self._command, self._probe, self._log, self._halt, self._options = (
-            list(map(str, command)),
-            probe,
-            log,
-            halt,
-            options,
-        )
+        self._command = list(map(str, command))
+        self._probe = probe
+        self._log = log
+        self._halt = halt
+        self._options = options
         self.process = None
 
     def start(self):
@@ -113,7 +113,10 @@ class Server:
 
 
 class Servers:
-    def __init__(self):
+    """Postgres, Redis and SeaweedFS on loopback, with their data in one temporary folder."""
+
+    def __init__(self, fsync=True):
+        """Without fsync, Postgres still survives being killed, and recovers without syncing every test's database."""
         self._folder = folder = Path(tempfile.mkdtemp(prefix="batchline-test-"))
         folder.chmod(0o755)
         self.postgres_port, self.redis_port, self.s3_port, master, volume, filer = free_ports(6)
@@ -138,6 +141,7 @@ class Servers:
         ]
         subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **AS_POSTGRES)
         command = [postgres, "-D", data, "-h", "127.0.0.1", "-p", self.postgres_port, "-k", "", "-N", 200]
+        command += ["-c", f"fsync={'on' if fsync else 'off'}"]
         self.postgres = Server(
             command, lambda: self.sql("SELECT 1"), folder / "postgres.log", signal.SIGQUIT, **AS_POSTGRES
         )
