@@ -14,7 +14,7 @@ install-dev: .venv/installed-dev
 # torch goes first and alone, so that pip takes the pinned build and no other.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --retries 1 $(TORCH_SOURCE) -r constraints.txt
+	$(BIN)/pip install --quiet --no-deps --retries 1 $(TORCH_SOURCE) -r constraints.txt
 	$(BIN)/pip install --quiet -c constraints.txt -e .
 	touch $@
 

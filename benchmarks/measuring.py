@@ -20,6 +20,8 @@ from tests.support.site import Site
 
 @dataclass(frozen=True)
 class Run:
+    """One timed job."""
+
     seconds: float
     peak: int  # bytes, in all its processes
     tokens: dict[str, int]

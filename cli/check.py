@@ -45,7 +45,8 @@ def _span(seconds: float) -> str:
 
 
 def _show(report: "Report") -> None:
-    rows, tokens = report["rows"], report["tokens"]
+    rows = report["rows"]
+    tokens = report["tokens"]
     if first := report["first_prompt"]:
         say(f"The first prompt (line {first['line']}), as the model will see it:")
         say("".join(f"  | {line}\n" for line in first["text"].split("\n")))

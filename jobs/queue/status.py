@@ -22,23 +22,31 @@ _SHORT_ID = re.compile("(?:job_)?([0-9a-f]{1,16})")
 
 
 class StatusEvent(TypedDict):
+    """When the job reached one status."""
+
     status: str
     at: str
 
 
 class JobModel(TypedDict):
+    """A model that the job names, and the weights that it is pinned to once a worker has taken it."""
+
     name: str
     commit: str | None
     precision: str | None
 
 
 class Output(TypedDict):
+    """Where a worker writes the results when the job has ended."""
+
     location: str
     state: str  # "due", "written" or "failed"
     error: str | None
 
 
 class RowCounts(TypedDict):
+    """Truncated and reused rows are among those that succeeded."""
+
     total: int
     succeeded: int
     failed: int
@@ -47,12 +55,16 @@ class RowCounts(TypedDict):
 
 
 class TokenCounts(TypedDict):
+    """Of the saved rows. Cached tokens are among the prompts'."""
+
     prompt: int
     cached: int
     completion: int
 
 
 class JobStatus(TypedDict):
+    """What `status --json` prints, and `Client.status` returns."""
+
     id: str
     status: str
     error: str | None
