@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# A file's tests stay together, so that they share their ranks.
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+# A file's tests stay together, so that they share their ranks. Many tests mostly wait, so three run on two cores.
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 # On Linux the usual torch brings gigabytes of CUDA libraries. Without NVIDIA's driver, prefer PyTorch's CPU build.
 TORCH_SOURCE ?= $(if $(shell command -v nvidia-smi),,--find-links https://download.pytorch.org/whl/cpu/torch/)
@@ -30,7 +30,7 @@ test: install-dev
 	$(PYTEST)
 
 test-quick: install-dev
-	$(PYTEST) -m quick
+	$(PYTEST) -n 2 -m quick
 
 test-all: install-dev
 	$(PYTEST) -m ''

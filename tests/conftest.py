@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-# Two tests run at a time, and a thread that spins while it waits would starve the other.
+# Several tests run at a time, and a thread that spins while it waits would starve the others.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 for name in [name for name in os.environ if name.startswith(("BATCHLINE_", "AWS_"))]:
     del os.environ[name]
@@ -30,8 +30,8 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    """A quick test that runs on both kinds of site is quick only on the one without servers."""
-    if config.option.markexpr == "quick":
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/workers"))  # the slowest files start first
+    if config.option.markexpr == "quick":  # of a test on both kinds of site, only the embedded one is quick
         items[:] = [item for item in items if not needs_servers(item)]
 
 

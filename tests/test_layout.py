@@ -90,14 +90,13 @@ def test_commands_and_workers_do_not_import_torch(embedded):
 
 def test_engine_needs_no_service_library():
     blocked = "sys.modules.update(dict.fromkeys(['celery', 'redis', 'sqlalchemy', 'boto3', 'pydantic', 'llguidance']))"
-    assert "torch" in imported_by(
-        f"{blocked}\nimport batchline.workers.rank.main, batchline.workers.group.group"
-    )
     assert "torch" not in imported_by("import batchline.engine.scheduler")
     # The GPU's tests and benchmark need not even what the CPU's kernels do.
     gpu = "import batchline.workers.rank.main, batchline.models.cuda.kernels, tests.support.ranks, benchmarks.gpu"
     bare = "sys.modules.update(dict.fromkeys(['numba', 'psutil', 'pyarrow']))\nsys.path.append('')"
-    assert "triton" in imported_by(f"{blocked}\n{bare}\n{gpu}", cwd=ROOT)
+    assert {"torch", "triton", "batchline.workers.group.group"} <= imported_by(
+        f"{blocked}\n{bare}\n{gpu}", cwd=ROOT
+    )
 
 
 @pytest.mark.quick

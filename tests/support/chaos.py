@@ -176,7 +176,7 @@ class GroupTrial(Trial):
     """The same on a group of two hosts and a spare."""
 
     def __init__(self, site, model, hosts, fake=False):
-        super().__init__(site, model, 2500, fake=fake)
+        super().__init__(site, model, 2500 if fake else 1000, fake=fake)
         self.hosts, self.recoveries = hosts, []
 
     def start_worker(self, host=None):

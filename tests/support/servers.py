@@ -87,6 +87,7 @@ class Server:
         self._halt = halt
         self._options = options
         self.process = None
+        self.was_stopped = False
 
     def start(self):
         if not self.process:
@@ -109,6 +110,7 @@ class Server:
             self.process.send_signal(signal.SIGCONT)
             self.process.send_signal(self._halt)
             self.process.wait(60)
+            self.was_stopped = True
         self.process = None
 
 
@@ -206,6 +208,12 @@ class Servers:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def restore(self):
+        """Start whichever a test has stopped. Call it only between tests, since it may empty the S3 server."""
+        if self.s3.was_stopped:  # started again on its old data, SeaweedFS soon spins, and takes a whole core
+            self.s3.stop()
+            shutil.rmtree(self._folder / "s3")
+            (self._folder / "s3").mkdir()
+            self.s3.was_stopped = False
         for server in (self.postgres, self.redis, self.s3):
             server.start()
 

@@ -105,6 +105,8 @@ class Site:
             if failed or "PYTEST_CURRENT_TEST" in os.environ:
                 print(f"--- {process.args[1:]}\n{process.output()[-4000:]}")
         self._database.close()
+        if self.servers:
+            self.servers.restore()
         os.environ.clear()
         os.environ |= self._before
 

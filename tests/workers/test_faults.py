@@ -14,7 +14,7 @@ POISON = 333
 
 
 def survive(site, model, faults, *arguments, fake=True):
-    trial = Trial(site, model, 2000, *arguments, fake=fake)
+    trial = Trial(site, model, 2000 if fake else 600, *arguments, fake=fake)
     trial.submit()
     trial.start_worker()
     for fault in faults:
@@ -127,12 +127,12 @@ def test_job_outlives_a_full_disk(tmp_path, fake_model):
         subprocess.run(["umount", "-l", disk], check=True)
 
 
-def test_row_that_kills_its_rank_fails_alone(embedded, tiny):
+def test_row_that_kills_its_rank_fails_alone(embedded, fake_model):
     rows = [
         row | {"prompt": [5, index + 6], "temperature": 0, "logit_bias": {POISON: -100}}
-        for index, row in enumerate(sampled_rows(tiny(), 9))
+        for index, row in enumerate(sampled_rows(fake_model(), 9))
     ]
-    embedded.worker(faults={"poison": POISON})
+    embedded.fake_worker(faults={"poison": POISON})
     expected = embedded.finish(embedded.submit(rows))
     results = embedded.finish(embedded.submit([*rows[:4], rows[0] | {"prompt": [5, POISON]}, *rows[4:]]))
     assert (

@@ -28,7 +28,8 @@ def test_the_least_recently_used_model_goes_first(tiny):
 
 
 @pytest.mark.parametrize("cache", [0, 10**9], ids=["loaded anew", "kept"])
-def test_a_hundred_switches_leak_nothing(tiny, cache):
+@pytest.mark.parametrize("count", [16, pytest.param(100, marks=pytest.mark.long)])
+def test_switches_leak_nothing(tiny, cache, count):
     models = [checkpoint(tiny(seed=seed, **WIDE)) for seed in range(2)]
     known = set(psutil.Process().children(recursive=True))
     with closing(Ranks(model_cache=cache, threads=1)) as ranks:
@@ -41,7 +42,7 @@ def test_a_hundred_switches_leak_nothing(tiny, cache):
             ]
             return rank.pid, rank.memory_info().rss
 
-        (pid, before), (same, after) = memory_after(20), memory_after(100)
+        (pid, before), (same, after) = memory_after(max(count // 5, 10)), memory_after(count)
     assert pid == same
     assert after - before < 20e6
 

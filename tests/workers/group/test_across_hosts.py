@@ -46,6 +46,7 @@ def test_three_hosts_give_one_ranks_tokens(embedded, ranks, tiny):
             assert texts(embedded.finish(embedded.submit(greedy_rows(model)))) == on_one_rank(ranks, model)
         until(lambda: [hosts.entry(one)["layers"] for one in members] == [[[0, 2]], [[2, 3]], [[3, 12]]])
         assert [hosts.entry(one)["role"] for one in members] == ["leader", "member", "member"]
+        assert all(hosts.entry(one)["speeds"][0] > 0 for one in members)
         assert "3:12" in embedded.cli("workers").stdout
         for member in members:
             embedded.stop(member)
@@ -69,9 +70,10 @@ def test_a_spare_replaces_any_member(service, fake_model):
     survive(service, fake_model(), EVERY_KIND, fake=True)
 
 
-def test_a_member_that_reaches_only_the_database_is_replaced(embedded, tiny):
+@pytest.mark.parametrize("role", ["member", pytest.param("leader", marks=pytest.mark.long)])
+def test_a_member_that_reaches_only_the_database_is_replaced(embedded, tiny, role):
     """Only real ranks can notice this, by each other's silence."""
-    survive(embedded, tiny(), [("cut", "member"), ("cut", "leader")])
+    survive(embedded, tiny(), [("cut", role)])
 
 
 @pytest.mark.long
@@ -117,7 +119,7 @@ def test_stated_speeds_place_layers_and_real_ones_move_them(embedded, tiny):
 
 def test_a_speed_is_measured_once(embedded):
     def speeds(*flags):
-        worker = embedded.worker("--group", "solo", *flags)
+        worker = embedded.fake_worker("--group", "solo", *flags)
         embedded.await_idle()
         [entry] = embedded.client.workers()
         embedded.stop(worker)
