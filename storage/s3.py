@@ -1,7 +1,8 @@
 """The object store on S3. Keys, region and endpoint come from the standard AWS variables."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from typing import IO, Any
 
 import boto3
@@ -9,11 +10,21 @@ from boto3.exceptions import Boto3Error
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from .errors import Missing, Unavailable
+from .errors import BatchlineError, Missing, Unavailable
 from .objects import ObjectStore
 
-# Callers retry with their own patience, so one call should not hide an outage for long.
-_CONFIG = Config(signature_version="s3v4", connect_timeout=5, read_timeout=20, retries={"mode": "standard"})
+_CONFIG = Config(
+    signature_version="s3v4",
+    # Callers retry with their own patience, so one call should not hide an outage for long.
+    connect_timeout=5,
+    read_timeout=20,
+    retries={"mode": "standard"},
+    # Stores other than Amazon's reject its newer checksums. Shards and parts have hashes of their own.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
+_DENIED = ("403", "AccessDenied")
+DELETED_AT_ONCE = 8
 
 
 class S3Store(ObjectStore):
@@ -22,8 +33,13 @@ class S3Store(ObjectStore):
     def __init__(self, url: str) -> None:
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
-        with self._explained():
-            self._client: Any = boto3.Session().client("s3", config=_CONFIG)
+        try:
+            with self._explained():
+                self._client: Any = boto3.Session().client("s3", config=_CONFIG)
+        except ValueError:
+            raise BatchlineError(
+                "the S3 endpoint (AWS_ENDPOINT_URL) must look like https://host or http://host:port"
+            ) from None
 
     @contextmanager
     def _explained(self, key: str = "") -> Iterator[None]:
@@ -40,9 +56,12 @@ class S3Store(ObjectStore):
             try:
                 self._client.head_bucket(Bucket=self._bucket)
             except ClientError as error:
-                if _code(error) not in ("404", "NoSuchBucket"):
+                if _code(error) in ("404", "NoSuchBucket"):
+                    self._create_bucket()
+                elif _code(error) in _DENIED:  # a policy may cover only our prefix
+                    self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+                else:
                     raise
-                self._create_bucket()
 
     def _create_bucket(self) -> None:
         region = self._client.meta.region_name
@@ -57,7 +76,13 @@ class S3Store(ObjectStore):
     @contextmanager
     def reader(self, key: str) -> Iterator[IO[bytes]]:
         with self._explained(key):
-            body = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)["Body"]
+            try:
+                body = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)["Body"]
+            except ClientError as error:
+                # S3 denies a missing key to whoever may not list the whole bucket.
+                if _code(error) in _DENIED and key not in self.keys(key):
+                    raise Missing(f"s3://{self._bucket}/{self._prefix}{key} does not exist") from error
+                raise
             with closing(body):
                 yield body
 
@@ -79,15 +104,13 @@ class S3Store(ObjectStore):
             )
 
     def delete(self, keys: list[str]) -> None:
-        with self._explained():
-            for start in range(0, len(keys), 1000):
-                batch = [{"Key": self._prefix + key} for key in keys[start : start + 1000]]
-                reply = self._client.delete_objects(
-                    Bucket=self._bucket, Delete={"Objects": batch, "Quiet": True}
-                )
-                if failures := reply.get("Errors"):
-                    first = failures[0]
-                    raise Unavailable(f"cannot delete s3://{self._bucket}/{first['Key']}: {first['Message']}")
+        """One request for each, since the stores disagree on which checksum a bulk delete needs, if they have one."""
+        with ThreadPoolExecutor(DELETED_AT_ONCE) as pool:
+            list(pool.map(self._delete_one, keys))
+
+    def _delete_one(self, key: str) -> None:
+        with suppress(Missing), self._explained(key):
+            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
 
 
 def _code(error: Exception) -> str | None:
