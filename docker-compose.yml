@@ -2,8 +2,8 @@
 name: batchline
 
 x-batchline: &batchline
-  build: .
   image: batchline
+  pull_policy: never  # `migrate` builds it. Two services that build one tag can fail.
   environment:
     BATCHLINE_DATABASE_URL: postgresql://batchline:${POSTGRES_PASSWORD:-batchline}@postgres:5432/batchline
     BATCHLINE_BROKER_URL: redis://redis:6379/0
@@ -97,6 +97,7 @@ services:
 
   migrate:
     <<: *batchline
+    build: .
     command: [db, upgrade]
     depends_on:
       postgres: { condition: service_healthy }
@@ -109,6 +110,7 @@ services:
   gpu-worker:
     <<: *worker
     profiles: [gpu]
+    shm_size: 2gb  # for NCCL
     command: [worker, --queue, gpu]
     deploy:
       resources:

@@ -31,6 +31,8 @@ def test_ports_are_on_loopback_and_every_service_is_checked(services):
     assert published == {("127.0.0.1", port) for port in (5432, 6379, 8333)}
     assert [name for name, service in services.items() if "healthcheck" not in service] == ["migrate"]
     assert [name for name, service in services.items() if service.get("profiles")] == ["gpu-worker"]
+    assert [name for name, service in services.items() if "build" in service] == ["migrate"]
+    assert int(services["gpu-worker"]["shm_size"]) >= 1 << 30
 
 
 def test_its_commands_and_settings_run_a_job(services, servers, tmp_path, tiny):
