@@ -71,7 +71,9 @@ def submit(
     files = find_inputs(inputs)
     destinations = name_outputs(files, output, datetime.now())
     # Workers elsewhere cannot reach a file on this machine, but we can write it if we stay.
-    written_here = wait and output and not is_s3(output) and (output == "-" or jobs._backend.shared)
+    written_here = (
+        wait and output and not is_s3(output) and (output == "-" or not jobs._backend.workers_see_local_files)
+    )
     submitted: dict[str, str | None] = {}  # each job's destination
     codes = []
     for file, destination in zip(files, destinations, strict=True):

@@ -12,6 +12,7 @@ from ..jobs.queue.status import JobStatus
 from .terminal import printable, say
 
 LINE_SECONDS = 30  # between lines about one phase, where there is no terminal to draw a bar on
+STUCK_SECONDS = 5  # for a worker that is only just starting
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,16 @@ def download_phase(model: str, done: int, total: int) -> Phase:
 
 
 def follow(statuses: Iterable[JobStatus], quiet: bool) -> JobStatus:
-    """Returns the last status. Quiet, it writes nothing unless to a terminal, since cron mails every line."""
+    """Returns the last status. Since cron mails every line, a quiet one tells a file only why a job is stuck."""
     last = None
+    moving_at = time.monotonic()
     with ProgressDisplay() as display:
         for last in statuses:
+            if not last["stuck"]:
+                moving_at = time.monotonic()
             if display.on_terminal or not quiet:
                 display.show([rows_phase(last)])
+            elif time.monotonic() - moving_at > STUCK_SECONDS:
+                display.show([Phase(f"{last['id']} is waiting", detail=last["waiting"] or "")])
     assert last, "a job always has a status"
     return last

@@ -14,8 +14,9 @@ from ..jobs.inputs.records import Warnings
 from ..jobs.inputs.submission import find_unfinished, spooled, submit
 from ..jobs.protocol.options import JobOptions
 from ..jobs.queue.leases import new_owner_id
-from ..jobs.queue.lifecycle import failures_by_cause
+from ..jobs.queue.lifecycle import end_run, failures_by_cause
 from ..jobs.queue.status import JobStatus, job_status
+from ..jobs.queue.work import failure_log
 from ..jobs.results.export import write_results
 from ..jobs.settings import Settings, load_settings
 from ..storage.errors import BatchlineError, Refused
@@ -63,6 +64,7 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
     """
     settings = load_settings(click.get_current_context().obj)
     backend = Backend(settings)
+    failure_log.disabled = True  # the summary says it all
     options = JobOptions.checked(pick_job_options(given))
     fetcher = Fetcher(given["trust_remote_code"], settings.home)
     engine, rendezvous = _plan_ranks(given, settings, fetcher)
@@ -97,11 +99,13 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
     try:
         write_results(backend, job_id, output, errors, form)
     except BatchlineError as error:
+        end_run(backend, job_id)
+        _sum_up(backend, status, before, began)
         raise BatchlineError(
             f"{error}\nThe results are kept: `batchline results {job_id}` writes them."
         ) from None
-    finally:
-        _sum_up(backend, status, before, began)
+    end_run(backend, job_id)
+    _sum_up(backend, status, before, began)
     say(f"Results: {'standard output' if output == '-' else output}", err=True)
     if errors and status["rows"]["failed"]:
         say(f"Failed rows: {errors}", err=True)
@@ -131,7 +135,7 @@ def _submit_or_resume(backend: Backend, location: str, options: JobOptions) -> s
             say(f"Resuming {job_id}.", err=True)
             return job_id
         warnings = Warnings(source.name)
-        job_id = submit(backend, source, options, warnings)
+        job_id = submit(backend, source, options, warnings, foreground=True)
     for warning in warnings:
         say(f"warning: {warning}", err=True)
     say(f"Started {job_id}.", err=True)
@@ -156,7 +160,7 @@ def _phases(worker: Worker, status: JobStatus) -> list[Phase]:
     if not engine.device:
         phases.append(Phase("starting the ranks"))
     elif engine.layers and status["status"] == "model_loaded":
-        phases.append(rows_phase(status, worker.shards.unsaved, worker.heartbeat.tokens_per_second))
+        phases.append(rows_phase(status, worker.shards.unsaved_rows, worker.heartbeat.tokens_per_second))
     elif engine.compiling:
         phases.append(Phase("compiling kernels for this processor, which later runs skip"))
     elif engine.model and not engine.layers:

@@ -7,8 +7,15 @@ from typing import Any
 
 import click
 
-from ..jobs.schedules.cron import local_time
-from ..jobs.schedules.definitions import TickReport
+from ..jobs.backend import Backend
+from ..jobs.inputs.aliases import resolve_model
+from ..jobs.protocol.options import JobOptions
+from ..jobs.schedules.cron import check_cron, local_time
+from ..jobs.schedules.definitions import ScheduleReport, TickReport
+from ..jobs.schedules.trying_out import try_out
+from ..storage.errors import Refused
+from ..storage.locations import absolute
+from ..workers.fetching import why_unusable
 from .help import CommandWithHeadings, Option
 from .jobs import client
 from .options import job_options, json_option, pick_job_options, result_option
@@ -45,10 +52,29 @@ _when_option = partial(click.option, cls=Option, heading="When")
     "-o", "--output", metavar="FILE", help="For each job's results. May hold {name}, {date} and {time}."
 )
 @job_options
-def add(name: str, input: str, cron: str, tz: str, output: str | None, **given: Any) -> None:
+@click.option(
+    "--check/--no-check", default=True, help="Try it on the input's latest file, and look for its model."
+)
+def add(name: str, input: str, cron: str, tz: str, output: str | None, check: bool, **given: Any) -> None:
     """Add a schedule. INPUT is a file, a folder or a pattern, and may hold {date} and {time}."""
-    client().add_schedule(name, input, cron=cron, tz=tz, output=output, **pick_job_options(given))
+    jobs = client()
+    options = pick_job_options(given)
+    check_cron(cron, tz)  # before the checks that take time
+    if check:
+        _check(jobs._backend, input, JobOptions.checked(options))
+    jobs.add_schedule(name, input, cron=cron, tz=tz, output=output, check=False, **options)
     _say_next(name)
+
+
+def _check(backend: Backend, input: str, options: JobOptions) -> None:
+    named = try_out(absolute(input), options) or options.model or options.default.get("model")
+    if not named:
+        return
+    model = resolve_model(str(named), backend.settings.aliases)
+    if problem := why_unusable(model, options.revision, backend.workers_see_local_files):
+        raise Refused(
+            f"cannot use {model}: {problem}.\nIf the workers can, add the schedule with --no-check."
+        )
 
 
 def _outcome(tick: TickReport) -> str:
@@ -63,12 +89,21 @@ def _outcome(tick: TickReport) -> str:
 
 @schedule.command("list")
 @json_option
-def list_(as_json: bool) -> None:
+@click.option("--check", is_flag=True, help="Exit with code 1 if a last run failed, or a tick is overdue.")
+def list_(as_json: bool, check: bool) -> None:
     """Show each schedule's next tick and last outcome."""
     found = client().schedules()
     if as_json:
         say_json(found)
-        return
+    else:
+        _say_schedules(found)
+    troubled = [one for one in found if one["trouble"]]
+    for one in troubled:
+        say(f"warning: {one['name']}: {one['trouble']}", err=True)
+    sys.exit(1 if check and troubled else 0)
+
+
+def _say_schedules(found: list[ScheduleReport]) -> None:
     rows = []
     for one in found:
         next_tick = _when(one["next_tick"], one["tz"]) if one["next_tick"] else "paused"

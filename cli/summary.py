@@ -16,6 +16,11 @@ def summary(status: JobStatus) -> str:
         lines.append(f"Error: {status['error']}")
     if status["waiting"]:
         lines.append(f"Waiting: {status['waiting']}")
+    else:
+        lines += [
+            f"{one['worker']} leaves it to others: {one['reason']}"
+            for one in status["declined"][:SHOWN_CAUSES]
+        ]
     if output := status["output"]:
         state = f"{output['state']}: {output['error']}" if output["error"] else output["state"]
         lines.append(f"Output: {output['location']} ({state})")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from .detokenizer import Detokenizer
 from .input_processor import InputProcessor, Prompt
 from .pipeline.recorder import Recorder
-from .requests import Choice, Refusal, Request, Result
+from .requests import Choice, OverWorkersLimit, Refusal, Request, Result
 from .runners.paged import PagedRunner
 from .runners.runner import Advance, Runner
 from .sampler import SamplingSettings
@@ -24,6 +24,7 @@ class _Row:
     detokenizers: dict[Sequence, Detokenizer] = field(default_factory=dict)
     unfinished: int = 0  # sequences
     started: float | None = None  # when the first step that advanced it began
+    limits: dict[Sequence, str] = field(default_factory=dict)  # the flag that lowered a sequence's max_tokens
 
     @property
     def samples_per_prompt(self) -> int:
@@ -38,7 +39,7 @@ class _Row:
                 embeddings=[detokenizer.embedding or [] for detokenizer in detokenizers],
                 prompt_tokens=sum(sequence.prompt_length for sequence in self.detokenizers),
             )
-        return Result(
+        result = Result(
             id=self.request.id,
             choices=self._choices(),
             prompt_tokens=sum(sequence.prompt_length for sequence in first_samples),
@@ -47,6 +48,10 @@ class _Row:
             batch_time=round(time.monotonic() - (self.started or 0), 4),
             batch_size=batch_size,
         )
+        for sequence, flag in self.limits.items():
+            if self.detokenizers[sequence].finish_reason == "length":
+                result["limited_by"] = flag
+        return result
 
     def _choices(self) -> list[Choice]:
         """`n` for each prompt: the likeliest, if `best_of` had more drawn."""
@@ -93,7 +98,10 @@ class Engine:
         sequences: dict[Sequence, SamplingSettings] = {}
         for request, prompts in zip(requests, self._input_processor.prepare(requests), strict=True):
             if isinstance(prompts, Refusal):
-                self._results.append(Result(id=request.id, error=prompts.error))
+                refused = Result(id=request.id, error=prompts.error)
+                if isinstance(prompts, OverWorkersLimit):
+                    refused["limited_by"] = prompts.flag
+                self._results.append(refused)
             else:
                 sequences |= self._open_row(request, prompts)
         self.runner.add(sequences)
@@ -138,11 +146,14 @@ class Engine:
                     prompt_length=len(prompt.tokens),
                     max_tokens=prompt.max_tokens,
                     priority=request.priority,
+                    job=request.job,
                     scoring=request.logprobs if request.echo else None,
                 )
                 sequences[sequence] = SamplingSettings.of(request, prompt.tokens, prompt_index, sample)
                 row.detokenizers[sequence] = Detokenizer(request, prompt, tokenizer, opens_text)
                 self._row_of[sequence] = row
+                if prompt.limited_by:
+                    row.limits[sequence] = prompt.limited_by
         row.unfinished = len(sequences)
         self._rows[request.id] = row
         return sequences

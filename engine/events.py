@@ -46,7 +46,7 @@ class ModelUnloadable:
 
     key: str
     cause: str
-    one_member: bool  # only one host's copy is at fault
+    worker_lacks: bool  # the cause is a WorkerLacks
 
 
 ModelEvent = ModelHeld | ModelLoading | ModelRunning | ModelUnbalanced | ModelDropped | ModelUnloadable

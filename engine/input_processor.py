@@ -12,7 +12,7 @@ from ..models.families.sentence_transformers import TextRules, embeds
 from .grammars import compile_grammar
 from .model_files import ModelFiles
 from .options import EngineOptions
-from .requests import Refusal, Request
+from .requests import OverWorkersLimit, Refusal, Request
 
 _OTHER_TASKS = re.compile("MaskedLM|Classification|Answering|PreTraining")  # in an architecture's name
 
@@ -24,6 +24,7 @@ class Prompt:
     text: str | None  # None if it came as token ids
     tokens: list[int]
     max_tokens: int
+    limited_by: str | None = None  # the flag that holds max_tokens below what the model has room for
 
 
 class InputProcessor:
@@ -45,18 +46,18 @@ class InputProcessor:
         self.context = context_length(self.config)
         if self.embedding:
             self.context = min(self.context, self.embedding.longest or self.tokenizer.inner.model_max_length)
-        # For a row that is too long: what sets the limit, and how to raise it.
-        self._limit = f"{name}'s context of {self.context:,}"
-        self._remedy = "use a model with a longer context"
+        self._models_context = self.context
+        self._flag: str | None = None  # that holds the context below the model's
+        self._limit = ""  # that same limit, in words
         if options.max_context:
-            self.restrict(options.max_context, "--max-context", "raise --max-context")
+            self.restrict(options.max_context, "--max-context", "--max-context")
 
-    def restrict(self, tokens: int, what: str, remedy: str) -> None:
-        """Lower the context to a limit that `what` sets, unless it is lower already."""
+    def restrict(self, tokens: int, what: str, flag: str) -> None:
+        """Lower the context to a limit that `what` sets and `flag` raises, unless it is lower already."""
         if tokens < self.context:
             self.context = tokens
             self._limit = f"{what} of {tokens:,} tokens"
-            self._remedy = remedy
+            self._flag = flag
 
     def prepare(self, requests: list[Request]) -> list[list[Prompt] | Refusal]:
         """Each request's prompts, or why it cannot run. Texts are tokenised together, which is much faster."""
@@ -138,7 +139,11 @@ class InputProcessor:
                 text = None  # the start token is all that there is to echo
             tokens = self._with_start_token(tokens, param)
         self._check_ids(param, tokens)
-        return Prompt(text, tokens, self._max_tokens(request, len(tokens)))
+        max_tokens = self._max_tokens(request, len(tokens), self.context)
+        limited = max_tokens != self._max_tokens(request, len(tokens), self._models_context)
+        if max_tokens is None:
+            raise self._too_long(request, len(tokens), self._flag if limited else None)
+        return Prompt(text, tokens, max_tokens, self._flag if limited else None)
 
     def _with_start_token(self, tokens: list[int], param: str) -> list[int]:
         start = self.tokenizer.inner.bos_token_id
@@ -147,24 +152,29 @@ class InputProcessor:
             raise Refusal(f"{cause}, and {self.name} has no token to start a text with.", param)
         return tokens if tokens[:1] == [start] else [start, *tokens]
 
-    def _max_tokens(self, request: Request, prompt_length: int) -> int:
-        """How many tokens may follow a prompt. Refuses one that leaves too little of the context."""
-        room = self.context - prompt_length
+    def _max_tokens(self, request: Request, prompt_length: int, context: int) -> int | None:
+        """How many tokens may follow a prompt. None if it leaves too little of the context."""
+        room = context - prompt_length
         if self.config.is_encoder_decoder and room >= 0:  # its output has a context of its own
-            room = self.context
+            room = context
         wanted = request.max_tokens
         if wanted is None or request.fit_context:
             wanted = max(min(wanted or room, room), 1)
-        if wanted <= room:
-            return wanted
+        return wanted if wanted <= room else None
+
+    def _too_long(self, request: Request, prompt_length: int, flag: str | None) -> Refusal:
         size = f"the {'input' if request.embed else 'prompt'} ({prompt_length:,} tokens)"
+        wanted = 1 if request.max_tokens is None or request.fit_context else request.max_tokens
         if wanted:
             size += f" plus max_tokens ({wanted:,})"
-        raise Refusal(
-            f"{size} is over {self._limit}. Shorten it, or {self._remedy}.",
-            _prompt_param(request),
-            "context_length_exceeded",
-        )
+        param = _prompt_param(request)
+        if flag:
+            return OverWorkersLimit(
+                f"{size} is over {self._limit}. Shorten it, or raise {flag}.", param, flag
+            )
+        limit = f"{self.name}'s context of {self._models_context:,}"
+        message = f"{size} is over {limit}. Shorten it, or use a model with a longer context."
+        return Refusal(message, param, "context_length_exceeded")
 
 
 def _prompt_param(request: Request) -> str:

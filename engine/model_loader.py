@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..models.errors import ModelError, NotPageable, loading
+from ..models.errors import NotPageable, WorkerLacks, loading
 from ..models.families.sentence_transformers import Embedder, embeds
 from ..models.loading.layers import load_whole
 from ..models.splitting.placement import Footprint, Seat, place_layers, slowest
@@ -127,9 +127,9 @@ class ModelLoader:
         key = self._model.key
         pages = min(self._stage_runner.ask(CountPages(key)).pages)
         if not pages:
-            raise ModelError("--kv-cache is too small for a single page of it")
+            raise WorkerLacks("--kv-cache is too small for a single page of it")
         runner = PagedRunner(self._stage_runner, key, pages, len(self._stages), self._model.options)
-        input_processor.restrict(runner.capacity, "the KV cache", "raise --kv-cache")
+        input_processor.restrict(runner.capacity, "the KV cache", "--kv-cache")
         return runner
 
     def _load_whole(self) -> Any:

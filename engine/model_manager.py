@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from ..models.errors import MemberLacks, ModelError
+from ..models.errors import ModelError, WorkerLacks
 from ..models.splitting.placement import Seat
 from .engine import Engine
 from .events import (
@@ -165,7 +165,7 @@ class ModelManager:
             yield
         except ModelError as error:
             self.drop(entry.model.key)
-            self._report(ModelUnloadable(entry.model.key, str(error), isinstance(error, MemberLacks)))
+            self._report(ModelUnloadable(entry.model.key, str(error), isinstance(error, WorkerLacks)))
 
     def _collect(self, entry: _Entry, engine: Engine, results: list[Result]) -> None:
         for result in results:

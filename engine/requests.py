@@ -37,6 +37,7 @@ class Request:
     add_bos: bool = False  # where the tokenizer adds none
     embed: bool = False
     priority: int = 0
+    job: int = 0  # rows of different jobs take turns
 
 
 class Token(TypedDict):
@@ -77,6 +78,8 @@ class Result(TypedDict):
     completion_tokens: NotRequired[int]
     batch_time: NotRequired[float]
     batch_size: NotRequired[int]
+    # The flag that made this worker refuse the row or cut it short, where the model itself would not have.
+    limited_by: NotRequired[str]
 
 
 class Refusal(Exception):
@@ -85,3 +88,11 @@ class Refusal(Exception):
     def __init__(self, message: str, param: str | None = None, code: str = "invalid_request") -> None:
         super().__init__(message)
         self.error = RowError(code=code, message=message, param=param)
+
+
+class OverWorkersLimit(Refusal):
+    """The row is too long for this worker, but not for the model."""
+
+    def __init__(self, message: str, param: str, flag: str) -> None:
+        super().__init__(message, param, "context_length_exceeded")
+        self.flag = flag

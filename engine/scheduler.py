@@ -1,12 +1,12 @@
 """Which tokens go into each step."""
 
-import heapq
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..models.step import PAGE
 from .pages import Child, Page, Pages
+from .waiting import WaitingQueue
 
 # A sequence is admitted with room for this many more tokens. Most stop long before their max_tokens, so
 # reserving all of it would leave the cache empty; those that outgrow it may be preempted.
@@ -29,6 +29,7 @@ class Sequence:
     max_tokens: int
     priority: int = 0
     scoring: int | None = None  # the prompt's logprobs are still wanted, with this many alternatives
+    job: int = 0
     pages: list[Page] = field(default_factory=list)
     computed: int = 0  # tokens whose keys are in the cache, or will be when the planned steps have run
     in_flight: int = 0  # planned steps that hold a chunk of it
@@ -51,17 +52,6 @@ class Chunk(NamedTuple):
     last: bool  # it reaches the end of the sequence, so the next token follows from it
     scoring: int | None  # the sequence's, when this was planned
     copies: list[tuple[int, int]]  # slots whose keys fill the start of its first page: from, to
-
-
-class _Waiting(NamedTuple):
-    """A sequence in the queue. These sort by their fields in turn, and the least goes first."""
-
-    negated_priority: int
-    arrival: int  # 0 for one that was preempted
-    negated_output_size: int  # long outputs start first, so that the job does not end on a thin batch
-    tokens: list[int]  # puts each prompt next to the one that it shares most with
-    id: int
-    sequence: Sequence
 
 
 @dataclass(slots=True)
@@ -94,7 +84,7 @@ class Scheduler:
         self._max_tokens = max_tokens
         self._max_sequences = max_sequences
         self._micro_batches = micro_batches
-        self._waiting: list[_Waiting] = []  # a heap
+        self._waiting = WaitingQueue()
         self._arrivals = 0
 
     def add(self, sequences: Iterable[Sequence]) -> None:
@@ -109,11 +99,13 @@ class Scheduler:
     def plan(self) -> list[Chunk]:
         """The next step. Pass it to `returned` once it has run, before appending its tokens."""
         draft = _Draft(self._max_tokens)
-        # Only the most urgent sequences run. The others keep their pages, unless those are needed.
-        priority = self._highest_priority()
-        all_have_pages = self._continue_running(draft, priority)
-        if all_have_pages and self._waiting:
-            self._start_waiting(draft, priority)
+        # The most urgent sequences fill the step first, and the others have what room is left.
+        may_start = True
+        for priority in self._priorities():
+            if not self._continue_running(draft, priority):
+                may_start = False
+            if may_start:
+                self._start_waiting(draft, priority)
         return draft.chunks
 
     def returned(self, chunks: list[Chunk]) -> None:
@@ -126,11 +118,13 @@ class Scheduler:
             self._preempt(sequence)
         self.pages = Pages(self.pages.count, self.pages.remembered)
 
-    def _highest_priority(self) -> int:
-        priorities = [sequence.priority for sequence in self.running]
-        if waiting := self._next_waiting():
-            priorities.append(waiting.priority)
-        return max(priorities, default=0)
+    def _priorities(self) -> list[int]:
+        """The highest first."""
+        running = {sequence.priority for sequence in self.running}
+        return sorted(running | self._waiting.priorities(), reverse=True)
+
+    def _has_room(self, draft: _Draft) -> bool:
+        return draft.budget > 0 and len(draft.chunks) < self._max_sequences
 
     def _running_at(self, priority: int) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.priority == priority]
@@ -142,7 +136,7 @@ class Scheduler:
         decodes = -(-len(active) // self._micro_batches)
         all_have_pages = True
         for sequence in active:
-            if not draft.budget:
+            if not self._has_room(draft):
                 break
             left = len(sequence.tokens) - sequence.computed
             decoding = left == 1
@@ -160,15 +154,19 @@ class Scheduler:
 
     def _start_waiting(self, draft: _Draft, priority: int) -> None:
         """Admit waiting sequences, for as long as the step and the cache have room."""
-        active = self._running_at(priority)
+        sequence = self._waiting.peek()
+        if not sequence or sequence.priority != priority:  # a more urgent one is waiting for room
+            return
+        active = [sequence for sequence in self.running if sequence.priority >= priority]
         places = self._max_sequences - len(active)
         promised = sum(sequence.reserved_pages - len(sequence.pages) for sequence in active)
-        while draft.budget and places > 0:
-            sequence = self._next_waiting()
-            if not sequence or sequence.priority < priority:
+        while places > 0 and self._has_room(draft):
+            sequence = self._waiting.peek()
+            if not sequence or sequence.priority != priority:
                 return
             if self._admit(sequence, room=self.pages.available - promised):
-                heapq.heappop(self._waiting)
+                self._waiting.remove(sequence)
+                self._waiting.end_turn(sequence)
                 places -= 1
                 promised += sequence.reserved_pages - len(sequence.pages)
                 copies = self._copy_rest_of_prefix(draft, sequence)
@@ -182,14 +180,9 @@ class Scheduler:
         output_size = sequence.max_tokens.bit_length()
         if sequence.prompt_length >= LONG_PROMPT:
             output_size = LONGEST_OUTPUT_SIZE
-        entry = _Waiting(-sequence.priority, arrival, -output_size, sequence.tokens, sequence.id, sequence)
-        heapq.heappush(self._waiting, entry)
-
-    def _next_waiting(self) -> Sequence | None:
-        """The head of the queue, after discarding any that were aborted while they waited."""
-        while self._waiting and self._waiting[0].sequence.done:
-            heapq.heappop(self._waiting)
-        return self._waiting[0].sequence if self._waiting else None
+        # Long outputs start first, so that the job does not end on a thin batch. Sorting by tokens then puts each
+        # prompt next to the one that it shares most with.
+        self._waiting.push(sequence, (arrival, -output_size, sequence.tokens))
 
     def _release(self, sequence: Sequence) -> None:
         self.running.pop(sequence, None)
@@ -217,9 +210,8 @@ class Scheduler:
         while not self.pages.available:
             if self._preempt_less_urgent(sequence.priority):
                 continue
-            youngest = next(
-                other for other in reversed(self.running) if other is sequence or not other.in_flight
-            )
+            peers = (other for other in reversed(self.running) if other.priority == sequence.priority)
+            youngest = next(other for other in peers if other is sequence or not other.in_flight)
             if youngest is sequence:
                 return False
             self._preempt(youngest)

@@ -15,9 +15,9 @@ class Backend:
         self.settings = settings
 
     @property
-    def shared(self) -> bool:
-        """Whether workers may be on other machines, where a local path means something else."""
-        return bool(self.settings.broker_url)
+    def workers_see_local_files(self) -> bool:
+        """Whether a path means the same to every worker. SQLite is for one machine; otherwise the user must say."""
+        return self.settings.shared_disk or self.database.embedded
 
     def _connect(self) -> Database:
         if self.settings.database_url:

@@ -137,11 +137,20 @@ class Client:
         cron: str,
         tz: str = "UTC",
         output: Location | None = None,
+        check: bool = True,
         **options: Any,
     ) -> None:
+        """Unless `check` is false, the options are tried on the input's files, if it has any yet."""
         checked = JobOptions.checked(options)
         definitions.add(
-            self._backend, name, os.fspath(input), os.fspath(output) if output else None, cron, tz, checked
+            self._backend,
+            name,
+            os.fspath(input),
+            os.fspath(output) if output else None,
+            cron,
+            tz,
+            checked,
+            check,
         )
 
     def schedules(self) -> builtins.list[definitions.ScheduleReport]:

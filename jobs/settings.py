@@ -21,6 +21,8 @@ class Settings(BaseModel):
     store_url: str | None = None
     api_key: str | None = Field(default=None, repr=False)
     lease_seconds: float = Field(default=30, ge=1)
+    give_up_seconds: float = Field(default=1800, gt=0)
+    shared_disk: bool = False
     step_seconds: float = Field(default=300, ge=1)
     form_seconds: float = Field(default=60, ge=1)
     log_seconds: float = Field(default=30, gt=0)

@@ -5,15 +5,15 @@ from contextlib import contextmanager
 
 
 class ModelError(Exception):
-    """The model cannot be loaded, and trying again will not help."""
+    """The model cannot be loaded. Unless this is a WorkerLacks, the fault seems to lie in the model itself."""
 
 
 class NotPageable(ModelError):
     """The model mixes tokens in some way that paged attention does not cover."""
 
 
-class MemberLacks(ModelError):
-    """One host of a group has no copy of the model that it may use. Another host might."""
+class WorkerLacks(ModelError):
+    """This worker lacks something that another may have: the memory, the files, a token, the hub, a driver."""
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -21,6 +21,18 @@ def out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(
         sign in str(error).lower() for sign in ("out of memory", "allocate memory")
     )
+
+
+def is_lack_of_host(error: BaseException) -> bool:
+    """Whether an error from a library is about this machine, and not about the model."""
+    if isinstance(error, ImportError) or (isinstance(error, OSError) and error.errno):
+        return True
+    return out_of_memory(error) or names_missing_tool(str(error))
+
+
+def names_missing_tool(message: str) -> bool:
+    """torch and Triton report a driver or a C compiler that they lack only in the words of a RuntimeError."""
+    return any(sign in message.lower() for sign in ("driver", "c compiler", "python.h", "no kernel image"))
 
 
 @contextmanager
@@ -35,4 +47,5 @@ def loading() -> Iterator[None]:
         if isinstance(error, ModelError) or out_of_memory(error):
             raise
         message = " ".join(str(error).split())
-        raise ModelError(f"{type(error).__name__}: {message[:500]}") from error
+        kind = WorkerLacks if is_lack_of_host(error) else ModelError
+        raise kind(f"{type(error).__name__}: {message[:500]}") from error

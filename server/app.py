@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
@@ -31,10 +32,12 @@ def make_app(backend: Backend, options: ServerOptions) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(loop()) for loop in (chores.repeat, waiting.watch)]
+        stop = threading.Event()
+        chores.start(stop)
+        watching = asyncio.create_task(waiting.watch())
         yield
-        for task in tasks:
-            task.cancel()
+        stop.set()
+        watching.cancel()
         with suppress(BatchlineError):
             await waiting.delete_finished()
 
@@ -46,7 +49,7 @@ def make_app(backend: Backend, options: ServerOptions) -> FastAPI:
     app.include_router(batches.routes(backend, JobOptions(queue=options.queue), chores))
     app.include_router(completions.routes(backend, waiting, options.queue))
     app.include_router(megatron.routes(waiting))
-    app.include_router(monitoring.routes(backend, waiting))
+    app.include_router(monitoring.routes(backend, waiting, [*chores.supervisors, waiting.supervisor]))
     for kind in EXPLAINED:
         app.add_exception_handler(kind, explain)
     app.add_middleware(Guard, key=backend.settings.api_key, max_upload=options.max_upload)

@@ -11,8 +11,9 @@ from fastapi.concurrency import run_in_threadpool
 from ..jobs.api.batches import claim_unread, end_unread, validate
 from ..jobs.backend import Backend
 from ..jobs.queue.leases import Lease, LeaseHolder, new_owner_id
+from ..jobs.supervision import Supervisor, count_chore_error
 from ..jobs.sweeping import sweep_expired
-from ..storage.errors import BatchlineError, Unavailable
+from ..storage.errors import Unavailable
 
 READERS = 2  # so that a small file need not wait for a large one. Each takes some 100 MB.
 LOOK_SECONDS = 2.0
@@ -24,17 +25,16 @@ class Chores:
     """Owns the threads that read the files of new batches: at most READERS, each under its batch's lease."""
 
     def __init__(self, backend: Backend) -> None:
+        self.supervisors = [Supervisor(backend, "reading batches"), Supervisor(backend, "sweeping")]
         self._backend = backend
         self._holder = LeaseHolder(backend, new_owner_id())
         self._reading: dict[str, Future[None]] = {}
         self._lock = threading.Lock()
 
-    async def repeat(self) -> None:
-        while True:
-            await run_in_threadpool(self._claim)
-            with suppress(BatchlineError):
-                await run_in_threadpool(sweep_expired, self._backend)
-            await asyncio.sleep(LOOK_SECONDS)
+    def start(self, stop: threading.Event) -> None:
+        reading, sweeping = self.supervisors
+        reading.repeat(self._claim, LOOK_SECONDS, stop)
+        sweeping.repeat(lambda: sweep_expired(self._backend), LOOK_SECONDS, stop)
 
     async def validate(self, batch_id: str, seconds: float) -> None:
         """Start on it now if there is room, and wait a little."""
@@ -59,6 +59,7 @@ class Chores:
             log.warning("%s; %s will be tried again", error, batch_id)
         except Exception as error:  # trying again would only fail again, and hold up the batches behind it
             log.exception("cannot read the file of %s", batch_id)
+            count_chore_error(self._backend)
             with suppress(Unavailable):
                 end_unread(
                     self._backend, batch_id, "failed", f"its file cannot be read ({type(error).__name__})."

@@ -11,9 +11,16 @@ from prometheus_client.registry import Collector
 from ..jobs.backend import Backend
 from ..jobs.queue.metrics import measure
 from ..jobs.queue.worker_state import Role
+from ..jobs.supervision import Supervisor
 from ..storage.errors import BatchlineError
 from .bodies import Json
 from .waiting import Waiting
+
+FAILURES = {
+    "failed_jobs": "Jobs that ended as failed.",
+    "failed_ticks": "Ticks of schedules that could not submit all their files.",
+    "chore_errors": "Unexpected errors in the chores of workers and servers.",
+}
 
 
 class _Figures(Collector):
@@ -57,6 +64,8 @@ class _Figures(Collector):
         yield CounterMetricFamily(
             "batchline_retries_total", "Shards run again after a failure.", found.totals["retries"]
         )
+        for name, meaning in FAILURES.items():
+            yield CounterMetricFamily(f"batchline_{name}_total", meaning, found.totals[name])
         yield _labelled(
             GaugeMetricFamily("batchline_workers", "Workers that are alive.", labels=["role"]),
             {role: found.workers[role] for role in get_args(Role)},
@@ -72,7 +81,7 @@ def _labelled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[s
     return family
 
 
-def routes(backend: Backend, waiting: Waiting) -> APIRouter:
+def routes(backend: Backend, waiting: Waiting, loops: list[Supervisor]) -> APIRouter:
     router = APIRouter()
     registry = CollectorRegistry()
     registry.register(_Figures(backend, waiting))
@@ -83,6 +92,8 @@ def routes(backend: Backend, waiting: Waiting) -> APIRouter:
             backend.database.clock()
         except BatchlineError:  # anyone may ask, so the cause, which names the database, is left out
             return Json({"status": "the database cannot be used"}, 503)
+        if dead := [loop.name for loop in loops if loop.is_dead]:
+            return Json({"status": f"{dead[0]} keeps failing"}, 503)
         return Json({"status": "ok"})
 
     @router.get("/metrics")

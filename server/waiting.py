@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..jobs.api import direct
 from ..jobs.backend import Backend
 from ..jobs.protocol.options import JobOptions
 from ..jobs.protocol.responses import Response
-from ..storage.errors import BatchlineError
+from ..jobs.supervision import Supervisor
 from .options import ServerOptions
 
 # Between looks. The more callers wait, the longer each waits anyway, and the more one look can gather.
@@ -43,6 +43,7 @@ class Waiting:
 
     def __init__(self, backend: Backend, options: ServerOptions) -> None:
         self.pending = 0  # the callers, including those whose job is not yet submitted
+        self.supervisor = Supervisor(backend, "answering direct requests")
         self._backend = backend
         self._options = options
         default: dict[str, Any] = {"model": options.model} if options.model else {}
@@ -101,9 +102,9 @@ class Waiting:
         """Runs for as long as the server does, and sleeps while nobody waits."""
         while await self._has_work.wait():
             await asyncio.sleep(min(LOOK_SECONDS * max(len(self._callers) / 6, 1), MAX_LOOK_SECONDS))
-            with suppress(BatchlineError):  # the next look may do better, and each caller has a time-out
-                await self.delete_finished()
+            with self.supervisor.turn():  # the next look may do better, and each caller has a time-out
                 await self._hand_out_answers()
+                await self.delete_finished()
             if not self._callers and not self._to_delete:
                 self._has_work.clear()
 

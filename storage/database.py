@@ -1,7 +1,7 @@
 """Connections to SQLite or Postgres, and the few things that the two do differently."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Double,
+    Engine,
     Insert,
     Row,
     Table,
@@ -24,58 +25,76 @@ from sqlalchemy import (
     text,
 )
 
+from . import postgres
 from .errors import BatchlineError, Unavailable
+from .news import FileNews, News, PostgresNews
+from .tables import metadata
 
 MIGRATIONS = Path(__file__).parent.parent / "migrations"
 DatabaseRow = Row[*tuple[Any, ...]]  # its columns are its attributes
+VERSION_TABLE = "batchline_version"
 _UPGRADE_LOCK = int.from_bytes(b"batchli")
 
 
 class Database:
-    """A pool of connections. Every use is one transaction, and an outage is raised as Unavailable."""
+    """A pool of connections. An outage is raised as Unavailable."""
 
     def __init__(self, address: str) -> None:
         url = _parse(address)
         self.embedded = url.get_backend_name() == "sqlite"
         self.name = url.set(query={}).render_as_string()  # without the password
         if self.embedded:
-            # No WAL: SQLite before 3.51.3 can corrupt a database in that mode.
-            self._engine = create_engine(url, connect_args={"timeout": 30, "isolation_level": None})
-            setup = "PRAGMA foreign_keys = ON"
+            self._engine = self._reader = _open_sqlite(url)
+            self._news: News = FileNews(Path(url.database or ""))
+            self._begin_write = (
+                "BEGIN IMMEDIATE"  # a lock taken later would fail at once, and not wait its turn
+            )
             clock = "((julianday('now') - 2440587.5) * 86400)"
         else:
-            limits = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10}
-            self._engine = create_engine(
-                url.set(drivername="postgresql+psycopg"), connect_args=limits, pool_pre_ping=True
-            )
-            # A frozen worker must not keep its locks.
-            setup = "SET idle_in_transaction_session_timeout = '10s'"
-            # now() would stand still in a transaction.
-            clock = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS double precision)"
+            with _plain_url_errors():
+                self._engine = postgres.open_engine(url)
+            self._reader = self._engine.execution_options(isolation_level="AUTOCOMMIT")
+            self._news = PostgresNews(self._reader)
+            self._begin_write = postgres.BEGIN_WRITE
+            clock = postgres.CLOCK
         self.now: ColumnElement[float] = literal_column(clock, Double)  # in SQL: seconds since 1970
-
-        @event.listens_for(self._engine, "connect")
-        def _set_up(connection: Any, _: Any) -> None:
-            connection.execute(setup)
-            connection.commit()
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
-        try:
-            with self._engine.begin() as connection:
-                yield connection
-        except exc.IntegrityError:
-            raise
-        except (exc.DBAPIError, exc.TimeoutError) as error:
-            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-            raise Unavailable(f"cannot use the database at {self.name}: {cause}") from error
+        """Not a transaction: each statement sees all that was committed before it."""
+        with self._explained(), self._reader.connect() as connection:
+            yield connection
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        with self.read() as connection:
-            if self.embedded:  # a lock taken later would fail at once, and not wait its turn
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
+        """One transaction."""
+        with self._explained(), self._engine.begin() as connection:
+            connection.exec_driver_sql(self._begin_write)
             yield connection
+
+    def announce(self, topic: str) -> None:
+        with self._explained():
+            self._news.announce(topic)
+
+    def listen(self, hear: Callable[[str | None], None]) -> None:
+        """See `News.listen`."""
+        try:
+            self._news.listen(hear)
+        except (exc.DBAPIError, self._engine.dialect.loaded_dbapi.OperationalError) as error:
+            raise self._outage(error) from error
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except exc.IntegrityError:
+            raise
+        except (exc.DBAPIError, exc.TimeoutError) as error:
+            raise self._outage(error) from error
+
+    def _outage(self, error: Exception) -> Unavailable:
+        cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+        return Unavailable(f"cannot use the database at {self.name}: {cause}")
 
     def clock(self) -> float:
         with self.read() as connection:
@@ -91,9 +110,10 @@ class Database:
         """Read from the migrations' file names, since importing Alembic would slow every command."""
         known = sorted(path.name.partition("_")[0] for path in MIGRATIONS.glob("versions/[0-9]*.py"))
         with self.read() as connection:
-            if not inspect(connection).has_table("alembic_version"):
+            tables = inspect(connection).get_table_names()
+            if (name := _version_table(tables)) not in tables:
                 return False
-            version = connection.scalar(text("SELECT version_num FROM alembic_version"))
+            version = connection.scalar(text(f"SELECT version_num FROM {name}"))
         if version and version not in known:
             raise BatchlineError(
                 f"the database at {self.name} was written by a newer batchline. Upgrade this one."
@@ -108,7 +128,14 @@ class Database:
         with self.write() as connection:
             if not self.embedded:
                 connection.execute(text(f"SELECT pg_advisory_xact_lock({_UPGRADE_LOCK})"))
-            settings = config.Config(attributes={"connection": connection})
+            tables = inspect(connection).get_table_names()
+            version_table = _version_table(tables)
+            if version_table not in tables and (taken := sorted(metadata.tables.keys() & tables)):
+                raise BatchlineError(
+                    f"the database at {self.name} has another program's table {taken[0]!r}, a name that batchline "
+                    "needs. Give batchline a database or a schema of its own."
+                )
+            settings = config.Config(attributes={"connection": connection, "version_table": version_table})
             settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
             command.upgrade(settings, "head")
 
@@ -116,9 +143,34 @@ class Database:
         self._engine.dispose()
 
 
+def _version_table(tables: list[str]) -> str:
+    """The first release used Alembic's default name, which any other program in the database may have too."""
+    first_release = VERSION_TABLE not in tables and {"alembic_version", "job_models", "unfiled"} <= set(
+        tables
+    )
+    return "alembic_version" if first_release else VERSION_TABLE
+
+
+def _open_sqlite(url: URL) -> Engine:
+    # No WAL: SQLite before 3.51.3 can corrupt a database in that mode.
+    engine = create_engine(url, connect_args={"timeout": 30, "isolation_level": None})
+    event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA foreign_keys = ON"))
+    return engine
+
+
 def _parse(address: str) -> URL:
-    with suppress(exc.ArgumentError, ValueError):
-        url = make_url(address)
-        if url.get_backend_name() in ("sqlite", "postgres", "postgresql"):
-            return url
-    raise BatchlineError("the database URL must look like postgresql://user:password@host/name")
+    hosts = address.partition("?")[0].rpartition("@")[2]
+    with _plain_url_errors():
+        several_hosts = address.startswith(("postgres://", "postgresql://")) and "," in hosts
+        url = postgres.url_from_libpq(address) if several_hosts else make_url(address)
+        if url.get_backend_name() not in ("sqlite", "postgres", "postgresql"):
+            raise ValueError
+        return url
+
+
+@contextmanager
+def _plain_url_errors() -> Iterator[None]:
+    try:
+        yield
+    except (exc.ArgumentError, ValueError):  # their messages may quote the password
+        raise BatchlineError("the database URL must look like postgresql://user:password@host/name") from None

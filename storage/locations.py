@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from .errors import BatchlineError, Missing, Refused, Unavailable
-from .objects import ObjectStore, open_store, replacing
+from .objects import ObjectStore, open_store, remove_abandoned, replacing
 
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -127,6 +127,7 @@ def open_output(location: str) -> Iterator[IO[bytes]]:
             with path.open("wb") as file:
                 yield file
         else:
+            remove_abandoned(path.resolve())
             with replacing(path.resolve()) as file:
                 yield file
     except BrokenPipeError:

@@ -1,9 +1,12 @@
 """The object store: a folder or an S3 prefix. An object appears whole or not at all."""
 
+import fcntl
 import io
 import os
 import secrets
 import shutil
+import time
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -58,15 +61,17 @@ def open_store(url: str) -> ObjectStore:
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write a file that takes the place of `path` only when it is whole and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(6)}.partial")
+    partial = path.with_name(f"{_partial_prefix(path)}{secrets.token_hex(6)}.partial")
     try:
         with partial.open("wb") as file:
+            with suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
             with suppress(FileNotFoundError):
                 shutil.copymode(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+            partial.replace(path)
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -74,6 +79,21 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             os.close(folder)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_abandoned(path: Path) -> None:
+    """Delete what writers of this file left when they were killed. A living one holds a lock on its own."""
+    for partial in path.parent.glob(f"{_partial_prefix(path)}*.partial"):
+        with suppress(OSError), partial.open("r+b") as file:
+            status = os.fstat(file.fileno())
+            if status.st_size or time.time() - status.st_mtime > 1:  # else it may be about to be locked
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                partial.unlink()
+
+
+def _partial_prefix(path: Path) -> str:
+    """The name itself might be too long to add to."""
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}-"
 
 
 class FolderStore(ObjectStore):

@@ -73,13 +73,25 @@ jobs = Table(
     _required("total", BigInteger),
     *(_required(name, BigInteger, default=0) for name in COUNTERS),
     _required("created_at", Double, index=True),
+    _required("turn_at", Double),  # when a shard of it was last claimed, so that jobs can take turns
     Column("ended_at", Double),
+    # Its identity, while it belongs to a `run` that has yet to write its results. No other worker takes it.
+    Column("run_key", Text, index=True, unique=True),
     Column("expires_at", Double, index=True),  # set for a direct request, which is never listed
     Column("schedule_id", ForeignKey("schedules.id", ondelete="SET NULL"), index=True),
     CheckConstraint(f"status IN {ACTIVE + ENDED}", name="known_status"),
     CheckConstraint(f"(ended_at IS NULL) = (status IN {ACTIVE})", name="ended_when_not_active"),
     CheckConstraint("status != 'failed' OR error IS NOT NULL", name="failure_has_a_cause"),
     CheckConstraint("succeeded + failed <= total", name="no_row_counted_twice"),
+)
+_NOT_ENDED = jobs.c.ended_at.is_(None)
+Index(
+    "ix_jobs_turn",
+    jobs.c.queue,
+    jobs.c.priority.desc(),
+    jobs.c.turn_at,
+    postgresql_where=_NOT_ENDED,
+    sqlite_where=_NOT_ENDED,
 )
 
 events = _numbered(
@@ -98,7 +110,7 @@ job_models = _numbered(
 
 shards = _numbered(
     "shards",
-    _belongs_to("job_id", "jobs.id"),
+    Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), nullable=False),
     Column("job_model_id", ForeignKey("job_models.id", ondelete="CASCADE")),  # null: rows refused at submit
     _required("window", Integer),  # every row of a window comes before every row of the next
     _required("key", Text),
@@ -106,12 +118,26 @@ shards = _numbered(
     _required("rows", Integer),
     _required("saved", Integer, default=0),
     _required("open", Boolean),
-    _required("failures", Integer, default=0),  # since a row of it last succeeded
+    _required("failures", Integer, default=0),  # leases that have lapsed since a row of it last succeeded
     *_lease_columns(),
     Column("error", _Json),  # why its unsaved rows will not run
+    Index("ix_shards_window", "job_id", "window"),
     Index("ix_shards_claim", "job_model_id", "open", "id"),
     CheckConstraint("saved <= rows", name="no_row_saved_twice"),
     CheckConstraint("(owner IS NULL) = (lease_until IS NULL)", name="lease_has_an_owner"),
+)
+
+# Rows that a worker leaves to others. See jobs/queue/declines.py.
+declines = Table(
+    "declines",
+    metadata,
+    Column("job_model_id", ForeignKey("job_models.id", ondelete="CASCADE"), primary_key=True),
+    Column("shard_id", BigInteger, primary_key=True),  # 0 for all its shards
+    Column("worker_id", Text, primary_key=True),
+    _required("reason", _Json),
+    _required("blames", Text),
+    _required("until", Double),  # when the worker tries again
+    Column("stranded_since", Double),  # from when on it has found that every other worker declines them too
 )
 
 # A part holds either rows that succeeded or rows that failed, so that `retry` can drop the latter whole.

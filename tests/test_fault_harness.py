@@ -20,9 +20,9 @@ def test_an_unknown_fault_is_an_error(embedded):
     [
         ("before_commit", "from batchline.jobs.queue.work import Queue; del Queue.commit", "commit"),
         (
-            "sweep_seconds",
-            "from batchline.workers import service; del service.SWEEP_SECONDS",
-            "SWEEP_SECONDS",
+            "never_polls",
+            "from batchline.workers import service; del service.POLL_SECONDS",
+            "POLL_SECONDS",
         ),
     ],
     ids=["a method", "a constant"],

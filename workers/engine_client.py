@@ -16,19 +16,20 @@ if TYPE_CHECKING:  # a group of ranks must load without the database's libraries
 class Crash(Exception):
     """The engine has lost every row that it held, and is starting again."""
 
-    def __init__(self, cause: str, loaded: bool, shrunk: bool) -> None:
+    def __init__(self, cause: str, loaded: bool, shrunk: bool, worker_lacks: bool = False) -> None:
         super().__init__(cause)
         self.loaded = loaded  # the model had loaded, so a row may be to blame
         self.shrunk = shrunk  # memory ran out, and the batch is now smaller
+        self.worker_lacks = worker_lacks  # memory, a driver or a compiler, which another worker may have
 
 
 class Unloadable(ModelError):
     """The engine cannot load a model, and has dropped its rows."""
 
-    def __init__(self, cause: str, model: Checkpoint, one_member: bool = False) -> None:
+    def __init__(self, cause: str, model: Checkpoint, worker_lacks: bool = False) -> None:
         super().__init__(cause)
         self.model = model
-        self.one_member = one_member  # only one host's copy is at fault
+        self.worker_lacks = worker_lacks  # something that another worker may have
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class EngineClient(Protocol):
         ...
 
     def add(self, model: Checkpoint, requests: list[Request]) -> None:
-        """The engine must be ready. The rows run once their model has loaded, and no row is more urgent."""
+        """The engine must be ready. The rows run once their model has loaded, and no other has a more urgent row."""
 
     def abort(self, ids: Iterable[int]) -> None:
         """A result may still come for a row that had already finished."""

@@ -1,5 +1,6 @@
 """Getting checkpoints in the background, so that a download never holds up rows or signals."""
 
+import logging
 import threading
 import time
 from collections.abc import Collection
@@ -8,12 +9,17 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..models.checkpoints.files import Checkpoint, find_checkpoint, is_folder
+from ..models.checkpoints.files import Checkpoint, find_checkpoint, find_description, is_folder
+from ..models.errors import ModelError, WorkerLacks
 
 if TYPE_CHECKING:  # a group of ranks must load without the database's libraries
     from ..jobs.queue.offers import Offer
 
 HUB_SECONDS = 300  # for which a branch on the hub is taken not to have moved
+SLOW_SECONDS = 3  # after which later jobs may go ahead of one whose model is still on its way
+MAX_SLOW = 3  # models, so that a long queue does not start downloading all of its own at once
+
+log = logging.getLogger("batchline")
 
 
 class Fetch:
@@ -78,6 +84,26 @@ class Fetcher:
             self._by_offer[offer.id] = self.named(offer.model, offer.commit or offer.options.revision)
         return self._by_offer[offer.id]
 
-    def keep_only(self, offers: Collection[int]) -> None:
-        """Forget the fetches of all offers but those with these ids."""
-        self._by_offer = {offer: fetch for offer, fetch in self._by_offer.items() if offer in offers}
+    def slow_models(self) -> set[str]:
+        """The first few of those that have been on their way for a while."""
+        slow = [fetch.name for fetch in self.pending if time.monotonic() - fetch.began > SLOW_SECONDS]
+        return set(slow[:MAX_SLOW])
+
+    def keep_only(self, offers: Collection[int], models: Collection[str]) -> None:
+        """Forget the fetches of all offers but those with these ids, or for these models."""
+        self._by_offer = {
+            offer: fetch for offer, fetch in self._by_offer.items() if offer in offers or fetch.name in models
+        }
+
+
+def why_unusable(name: str, revision: str | None, folders_are_shared: bool) -> str | None:
+    """What would keep every worker from finding a model, as far as this machine can tell. Reads no weights."""
+    try:
+        find_description(name, revision)
+    except WorkerLacks as error:
+        if is_folder(name) and folders_are_shared:
+            return str(error)
+        log.warning("cannot check %s from here: %s", name, error)
+    except ModelError as error:
+        return str(error)
+    return None

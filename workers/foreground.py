@@ -31,7 +31,9 @@ def work_on(worker: Worker, job_id: str) -> Generator[JobStatus, None, None]:
                 yield status
                 if done and status["status"] in ACTIVE:
                     draining.result()
-                    if reason := worker.claimer.refusals.get(job_id):
+                    own = [one for one in status["declined"] if one["worker"] == worker.options.id]
+                    if own and status["stuck"]:
+                        reason = own[0]["reason"]
                         raise BatchlineError(
                             f"cannot resume {job_id}: {reason}. To start afresh, run `batchline cancel {job_id}`."
                         )

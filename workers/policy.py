@@ -1,23 +1,27 @@
 """What a worker claims next, and what it hands back. Pure functions: no database, process or clock."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..jobs.queue.offers import Offer
+from ..engine.requests import Request
+from ..jobs.queue.offers import Offer, Sharing
 from ..jobs.queue.worker_state import WorkerState
 from ..models.checkpoints.files import Checkpoint
 
-BACKLOG = 1024  # rows: enough that the engine never runs dry, and finds the prefixes that they share
-MAX_UNSAVED = 8 * BACKLOG  # finished rows in memory
-DEFER_SECONDS = 1.0  # for which an urgent job is left to an idle worker, before a busy one makes way
+# Unfinished work. More than any KV cache holds, so that the engine never runs dry, and finds the prefixes that rows
+# share. A row counts as at least MIN_ROW_TOKENS, since each has a cost of its own.
+BACKLOG_TOKENS = 1 << 20
+MIN_ROW_TOKENS = 1024
+LIKELY_OUTPUT_TOKENS = 512  # most rows stop long before a larger max_tokens
+MAX_UNSAVED_BYTES = 64 << 20  # of finished rows in memory
+DEFER_SECONDS = 1.0  # for which an urgent job is left to an idle worker, before a busy one changes its model
 PATIENCE_SECONDS = 60  # for which later jobs may go ahead of one, because their models are loaded
-SLOW_FETCH_SECONDS = 3  # after which later jobs may go ahead of one whose model is still on its way
 
 
 @dataclass(frozen=True)
 class RunningWork:
-    """The most urgent rows that a worker has."""
+    """The most urgent rows that a worker has. Their model has the engine, and its other rows run beside them."""
 
     priority: int
     model: Checkpoint
@@ -28,16 +32,14 @@ class Load:
     """What a worker holds."""
 
     running: RunningWork | None = None
-    rows: Mapping[int, int] = field(default_factory=dict)  # unfinished, by priority
+    tokens: Mapping[int, int] = field(default_factory=dict)  # of unfinished rows, by priority
     shards: Mapping[int, int] = field(default_factory=dict)  # by offer's id
-    unsaved: int = 0  # finished rows
+    unsaved_bytes: int = 0
 
-    def rows_ahead(self, priority: int) -> int:
-        """Those that would run before a new row of this priority."""
-        return sum(count for level, count in self.rows.items() if level >= priority)
-
-    def is_full(self, priority: int) -> bool:
-        return self.rows_ahead(priority) >= BACKLOG or self.unsaved >= MAX_UNSAVED
+    def fullness(self, priority: int) -> float:
+        """1 is a full backlog, for a new row of this priority. Less urgent rows do not count against it."""
+        ahead = sum(tokens for level, tokens in self.tokens.items() if level >= priority)
+        return ahead / BACKLOG_TOKENS
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ class Candidate:
 
     offer: Offer
     model: Checkpoint | None = None  # once its files are here
-    fetching_for: float | None = None  # seconds, while they are on their way
-    open_shards: int = 0  # held by anyone or free. Counted only if another worker shares the offer.
+    fetching: bool = False
+    sharing: Sharing = field(default_factory=Sharing)  # looked up only if there are other workers
 
 
 @dataclass(frozen=True)
@@ -73,85 +75,102 @@ class Prepare:
     model: Checkpoint
 
 
-def in_order(offers: Sequence[Offer], loaded: Collection[str]) -> list[Offer]:
-    """Given the oldest first. Within a priority, loaded models go ahead of jobs that have not waited long."""
+def backlog_tokens(request: Request) -> int:
+    """A guess at a row's size that needs no tokenizer. Since it grows with the text, it bounds memory too."""
+    texts = request.prompts or [message["content"] for message in request.messages or ()]
+    prompts = sum(len(text) // 4 if isinstance(text, str) else len(text) for text in texts)
+    samples = max(len(request.prompts), 1) * max(request.n, request.best_of)
+    output = LIKELY_OUTPUT_TOKENS if request.max_tokens is None else request.max_tokens
+    return max(prompts + samples * min(output, LIKELY_OUTPUT_TOKENS), MIN_ROW_TOKENS)
 
-    def place(offer: Offer) -> tuple[int, bool]:
-        return -offer.priority, offer.model not in loaded and offer.waited < PATIENCE_SECONDS
 
-    return sorted(offers, key=place)
+def in_order(candidates: Collection[Candidate], loaded: Collection[str]) -> list[Candidate]:
+    """By priority, then by model, and the jobs of one model in turn.
+
+    Models go by their oldest jobs, so that turns never cost a switch. One that is loaded goes ahead of any other
+    whose jobs have not waited long.
+    """
+    waited: dict[tuple[int, str], float] = {}
+    for offer in (candidate.offer for candidate in candidates):
+        waited[offer.priority, offer.model] = max(offer.waited, waited.get((offer.priority, offer.model), 0))
+
+    def place(candidate: Candidate) -> tuple[float, ...]:
+        offer = candidate.offer
+        longest_wait = waited[offer.priority, offer.model]
+        can_wait = offer.model not in loaded and longest_wait < PATIENCE_SECONDS
+        return -offer.priority, can_wait, -longest_wait, offer.turn_at
+
+    return sorted(candidates, key=place)
 
 
 def next_action(
-    candidates: Sequence[Candidate], load: Load, peers: Sequence[WorkerState]
+    candidates: Iterable[Candidate], load: Load, peers: Sequence[WorkerState]
 ) -> Fetch | Claim | Prepare | None:
     """Given the candidates in order, and the other living workers. None means that there is nothing to do."""
-    blocked = False  # an earlier candidate has to wait, so no later one may be claimed
-    passed_a_fetch = False
+    if load.unsaved_bytes >= MAX_UNSAVED_BYTES:
+        return None
+    running = load.running
     for candidate in candidates:
         offer = candidate.offer
         model = candidate.model
+        if running and offer.model == running.model.name and not _has_room(offer, load):
+            continue
         if model is None:
-            if candidate.fetching_for is None:
-                return Fetch(offer)
-            if candidate.fetching_for < SLOW_FETCH_SECONDS or passed_a_fetch:
-                return None
-            passed_a_fetch = True
-        elif blocked or _must_wait(offer, model, load):
-            if load.running and model.fingerprint != load.running.model.fingerprint:
-                return Prepare(offer, model)
-            blocked = True
-        elif not _is_for_others(candidate, load, helpers(offer, peers)):
+            return None if candidate.fetching else Fetch(offer)
+        switches = running is not None and model.fingerprint != running.model.fingerprint
+        if running and switches and offer.priority <= running.priority:
+            return Prepare(offer, model)
+        if _has_room(offer, load) and not _is_for_others(candidate, load, peers, switches):
             return Claim(offer, model)
     return None
 
 
 def shards_to_hand_back(
-    offer: Offer, open_shards: int, unbegun: int, load: Load, peers: Sequence[WorkerState]
+    offer: Offer, sharing: Sharing, unbegun: int, load: Load, peers: Sequence[WorkerState]
 ) -> int:
     """Only ever for a worker that is idle. `unbegun` counts the held shards that have no finished row."""
-    others = helpers(offer, peers)
+    others = _helpers(offer, sharing, peers)
     if not any_idle(others):
         return 0
     held = load.shards[offer.id]
-    if load.running and offer.priority < load.running.priority:
+    if load.running and offer.priority < load.running.priority and offer.model != load.running.model.name:
         return held
-    return max(min(held - _fair_share(open_shards, others), unbegun), 0)
-
-
-def helpers(offer: Offer, peers: Sequence[WorkerState]) -> list[WorkerState]:
-    """The peers that work on an offer's job, or would drop what they are doing for it."""
-    return [
-        peer
-        for peer in peers
-        if peer.role == "leader"
-        and peer.serves(offer.options.queue, offer.job_id)
-        and offer.job_id not in peer.refusals
-        and (offer.job_id in peer.jobs or peer.priority is None or peer.priority < offer.priority)
-    ]
+    return max(min(held - _fair_share(sharing, others), unbegun), 0)
 
 
 def any_idle(workers: Sequence[WorkerState]) -> bool:
     return any(worker.activity == "idle" for worker in workers)
 
 
-def _must_wait(offer: Offer, model: Checkpoint, load: Load) -> bool:
-    if load.is_full(offer.priority):
-        return True
-    if load.running is None or offer.priority > load.running.priority:
-        return False
-    return offer.priority < load.running.priority or model.fingerprint != load.running.model.fingerprint
+def _has_room(offer: Offer, load: Load) -> bool:
+    """A job's first shard may go beyond a full backlog, so that a small job need not wait for a huge one."""
+    is_newcomer = offer.id not in load.shards and (
+        not load.running or offer.priority >= load.running.priority
+    )
+    return load.fullness(offer.priority) < (2 if is_newcomer else 1)
 
 
-def _is_for_others(candidate: Candidate, load: Load, others: Sequence[WorkerState]) -> bool:
+def _is_for_others(candidate: Candidate, load: Load, peers: Sequence[WorkerState], switches: bool) -> bool:
+    offer = candidate.offer
+    others = _helpers(offer, candidate.sharing, peers)
     if not others:
         return False
-    offer = candidate.offer
-    displaces = load.running is not None and offer.priority > load.running.priority
-    if displaces and any_idle(others) and offer.waited < DEFER_SECONDS:
+    if switches and any_idle(others) and offer.waited < DEFER_SECONDS:
         return True
-    return load.shards.get(offer.id, 0) >= _fair_share(candidate.open_shards, others)
+    return load.shards.get(offer.id, 0) >= max(_fair_share(candidate.sharing, others), 1)
 
 
-def _fair_share(open_shards: int, others: Sequence[WorkerState]) -> int:
-    return math.ceil(open_shards / (1 + len(others)))
+def _helpers(offer: Offer, sharing: Sharing, peers: Sequence[WorkerState]) -> list[WorkerState]:
+    """The peers that work on an offer's job, or would drop what they are doing for it."""
+    return [
+        peer
+        for peer in peers
+        if peer.role == "leader"
+        and peer.serves(offer.options.queue, offer.job_id, offer.foreground)
+        and peer.id not in sharing.declined_by
+        and (offer.job_id in peer.jobs or peer.priority is None or peer.priority < offer.priority)
+    ]
+
+
+def _fair_share(sharing: Sharing, others: Sequence[WorkerState]) -> int:
+    return math.ceil(sharing.open_shards / (1 + len(others)))

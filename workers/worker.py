@@ -6,7 +6,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ..engine.requests import Refusal, Result
 from ..jobs.backend import Backend
 from ..jobs.queue import roster
 from ..jobs.queue.leases import LeaseHolder
@@ -27,6 +26,7 @@ from .group.crash_isolation import CrashIsolation
 from .held_shards import HeldShards
 from .options import WorkerOptions
 from .policy import RunningWork
+from .setbacks import Setbacks
 
 POLL_SECONDS = 0.05  # the longest wait for the engine in one turn of the loop
 RETRY_SECONDS = 0.5  # between tries, while the database or the store is out
@@ -62,10 +62,15 @@ class Worker:
         self._outage: _Outage | None = None
         self._running: RunningWork | None = None  # as of the last turn, for other threads to read
 
-        self._queue = Queue(backend, LeaseHolder(backend, options.id))
+        # Whoever watches a `run` should not wait for a better worker to come.
+        self._queue = Queue(backend, LeaseHolder(backend, options.id), patience=0 if options.only else None)
         self._rows = CrashIsolation(engine)
         self.shards = HeldShards(backend, self._queue, on_dropped=self._rows.abort)
-        self.claimer = Claimer(backend, options, self._queue, fetcher, engine, self.shards, self._rows)
+        self.setbacks = Setbacks(self._queue, self.shards, self._rows)
+        self._claimer = Claimer(
+            backend, options, self._queue, fetcher, engine, self.shards, self._rows, self.setbacks
+        )
+        self.news = self._claimer.news  # any thread may set it, when a job may have arrived
         self._awaiting_load: dict[LeasedShard, Checkpoint] = {}  # their jobs are not yet marked model_loaded
 
         self._tracer = Tracer(backend, engine, options.id)
@@ -73,11 +78,12 @@ class Worker:
         self._idle_command = IdleCommand(options.idle_command, options.idle_grace)
         roster.remove_dead(backend)
         self._renewal = self._queue.holder.keep_renewing(lambda: [shard.lease for shard in self.shards.held])
-        self.heartbeat = Heartbeat(backend, engine, self._state, lambda: len(self.shards.held))
+        self.heartbeat = Heartbeat(backend, engine, self._state, lambda: len(self.shards))
 
     def drain(self) -> None:
         """Work until the queue is empty. A member of a group that another worker leads stays in here."""
         with self._in_loop:
+            self.news.set()
             while not self.stopping.is_set():
                 try:
                     busy = self._lead() if self.leads else self._follow()
@@ -114,15 +120,15 @@ class Worker:
         """One turn of the loop. False if there is nothing to do, and nothing to wait for."""
         self._save_results()
         self._preloader.advance()
-        for shard, model in self.claimer.claim():
+        for shard, model in self._claimer.claim():
             self._take_up(shard, model)
         waiting = self._is_waiting(self.engine.status)
-        self._compute(POLL_SECONDS if self._rows or (waiting and not self.shards.held) else 0)
-        return waiting or bool(self.shards.held)
+        self._compute(POLL_SECONDS if self._rows or (waiting and not self.shards) else 0)
+        return waiting or bool(self.shards) or self._claimer.has_reason_to_look()
 
     def _follow(self) -> bool:
         """One turn of a member that does not lead. It holds no shards, but must always watch over its ranks."""
-        self.claimer.awaited_jobs = []
+        self._claimer.awaited_jobs = []
         self.shards.save(now=self.shards.held)
         self.shards.release(self.shards.held)
         if self.engine.status.standing.leader_busy:
@@ -133,16 +139,15 @@ class Worker:
         return True
 
     def _is_waiting(self, engine: EngineStatus) -> bool:
-        return bool(
-            not engine.device or engine.preparing or self.claimer.awaited_jobs or self._preloader.pending
-        )
+        fetching = self.fetcher.pending or self._claimer.awaited_jobs or self._preloader.pending
+        return bool(not engine.device or engine.preparing or fetching)
 
     def _save_results(self) -> None:
         self._mark_loaded_jobs()
         self._tracer.follow(self.shards.unfinished_offers())
-        held_before = len(self.shards.held)
+        held_before = len(self.shards)
         self.shards.save()
-        if self._rows and len(self.shards.held) < held_before:
+        if self._rows and len(self.shards) < held_before:
             self.engine.rebalance()
 
     def _mark_loaded_jobs(self) -> None:
@@ -150,8 +155,8 @@ class Worker:
             return
         engine = self.engine.status
         loaded = {shard for shard, model in self._awaiting_load.items() if engine.has_loaded(model)}
-        for job_id in {shard.offer.job_id for shard in loaded}:
-            self._queue.mark_loaded(job_id)
+        if loaded:
+            self._queue.mark_loaded({shard.offer.job_id for shard in loaded})
         waiting = set(self.shards.held) - loaded
         self._awaiting_load = {
             shard: model for shard, model in self._awaiting_load.items() if shard in waiting
@@ -177,31 +182,15 @@ class Worker:
         self._running = self._rows.most_urgent()
         try:
             self._feed()
-            self.shards.record(self._rows.poll(timeout))
+            while results := self._rows.poll(timeout):
+                self.shards.record(results)
+                timeout = 0
         except Unloadable as error:
-            self._give_up_on_model(error)
+            self.setbacks.cannot_load(error)
         except Crash as crash:
-            self._recover(crash)
-
-    def _give_up_on_model(self, error: Unloadable) -> None:
-        shards = self.shards.with_requests(self._rows.rows_of(error.model))
-        if not shards:
-            log.warning("cannot load %s: %s", error.model.name, error)
-        self.shards.release(shards)
-        for offer in {shard.offer.id: shard.offer for shard in shards}.values():
-            if error.one_member:
-                self.claimer.refuse(offer, str(error))
-            else:
-                self.claimer.abandon(offer, error)
-
-    def _recover(self, crash: Crash) -> None:
-        self.claimer.forget_refusals()  # the group may have other members now
-        verdict = self._rows.judge(crash)
-        blamed = self.shards.with_requests(verdict.blamed)
-        error = Refusal(f"this row crashes the engine every time: {crash}.", code="server_error").error
-        self.shards.record((Result(id=row, error=error) for row in verdict.guilty), ran=False)
-        self.shards.save(now=self.shards.held)
-        self._queue.blame(blamed, f"{crash} on {self.options.id}.")
+            self.setbacks.crashed(crash)
+            if self.engine.status.standing.group:  # its next formation may have other members
+                self._queue.retry_declined()
 
     def _wait_out(self, error: Unavailable) -> None:
         """Finished rows wait in memory, and the engine goes on with the rows that it has."""
@@ -251,9 +240,8 @@ class Worker:
             only=self.options.only,
             activity=self.activity,
             problem=outage.cause if outage else None,
-            jobs=list(dict.fromkeys([*(offer.job_id for offer in offers), *self.claimer.awaited_jobs])),
+            jobs=list(dict.fromkeys([*(offer.job_id for offer in offers), *self._claimer.awaited_jobs])),
             priority=max((offer.priority for offer in offers), default=None),
-            refusals=self.claimer.refusals,
             model=engine.model.name if engine.model else None,
             precision=self.engine.precision(engine.model) if engine.model else None,
             layers=engine.layers,

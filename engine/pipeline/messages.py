@@ -8,7 +8,7 @@ place. `key` is always a `Model.key`, and a rank that holds no stage of that mod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ...models.errors import MemberLacks, ModelError, NotPageable
+from ...models.errors import ModelError, NotPageable, WorkerLacks
 from ...models.splitting.placement import Seat
 from ..codec import Codec
 from ..options import Model
@@ -81,7 +81,7 @@ class Failure:
         return cls(type(error).__name__, str(error))
 
     def as_error(self) -> ModelError:
-        kinds = {kind.__name__: kind for kind in (ModelError, NotPageable, MemberLacks)}
+        kinds = {kind.__name__: kind for kind in (ModelError, NotPageable, WorkerLacks)}
         return kinds[self.kind](self.cause)
 
 

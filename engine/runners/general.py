@@ -3,6 +3,7 @@
 import queue
 import re
 import threading
+from collections import deque
 from typing import Any
 
 import torch
@@ -30,20 +31,20 @@ class _Generation:
     Call `logits` and `feed` in turn: the thread hands over each step's logits, and waits to be told the tokens.
     """
 
-    def __init__(self, model: Any, batch: list[Sequence]) -> None:
+    def __init__(self, model: Any, batch: list[Sequence], steps: int) -> None:
         self.batch = batch
+        self.steps_left = steps
         self._logits = queue.SimpleQueue[Tensor | BaseException]()
         self._tokens = queue.SimpleQueue[list[int] | None]()
         self._thread = threading.Thread(
-            target=self._generate, args=[model, torch.get_num_threads()], daemon=True
+            target=self._generate, args=[model, steps, torch.get_num_threads()], daemon=True
         )
         self._thread.start()
 
-    def _generate(self, model: Any, threads: int) -> None:
+    def _generate(self, model: Any, steps: int, threads: int) -> None:
         try:
             torch.set_num_threads(threads)
             inputs = pad(self.batch, model.device, left=not model.config.is_encoder_decoder)
-            steps = max(sequence.max_tokens for sequence in self.batch)
             model.generate(**inputs, max_new_tokens=steps, do_sample=False, logits_processor=[self._exchange])
         except BaseException as error:
             self._logits.put(error)
@@ -61,7 +62,12 @@ class _Generation:
         logits = self._logits.get()
         if isinstance(logits, BaseException):
             raise logits
+        self.steps_left -= 1
         return logits
+
+    @property
+    def unfinished(self) -> list[Sequence]:
+        return [sequence for sequence in self.batch if not sequence.done]
 
     def feed(self) -> None:
         """Go on from each sequence's last token."""
@@ -75,7 +81,7 @@ class _Generation:
 class GeneralRunner(WholeModelRunner):
     """Owns the waiting sequences and the batches that have begun. A batch runs until its last sequence ends.
 
-    A more urgent batch interrupts it, so the batches form a stack, and only the one on top runs.
+    No sequence can join a batch that has begun. A more urgent one begins its own, and the batches step in turn.
     """
 
     def __init__(self, model: Any, sampler: Sampler, context: int, options: EngineOptions) -> None:
@@ -88,7 +94,7 @@ class GeneralRunner(WholeModelRunner):
         shared_context = None if model.config.is_encoder_decoder else context  # by prompt and output
         self._waiting = BatchQueue(options, shared_context, same_length=recurrent)
         self._sampler = sampler
-        self._generations: list[_Generation] = []
+        self._generations: deque[_Generation] = deque()
 
     def add(self, sequences: dict[Sequence, SamplingSettings]) -> None:
         for sequence, settings in sequences.items():
@@ -100,25 +106,28 @@ class GeneralRunner(WholeModelRunner):
         self._sampler.forget(sequence.id)
 
     def step(self) -> list[Advance]:
-        generation = self._unfinished_generation()
-        if generation and not self._waiting.outranks(generation.batch[0].priority):
-            generation.feed()
-            return self._sample(generation)
+        self._close_spent_generations()
+        priorities = [generation.batch[0].priority for generation in self._generations]
+        if priorities and not self._waiting.outranks(max(priorities)):
+            self._generations.rotate()
+            self._generations[-1].feed()
+            return self._sample(self._generations[-1])
         batch = self._waiting.take()
         if not batch or not batch[0].max_tokens:  # then none of the batch generates anything
             return [Advance(sequence, prompt_scores=self._score_prompt(sequence)) for sequence in batch]
-        self._generations.append(_Generation(self._model, batch))
+        self._generations.append(_Generation(self._model, batch, self._waiting.steps(batch)))
         return self._sample(self._generations[-1])
 
     def close(self) -> None:
         while self._generations:
             self._generations.pop().close()
 
-    def _unfinished_generation(self) -> _Generation | None:
-        """The top of the stack, after closing those whose sequences have all ended."""
-        while self._generations and all(sequence.done for sequence in self._generations[-1].batch):
-            self._generations.pop().close()
-        return self._generations[-1] if self._generations else None
+    def _close_spent_generations(self) -> None:
+        for generation in list(self._generations):
+            if not generation.unfinished or not generation.steps_left:
+                self._generations.remove(generation)
+                generation.close()
+                self._waiting.resume(generation.unfinished)
 
     def _sample(self, generation: _Generation) -> list[Advance]:
         live = {row: sequence for row, sequence in enumerate(generation.batch) if not sequence.done}

@@ -1,76 +1,76 @@
 """Padded batches, for the models that cannot take packed steps."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..options import EngineOptions
-from ..scheduler import Sequence
+from ..scheduler import RESERVED_TOKENS, Sequence
+from ..waiting import WaitingQueue
 from .runner import Advance
 
 MAX_SEQUENCES = 64
 MAX_TOKENS = 8192  # in a batch, counting its padding and what it may generate
 
 
-class _Queued(NamedTuple):
-    """A sequence in the queue. These sort by their fields in turn, and the greatest goes first."""
-
-    priority: int
-    negated_arrival: int
-    output_size: int  # max_tokens, to within a factor of two
-    prompt_length: int
-    negated_id: int
-    sequence: Sequence
-
-
 class BatchQueue:
     """The sequences that wait for a padded batch. It hands out the most urgent first, with like lengths together."""
 
     def __init__(self, options: EngineOptions, context: int | None = None, same_length: bool = False) -> None:
-        """With `same_length`, no prompt of a batch needs padding."""
+        """`context` is given where prompt and output share one. With `same_length`, no prompt needs padding."""
         self._context = context
         self._same_length = same_length
         self._max_sequences = max(MAX_SEQUENCES >> options.halvings, 1)
         self._max_tokens = max(MAX_TOKENS >> options.halvings, 1)
-        self._queue: list[_Queued] = []  # the next one last
+        self._queue = WaitingQueue()
         self._arrivals = 0
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         self._arrivals += 1
-        self._queue += [
-            _Queued(
-                one.priority, -self._arrivals, one.max_tokens.bit_length(), one.prompt_length, -one.id, one
-            )
-            for one in sequences
-        ]
-        self._queue.sort()
+        for sequence in sequences:
+            self._push(sequence, self._arrivals)
+
+    def resume(self, sequences: Iterable[Sequence]) -> None:
+        """Take back sequences that outgrew their batch. They go first, with their tokens so far as their prompts."""
+        for sequence in sequences:
+            self._push(sequence, arrival=0)
 
     def outranks(self, priority: int) -> bool:
-        sequence = self._peek()
+        sequence = self._queue.peek()
         return sequence is not None and sequence.priority > priority
 
     def take(self) -> list[Sequence]:
         """The next batch, which is empty only if nothing waits."""
         batch: list[Sequence] = []
-        while sequence := self._peek():
+        while sequence := self._queue.peek():
             if batch and not self._fits([*batch, sequence]):
                 break
             batch.append(sequence)
-            self._queue.pop()
+            self._queue.remove(sequence)
+        if batch:
+            self._queue.end_turn(batch[-1])
         return batch
 
-    def _peek(self) -> Sequence | None:
-        """The next sequence, after discarding any that were aborted while they waited."""
-        while self._queue and self._queue[-1].sequence.done:
-            self._queue.pop()
-        return self._queue[-1].sequence if self._queue else None
+    def steps(self, batch: list[Sequence]) -> int:
+        """For how many tokens a batch may run, before it passes the model's last position or takes too much memory."""
+        wanted = max(map(_tokens_left, batch))
+        if self._context is None or len(batch) == 1:
+            return wanted
+        longest = min(self._context, self._max_tokens // len(batch))
+        return min(wanted, longest - max(len(sequence.tokens) for sequence in batch))
+
+    def _push(self, sequence: Sequence, arrival: int) -> None:
+        self._queue.push(sequence, (arrival, -_tokens_left(sequence).bit_length(), -len(sequence.tokens)))
 
     def _fits(self, batch: list[Sequence]) -> bool:
-        # Every row runs for as long as the longest, and must not pass the last position that the model has.
-        longest_prompt = max(sequence.prompt_length for sequence in batch)
-        length = longest_prompt + max(sequence.max_tokens for sequence in batch)
+        # Every row runs for as long as the longest. Most stop long before their max_tokens, so where a batch can
+        # be resumed it needs room for only some of them.
+        output = max(map(_tokens_left, batch))
+        if self._context is not None:
+            output = min(output, RESERVED_TOKENS)
+        length = max(len(sequence.tokens) for sequence in batch) + output
         first = batch[0]
         last = batch[-1]
         return (
@@ -79,8 +79,12 @@ class BatchQueue:
             and length <= (self._context or length)
             and first.priority == last.priority
             and bool(first.max_tokens) == bool(last.max_tokens)
-            and (first.prompt_length == last.prompt_length or not self._same_length)
+            and (len(first.tokens) == len(last.tokens) or not self._same_length)
         )
+
+
+def _tokens_left(sequence: Sequence) -> int:
+    return sequence.prompt_length + sequence.max_tokens - len(sequence.tokens)
 
 
 class WholeModelRunner:
@@ -104,8 +108,8 @@ class WholeModelRunner:
 
 
 def pad(batch: list[Sequence], device: torch.device, left: bool, filler: int = 0) -> dict[str, Tensor]:
-    """The prompts as the keyword arguments of a transformers model, each [sequences, longest prompt]."""
-    prompts = [torch.tensor(sequence.tokens[: sequence.prompt_length]) for sequence in batch]
+    """The tokens so far as the keyword arguments of a transformers model, each [sequences, longest]."""
+    prompts = [torch.tensor(sequence.tokens) for sequence in batch]
 
     def stack(rows: list[Tensor], value: int) -> Tensor:
         return torch.nn.utils.rnn.pad_sequence(rows, True, value, "left" if left else "right").to(device)

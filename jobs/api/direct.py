@@ -19,8 +19,9 @@ from ..protocol.openai import BatchLine
 from ..protocol.options import JobOptions
 from ..protocol.responses import Response
 from ..protocol.rows import parse_row
+from ..queue import declines
 from ..queue.lifecycle import unfile
-from ..queue.roster import serving
+from ..queue.roster import living
 from ..queue.shards import prefix_of
 from ..queue.waking import wake_workers
 from ..results.merging import outcomes
@@ -74,13 +75,18 @@ def _refusal(message: str, param: str | None, code: str) -> Refusal:
 def hopeless(backend: Backend, job_ids: Collection[str], queue: str) -> dict[str, Refusal]:
     """Those that no living worker will take, and why."""
     with backend.database.read() as connection:
-        workers = serving(connection, backend.database, queue, "")
+        workers = [
+            worker for worker in living(connection, backend.database) if worker.serves(queue, "", False)
+        ]
+        declined = declines.reasons(connection, job_ids)
     if not workers:
         return dict.fromkeys(job_ids, Refusal(f"no worker serves the queue {queue!r}.", code="no_worker"))
     return {
-        job_id: Refusal(f"no worker takes it: {workers[0].refusals[job_id]}.", "model", "model_not_available")
+        job_id: Refusal(
+            f"no worker takes it: {declined[job_id, workers[0].id]}.", "model", "model_not_available"
+        )
         for job_id in job_ids
-        if all(job_id in worker.refusals for worker in workers)
+        if all((job_id, worker.id) in declined for worker in workers)
     }
 
 

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, delete, exists, insert, select
 from ...storage.errors import Refused, Unknown
 from ...storage.tables import BATCH_IS_UNREAD, batches, uploads
 from ..backend import Backend
-from ..inputs.submission import discard, reserve, take_reservation
+from ..inputs.submission import discard, keeping_reserved, reserve, take_reservation
 from ..queue.shards import prefix_of
 
 BLOCK = 1 << 20
@@ -79,7 +79,8 @@ def add_upload(
     with database.write() as connection:
         reserve(connection, database, upload.id)
     file.seek(0)
-    backend.store.put_file(_key(upload.id), file)
+    with keeping_reserved(backend, upload.id):
+        backend.store.put_file(_key(upload.id), file)
     with database.write() as connection:
         take_reservation(connection, upload.id)
         connection.execute(insert(uploads).values(asdict(upload)))

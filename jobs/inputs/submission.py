@@ -9,7 +9,7 @@ import secrets
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import IO
@@ -24,6 +24,7 @@ from ...storage.tables import ACTIVE, events, job_models, jobs, outputs, parts, 
 from ..backend import Backend
 from ..protocol.json_codec import encode
 from ..protocol.options import JobOptions
+from ..queue.leases import Renewal, renewal_seconds
 from ..queue.lifecycle import settle
 from ..queue.shards import PartRecord, prefix_of, write_entries
 from .aliases import resolve_model
@@ -53,6 +54,7 @@ class _NewJob:
     output: str | None
     schedule_id: int | None
     expires_at: ColumnElement[float] | None
+    foreground: bool
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,9 @@ def _read(location: str) -> Iterator[bytes]:
 
 
 def find_unfinished(backend: Backend, source: Input, options: JobOptions) -> str | None:
-    same = (jobs.c.identity == _identity(backend, source, options)) & jobs.c.status.in_(ACTIVE)
+    """A job like this that has not ended, or whose `run` was killed before it had written the results."""
+    identity = _identity(backend, source, options)
+    same = (jobs.c.identity == identity) & (jobs.c.status.in_(ACTIVE) | (jobs.c.run_key == identity))
     with backend.database.read() as connection:
         return connection.scalar(select(jobs.c.id).where(same).order_by(jobs.c.created_at.desc()).limit(1))
 
@@ -109,10 +113,12 @@ def submit(
     reserved_id: str | None = None,
     schedule_id: int | None = None,
     expires_at: ColumnElement[float] | None = None,
+    foreground: bool = False,
 ) -> str:
     """Returns the job's id. With a key that is taken, that is the earlier job's.
 
-    `in_transaction` runs in the transaction that makes the job, and can refuse it.
+    `in_transaction` runs in the transaction that makes the job, and can refuse it. A job in the `foreground`
+    belongs to `run`, and of two such with the same input and options only the first is made.
     """
     job = _NewJob(
         id=reserved_id or new_job_id(),
@@ -123,8 +129,9 @@ def submit(
         output=output,
         schedule_id=schedule_id,
         expires_at=expires_at,
+        foreground=foreground,
     )
-    if earlier := _holder_of_key(backend, job):
+    if earlier := _made_already(backend, job):
         return earlier
     if not reserved_id:
         with backend.database.write() as connection:
@@ -134,8 +141,11 @@ def submit(
     try:
         model_of = lru_cache(MAX_MODELS)(lambda name: resolve(name, backend.settings.aliases))
         checked = warn_of_bad(validate_rows(source.file, source.name, options, warnings, model_of), warnings)
-        for number, window in enumerate(cut_windows(job.id, checked, model_of, urgent=options.priority > 0)):
-            stored += _store_window(backend, job.id, number, window)
+        with keeping_reserved(backend, job.id):
+            for number, window in enumerate(
+                cut_windows(job.id, checked, model_of, urgent=options.priority > 0)
+            ):
+                stored += _store_window(backend, job.id, number, window)
     except (Refused, KeyboardInterrupt):
         discard(backend, job.id)
         raise
@@ -144,11 +154,13 @@ def submit(
         with backend.database.write() as connection:
             _file(connection, backend.database, job, stored)
             in_transaction(connection)
-    except IntegrityError:  # another submission with the same key may have been quicker
-        if not (earlier := _holder_of_key(backend, job)):
-            raise
+    except IntegrityError:  # the same submission may have been quicker elsewhere, or its schedule may be gone
         discard(backend, job.id)
-        return earlier
+        if earlier := _made_already(backend, job):
+            return earlier
+        if schedule_id:
+            raise Refused("its schedule has been removed.") from None
+        raise
     return job.id
 
 
@@ -160,6 +172,18 @@ def reserve(connection: Connection, database: Database, name: str) -> None:
     """Before any object is written under a name, so that a sweep finds them if we crash."""
     if not connection.scalar(select(exists().where(unfiled.c.job_id == name))):
         connection.execute(insert(unfiled).values(job_id=name, touched_at=database.now))
+
+
+def keeping_reserved(backend: Backend, name: str) -> AbstractContextManager[Renewal]:
+    """Around the writing of objects, so that a sweep does not take a slow writer for a dead one."""
+
+    def touch() -> None:
+        with backend.database.write() as connection:
+            connection.execute(
+                update(unfiled).where(_still_reserved(name)).values(touched_at=backend.database.now)
+            )
+
+    return closing(Renewal(touch, renewal_seconds(backend.settings.lease_seconds)))
 
 
 def take_reservation(connection: Connection, name: str) -> None:
@@ -188,11 +212,12 @@ def _identity(backend: Backend, source: Input, options: JobOptions, output: str 
     return hashlib.sha256(encode([source.sha256, model, options.stored(), output])).hexdigest()
 
 
-def _holder_of_key(backend: Backend, job: _NewJob) -> str | None:
-    if not job.key:
+def _made_already(backend: Backend, job: _NewJob) -> str | None:
+    if not job.key and not job.foreground:
         return None
+    same = jobs.c.run_key == job.identity if job.foreground else jobs.c.key == job.key
     with backend.database.read() as connection:
-        earlier = connection.execute(select(jobs.c.id, jobs.c.identity).where(jobs.c.key == job.key)).first()
+        earlier = connection.execute(select(jobs.c.id, jobs.c.identity).where(same)).first()
     if earlier and earlier.identity != job.identity:
         raise Refused(
             f"this key belongs to {earlier.id}, which has another input or other options. Use a new key."
@@ -210,10 +235,6 @@ def _store_window(backend: Backend, job_id: str, number: int, window: list[Shard
             number, written["key"], written["sha256"], len(shard.entries), shard.model, refusals
         )
 
-    with backend.database.write() as connection:  # so that a long submission is not taken for a dead one
-        connection.execute(
-            update(unfiled).where(_still_reserved(job_id)).values(touched_at=backend.database.now)
-        )
     with ThreadPoolExecutor(8) as pool:
         return list(pool.map(write, range(len(window)), window))
 
@@ -236,6 +257,8 @@ def _file(connection: Connection, database: Database, job: _NewJob, stored: list
             total=sum(shard.rows for shard in stored),
             failed=sum(shard.rows for shard in stored if shard.refusals),
             created_at=database.now,
+            turn_at=database.now,
+            run_key=job.identity if job.foreground else None,
             expires_at=job.expires_at,
         )
     )

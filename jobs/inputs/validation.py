@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import IO
 
 from ...engine.requests import Refusal
-from ...storage.errors import Refused
+from ...storage.errors import Refused, Unavailable
 from ..protocol import openai, parameters
 from ..protocol.options import JobOptions
 from ..protocol.rows import EXPECTED, Row, parse_row
@@ -67,7 +67,13 @@ class _CustomIds:
     def add(self, custom_id: str, line: int) -> None:
         """Raises a Refusal if an earlier line has it."""
         key = custom_id.encode(errors="surrogatepass")
-        if not self._database.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (key, line)).rowcount:
+        try:
+            added = self._database.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (key, line)).rowcount
+        except sqlite3.OperationalError as error:
+            raise Unavailable(
+                f"cannot keep the file's custom_ids in the temporary folder: {error}"
+            ) from error
+        if not added:
             [first] = self._database.execute("SELECT line FROM seen WHERE id = ?", (key,)).fetchone()
             message = f"custom_id {custom_id[:80]!r} repeats line {first}."
             raise Refusal(message, "custom_id", "duplicate_custom_id")

@@ -6,13 +6,14 @@ works. If the holder dies, the lease runs out on the database's clock and anothe
 raises `attempt`, so a holder that was only frozen can no longer change the row.
 """
 
+import logging
 import os
 import secrets
 import socket
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,8 @@ from ..backend import Backend
 Condition = ColumnElement[bool]
 Changes = Mapping[str, Any]  # new values for a row's columns
 UNOWNED = {"owner": None, "lease_until": None}
+
+log = logging.getLogger("batchline")
 
 
 def new_owner_id() -> str:
@@ -162,8 +165,12 @@ class Renewal:
 
     def _repeat(self, renew: Callable[[], None], seconds: float) -> None:
         while not self._closed.wait(seconds):
-            with suppress(Unavailable):  # the work itself will meet the outage, and report it
+            try:
                 renew()
+            except Unavailable:
+                pass  # the work itself will meet the outage, and report it
+            except Exception:
+                log.exception("cannot renew a lease; trying again")
 
 
 def _key_of(table: Table) -> Column[Any]:

@@ -5,11 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, exists, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, func, insert, select, update
 
 from ...storage.database import Database
 from ...storage.errors import Damaged, Refused, Unknown
-from ...storage.tables import ACTIVE, COUNTERS, ENDED, events, jobs, outputs, parts, shards, totals, unfiled
+from ...storage.tables import (
+    ACTIVE,
+    COUNTERS,
+    ENDED,
+    declines,
+    events,
+    job_models,
+    jobs,
+    outputs,
+    parts,
+    shards,
+    totals,
+    unfiled,
+)
 from ..backend import Backend
 from .leases import UNOWNED
 from .shards import prefix_of, read_entries
@@ -48,6 +61,7 @@ def advance(
     change = update(jobs).where(jobs.c.id == job_id, jobs.c.status.in_(earlier))
     if moved := connection.execute(change.values(status=status, error=error, ended_at=ended_at)).rowcount:
         connection.execute(insert(events).values(job_id=job_id, status=status, at=database.now))
+        add_totals(connection, {"failed_jobs": int(status == "failed")})
     return bool(moved)
 
 
@@ -64,28 +78,24 @@ def add_totals(connection: Connection, counts: Mapping[str, int]) -> None:
         connection.execute(_ADD_TOTAL, more)
 
 
-def settle(connection: Connection, database: Database, job_id: str) -> None:
-    """End the job if nothing is left to do, or too much has gone wrong."""
+def settle(connection: Connection, database: Database, job_id: str) -> str | None:
+    """End the job if nothing is left to do, or too much has gone wrong. Returns its error, if it has failed."""
     job = find_job(connection, job_id)
     limit = job.options.get("max_failed")
     if limit is not None and job.failed and job.failed >= round(limit * job.total, 6):
         cause = f"{job.failed:,} of {job.total:,} rows failed, which reaches --max-failed {limit * 100:g}%."
-    elif connection.scalar(select(exists().where(shards.c.job_id == job_id, shards.c.open))):
-        return
+    elif job.succeeded + job.failed < job.total:
+        return None
     elif job.succeeded:
         advance(connection, database, job_id, "finished")
-        return
+        return None
     else:
         cause = "no row succeeded."
     commonest = failures_by_cause(connection, job_id)[0]
     rows = "1 row" if commonest.rows == 1 else f"{commonest.rows:,} rows"
-    advance(
-        connection,
-        database,
-        job_id,
-        "failed",
-        f"{cause} The most common error, in {rows}: {commonest.example}",
-    )
+    error = f"{cause} The most common error, in {rows}: {commonest.example}"
+    advance(connection, database, job_id, "failed", error)
+    return error
 
 
 def failures_by_cause(connection: Connection, job_id: str) -> list[Failure]:
@@ -109,6 +119,17 @@ def cancel(backend: Backend, job_id: str) -> None:
         job = find_job(connection, job_id, lock=True)
         if not advance(connection, backend.database, job_id, "cancelled") and job.status != "cancelled":
             raise Refused(f"{job_id} has already {job.status}.")
+        _leave_run(connection, job_id)
+
+
+def end_run(backend: Backend, job_id: str) -> None:
+    """`run` is done with a job, so the same command will make a new one."""
+    with backend.database.write() as connection:
+        _leave_run(connection, job_id)
+
+
+def _leave_run(connection: Connection, job_id: str) -> None:
+    connection.execute(update(jobs).where(jobs.c.id == job_id).values(run_key=None))
 
 
 def retry(backend: Backend, job_id: str) -> int:
@@ -155,6 +176,9 @@ def _queue_again(connection: Connection, database: Database, job_id: str) -> Non
         update(jobs).where(jobs.c.id == job_id).values(status="queued", error=None, ended_at=None)
     )
     connection.execute(insert(events).values(job_id=job_id, status="queued", at=database.now))
+    _leave_run(connection, job_id)
+    offers = select(job_models.c.id).where(job_models.c.job_id == job_id)
+    connection.execute(delete(declines).where(declines.c.job_model_id.in_(offers)))
     # The new attempt keeps a worker that is writing the old results from marking the output as written.
     output = update(outputs).where(outputs.c.job_id == job_id)
     connection.execute(

@@ -3,16 +3,16 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import ColumnElement, bindparam, exists, func, select
 
-from ...storage.database import Database
-from ...storage.tables import ACTIVE, events, job_models, jobs, shards
+from ...storage.database import Database, DatabaseRow
+from ...storage.tables import declines, job_models, jobs, shards
 from ..protocol.options import JobOptions
+from .declines import WHOLE_OFFER, is_declined
 from .leases import is_free
 
-MAX_OFFERS = 32  # in one look
-MAX_COUNTED = 64  # free shards of one offer
-_LATEST_EVENT = select(func.max(events.c.id))
+MAX_OFFERS = 32  # of each queue, in one look
+MAX_COUNTED = 4096  # open shards of one offer. A share of this many is more than any worker holds.
 
 
 @dataclass(frozen=True)
@@ -23,69 +23,100 @@ class Offer:
     job_id: str
     model: str
     priority: int
-    free_shards: int  # counted up to MAX_COUNTED
     waited: float  # seconds since the job was submitted
+    turn_at: float  # when a shard of the job was last claimed, or else when it was submitted
     seed: int
     options: JobOptions
-    commit: str | None = None  # these two are set once a worker has pinned the job to its weights
-    fingerprint: str | None = None
+    commit: str | None = None  # of the weights that it is pinned to
+    foreground: bool = False  # it belongs to a `run`
+    declined_before: bool = False  # by this worker
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What decides how an offer is divided among workers."""
+
+    open_shards: int = 0  # those with unsaved rows, whether they are held or not
+    declined_by: frozenset[str] = frozenset()
+
+
+def is_claimable(database: Database, worker_id: str) -> ColumnElement[bool]:
+    """For a row of the shards table."""
+    declined = is_declined(database, worker_id, shards.c.job_model_id, shards.c.id)
+    return shards.c.open & is_free(database, shards) & ~declined
 
 
 class Offers:
-    """The offers in some queues, or of one job. Its query runs many times a second, so it is built once."""
+    """One worker's offers: those in its queues, or those of its one job.
 
-    def __init__(self, database: Database, queues: Collection[str], job_id: str | None = None) -> None:
+    A look reads an index in the order of the jobs' turns and stops early, so its cost does not grow with the queue.
+    """
+
+    def __init__(
+        self, database: Database, worker_id: str, queues: Collection[str], job_id: str | None = None
+    ) -> None:
         self._database = database
-        free = (
+        # Written as a subquery with a limit, Postgres runs it for each offer, and cannot turn it into a join over
+        # all the shards.
+        first_claimable = (
             select(shards.c.id)
-            .where(shards.c.job_model_id == job_models.c.id, shards.c.open, is_free(database, shards))
+            .where(shards.c.job_model_id == job_models.c.id, is_claimable(database, worker_id))
+            .limit(1)
             .correlate(job_models)
+            .scalar_subquery()
         )
-        counted = free.limit(MAX_COUNTED).subquery()
-        self._query = (
+        declined_before = exists().where(
+            declines.c.job_model_id == job_models.c.id, declines.c.worker_id == worker_id
+        )
+        query = (
             select(
                 job_models,
                 jobs.c.priority,
-                select(func.count()).select_from(counted).scalar_subquery().label("free_shards"),
                 (database.now - jobs.c.created_at).label("waited"),
+                jobs.c.turn_at,
                 jobs.c.seed,
                 jobs.c.options,
+                jobs.c.run_key,
+                declined_before.label("declined_before"),
             )
             .join(jobs)
-            .where(jobs.c.id == job_id if job_id else jobs.c.queue.in_(queues))
-            .where(jobs.c.status.in_(ACTIVE), free.exists())
-            .where(job_models.c.id.not_in(bindparam("refused", expanding=True)))
-            .order_by(jobs.c.priority.desc(), jobs.c.created_at, job_models.c.id)
+            .where(jobs.c.ended_at.is_(None), first_claimable.is_not(None))
+            .where(~is_declined(database, worker_id, job_models.c.id, WHOLE_OFFER))
+            .where(job_models.c.model.not_in(bindparam("skipped", expanding=True)))
+            .order_by(jobs.c.priority.desc(), jobs.c.turn_at)
             .limit(MAX_OFFERS)
         )
+        if job_id:
+            self._queries = [query.where(jobs.c.id == job_id)]
+        else:
+            self._queries = [query.where(jobs.c.queue == queue, jobs.c.run_key.is_(None)) for queue in queues]
 
-    def look(self, refused: Collection[int] = ()) -> list[Offer]:
-        """Those with a shard to claim, the most urgent first and then the oldest."""
+    def look(self, skipped_models: Collection[str] = ()) -> list[Offer]:
+        """Those with a shard to claim, the most urgent first and then in the order of their turns."""
+        given = {"skipped": list(skipped_models)}
         with self._database.read() as connection:
-            rows = connection.execute(self._query, {"refused": list(refused)}).all()
-        return [
-            Offer(
-                id=row.id,
-                job_id=row.job_id,
-                model=row.model,
-                priority=row.priority,
-                free_shards=row.free_shards,
-                waited=row.waited,
-                seed=row.seed,
-                options=JobOptions(**row.options),
-                commit=row.commit,
-                fingerprint=row.fingerprint,
-            )
-            for row in rows
-        ]
+            offers = [_offer_of(row) for query in self._queries for row in connection.execute(query, given)]
+        return sorted(offers, key=lambda offer: (-offer.priority, offer.turn_at, offer.id))
 
-    def latest_event(self) -> int | None:
-        """Changes when a job arrives or ends, and costs next to nothing."""
+    def sharing(self, offer: Offer) -> Sharing:
+        unsaved = select(shards.c.id).where(shards.c.job_model_id == offer.id, shards.c.open)
+        count = select(func.count()).select_from(unsaved.limit(MAX_COUNTED).subquery())
+        decliners = select(declines.c.worker_id).where(declines.c.job_model_id == offer.id)
         with self._database.read() as connection:
-            return connection.scalar(_LATEST_EVENT)
+            return Sharing(connection.execute(count).scalar_one(), frozenset(connection.scalars(decliners)))
 
-    def open_shards(self, offer: Offer) -> int:
-        """How many of its shards have unsaved rows, whether they are held or not."""
-        count = select(func.count()).where(shards.c.job_model_id == offer.id, shards.c.open)
-        with self._database.read() as connection:
-            return connection.execute(count).scalar_one()
+
+def _offer_of(row: DatabaseRow) -> Offer:
+    return Offer(
+        id=row.id,
+        job_id=row.job_id,
+        model=row.model,
+        priority=row.priority,
+        waited=row.waited,
+        turn_at=row.turn_at,
+        seed=row.seed,
+        options=JobOptions(**row.options),
+        commit=row.commit,
+        foreground=row.run_key is not None,
+        declined_before=bool(row.declined_before),
+    )

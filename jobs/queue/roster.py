@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import psutil
-from sqlalchemy import Connection, Row, delete, select
+from sqlalchemy import ColumnElement, Connection, Row, delete, exists, select
 
 from ...engine.codec import from_json
-from ...storage.database import Database
+from ...storage.database import Database, DatabaseRow
 from ...storage.tables import workers
 from ..backend import Backend
-from .leases import expire_leases
+from .leases import expire_leases, renewal_seconds
 from .worker_state import Layers, WorkerState
 
 FORGET_SECONDS = 3600  # a worker that died is shown for this long
@@ -68,6 +68,12 @@ def leave(backend: Backend, worker_id: str) -> None:
         connection.execute(delete(workers).where(workers.c.id == worker_id))
 
 
+def any_late_here(backend: Backend) -> ColumnElement[bool]:
+    """Whether a worker that may be on this machine has missed a heartbeat, so that `remove_dead` is worth calling."""
+    late = workers.c.heartbeat_at < backend.database.now - renewal_seconds(backend.settings.lease_seconds) - 1
+    return exists().where(late, workers.c.id.startswith(f"{socket.gethostname()}-", autoescape=True))
+
+
 def remove_dead(backend: Backend) -> None:
     """End the leases of this machine's dead workers now, and forget workers that are long gone."""
     database = backend.database
@@ -99,8 +105,13 @@ def living(connection: Connection, database: Database) -> list[WorkerState]:
     return [_state_of(row) for row in connection.execute(alive)]
 
 
-def serving(connection: Connection, database: Database, queue: str, job_id: str) -> list[WorkerState]:
-    return [worker for worker in living(connection, database) if worker.serves(queue, job_id)]
+def serving(connection: Connection, database: Database, job: DatabaseRow) -> list[WorkerState]:
+    """The living workers that would look at a row of the jobs table."""
+    return [
+        worker
+        for worker in living(connection, database)
+        if worker.serves(job.queue, job.id, bool(job.run_key))
+    ]
 
 
 def describe_workers(backend: Backend) -> list[WorkerReport]:

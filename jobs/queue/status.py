@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from sqlalchemy import Connection, Row, exists, select
@@ -10,9 +11,10 @@ from sqlalchemy import Connection, Row, exists, select
 from ...storage.database import Database
 from ...storage.errors import Refused
 from ...storage.tables import ACTIVE, events, job_models, jobs, outputs, shards
+from . import declines
 from .leases import is_free
 from .lifecycle import find_job
-from .roster import serving, timestamp
+from .roster import living, timestamp
 from .worker_state import WorkerState
 
 JOBS_AT_ONCE = 500  # described by one set of queries
@@ -44,6 +46,11 @@ class Output(TypedDict):
     error: str | None
 
 
+class DeclinedBy(TypedDict):
+    worker: str
+    reason: str
+
+
 class RowCounts(TypedDict):
     """Truncated and reused rows are among those that succeeded."""
 
@@ -69,6 +76,8 @@ class JobStatus(TypedDict):
     status: str
     error: str | None
     waiting: str | None  # why no worker is computing its rows
+    stuck: bool  # it will wait until someone starts or mends a worker
+    declined: list[DeclinedBy]  # the living workers that leave some of its rows to others
     input: str
     output: Output | None
     queue: str
@@ -136,12 +145,15 @@ def _describe(connection: Connection, database: Database, found: Sequence[Row[An
         output.job_id: Output(location=output.location, state=output.state, error=output.error)
         for output in connection.execute(select(outputs).where(outputs.c.job_id.in_(ids)))
     }
+    waits = _why_waiting(connection, database, [job for job in found if job.status in ACTIVE])
     return [
         JobStatus(
             id=job.id,
             status=job.status,
             error=job.error,
-            waiting=_why_waiting(connection, database, job) if job.status in ACTIVE else None,
+            waiting=waits[job.id].reason,
+            stuck=waits[job.id].stuck,
+            declined=waits[job.id].declined,
             input=job.name,
             output=written.get(job.id),
             queue=job.queue,
@@ -164,25 +176,60 @@ def _describe(connection: Connection, database: Database, found: Sequence[Row[An
     ]
 
 
-def _why_waiting(connection: Connection, database: Database, job: Row[Any]) -> str | None:
-    workers = serving(connection, database, job.queue, job.id)
-    for worker in workers:
-        if job.id in worker.jobs and worker.problem:
-            return f"{worker.id} keeps trying: {worker.problem}"
-    being_computed = exists().where(shards.c.job_id == job.id, shards.c.open, ~is_free(database, shards))
-    if connection.scalar(select(being_computed)):
-        return None
+@dataclass(frozen=True)
+class _Wait:
+    """Why a job is not being computed, if it is not."""
+
+    reason: str | None = None
+    stuck: bool = False
+    declined: list[DeclinedBy] = field(default_factory=list)
+
+
+def _why_waiting(connection: Connection, database: Database, active: list[Row[Any]]) -> dict[str, _Wait]:
+    waits: dict[str, _Wait] = defaultdict(_Wait)
+    if not active:
+        return waits
+    ids = [job.id for job in active]
+    workers = living(connection, database)
+    declined = declines.reasons(connection, ids)
+    leased = exists().where(
+        shards.c.job_model_id == job_models.c.id, shards.c.open, ~is_free(database, shards)
+    )
+    computed = set(
+        connection.scalars(select(job_models.c.job_id).where(job_models.c.job_id.in_(ids), leased))
+    )
+    for job in active:
+        serving = [worker for worker in workers if worker.serves(job.queue, job.id, bool(job.run_key))]
+        if troubled := [worker for worker in serving if job.id in worker.jobs and worker.problem]:
+            waits[job.id] = _Wait(f"{troubled[0].id} keeps trying: {troubled[0].problem}")
+        elif job.id not in computed:
+            waits[job.id] = _wait_for(job, serving, declined)
+        for worker in serving:
+            if reason := declined.get((job.id, worker.id)):
+                waits[job.id].declined.append(DeclinedBy(worker=worker.id, reason=reason))
+    return waits
+
+
+def _wait_for(job: Row[Any], workers: list[WorkerState], declined: dict[tuple[str, str], str]) -> _Wait:
+    if not workers and job.run_key:
+        return _Wait(
+            "it belongs to a `batchline run` that has stopped. The same command resumes it.", stuck=True
+        )
     if not workers:
-        return f"no worker serves the queue {job.queue!r}. Start one with `batchline worker --queue {job.queue}`."
-    reasons = [_why_not(worker, job.id) for worker in workers[:SHOWN_WORKERS]]
+        advice = f"Start one with `batchline worker --queue {job.queue}`."
+        return _Wait(f"no worker serves the queue {job.queue!r}. {advice}", stuck=True)
+    workers.sort(key=lambda worker: (job.id, worker.id) not in declined)
+    reasons = [
+        _why_not(worker, job.id, declined.get((job.id, worker.id))) for worker in workers[:SHOWN_WORKERS]
+    ]
     if len(workers) > SHOWN_WORKERS:
         reasons.append(f"and {len(workers) - SHOWN_WORKERS} more workers")
-    return "; ".join(reasons)
+    return _Wait("; ".join(reasons), stuck=(job.id, workers[-1].id) in declined)
 
 
-def _why_not(worker: WorkerState, job_id: str) -> str:
-    if job_id in worker.refusals:
-        return f"{worker.id} leaves it alone: {worker.refusals[job_id]}"
+def _why_not(worker: WorkerState, job_id: str, declined_for: str | None) -> str:
+    if declined_for:
+        return f"{worker.id} leaves it alone: {declined_for}"
     if worker.problem:
         return f"{worker.id} keeps trying: {worker.problem}"
     if worker.jobs and job_id not in worker.jobs:

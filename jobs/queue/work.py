@@ -1,21 +1,36 @@
-"""What a worker changes in the queue: it pins a job, claims its shards, and commits their parts."""
+"""What a worker changes in the queue: it claims a job's shards, and commits their parts or declines them."""
 
+import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from sqlalchemy import Connection, case, exists, insert, select, update
 
 from ...engine.requests import RowError
+from ...storage.database import Database, DatabaseRow
 from ...storage.tables import ACTIVE, answers, job_models, jobs, parts, shards
 from ..backend import Backend
-from .leases import Lease, LeaseHolder, is_current
+from . import declines
+from .declines import Decline
+from .leases import UNOWNED, Lease, LeaseHolder, is_current, is_free
 from .lifecycle import add_counts, add_totals, advance, settle
-from .offers import Offer
+from .offers import Offer, is_claimable
 from .shards import PartRecord
 
-MAX_FAILURES = 6  # of one shard, with no row of it succeeding in between
+MAX_LAPSES = 6  # of one shard's lease, with no row of it succeeding in between
 # A shard that still has an owner when it is claimed was never released: its worker died, or lost touch.
 _LAPSE_COUNTED = shards.c.failures + case((shards.c.owner.is_(None), 0), else_=1)
+
+failure_log = logging.getLogger("batchline.failures")
+
+
+@dataclass(frozen=True)
+class Pin:
+    """The weights that a job's rows of one model are computed with. All its saved rows have the same."""
+
+    commit: str | None
+    fingerprint: str
+    precision: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,68 +42,63 @@ class LeasedShard:
     key: str  # in the store
     sha256: str
     saved_rows: frozenset[int]  # that earlier attempts committed
+    is_whole_job: bool  # so there is no other shard to ask for
 
 
 class Queue:
     """One worker's writes to the queue. Each is one transaction, and a shard changes only under its current lease."""
 
-    def __init__(self, backend: Backend, holder: LeaseHolder) -> None:
-        self._database = backend.database
+    def __init__(self, backend: Backend, holder: LeaseHolder, patience: float | None = None) -> None:
+        """`patience` takes the place of the setting `give_up_seconds`."""
         self.holder = holder
+        self._database = backend.database
+        self._patience = backend.settings.give_up_seconds if patience is None else patience
 
-    def pin(self, offer: Offer, commit: str | None, fingerprint: str, precision: str) -> str | None:
-        """Take a job on with these weights, unless it has begun with others. Returns the difference, if any."""
-        own = job_models.c.id == offer.id
-        unpinned = update(job_models).where(own, job_models.c.fingerprint.is_(None))
+    def claim(self, offer: Offer, pin: Pin) -> LeasedShard | Decline | None:
+        """The offer's first free shard, if it still has one. A Decline if its rows need other weights."""
+        claimable = (shards.c.job_model_id == offer.id) & is_claimable(self._database, self.holder.owner)
         with self._database.write() as connection:
-            if not _lock_if_active(connection, offer.job_id):
+            job = _lock_if_active(connection, offer.job_id)
+            if not job:
                 return None
-            connection.execute(unpinned.values(commit=commit, fingerprint=fingerprint, precision=precision))
-            pinned = connection.execute(select(job_models).where(own)).one()
-            if pinned.fingerprint != fingerprint:
-                return f"the job began with other files of {offer.model} than this worker has"
-            if pinned.precision != precision:
-                return f"the job began in {pinned.precision}, and this worker runs in {precision}"
-            advance(connection, self._database, offer.job_id, "initialized")
-        return None
-
-    def mark_loaded(self, job_id: str) -> None:
-        with self._database.write() as connection:
-            advance(connection, self._database, job_id, "model_loaded")
-
-    def claim(self, offer: Offer) -> LeasedShard | None:
-        """The offer's first free shard, if it still has one."""
-        job_is_active = exists().where(jobs.c.id == offer.job_id, jobs.c.status.in_(ACTIVE))
-        wanted = (shards.c.job_model_id == offer.id) & shards.c.open & job_is_active
-        with self._database.write() as connection:
-            claimed = self.holder.claim(connection, shards, wanted, failures=_LAPSE_COUNTED)
+            if difference := self._pin(connection, offer, pin):
+                # With no saved row, the pin is only that of a worker that is trying just now, and it may fail.
+                return Decline(difference, "nothing") if _has_saved_rows(connection, offer) else None
+            claimed = self.holder.claim(connection, shards, claimable, failures=_LAPSE_COUNTED)
             if not claimed:
                 return None
             lease, shard = claimed
             saved_rows = _saved_rows(connection, shard.id) if shard.saved else frozenset[int]()
+            _end_turn(connection, self._database, job.id)
+            if job.status == "queued":
+                advance(connection, self._database, job.id, "initialized")
             add_totals(connection, {"retries": int(shard.failures > 0)})
-        if shard.failures >= MAX_FAILURES:
+        if shard.failures >= MAX_LAPSES:
             cause = (
                 f"one shard was tried {shard.failures} times, and each time its worker died or lost touch."
             )
-            self.fail(offer.job_id, cause)
+            self.abandon(offer, RowError(code="server_error", message=cause, param=None))
             return None
-        return LeasedShard(lease, offer, shard.key, shard.sha256, saved_rows)
+        return LeasedShard(
+            lease, offer, shard.key, shard.sha256, saved_rows, is_whole_job=shard.rows == job.total
+        )
+
+    def mark_loaded(self, job_ids: Collection[str]) -> None:
+        with self._database.write() as connection:
+            for job_id in sorted(job_ids):
+                advance(connection, self._database, job_id, "model_loaded")
 
     def unwanted(self, held: Collection[LeasedShard]) -> list[LeasedShard]:
         """Those whose job has ended, or that another worker has taken over."""
         current = is_current(shards, [shard.lease for shard in held])
-        query = (
-            select(shards.c.id, shards.c.attempt)
-            .join(jobs)
-            .where(current, shards.c.open, jobs.c.status.in_(ACTIVE))
-        )
+        query = select(shards.c.id, shards.c.attempt).join(jobs)
+        query = query.where(current, shards.c.open, jobs.c.status.in_(ACTIVE))
         with self._database.read() as connection:
             wanted = {Lease(shards, row.id, row.attempt) for row in connection.execute(query)}
         return [shard for shard in held if shard.lease not in wanted]
 
     def release(self, held: Collection[LeasedShard]) -> None:
-        """Giving a shard back does not count as a failure."""
+        """Giving a shard back does not count as a lapse."""
         self.holder.release([shard.lease for shard in held])
 
     def commit(
@@ -102,55 +112,112 @@ class Queue:
         if part["succeeded"]:
             progress = progress.values(failures=0)
         with self._database.write() as connection:
-            active = _lock_if_active(connection, job_id)
+            job = _lock_if_active(connection, job_id)
             if connection.scalar(select(parts.c.id).where(parts.c.key == part["key"])):
                 return True
-            if not active or not connection.execute(progress).rowcount:
+            if not job or not connection.execute(progress).rowcount:
                 return False
             connection.execute(insert(parts), {**part, "shard_id": shard.lease.key})
             if reusable:
                 # In order, so that two jobs with rows in common cannot deadlock.
                 rows = [{"key": key, "job_id": job_id, "result": reusable[key]} for key in sorted(reusable)]
                 connection.execute(self._database.upsert(answers, "job_id"), rows)
+            if part["succeeded"] and shard.offer.declined_before:
+                declines.withdraw(connection, self.holder.owner, shard.offer.id)
             add_counts(connection, job_id, part)
-            settle(connection, self._database, job_id)
+            error = settle(connection, self._database, job_id)
+        _log_failure(job_id, error)
         return True
 
-    def blame(self, held: Collection[LeasedShard], cause: str) -> None:
-        """Count a failure against each shard. At the cap, its job fails."""
-        current = is_current(shards, [shard.lease for shard in held])
-        count = update(shards).where(current).values(failures=shards.c.failures + 1)
+    def decline(self, offer: Offer, decline: Decline, shard: LeasedShard | None = None) -> bool:
+        """Leave an offer, or one shard of it, to other workers. True if none will take it, so its rows must fail."""
+        shard_id = int(shard.lease.key) if shard else declines.WHOLE_OFFER
+        owner = self.holder.owner
         with self._database.write() as connection:
-            rows = connection.execute(count.returning(shards.c.job_id, shards.c.failures)).all()
-            add_totals(connection, {"retries": len(rows)})
-        for job_id in {row.job_id for row in rows if row.failures >= MAX_FAILURES}:
-            self.fail(job_id, f"gave up after {MAX_FAILURES} attempts. In the last, {cause}")
+            job = _lock_if_active(connection, offer.job_id)
+            if not job:
+                return False
+            _end_turn(
+                connection, self._database, job.id
+            )  # or many declined jobs could keep it from all others
+            patience = 0 if job.expires_at else self._patience  # the caller of a direct request is waiting
+            return declines.record(
+                connection, self._database, job, offer.id, shard_id, owner, decline, patience
+            )
+
+    def retry_declined(self) -> None:
+        """Try at once what this worker has declined for something that it lacked."""
+        with self._database.write() as connection:
+            declines.retry_now(connection, self.holder.owner)
+
+    def count_retries(self, count: int) -> None:
+        with self._database.write() as connection:
+            add_totals(connection, {"retries": count})
 
     def fail(self, job_id: str, error: str) -> None:
         with self._database.write() as connection:
-            advance(connection, self._database, job_id, "failed", error)
+            failed = advance(connection, self._database, job_id, "failed", error)
+        _log_failure(job_id, error if failed else None)
 
     def abandon(self, offer: Offer, error: RowError) -> None:
-        """Fail every unsaved row of a model that cannot load. The job's other models go on."""
-        close = (
-            update(shards)
-            .where(shards.c.job_model_id == offer.id, shards.c.open)
-            .values(open=False, error=error)
-        )
+        """Fail every unsaved row of one model. The job's other models go on."""
+        close = update(shards).where(shards.c.job_model_id == offer.id, shards.c.open)
+        close = close.values(open=False, error=error).returning(shards.c.rows - shards.c.saved)
         with self._database.write() as connection:
             if not _lock_if_active(connection, offer.job_id):
                 return
-            unsaved = sum(connection.scalars(close.returning(shards.c.rows - shards.c.saved)))
+            unsaved = sum(connection.scalars(close))
             add_counts(connection, offer.job_id, {"failed": unsaved})
-            settle(connection, self._database, offer.job_id)
+            job_error = settle(connection, self._database, offer.job_id)
+        if job_error:
+            _log_failure(offer.job_id, job_error)
+        elif unsaved:
+            failure_log.warning("%s: %d rows failed: %s", offer.job_id, unsaved, error["message"])
+
+    def _pin(self, connection: Connection, offer: Offer, pin: Pin) -> str | None:
+        """Pin an offer to these weights, unless others have saved rows or are in use. Returns any difference."""
+        own = job_models.c.id == offer.id
+        pinned = connection.execute(select(job_models).where(own)).one()
+        if (pinned.fingerprint, pinned.precision) == (pin.fingerprint, pin.precision):
+            return None
+        if pinned.fingerprint:
+            of_offer = shards.c.job_model_id == offer.id
+            in_use = exists().where(of_offer, shards.c.open, ~is_free(self._database, shards))
+            if _has_saved_rows(connection, offer) or connection.scalar(select(in_use)):
+                if pinned.fingerprint != pin.fingerprint:
+                    return f"the job began with other files of {offer.model} than this worker has"
+                return f"the job began in {pinned.precision}, and this worker runs in {pin.precision}"
+            # A worker whose lease has only run out must not wake up and commit with the old weights.
+            lapsed = update(shards).where(of_offer, shards.c.owner.is_not(None))
+            connection.execute(lapsed.values(attempt=shards.c.attempt + 1, **UNOWNED))
+        connection.execute(update(job_models).where(own).values(asdict(pin)))
+        return None
 
 
-def _lock_if_active(connection: Connection, job_id: str) -> bool:
-    """Lock a job, and say whether it has yet to end."""
-    status = select(jobs.c.status).where(jobs.c.id == job_id).with_for_update(key_share=True)
-    return connection.scalar(status) in ACTIVE
+def _lock_if_active(connection: Connection, job_id: str) -> DatabaseRow | None:
+    """Lock a job, and return it unless it has ended or is gone."""
+    columns = (jobs.c.id, jobs.c.status, jobs.c.queue, jobs.c.run_key, jobs.c.total, jobs.c.expires_at)
+    job = connection.execute(
+        select(*columns).where(jobs.c.id == job_id).with_for_update(key_share=True)
+    ).first()
+    return job if job and job.status in ACTIVE else None
+
+
+def _end_turn(connection: Connection, database: Database, job_id: str) -> None:
+    connection.execute(update(jobs).where(jobs.c.id == job_id).values(turn_at=database.now))
+
+
+def _has_saved_rows(connection: Connection, offer: Offer) -> bool:
+    return bool(
+        connection.scalar(select(exists().where(shards.c.job_model_id == offer.id, shards.c.saved > 0)))
+    )
 
 
 def _saved_rows(connection: Connection, shard_id: int) -> frozenset[int]:
     lists = connection.scalars(select(parts.c.row_numbers).where(parts.c.shard_id == shard_id))
     return frozenset(row for rows in lists for row in rows)
+
+
+def _log_failure(job_id: str, error: str | None) -> None:
+    if error:
+        failure_log.warning("%s failed: %s", job_id, error)

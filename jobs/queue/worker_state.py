@@ -48,7 +48,6 @@ class WorkerState:
     problem: str | None = None  # an outage that it is waiting out
     jobs: list[str] = field(default_factory=list)  # of which it holds shards, or is about to
     priority: int | None = None  # the highest among the shards that it holds
-    refusals: dict[str, str] = field(default_factory=dict)  # why it leaves each of some jobs alone
     model: str | None = None  # the one that has its ranks
     precision: str | None = None
     layers: Layers | None = None
@@ -60,8 +59,10 @@ class WorkerState:
     speeds: list[float] | None = None  # of a member's ranks, in GFLOP/s
     layers_of: dict[str, Layers] = field(default_factory=dict)  # each member's, which only a leader knows
 
-    def serves(self, queue: str, job_id: str) -> bool:
-        """Whether it would look at a job."""
+    def serves(self, queue: str, job_id: str, foreground: bool) -> bool:
+        """Whether it would look at a job. One in the foreground belongs to `run`."""
         if self.role in ("member", "spare"):
             return False
-        return self.only == job_id if self.only else queue in self.queues
+        if self.only:
+            return self.only == job_id
+        return queue in self.queues and not foreground

@@ -2,14 +2,15 @@
 
 import logging
 
-from sqlalchemy import exists
+from sqlalchemy import ColumnElement, exists
 
-from ...storage.database import DatabaseRow
-from ...storage.errors import BatchlineError, Damaged, Refused
+from ...storage.database import Database, DatabaseRow
+from ...storage.errors import Damaged, Refused
 from ...storage.locations import absolute, check_output, is_s3
 from ...storage.tables import ENDED, jobs, outputs
 from ..backend import Backend
 from ..queue.leases import Changes, LeaseHolder
+from ..supervision import explain_failure
 from .export import write_results
 
 MAX_TRIES = 9  # with pauses that double from one second
@@ -18,29 +19,40 @@ log = logging.getLogger("batchline")
 
 
 def check_destination(backend: Backend, output: str, input_location: str) -> str:
-    if output == "-" or (backend.shared and not is_s3(output)):
+    if output == "-":
         raise Refused(
-            f"a worker cannot write to {output} for you. Use s3://, or --wait to have it written from here."
+            "a worker cannot write to your standard output. Add --wait to have it written from here."
+        )
+    if not is_s3(output) and not backend.workers_see_local_files:
+        raise Refused(
+            f"a worker cannot write to {output} for you, since it may be on another machine. Use s3://, or --wait "
+            "to have it written from here. If every worker has that path, set BATCHLINE_SHARED_DISK=true."
         )
     check_output(output, input_location)
     return absolute(output)
 
 
-def deliver_due(backend: Backend, worker_id: str) -> None:
+def is_due(database: Database) -> ColumnElement[bool]:
+    """For a row of the outputs table."""
     job_has_ended = exists().where(jobs.c.id == outputs.c.job_id, jobs.c.status.in_(ENDED))
-    due = (outputs.c.state == "due") & (outputs.c.not_before < backend.database.now) & job_has_ended
-    LeaseHolder(backend, worker_id).work_through(outputs, due, lambda output: _deliver(backend, output))
+    return (outputs.c.state == "due") & (outputs.c.not_before < database.now) & job_has_ended
+
+
+def deliver_due(backend: Backend, worker_id: str) -> None:
+    holder = LeaseHolder(backend, worker_id)
+    holder.work_through(outputs, is_due(backend.database), lambda output: _deliver(backend, output))
 
 
 def _deliver(backend: Backend, output: DatabaseRow) -> Changes:
     try:
         write_results(backend, output.job_id, output.location)
-    except BatchlineError as error:
-        log.warning("%s: %s", output.job_id, error)
+    except Exception as error:
+        cause = explain_failure(backend, error)
+        log.warning("%s: %s", output.job_id, cause)
         hopeless = isinstance(error, Damaged) or output.tries + 1 >= MAX_TRIES
         return {
             "state": "failed" if hopeless else "due",
-            "error": str(error),
+            "error": cause,
             "tries": output.tries + 1,
             "not_before": backend.database.now + 2**output.tries,
         }

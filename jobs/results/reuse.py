@@ -25,7 +25,7 @@ def answer_key(weights: str, row: Row) -> bytes | None:
     """None for a sampled row with no seed of its own, which is meant to come out differently each time."""
     if row.request.temperature and not row.seeded:
         return None
-    ignored = ("id", "priority") if row.request.temperature else ("id", "priority", "seed")
+    ignored = ("id", "job", "priority") if row.request.temperature else ("id", "job", "priority", "seed")
     # Every field counts unless it is named above. Defaults are left out, so a new field keeps old keys good.
     asked = {
         name: value

@@ -18,8 +18,10 @@ from ..protocol.options import QUEUE_NAME, JobOptions
 from ..queue.roster import timestamp
 from .cron import check_cron, local_time, ticks_after
 from .naming import fill, is_many
+from .trying_out import try_out
 
 SHOWN_TICKS = 10
+OVERDUE_SECONDS = 60
 
 
 class TickReport(TypedDict):
@@ -44,19 +46,28 @@ class ScheduleReport(TypedDict):
     options: dict[str, Any]
     paused: bool
     next_tick: str | None
+    trouble: str | None  # why it needs attention: a tick is overdue, or its last run failed
     ticks: list[TickReport]  # the newest first
 
 
 def add(
-    backend: Backend, name: str, input: str, output: str | None, cron: str, tz: str, options: JobOptions
+    backend: Backend,
+    name: str,
+    input: str,
+    output: str | None,
+    cron: str,
+    tz: str,
+    options: JobOptions,
+    check: bool,
 ) -> None:
     if not re.fullmatch(QUEUE_NAME, name):
         raise Refused(f"the name {name!r} should be made of letters, digits, '_', '.' and '-'.")
     cron, tz = check_cron(cron, tz)
     for location in filter(None, (input, output)):
-        if location == "-" or (backend.shared and not is_s3(location)):
+        if location == "-" or not (is_s3(location) or backend.workers_see_local_files):
             raise Refused(
-                f"any worker may fire a schedule, and {location} is not the same on each. Use s3://."
+                f"any worker may fire a schedule, and {location} may not be the same on each. Use s3://. "
+                "If every worker has that path, set BATCHLINE_SHARED_DISK=true."
             )
     now = backend.database.clock()
     input = absolute(input)
@@ -67,6 +78,8 @@ def add(
     if output and matches(fill(output, local_time(now, tz), "name"), today):
         raise Refused("the output would be read as input at the next tick. Put it somewhere else.")
     load_template(options)  # a mistake in it is better told now than at the first tick
+    if check:
+        try_out(input, options)
     stored = options.stored()
     if options.model:  # the worker that fires has its own aliases and working directory
         stored["model"] = resolve_model(options.model, backend.settings.aliases)
@@ -109,21 +122,41 @@ def remove(backend: Backend, name: str) -> None:
 
 
 def describe(backend: Backend) -> list[ScheduleReport]:
+    now = backend.database.clock()
     with backend.database.read() as connection:
-        return [
-            ScheduleReport(
-                name=schedule.name,
-                input=schedule.input,
-                output=schedule.output,
-                cron=schedule.cron,
-                tz=schedule.tz,
-                options=schedule.options,
-                paused=not schedule.next_at,
-                next_tick=timestamp(schedule.next_at) if schedule.next_at else None,
-                ticks=describe_ticks(connection, ticks.c.schedule_id == schedule.id),
-            )
-            for schedule in connection.execute(select(schedules).order_by(schedules.c.name)).all()
-        ]
+        found = connection.execute(select(schedules).order_by(schedules.c.name)).all()
+        return [_report(connection, schedule, now) for schedule in found]
+
+
+def _report(connection: Connection, schedule: DatabaseRow, now: float) -> ScheduleReport:
+    own_ticks = describe_ticks(connection, ticks.c.schedule_id == schedule.id)
+    return ScheduleReport(
+        name=schedule.name,
+        input=schedule.input,
+        output=schedule.output,
+        cron=schedule.cron,
+        tz=schedule.tz,
+        options=schedule.options,
+        paused=not schedule.next_at,
+        next_tick=timestamp(schedule.next_at) if schedule.next_at else None,
+        trouble=_trouble(schedule.next_at, own_ticks, now) if schedule.next_at else None,
+        ticks=own_ticks,
+    )
+
+
+def _trouble(next_at: float, newest_first: list[TickReport], now: float) -> str | None:
+    if now - next_at > OVERDUE_SECONDS:
+        return f"its tick of {timestamp(next_at)} is overdue. Is a worker running?"
+    # A tick is skipped while the run before it goes on, and that run may since have failed.
+    last = next((tick for tick in newest_first if tick["outcome"] != "skipped"), None)
+    if last is None:
+        return None
+    if last["outcome"] in ("failed", "no_input") or last["detail"]:
+        return f"its last run failed: {last['detail']}"
+    for status in ("failed", "output not written"):
+        if count := last["job_statuses"].get(status):
+            return f"its last run failed: {count} of its jobs ended as {status!r}"
+    return None
 
 
 def describe_ticks(connection: Connection, which: ColumnElement[bool]) -> list[TickReport]:

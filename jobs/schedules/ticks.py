@@ -8,9 +8,9 @@ import logging
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select, update
 
-from ...storage.database import DatabaseRow
+from ...storage.database import Database, DatabaseRow
 from ...storage.errors import Refused, Unavailable
 from ...storage.locations import expand
 from ...storage.tables import ACTIVE, jobs, outputs, schedules, ticks
@@ -18,8 +18,10 @@ from ..backend import Backend
 from ..inputs.records import Warnings
 from ..inputs.submission import spooled, submit
 from ..protocol.options import JobOptions
-from ..queue.leases import Changes, LeaseHolder, new_owner_id
+from ..queue.leases import Changes, LeaseHolder, is_free, new_owner_id
+from ..queue.lifecycle import add_totals
 from ..queue.waking import wake_workers
+from ..supervision import Supervisor, explain_failure
 from .cron import local_time, ticks_after
 from .definitions import TickReport, describe_ticks, find_schedule
 from .naming import fill, name_outputs
@@ -40,12 +42,19 @@ class _Submissions:
     problems: list[str] = field(default_factory=list)
 
 
+def any_due(database: Database) -> ColumnElement[bool]:
+    """Whether `fire_due` has anything to do."""
+    unheld = exists().where(_STARTING, is_free(database, ticks))
+    return exists().where(schedules.c.next_at <= database.now) | unheld
+
+
 def fire_due(backend: Backend, worker_id: str, now: float) -> None:
     """Record a tick for each schedule that is due, and submit the files of every tick that nobody holds."""
     with backend.database.read() as connection:
         due = connection.execute(select(schedules).where(schedules.c.next_at <= now)).all()
     for schedule in due:
-        _move_on(backend, schedule, now)
+        with Supervisor(backend, f"schedule {schedule.name}").turn():  # one must not hold up the others
+            _move_on(backend, schedule, now)
     LeaseHolder(backend, worker_id).work_through(ticks, _STARTING, lambda tick: _start(backend, tick.id, now))
 
 
@@ -118,10 +127,13 @@ def _start(backend: Backend, tick_id: int, now: float) -> Changes:
     done = _Submissions()
     try:
         outcome = _submit_files(backend, schedule, tick_id, done)
-    except (Refused, Unavailable) as error:
+    except Exception as error:
         worth_retrying = isinstance(error, Unavailable) and now - schedule.fired_at < PATIENCE_SECONDS
         outcome = "starting" if worth_retrying else "failed"
-        done.problems = [str(error)]
+        done.problems = [explain_failure(backend, error)]
+    if outcome == "failed":
+        with backend.database.write() as connection:
+            add_totals(connection, {"failed_ticks": 1})
     detail = "\n".join(done.problems[:MAX_PROBLEMS]) or None
     level = logging.WARNING if detail else logging.INFO
     log.log(level, "schedule %s: %s: %s", schedule.name, outcome, detail or ", ".join(done.jobs))

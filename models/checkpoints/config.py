@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from ..errors import ModelError, NotPageable
+from ..errors import NotPageable, WorkerLacks
 
 DEFAULT_CONTEXT = 2048  # for models that state no limit, such as those with ALiBi
 
@@ -16,7 +16,7 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
     except ValueError as error:
         if "trust_remote_code" not in str(error):
             raise
-        raise ModelError(
+        raise WorkerLacks(
             "it brings its own code, which runs only on a worker started with --trust-remote-code"
         ) from error
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from ..errors import ModelError
+from ..errors import WorkerLacks
 
 DESCRIPTIONS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*vocab*.txt", "merges.txt"]
 WEIGHTS = ["model*.safetensors", "[0-9]*/model.safetensors"]
@@ -83,7 +83,7 @@ def find_checkpoint(
         patterns += PICKLES
         folder = _locate(name, commit, patterns, progress)
     if not _files(folder, WEIGHTS + PICKLES if trusted else WEIGHTS):
-        raise ModelError(
+        raise WorkerLacks(
             "it has no safetensors weights. Pickled ones load only with --trust-remote-code on the worker"
         )
     try:
@@ -101,7 +101,7 @@ def find_checkpoint(
             dated=reads_the_clock(folder),
         )
     except OSError as error:
-        raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
+        raise WorkerLacks(f"cannot read {error.filename}: {error.strerror}") from error
 
 
 def _locate(name: str, revision: str | None, patterns: list[str], progress: Progress | None) -> Path:
@@ -111,9 +111,9 @@ def _locate(name: str, revision: str | None, patterns: list[str], progress: Prog
 
         return download(name, revision, patterns, progress)
     if not os.path.isdir(name):
-        raise ModelError("there is no such folder")
+        raise WorkerLacks("there is no such folder")
     if not os.path.isfile(os.path.join(name, "config.json")):
-        raise ModelError("that folder has no config.json")
+        raise WorkerLacks("that folder has no config.json")
     return Path(name)
 
 

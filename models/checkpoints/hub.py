@@ -5,6 +5,7 @@ which is how transformers asks for them.
 """
 
 import json
+import re
 import time
 from contextlib import suppress
 from multiprocessing.pool import ThreadPool
@@ -22,10 +23,12 @@ from huggingface_hub import (
 from huggingface_hub.utils import filter_repo_objects
 from tqdm import tqdm
 
-from ..errors import ModelError
+from ..errors import ModelError, WorkerLacks
 from .files import Progress
 
 TRIES = 3
+ANSWER_SECONDS = 5  # after which the hub counts as down, and a cached copy runs
+MAX_WAIT_SECONDS = 300
 FILES_AT_ONCE = 8
 
 
@@ -48,32 +51,48 @@ def download(name: str, revision: str | None, patterns: list[str], progress: Pro
         except Exception as error:  # the hub's client passes on its HTTP library's own errors
             if folder := _cached(name, revision, patterns):
                 return folder
-            if _status(error) in (401, 403, 404):
+            if isinstance(error, errors.GatedRepoError):
+                raise WorkerLacks("it is gated, and this worker has no HF_TOKEN with access to it") from None
+            if _status(error) in (401, 403, 404):  # the hub does not tell a private model from a missing one
                 raise ModelError(
                     "the model hub has no such model, or wants an HF_TOKEN with access to it"
                 ) from None
             if tries == TRIES or isinstance(error, errors.OfflineModeIsEnabled):
-                raise ModelError(
+                raise WorkerLacks(
                     f"it could not be downloaded from the model hub ({_cause(error)})"
                 ) from error
-            time.sleep(tries)
+            time.sleep(_seconds_to_wait(error) or tries)
+
+
+def _seconds_to_wait(error: Exception) -> int | None:
+    """What a hub that limits our rate asks for, in a Retry-After header or as the t of a RateLimit header."""
+    headers = getattr(_response(error), "headers", {})
+    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", "")) or re.search(
+        r"\bt=(\d+)", headers.get("RateLimit", "")
+    )
+    return min(int(asked[1]), MAX_WAIT_SECONDS) if asked and _status(error) in (429, 503) else None
+
+
+def _response(error: Exception) -> Any:
+    return getattr(error, "response", None) or getattr(error.__cause__, "response", None)
 
 
 def _status(error: Exception) -> int | None:
     """The HTTP status behind an error, if there is one."""
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-    return getattr(response, "status_code", None)
+    return getattr(_response(error), "status_code", None)
 
 
 def _cause(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    return type(error.__cause__ or error).__name__
+    status = _status(error)
+    return f"HTTP {status}" if status else type(error.__cause__ or error).__name__
 
 
 def _fetch(name: str, revision: str | None, patterns: list[str], progress: Progress | None) -> Path:
     api = HfApi()
-    latest = api.model_info(name).sha  # first, since it fails at once where a listing would back off
+    # This comes first, since it fails at once where a listing would back off or wait for ever.
+    latest = api.model_info(name, timeout=ANSWER_SECONDS).sha
     # A job is pinned to a commit, which is most often still the default branch's.
     tree = api.list_repo_tree(name, recursive=True, revision=None if revision == latest else revision)
     sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}

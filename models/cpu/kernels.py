@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from ..errors import ModelError
+from ..errors import WorkerLacks
 from ..kernels import Forward, Heads
 from ..loading.mapping import copied
 from ..splitting.tensor import Share
@@ -40,7 +40,7 @@ class CpuKernels:
 
     def __init__(self, sharers: int, dtype: str, quantize: str | None) -> None:
         if dtype == "float16":
-            raise ModelError("--dtype float16 needs a GPU. On a CPU, use bfloat16")
+            raise WorkerLacks("--dtype float16 needs a GPU. On a CPU, use bfloat16")
         self._sharers = sharers
         self._weights = quantize or dtype
         self._attentions: list[PagedAttention] = []

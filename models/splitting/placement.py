@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from ..errors import ModelError
+from ..errors import WorkerLacks
 
 # The head runs for every generated token but for few prompt tokens. On SmolLM2-135M it takes 0.2 of the time
 # that its size suggests when a job is mostly prompts, and 0.75 when it is mostly output. This share suits both.
@@ -84,14 +84,14 @@ def place_layers(model: Footprint, seats: list[list[Seat]]) -> list[range]:
         return stages
     with_any_memory = [[replace(seat, memory=math.inf) for seat in own] for own in seats]
     if not _best(model, with_any_memory):
-        raise ModelError(
+        raise WorkerLacks(
             f"the members' --layers and --max-layers allow no split of its {model.layers} layers"
         )
     needed = model.bytes(range(model.layers)) * len(seats[0])
     at_hand = [seat.memory / 1e9 for own in seats for seat in own]
     amounts = ", ".join(f"{amount:,.1f}" for amount in at_hand)
     each = f" ({amounts} GB on its ranks)" if len(at_hand) > 1 else ""
-    raise ModelError(
+    raise WorkerLacks(
         f"it does not fit: its weights need {needed / 1e9:,.1f} GB, and the worker has {sum(at_hand):,.1f} GB "
         f"at hand for them{each}. Use --quantize int8, or a group with more memory"
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..errors import ModelError
+from ..errors import WorkerLacks
 
 # Between their linear layers, nothing in these mixes one head or unit with another.
 FAMILIES = (
@@ -63,13 +63,13 @@ def check_split(config: Any, ranks: int) -> None:
         return
     config = config.get_text_config()
     if config.model_type not in FAMILIES:
-        raise ModelError(
+        raise WorkerLacks(
             f"--tensor {ranks} cannot split a {config.model_type} model. Only --tensor 1 would work"
         )
     heads, keys = _heads(config)
     sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (keys % n == 0 or n % keys == 0)]
     if ranks not in sizes:
-        raise ModelError(
+        raise WorkerLacks(
             f"--tensor {ranks} does not divide its {heads} attention heads and {keys} key heads. "
             f"These sizes would work: {', '.join(map(str, sizes))}"
         )

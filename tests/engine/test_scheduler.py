@@ -110,7 +110,28 @@ def test_urgent_rows_start_first_and_then_long_ones():
     scheduler = Scheduler(pages=100, max_tokens=1000, max_sequences=100)
     scheduler.add([Sequence(0, [1], 1, 2), Sequence(1, [2], 1, 100)])
     scheduler.add([Sequence(2, [3], 1, 1, priority=1)])
-    [urgent] = scheduler.plan()
-    assert urgent.sequence.id == 2
-    scheduler.finish(urgent.sequence)
-    assert [chunk.sequence.id for chunk in scheduler.plan()] == [1, 0]
+    assert [chunk.sequence.id for chunk in scheduler.plan()] == [2, 1, 0]
+
+
+def advance(scheduler):
+    """Run one step, and return the ids of its sequences."""
+    chunks = scheduler.plan()
+    scheduler.returned(chunks)
+    for chunk in chunks:
+        chunk.sequence.tokens.append(0)
+    return [chunk.sequence.id for chunk in chunks]
+
+
+def test_an_urgent_row_joins_a_full_batch_and_takes_only_one_place():
+    scheduler = Scheduler(pages=100, max_tokens=1000, max_sequences=3)
+    scheduler.add(Sequence(index, [index], 1, 50) for index in range(5))
+    assert advance(scheduler) == [0, 1, 2]
+    scheduler.add([Sequence(9, [9], 1, 50, priority=1)])
+    assert [advance(scheduler), advance(scheduler)] == [[9, 0, 1]] * 2
+
+
+def test_jobs_take_turns_to_start_their_rows():
+    scheduler = Scheduler(pages=100, max_tokens=1000, max_sequences=4)
+    scheduler.add(Sequence(index, [index], 1, 50, job=1) for index in range(10))
+    scheduler.add(Sequence(index, [index], 1, 50, job=2) for index in (20, 21))
+    assert advance(scheduler) == [0, 20, 1, 21]

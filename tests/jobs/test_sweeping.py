@@ -1,11 +1,13 @@
 """A sweep frees what is old or left over, and nothing that is in use."""
 
+import io
 import time
 
 import pytest
 from sqlalchemy import update
 
 from batchline.jobs import Unavailable
+from batchline.jobs.api.uploads import add_upload, read_upload
 from batchline.jobs.inputs import submission
 from batchline.jobs.sweeping import sweep_unfiled
 from batchline.storage.tables import jobs, unfiled
@@ -52,3 +54,18 @@ def test_submission_that_was_swept_does_not_become_a_job(site, monkeypatch):
     with pytest.raises(Unavailable, match="Submit it again"):
         site.submit(numbered(3))
     assert site.client.list() == []
+
+
+def test_a_slow_upload_is_spared(embedded, monkeypatch):
+    backend = embedded.backend
+    backend.settings.lease_seconds = 1
+    put_file = backend.store.put_file
+
+    def put_slowly(*arguments):
+        put_file(*arguments)
+        time.sleep(1.5)
+        sweep_unfiled(backend, 1)
+
+    monkeypatch.setattr(backend.store, "put_file", put_slowly)
+    upload = add_upload(backend, io.BytesIO(b"rows"), "a.jsonl", "batch", None)
+    assert b"".join(read_upload(backend, upload.id)) == b"rows"

@@ -5,13 +5,19 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import CheckConstraint, inspect, text
 
+from batchline.storage.database import VERSION_TABLE
 from batchline.storage.tables import metadata
 from tests.support.site import BATCHLINE
 
 
 def test_migrations_match_the_tables(site):
     with site.backend.database.read() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+        assert (
+            compare_metadata(
+                MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE}), metadata
+            )
+            == []
+        )
         for table in metadata.sorted_tables:  # Alembic does not compare these
             declared = {rule.name for rule in table.constraints if isinstance(rule, CheckConstraint)}
             assert {
@@ -39,7 +45,7 @@ def test_several_upgrades_at_once_make_the_tables_and_the_bucket(site):
 
 def test_database_of_a_newer_release_is_left_alone(site):
     with site.backend.database.write() as connection:
-        connection.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+        connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'"))
     assert "newer batchline" in site.cli("list", code=1).stderr
 
 

@@ -2,14 +2,16 @@
 
 from batchline.jobs.queue.leases import LeaseHolder
 from batchline.jobs.queue.offers import Offers
-from batchline.jobs.queue.work import Queue
+from batchline.jobs.queue.work import Pin, Queue
 from batchline.workers.held_shards import HeldShards
+
+PIN = Pin(None, "weights", "float32")
 
 
 class Answerer:
     def __init__(self, backend, name="answerer", queues=("default",), weights="weights"):
         self.weights = weights
-        self.offers = Offers(backend.database, queues)
+        self.offers = Offers(backend.database, name, queues)
         self.queue = Queue(backend, LeaseHolder(backend, name))
         self.dropped = []  # the requests of shards that it lost
         self.shards = HeldShards(backend, self.queue, self.dropped.extend)
@@ -17,7 +19,7 @@ class Answerer:
     def claim(self):
         """The next shard's requests, or None."""
         for offer in self.offers.look():
-            if shard := self.queue.claim(offer):
+            if shard := self.queue.claim(offer, PIN):
                 return self.shards.take(shard, self.weights)
 
     def answer(

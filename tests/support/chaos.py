@@ -234,10 +234,10 @@ FAULTS = (
 )
 
 
-def chaos(site, model, seed, faults, fake=False):
+def chaos(site, model, seed, faults):
     """Two workers meet faults in a seeded order, often before they have got over the last one."""
     rng = random.Random(seed)
-    trial = Trial(site, model, 500 * faults, fake=fake)
+    trial = Trial(site, model, 500 * faults)
     trial.submit()
     for _ in range(2):
         trial.start_worker()

@@ -11,6 +11,8 @@ from contextlib import suppress
 
 import pytest
 
+from .relay import join
+
 SWITCH = "10.77.0.1"  # where the hosts find the site's servers
 CLONE_NEWNET = 0x40000000
 
@@ -47,22 +49,10 @@ class Namespace:
         self._keeper.communicate()
 
 
-def _pump(source, sink):
-    with suppress(OSError):
-        while data := source.recv(1 << 16):
-            sink.sendall(data)
-    with suppress(OSError):
-        sink.shutdown(socket.SHUT_RDWR)
-    source.close()
-
-
 def _forward(listener, port):
     with suppress(OSError), listener:
         while True:
-            ends = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
-            for source, sink in (ends, ends[::-1]):
-                sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                threading.Thread(target=_pump, args=[source, sink], daemon=True).start()
+            join(listener.accept()[0], socket.create_connection(("127.0.0.1", port)))
 
 
 class Hosts:

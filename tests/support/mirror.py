@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import math
 import re
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -18,9 +20,24 @@ class Mirror(ThreadingHTTPServer):
         self.lost = set()  # files that it lists and does not have
         self.flowing = threading.Event()  # weights wait for it
         self.flowing.set()
+        self.answering = threading.Event()  # every request waits for it
+        self.answering.set()
+        self.token = None  # makes the model private
+        self.turned_away = 0  # by the rate limit
+        self.limited_for = 0
+        self.limited_until = None
         self.status = None  # answers every request, if set
         self.asked, self.sent = 0, []
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def limit(self, seconds):
+        """Answer 429 for this long, from the next request on."""
+        self.limited_for = seconds
+        self.limited_until = None
+
+    def seconds_limited(self):
+        self.limited_until = self.limited_until or time.monotonic() + self.limited_for
+        return math.ceil(self.limited_until - time.monotonic())
 
     def push(self, files, branch="main"):
         commit = self.branches[branch] = hashlib.sha1(repr(files).encode()).hexdigest()
@@ -32,6 +49,12 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         mirror, path = self.server, self.path.split("?")[0]
         mirror.asked += 1
+        mirror.answering.wait()
+        if (seconds := mirror.seconds_limited()) > 0:
+            mirror.turned_away += 1
+            return self._answer(429, headers={"Retry-After": seconds})
+        if mirror.token and self.headers["Authorization"] != f"Bearer {mirror.token}":
+            return self._answer(401, headers={"X-Error-Code": "RepoNotFound"})
         asked = re.fullmatch(rf"(?:/api/models)?/{MODEL}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
         if mirror.status or not asked:
             return self._answer(mirror.status or 404)

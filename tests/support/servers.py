@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -10,7 +11,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import boto3
@@ -55,6 +56,26 @@ def program(name):
     return prefix / "bin" / name
 
 
+def pgbouncer_command():
+    """From PATH, or else unpacked from Debian's package, since conda-forge has none. Nothing is installed."""
+    if found := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin"):
+        return [found]
+    assert shutil.which("apt-get"), "pgbouncer is not on PATH. Install it."
+    prefix = INSTALLED / "pgbouncer"
+    if not (prefix / "usr/sbin/pgbouncer").exists():
+        prefix.mkdir(parents=True, exist_ok=True)
+        depends = subprocess.check_output(["apt-cache", "depends", "pgbouncer"], text=True)
+        libraries = re.findall(r"Depends: (lib\S+)", depends)
+        missing = [
+            name for name in libraries if subprocess.run(["dpkg", "-s", name], capture_output=True).returncode
+        ]
+        subprocess.run(["apt-get", "download", *missing, "pgbouncer"], cwd=prefix, check=True)
+        for package in sorted(prefix.glob("*.deb")):
+            subprocess.run(["dpkg", "-x", package, prefix], check=True)
+    libraries = ":".join({str(path.parent) for path in prefix.rglob("*.so.*")})
+    return ["env", f"LD_LIBRARY_PATH={libraries}", prefix / "usr/sbin/pgbouncer"]
+
+
 def free_ports(count):
     """Below the range that outgoing connections use, and free at +10000 too, which SeaweedFS also opens."""
     ports = set()
@@ -83,7 +104,7 @@ class Server:
     def __init__(self, command, probe, log, halt=signal.SIGKILL, **options):
         self._command = list(map(str, command))
         self._probe = probe
-        self._log = log
+        self.log = log
         self._halt = halt
         self._options = options
         self.process = None
@@ -91,13 +112,16 @@ class Server:
 
     def start(self):
         if not self.process:
-            with self._log.open("ab") as log:
+            with self.log.open("ab") as log:
                 self.process = subprocess.Popen(self._command, stdout=log, stderr=log, **self._options)
         self.process.send_signal(signal.SIGCONT)
-        until(self._answers, 90, f"{self._command[0]} being ready")
+        until(self._is_ready, 90, f"{self._command[0]} being ready")
 
-    def _answers(self):
-        assert self.process.poll() is None, self._log.read_text()[-3000:]
+    def _is_ready(self):
+        assert self.process.poll() is None, self.log.read_text()[-3000:]
+        return self.answers()
+
+    def answers(self):
         with suppress(Exception):  # each client has its own way to say "not yet"
             self._probe()
             return True
@@ -117,11 +141,13 @@ class Server:
 class Servers:
     """Postgres, Redis and SeaweedFS on loopback, with their data in one temporary folder."""
 
-    def __init__(self, fsync=True):
+    def __init__(self, fsync=True, connections=200):
         """Without fsync, Postgres still survives being killed, and recovers without syncing every test's database."""
         self._folder = folder = Path(tempfile.mkdtemp(prefix="batchline-test-"))
         folder.chmod(0o755)
-        self.postgres_port, self.redis_port, self.s3_port, master, volume, filer = free_ports(6)
+        self.postgres_port, self.redis_port, self.s3_port, self.unused_port, master, volume, filer = (
+            free_ports(7)
+        )
         self.endpoint = f"http://127.0.0.1:{self.s3_port}"
 
         postgres, data = program("postgres"), folder / "postgres"
@@ -142,8 +168,20 @@ class Servers:
             "--no-sync",
         ]
         subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **AS_POSTGRES)
-        command = [postgres, "-D", data, "-h", "127.0.0.1", "-p", self.postgres_port, "-k", "", "-N", 200]
-        command += ["-c", f"fsync={'on' if fsync else 'off'}"]
+        command = [
+            postgres,
+            "-D",
+            data,
+            "-h",
+            "127.0.0.1",
+            "-p",
+            self.postgres_port,
+            "-k",
+            "",
+            "-N",
+            connections,
+        ]
+        command += ["-c", f"fsync={'on' if fsync else 'off'}", "-c", "log_line_prefix=%d "]
         self.postgres = Server(
             command, lambda: self.sql("SELECT 1"), folder / "postgres.log", signal.SIGQUIT, **AS_POSTGRES
         )
@@ -216,6 +254,38 @@ class Servers:
             self.s3.was_stopped = False
         for server in (self.postgres, self.redis, self.s3):
             server.start()
+
+    @contextmanager
+    def _running(self, command, port, **options):
+        server = Server(
+            command,
+            lambda: socket.create_connection(("127.0.0.1", port)).close(),
+            self._folder / f"{port}.log",
+            **options,
+        )
+        try:
+            server.start()
+            yield
+        finally:
+            server.stop()
+
+    def another_redis(self, port, *flags):
+        return self._running(
+            [program("redis-server"), *flags, "--bind", "127.0.0.1", "--dir", self._folder], port
+        )
+
+    @contextmanager
+    def pgbouncer(self):
+        """In transaction mode, with one server connection for each database. Gives its port."""
+        [port] = free_ports(1)
+        (users := self._folder / "users.txt").write_text('"batchline" ""\n')
+        (config := self._folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.postgres_port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = trust\nauth_file = {users}\npool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        with self._running([*pgbouncer_command(), config], port, **AS_POSTGRES):
+            yield port
 
     def database_url(self, name):
         return f"postgresql://batchline:hunter2@127.0.0.1:{self.postgres_port}/{name}"

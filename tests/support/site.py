@@ -64,8 +64,8 @@ class Process(subprocess.Popen):
 
 
 class Site:
-    def __init__(self, folder, servers=None, lease_seconds=4, prepare=lambda site: None):
-        """`prepare` runs before the database is first opened."""
+    def __init__(self, folder, servers=None, lease_seconds=4, prepare=lambda site: None, **chosen):
+        """`prepare` runs before the database is first opened. `chosen` are settings, and None leaves one out."""
         self.folder, self.servers = Path(folder), servers
         settings = {"home": str(self.folder / "home"), "lease_seconds": lease_seconds}
         self._before = dict(os.environ)
@@ -80,6 +80,7 @@ class Site:
                 "store_url": f"s3://tests/{name}",
             }
             os.environ |= KEYS | {"AWS_ENDPOINT_URL": servers.endpoint}
+        settings = {name: value for name, value in (settings | chosen).items() if value is not None}
         self.environment = os.environ | {
             f"BATCHLINE_{name.upper()}": str(value) for name, value in settings.items()
         }

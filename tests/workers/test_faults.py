@@ -9,6 +9,7 @@ import pytest
 from tests.support.chaos import Trial, chaos
 from tests.support.servers import until
 from tests.support.site import Site, sampled_rows, texts
+from tests.support.storm import WEIGHTS, Storm
 
 POISON = 333
 
@@ -73,7 +74,7 @@ def test_celery_wakes_a_worker_again_after_each_fault_of_redis(service, fake_mod
         time.sleep(4)  # beyond the client's timeout
         redis.start()
 
-    service.fake_worker(faults={"sweep_seconds": 3600})
+    service.fake_worker(faults={"never_polls": True, "deaf": True})
     for fault in (restart, service.servers.redis_client().flushall, freeze):
         service.await_idle()
         until(listeners, 60, "the worker listening")
@@ -161,8 +162,13 @@ def test_attempts_are_capped_and_the_job_fails_with_the_real_cause(embedded, tin
     assert len(texts(embedded.finish(job))) == 4
 
 
-def test_seeded_chaos(service, fake_model):
-    chaos(service, fake_model(), seed=3, faults=6, fake=True)
+def test_a_storm_of_every_kind_of_fault(tmp_path, servers):
+    if os.geteuid() and not os.environ.get("CI"):
+        pytest.skip("mounting a small disk needs root")
+    with Site(tmp_path, servers, lease_seconds=2) as site:
+        storm = Storm(site, rows=40_000, seed=3)
+        storm.run(faults=len(WEIGHTS))
+    assert len(storm.landed) == len(WEIGHTS)
 
 
 @pytest.mark.long

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from batchline.engine.requests import Request
 from batchline.jobs.protocol.options import JobOptions
-from batchline.jobs.queue.offers import Offer
+from batchline.jobs.queue.offers import Offer, Sharing
 from batchline.jobs.queue.worker_state import WorkerState
 from batchline.models.checkpoints.files import Checkpoint
 from batchline.workers import policy
@@ -19,16 +20,23 @@ IDLE = WorkerState("peer", "peer", ["default"])
 HELPING = replace(IDLE, activity="running", jobs=["job1"], priority=0)
 
 
-def offer(number=1, model="a", priority=0, waited=5.0):
-    return Offer(number, f"job{number}", model, priority, 4, waited, 0, JobOptions())
+FULL = policy.BACKLOG_TOKENS
 
 
-def ready(one, open_shards=4):
-    return Candidate(one, MODELS[one.model], open_shards=open_shards)
+def offer(number=1, model="a", priority=0, waited=5.0, turn_at=0):
+    return Offer(number, f"job{number}", model, priority, waited, turn_at, 0, JobOptions())
 
 
-def running(model="a", priority=0, rows=10, **more):
-    return Load(RunningWork(priority, MODELS[model]), {priority: rows}, **more)
+def ready(one, declined_by=()):
+    return Candidate(one, MODELS[one.model], sharing=Sharing(4, frozenset(declined_by)))
+
+
+def running(model="a", priority=0, tokens=10, **more):
+    return Load(RunningWork(priority, MODELS[model]), {priority: tokens}, **more)
+
+
+def ordered(offers, loaded):
+    return [candidate.offer for candidate in policy.in_order([Candidate(one) for one in offers], loaded)]
 
 
 def decide(offers, load, peers=()):
@@ -41,9 +49,9 @@ def claim(one):
 
 def test_priority_comes_first_then_a_loaded_model_unless_a_job_has_waited_long():
     cold, warm, urgent = offer(1, "b"), offer(2, "a"), offer(3, "b", priority=1)
-    assert policy.in_order([cold, warm, urgent], {"a"}) == [urgent, warm, cold]
+    assert ordered([cold, warm, urgent], {"a"}) == [urgent, warm, cold]
     overdue = replace(cold, waited=policy.PATIENCE_SECONDS)
-    assert policy.in_order([overdue, warm], {"a"}) == [overdue, warm]
+    assert ordered([overdue, warm], {"a"}) == [overdue, warm]
 
 
 def test_only_the_models_that_could_run_next_are_fetched():
@@ -52,36 +60,49 @@ def test_only_the_models_that_could_run_next_are_fetched():
     assert policy.next_action([ready(first), Candidate(second)], Load(), []) == claim(first)
 
 
-def test_later_jobs_pass_one_slow_download_but_not_a_quick_one_or_two():
-    def decide_after(*seconds):
-        downloads = [Candidate(offer(10 + index, "b"), fetching_for=one) for index, one in enumerate(seconds)]
-        return policy.next_action([*downloads, ready(offer())], Load(), [])
-
-    slow = policy.SLOW_FETCH_SECONDS
-    assert decide_after(slow) == claim(offer())
-    assert decide_after(slow / 2) is None
-    assert decide_after(slow, slow) is None
+def test_jobs_of_one_model_take_turns_but_models_do_not():
+    huge = offer(1, waited=900, turn_at=3)
+    other_model = offer(2, "b", waited=800, turn_at=1)
+    small = offer(3, waited=1, turn_at=2)
+    assert ordered([huge, other_model, small], {"a"}) == [small, huge, other_model]
 
 
-def test_claiming_stops_at_a_full_backlog_or_too_many_unsaved_rows():
-    assert decide([offer()], running(rows=policy.BACKLOG - 1)) == claim(offer())
-    assert decide([offer()], running(rows=policy.BACKLOG)) is None
-    assert decide([offer()], Load(unsaved=policy.MAX_UNSAVED)) is None
+def test_no_job_passes_one_whose_model_is_about_to_arrive():
+    assert policy.next_action([Candidate(offer(2, "b"), fetching=True), ready(offer())], Load(), []) is None
+
+
+def test_claiming_stops_at_a_full_backlog_or_too_many_unsaved_bytes():
+    assert decide([offer()], running(tokens=FULL - 1, shards={1: 1})) == claim(offer())
+    assert decide([offer()], running(tokens=FULL, shards={1: 1})) is None
+    assert decide([offer()], Load(unsaved_bytes=policy.MAX_UNSAVED_BYTES)) is None
+
+
+def test_the_backlog_counts_a_rows_text_and_its_samples():
+    assert policy.backlog_tokens(Request(prompts=["a"])) == policy.MIN_ROW_TOKENS
+    assert policy.backlog_tokens(Request(messages=[{"content": "word" * FULL}], max_tokens=0)) == FULL
+    assert policy.backlog_tokens(Request(prompts=[[1] * 100] * 2, n=50, max_tokens=100)) == 10_200
+
+
+def test_a_small_job_gets_a_shard_in_beside_a_huge_ones_full_backlog():
+    assert decide([offer(1), offer(2)], running(tokens=FULL, shards={1: 2})) == claim(offer(2))
+    assert decide([offer(1), offer(2)], running(tokens=2 * FULL, shards={1: 2})) is None
 
 
 def test_an_urgent_job_is_claimed_beside_a_full_backlog_of_another_model():
     urgent = offer(2, "b", priority=1)
-    assert decide([urgent], running(rows=policy.BACKLOG)) == claim(urgent)
+    assert decide([urgent], running(tokens=2 * FULL)) == claim(urgent)
 
 
-def test_a_less_urgent_job_waits_even_for_the_running_model():
-    assert decide([offer(priority=-1)], running()) is None
+def test_a_less_urgent_job_for_the_running_model_has_what_room_is_left():
+    bulk = offer(priority=-1)
+    assert decide([bulk], running()) == claim(bulk)
+    assert decide([bulk], running(tokens=FULL)) is None
 
 
 def test_another_model_waits_its_turn_and_loads_meanwhile_and_is_not_passed():
     other = offer(2, "b")
     assert decide([other, offer(3)], running()) == Prepare(other, MODELS["b"])
-    assert decide([offer(1), other], running(rows=policy.BACKLOG)) == Prepare(other, MODELS["b"])
+    assert decide([offer(1), other], running(tokens=FULL, shards={1: 1})) == Prepare(other, MODELS["b"])
 
 
 def test_an_idle_worker_has_the_first_chance_at_an_urgent_job():
@@ -106,7 +127,6 @@ def test_a_worker_takes_its_share_of_a_job_and_then_turns_to_the_next():
         {"only": "job9"},
         {"role": "spare"},
         {"role": "waiting"},
-        {"refusals": {"job1": "other files"}},
         {"jobs": ["job9"], "priority": 0},
     ],
     ids=str,
@@ -115,12 +135,22 @@ def test_no_share_is_left_for_a_worker_that_would_not_take_it(changes):
     assert decide([offer()], running(shards={1: 3}), [replace(IDLE, **changes)]) == claim(offer())
 
 
+def test_no_share_is_left_for_a_worker_that_has_declined_or_of_a_foreground_job():
+    load = running(shards={1: 3})
+    assert policy.next_action([ready(offer(), declined_by=["peer"])], load, [IDLE]) == claim(offer())
+    own = replace(offer(), foreground=True)
+    assert decide([own], load, [IDLE]) == claim(own)
+
+
 def test_only_unbegun_shards_beyond_its_share_are_handed_back_and_only_to_an_idle_worker():
     def handed_back(unbegun, peer):
-        return policy.shards_to_hand_back(offer(), 6, unbegun, running(shards={1: 6}), [peer])
+        return policy.shards_to_hand_back(offer(), Sharing(6), unbegun, running(shards={1: 6}), [peer])
 
     assert [handed_back(5, IDLE), handed_back(1, IDLE), handed_back(5, HELPING)] == [3, 1, 0]
 
 
 def test_a_job_that_was_displaced_is_handed_back_whole():
-    assert policy.shards_to_hand_back(offer(), 2, 0, running("b", priority=1, shards={1: 2}), [IDLE]) == 2
+    assert (
+        policy.shards_to_hand_back(offer(), Sharing(2), 0, running("b", priority=1, shards={1: 2}), [IDLE])
+        == 2
+    )

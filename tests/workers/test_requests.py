@@ -136,7 +136,7 @@ def test_rows_that_the_model_cannot_take_fail_alone(working):
         "logit_bias holds token id -1": {"prompt": "a", "logit_bias": {"-1": 1}},
         "no chat template": {"messages": HELLO},
         "lone surrogate": {"prompt": "a\ud800b"},
-        "cannot load": {"prompt": "a", "model": "/no/such/model"},
+        "cannot load": {"prompt": "a", "model": "not a name"},
     }
     rows = [
         good,

@@ -64,7 +64,7 @@ def test_a_jobs_life_through_the_commands(site, fake_model):
 def test_workers_share_a_small_job_and_celery_wakes_them(service, fake_model):
     logs = [service.folder / name for name in "ab"]
     for log in logs:
-        service.fake_worker(faults={"log": str(log), "slow": 0.1, "sweep_seconds": 3600})
+        service.fake_worker(faults={"log": str(log), "slow": 0.1, "never_polls": True, "deaf": True})
     service.await_idle(2)
     until(lambda: service.servers.redis_client().info("clients")["blocked_clients"] == 2)
     rows = sampled_rows(fake_model(), 16, max_tokens=30)

@@ -14,6 +14,7 @@ from tests.support.chaos import Trial
 from tests.support.ranks import Ranks, checkpoint
 from tests.support.reference import tokens_of, varied_requests
 from tests.support.servers import until
+from tests.support.site import sampled_rows
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512}  # 10 MB, so that a model left behind would show
 
@@ -122,6 +123,18 @@ def test_urgent_jobs_overtake_a_shard_and_change_nothing(site, tiny, flags):
     trial.goes_on()
     assert failures(site) == 0
     trial.check()
+
+
+def test_an_urgent_row_and_a_small_job_run_beside_a_huge_one(embedded, tiny):
+    huge = embedded.submit(sampled_rows(tiny(), 20_000))
+    embedded.worker("--max-batch-tokens", 64, faults={"slow": 0.01})
+    embedded.await_rows(huge)
+    row = {"prompt": "a", "model": str(tiny()), "max_tokens": 400, "ignore_eos": True}
+    [urgent] = embedded.finish(embedded.submit([row], priority=5))
+    assert urgent["result"]["request_time"]["batch_size"] > 1
+    before = embedded.saved(huge)
+    embedded.finish(embedded.submit(sampled_rows(tiny(), 4)))
+    assert embedded.saved(huge) - before < 800  # less than the backlog that was ahead of it
 
 
 def test_only_one_group_yields_to_one_row(embedded, fake_model):

@@ -13,6 +13,7 @@ from ...jobs.backend import Backend
 from ...jobs.queue import roster
 from ...jobs.queue.leases import renewal_seconds
 from ...jobs.queue.worker_state import WorkerState
+from ...jobs.supervision import Supervisor
 from ...storage.errors import Unavailable
 from ..engine_client import EngineClient
 
@@ -51,8 +52,8 @@ class Heartbeat:
         self._last_beat_at = 0.0
         self._stopped = threading.Event()
         self._beat()
-        self._thread = threading.Thread(target=self._repeat, daemon=True)
-        self._thread.start()
+        supervisor = Supervisor(backend, "the heartbeat")
+        self._thread = supervisor.repeat(self._look, min(LOOK_SECONDS, self._beat_seconds), self._stopped)
 
     @property
     def tokens_per_second(self) -> float:
@@ -64,17 +65,16 @@ class Heartbeat:
         self._stopped.set()
         self._thread.join(2)
 
-    def _repeat(self) -> None:
-        while not self._stopped.wait(min(LOOK_SECONDS, self._beat_seconds)):
-            engine = self._engine.status
-            reading = _Reading(time.monotonic(), engine.tokens)
-            if engine.layers:
-                self._readings.append(reading)
-            else:  # time spent loading must not count against the speed
-                self._readings = deque([reading], maxlen=self._readings.maxlen)
-            self._log_speed(reading)
-            with suppress(Unavailable):  # the worker loop reports it
-                self._beat()
+    def _look(self) -> None:
+        engine = self._engine.status
+        reading = _Reading(time.monotonic(), engine.tokens)
+        if engine.layers:
+            self._readings.append(reading)
+        else:  # time spent loading must not count against the speed
+            self._readings = deque([reading], maxlen=self._readings.maxlen)
+        self._log_speed(reading)
+        with suppress(Unavailable):  # the worker loop reports it
+            self._beat()
 
     def _beat(self) -> None:
         """When something has changed, and otherwise often enough to outlast a few misses."""

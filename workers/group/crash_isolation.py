@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...engine.requests import Request, Result
 from ...models.checkpoints.files import Checkpoint
 from ..engine_client import Crash, EngineClient
-from ..policy import RunningWork
+from ..policy import RunningWork, backlog_tokens
 
 CRASHES_ALONE = 2  # after which a row is taken to be the cause
 
@@ -17,7 +17,7 @@ class Verdict:
     """What one crash shows."""
 
     guilty: list[int]  # rows that crash the engine when they run alone, and are now dropped
-    blamed: list[int]  # rows whose shards count a failure, since nothing shows that any row can run
+    blamed: list[int]  # rows whose model counts a crash, since nothing shows that any row can run
 
 
 class CrashIsolation:
@@ -29,6 +29,7 @@ class CrashIsolation:
     """
 
     def __init__(self, engine: EngineClient) -> None:
+        self.tokens_by_priority = Counter[int]()  # as the backlog counts them
         self._engine = engine
         self._waiting: dict[int, Request] = {}
         self._running: dict[int, Request] = {}
@@ -41,9 +42,6 @@ class CrashIsolation:
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
-    def count_by_priority(self) -> dict[int, int]:
-        return {priority: len(rows) for priority, rows in self._models.items()}
-
     def most_urgent(self) -> RunningWork | None:
         if not self._models:
             return None
@@ -55,6 +53,7 @@ class CrashIsolation:
         for request in requests:
             self._waiting[request.id] = request
             self._models.setdefault(request.priority, {})[request.id] = model
+            self.tokens_by_priority[request.priority] += backlog_tokens(request)
 
     def abort(self, ids: Iterable[int]) -> None:
         """Ids that are not here are ignored."""
@@ -100,9 +99,13 @@ class CrashIsolation:
 
     def judge(self, crash: Crash) -> Verdict:
         """Take the running rows back, and decide how they are tried next."""
-        # The engine runs its most urgent rows first, so the others were only waiting in it.
-        priority = max((row.priority for row in self._running.values()), default=0)
-        suspects = [row.id for row in self._running.values() if row.priority == priority]
+        # The engine runs the model of its most urgent row, so other models' rows were only waiting in it.
+        models = {row.id: self._models[row.priority][row.id] for row in self._running.values()}
+        urgent = max(self._running.values(), key=lambda row: row.priority, default=Request())
+        priority = urgent.priority
+        suspects = [
+            row for row, model in models.items() if model.fingerprint == models[urgent.id].fingerprint
+        ]
         first_crash = self._suspects_priority is None
         self._waiting.update(self._running)
         self._running = {}
@@ -144,5 +147,7 @@ class CrashIsolation:
     def _forget(self, request: Request) -> None:
         rows = self._models[request.priority]
         del rows[request.id]
+        self.tokens_by_priority[request.priority] -= backlog_tokens(request)
         if not rows:
             del self._models[request.priority]
+            del self.tokens_by_priority[request.priority]

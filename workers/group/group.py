@@ -18,6 +18,7 @@ from ...engine.events import (
 from ...engine.options import EngineOptions, Model
 from ...engine.requests import Request, Result
 from ...models.checkpoints.files import Checkpoint
+from ...models.errors import names_missing_tool
 from ...storage.errors import BatchlineError
 from ..engine_client import Crash, EngineClient, EngineStatus, Unloadable
 from ..rank.messages import (
@@ -221,7 +222,7 @@ class Group(EngineClient):
                 name = self._models[key].checkpoint.name
                 log.info("the stages of %s are out of balance; placing its layers again", name)
             case ModelUnloadable(key) if key in self._models:
-                raise Unloadable(event.cause, self._models[key].checkpoint, event.one_member)
+                raise Unloadable(event.cause, self._models[key].checkpoint, event.worker_lacks)
 
     def _note_running(self, sent: _SentModel, event: ModelRunning) -> None:
         model = sent.checkpoint
@@ -242,7 +243,8 @@ class Group(EngineClient):
     def _restart(self, fault: Fault) -> Exception:
         """Replace the ranks. Returns what `poll` should raise."""
         shrunk = fault.out_of_memory and self._halvings < MAX_HALVINGS
-        crash = Crash(fault.cause, loaded=bool(self._layers), shrunk=shrunk)
+        lacks = fault.out_of_memory or not fault.ours or names_missing_tool(fault.cause)
+        crash = Crash(fault.cause, loaded=bool(self._layers), shrunk=shrunk, worker_lacks=lacks)
         if shrunk:
             self._halvings += 1
         started = self._ranks.device or (self._rendezvous.depends_on_others and self._ranks.opened)

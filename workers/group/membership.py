@@ -24,7 +24,9 @@ from .across_hosts import AcrossHosts, ThisHost
 from .lineup import line_up
 from .rendezvous import LOOPBACK, Fault
 
-LOOK_SECONDS = 0.3
+LOOK_SECONDS = 0.3  # while the group is changing
+CALM_LOOK_SECONDS = 2.5  # once it has looked the same for CALM_SECONDS
+CALM_SECONDS = 10
 SETTLE_SECONDS = 2.5  # for the members of a broken formation to come back, before spares take their places
 PROBE_SECONDS = 1.0
 SHOWN_OBSTACLES = 6
@@ -74,6 +76,8 @@ class Membership(AcrossHosts):
         self._lineup: list[Place] = []  # of the formation that it is in
         self._looked_at = time.monotonic()
         self._stood_at = time.monotonic()  # when a formation was last seen standing
+        self._last_members: dict[str, Member] = {}
+        self._changed_at = time.monotonic()
 
     def standing(self, layers: Layers | None) -> Standing:
         return replace(
@@ -126,13 +130,14 @@ class Membership(AcrossHosts):
         departure = Departure(self._member.ticket, fault.cause, fault.out_of_memory) if fault.ours else None
         self._member = replace(self._member, ticket=None, epoch=None, departure=departure)
         self._lineup = []
-        self._stood_at = time.monotonic()
+        self._stood_at = self._changed_at = time.monotonic()
         self._standing = replace(self._standing, leader_busy=False)
         self._become("waiting", None)
 
     def _look(self) -> GroupView | None:
         """None if the last look was only just now, or the database is out. Ranks that have formed go on without it."""
-        if time.monotonic() - self._looked_at < LOOK_SECONDS:
+        calm = time.monotonic() - self._changed_at > CALM_SECONDS
+        if time.monotonic() - self._looked_at < (CALM_LOOK_SECONDS if calm else LOOK_SECONDS):
             return None
         self._looked_at = time.monotonic()
         try:
@@ -141,6 +146,9 @@ class Membership(AcrossHosts):
             return None
         if view.stands:
             self._stood_at = self._looked_at
+        if view.members != self._last_members:
+            self._last_members = view.members
+            self._changed_at = self._looked_at
         leader_busy = bool(self._lineup) and self._lineup[0].id in view.busy
         self._standing = replace(self._standing, leader_busy=leader_busy)
         return view

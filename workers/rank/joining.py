@@ -19,7 +19,7 @@ from ...engine.pipeline.ring import Ring, among_peers
 from ...engine.pipeline.stage_cache import Host
 from ...engine.pipeline.stage_runner import StageRunner
 from ...models.devices import Device, open_device
-from ...models.errors import MemberLacks, ModelError
+from ...models.errors import ModelError, WorkerLacks
 from ...models.splitting.sizing import measure_speed
 from ...models.splitting.tensor import Share
 from .channel import Channel
@@ -108,7 +108,7 @@ class _ModelLocator:
         self._channel.send(Locate(number, model.name, model.commit, model.fingerprint))
         located = answer.result()
         if located.folder is None:
-            raise MemberLacks(located.error)
+            raise WorkerLacks(located.error)
         return located.folder
 
     def _listen(self) -> None:

@@ -52,7 +52,7 @@ class Join:
 
 @dataclass(frozen=True)
 class AddRows:
-    """Run these rows, once their model has loaded and no row is more urgent."""
+    """Run these rows, once their model has loaded and no other model has a more urgent row."""
 
     model: Model
     requests: list[Request]

@@ -9,7 +9,7 @@ from batchline.engine.pipeline import messages
 from batchline.engine.pipeline.messages import CODEC, Batch, Failure, Mark, Offer, RunStep, Sampling
 from batchline.engine.requests import Request
 from batchline.engine.sampler import SamplingSettings
-from batchline.models.errors import MemberLacks, ModelError, NotPageable
+from batchline.models.errors import ModelError, NotPageable, WorkerLacks
 from batchline.models.splitting.placement import Seat
 
 pytestmark = pytest.mark.quick
@@ -31,7 +31,7 @@ EXAMPLES = [
     messages.ClearDevice(),
     messages.Survey([0.0, 1e9], [Offer(Seat(2.0, end=-1), float("inf"))]),
     messages.IsLoaded("model", False),
-    messages.AwaitStage("model", Failure("MemberLacks", "no copy")),
+    messages.AwaitStage("model", Failure("WorkerLacks", "no copy")),
     messages.ProveStage("model"),
     messages.CountPages("model", [8, 9]),
     STEP,
@@ -46,7 +46,7 @@ def test_every_ring_message_arrives_as_it_was_sent(kind):
     assert CODEC.decode(CODEC.encode(message)) == message
 
 
-@pytest.mark.parametrize("kind", [ModelError, NotPageable, MemberLacks])
+@pytest.mark.parametrize("kind", [ModelError, NotPageable, WorkerLacks])
 def test_a_ranks_error_keeps_its_class_and_cause(kind):
     sent = messages.AwaitStage("model", Failure.of(kind("the cause")))
     error = CODEC.decode(CODEC.encode(sent)).failure.as_error()

@@ -1,11 +1,14 @@
 """Models on the general path, against transformers."""
 
+from dataclasses import replace
+
 import pytest
 import transformers
 
 from batchline.engine.requests import Request
 from tests.support.ranks import checkpoint
 from tests.support.reference import assert_all_greedy, varied_requests
+from tests.support.servers import until
 from tests.support.tiny import GENERAL
 
 T5 = "google/flan-t5-small"
@@ -52,3 +55,34 @@ def test_t5_refuses_what_it_cannot_do(ranks):
     ]
     params = [result["error"]["param"] for result in ranks(2).run(T5, rows)]
     assert params == ["echo", "model", "response_format"]
+
+
+def test_rows_with_no_max_tokens_are_batched_and_run_to_the_contexts_end(ranks, tiny):
+    """Their prompts differ in length, so the batch has to be resumed without those that have ended."""
+    model = tiny("gpt-neo")
+    requests = [
+        Request(prompts=[list(range(5, 5 + size))], max_tokens=None, ignore_eos=True, logprobs=0)
+        for size in (330, 350, 370)
+    ]
+    results = ranks(2).run(model, requests)
+    assert_general_path(ranks(2))
+    assert [result["prompt_tokens"] + result["completion_tokens"] for result in results] == [512] * 3
+    assert results[-1]["batch_size"] == 3
+    exact = [replace(request, max_tokens=512 - len(request.prompts[0])) for request in requests]
+    assert_all_greedy(model, exact, results)
+
+
+def test_an_urgent_row_does_not_park_a_batch_that_has_begun(ranks, tiny):
+    group = ranks(2).group
+    model = checkpoint(tiny("gpt-neo"))
+    ranks(2).run(model, [Request(prompts=[[5]])])
+    bulk = [
+        Request(id=-row, prompts=[[5]], max_tokens=tokens, ignore_eos=True)
+        for row, tokens in ((1, 10), (2, 300))
+    ]
+    group.add(model, bulk)
+    finished = until(lambda: group.poll(0.1))
+    group.add(model, [Request(id=-3, prompts=[[5]], max_tokens=400, ignore_eos=True, priority=1)])
+    while len(finished) < 3:
+        finished += group.poll(0.1)
+    assert [result["id"] for result in finished] == [-1, -2, -3]

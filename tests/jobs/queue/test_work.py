@@ -1,15 +1,17 @@
 """Leases and commits, on both databases."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from sqlalchemy import select, update
 
 from batchline.jobs import Damaged, Refused, Unavailable
 from batchline.jobs.inputs import sharding
-from batchline.jobs.queue.work import MAX_FAILURES
+from batchline.jobs.queue.work import MAX_LAPSES
 from batchline.storage.tables import parts, shards
-from tests.support.answering import Answerer, numbered
+from tests.support.answering import PIN, Answerer, numbered
 from tests.support.site import texts
 
 pytestmark = pytest.mark.quick
@@ -91,12 +93,12 @@ def test_releasing_is_free_but_lapses_are_capped(site):
     worker = Answerer(site.backend)
     queue = worker.queue
     [offer] = worker.offers.look()
-    for _ in range(MAX_FAILURES + 2):
-        queue.release([queue.claim(offer)])
-    for _ in range(MAX_FAILURES):
-        assert queue.claim(offer)
+    for _ in range(MAX_LAPSES + 2):
+        queue.release([queue.claim(offer, PIN)])
+    for _ in range(MAX_LAPSES):
+        assert queue.claim(offer, PIN)
         expire_leases(site)
-    assert queue.claim(offer) is None
+    assert queue.claim(offer, PIN) is None
     assert "its worker died" in site.client.status(job)["error"]
 
 
@@ -106,15 +108,37 @@ def test_offers_follow_queue_then_priority_then_age(site):
     assert [offer.job_id for offer in Answerer(site.backend).offers.look()] == [urgent, old, young]
 
 
-def test_first_claim_pins_the_weights_and_precision(site):
-    site.submit(numbered(1))
+def test_a_saved_row_pins_the_weights_and_precision(site):
+    site.submit(numbered(36))
     worker = Answerer(site.backend)
-    queue = worker.queue
     [offer] = worker.offers.look()
-    assert queue.pin(offer, "commit", "weights", "float32") is None
-    assert queue.pin(offer, "commit", "weights", "float32") is None
-    assert "other files" in queue.pin(offer, "commit", "changed", "float32")
-    assert "bfloat16" in queue.pin(offer, "commit", "weights", "bfloat16")
+    worker.answer(worker.claim())
+    assert "other files" in worker.queue.claim(offer, replace(PIN, fingerprint="changed")).reason
+    assert "bfloat16" in worker.queue.claim(offer, replace(PIN, precision="bfloat16")).reason
+
+
+def test_with_no_saved_row_other_weights_take_over_once_no_shard_is_held(site):
+    job = site.submit(numbered(36))
+    first, second = Answerer(site.backend, "a"), Answerer(site.backend, "b")
+    [offer] = first.offers.look()
+    first.claim()
+    requests = first.claim()
+    int8 = replace(PIN, precision="float32+int8")
+    assert second.queue.claim(offer, int8) is None
+    expire_leases(site)
+    assert second.queue.claim(offer, int8).lease
+    first.answer(requests)  # of a shard that nobody has claimed since
+    status = site.client.status(job)
+    assert (status["rows"]["succeeded"], status["models"][0]["precision"]) == (0, "float32+int8")
+
+
+def test_a_job_that_has_had_a_turn_goes_behind_the_others(site):
+    jobs = [site.submit(numbered(36)) for _ in range(3)]
+    worker = Answerer(site.backend)
+    for _ in range(6):
+        worker.claim()
+        time.sleep(0.002)  # SQLite's clock counts milliseconds
+    assert [shard.offer.job_id for shard in worker.shards.held] == jobs * 2
 
 
 def test_cancel_keeps_finished_rows_and_retry_runs_only_the_rest(site):

@@ -1,5 +1,6 @@
 """Schedules on a clock that the test sets, on both databases."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
@@ -113,8 +114,8 @@ def test_another_worker_finishes_a_dead_ones_tick(nightly, monkeypatch):
     nightly.add("2031-06-01T12:00Z", input="in")
     nightly.put("in/a.jsonl")
     nightly.put("in/b.jsonl")
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(ticks, "wake_workers", lambda *_: 1 / 0)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(ticks, "wake_workers", lambda *_: sys.exit())
         nightly.fire("2031-06-02T00:00Z")
     nightly.fire("2031-06-02T00:01Z", "other")
     assert (nightly.ticks(), len(nightly.site.client.list())) == (["starting"], 1)

@@ -2,15 +2,33 @@
 
 import os
 import signal
+import time
+from importlib import import_module
+from itertools import islice
 from pathlib import Path
 
 from patching import FAULTS, before, die, replace
 
 KEYS = {
     "patience",  # seconds for which jobs with a loaded model may go ahead of an older one
-    "sweep_seconds",  # between a worker's looks at the queue, when it has a broker
+    "never_polls",  # an idle worker looks at the queue only when it is woken
+    "deaf",  # a worker gets no news from the database
+    "break",  # names in BREAKABLE, of functions that are to raise
+    "break_while",  # a file without which "break" does nothing
+    "while_writing",  # die in the middle of writing a job's results
+    "meet_before_filing",  # a folder in which two submissions wait for each other, before either makes its job
     "before_commit",  # a file that, once it exists, names the signal that the next commit gets
     "before_filing",  # die once a job's shards are stored, before the database has the job
+}
+BREAKABLE = {  # by the module that calls them
+    "deliver_due": "batchline.jobs.results.delivery",
+    "fire_due": "batchline.jobs.schedules.ticks",
+    "sweep_unfiled": "batchline.workers.chores.housekeeping",
+    "validate_rows": "batchline.jobs.inputs.submission",
+    "sweep_expired": "batchline.server.chores",
+    "claim_unread": "batchline.server.chores",
+    "answers": "batchline.jobs.api.direct",
+    "next_action": "batchline.workers.policy",
 }
 
 
@@ -19,10 +37,26 @@ def install():
         from batchline.workers import policy
 
         replace(policy, "PATIENCE_SECONDS", FAULTS["patience"])
-    if "sweep_seconds" in FAULTS:
+    if "never_polls" in FAULTS:
         from batchline.workers import service
 
-        replace(service, "SWEEP_SECONDS", FAULTS["sweep_seconds"])
+        replace(service, "LOOK_SECONDS", 3600)
+        replace(service, "POLL_SECONDS", 3600)
+    if "deaf" in FAULTS:
+        from batchline.storage.database import Database
+
+        replace(Database, "listen", lambda *_: None)
+    for name in FAULTS.get("break", ()):
+        before(import_module(BREAKABLE[name]), name)(lambda *_, name=name: _raise_while_broken(name))
+    if "while_writing" in FAULTS:
+        from batchline.jobs.results import export
+
+        outcomes = export.outcomes
+        replace(export, "outcomes", lambda *given, **named: _die_after(200, outcomes(*given, **named)))
+    if "meet_before_filing" in FAULTS:
+        from batchline.jobs.inputs import submission
+
+        before(submission, "_store_window")(lambda *_: _meet(Path(FAULTS["meet_before_filing"])))
     if "before_commit" in FAULTS:
         from batchline.jobs.queue.work import Queue
 
@@ -38,3 +72,19 @@ def _spring(trap):
         number = signal.Signals[trap.read_text()]
         trap.unlink()
         os.kill(os.getpid(), number)
+
+
+def _raise_while_broken(name):
+    if Path(FAULTS["break_while"]).exists():
+        raise RuntimeError(f"{name} is broken")
+
+
+def _die_after(count, rows):
+    yield from islice(rows, count)
+    die()
+
+
+def _meet(folder):
+    (folder / str(os.getpid())).touch()
+    while len(list(folder.iterdir())) < 2:
+        time.sleep(0.01)

@@ -4,21 +4,27 @@ It is a real process that speaks the real messages, and it meets the same faults
 up: a row's text is a hash of the model, the prompt and, if it is sampled, its seed.
 """
 
-import hashlib
 import os
 import socket
 import sys
 import threading
 from dataclasses import dataclass, field
 
+from made_up import made_up_text
 from patching import FAULTS, note
 from rank_faults import disturb_step
 
-from batchline.engine.events import ModelDropped, ModelHeld, ModelLoading, ModelRunning
+from batchline.engine.events import ModelDropped, ModelHeld, ModelLoading, ModelRunning, ModelUnloadable
 from batchline.engine.pipeline.watchdog import Watchdog
 from batchline.workers.rank import messages
 from batchline.workers.rank.channel import Channel
 
+KEYS = {
+    "fake",  # use this rank in place of the real one
+    "lacks",  # what this worker lacks, so that no model loads
+    "crashes",  # the message of an error that loading a model raises
+    "only_model",  # part of the name of the one model that "crashes" is for
+}
 LAYERS_IN_A_STAGE = 2
 
 
@@ -48,8 +54,8 @@ def answer(model, row):
     request = row.request
     choices = []
     for sample in range(request.n):
-        drawn = (request.seed, sample) if request.temperature else None
-        text = hashlib.sha256(repr((model.fingerprint, prompt_tokens(request), drawn)).encode()).hexdigest()
+        seed = request.seed if request.temperature else None
+        text = made_up_text(model.fingerprint, request.messages or request.prompts[0], seed, sample)
         choices.append({"text": text, "finish_reason": "length", "token_ids": [1] * row.generated})
     return {
         "id": request.id,
@@ -97,7 +103,17 @@ class FakeEngine:
         if not wanted:
             self.switch(next(held for held in self.models.values() if held.built and not held.loaded))
             return
-        self.switch(max(wanted, key=self.urgency))
+        held = max(wanted, key=self.urgency)
+        if "lacks" in FAULTS:
+            self.obey(messages.DropModel(held.model.key))
+            self.channel.send(
+                ModelUnloadable(held.model.key, f"it lacks {FAULTS['lacks']}", worker_lacks=True)
+            )
+            return
+        if "crashes" in FAULTS and FAULTS.get("only_model", "") in held.model.name:
+            self.channel.send(ModelLoading(held.model.key))
+            raise RuntimeError(FAULTS["crashes"])
+        self.switch(held)
         self.step(self.current)
 
     def urgency(self, held):

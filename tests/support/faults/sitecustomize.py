@@ -19,7 +19,10 @@ def install():
     import patching
     import rank_faults
 
-    if unknown := patching.FAULTS.keys() - command_faults.KEYS - rank_faults.KEYS - {"fake"}:
+    known = command_faults.KEYS | rank_faults.KEYS
+    if "fake" in patching.FAULTS:
+        known |= importlib.import_module("fake_rank").KEYS
+    if unknown := patching.FAULTS.keys() - known:
         raise LookupError(f"there is no fault called {min(unknown)}")
     for module in (FORKSERVER, RANK):
         if not importlib.util.find_spec(module):

@@ -1,16 +1,21 @@
 """The search for rows that crash the ranks, with many more of them than real ranks would have time for."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchline.engine.requests import Request
-from batchline.jobs.queue.work import MAX_FAILURES
+from batchline.models.checkpoints.files import Checkpoint
 from batchline.workers.engine_client import Crash
 from batchline.workers.group.crash_isolation import CrashIsolation
-from batchline.workers.policy import RunningWork
+from batchline.workers.policy import MIN_ROW_TOKENS, RunningWork
+from batchline.workers.setbacks import MAX_CRASHES
 
 pytestmark = pytest.mark.quick
+
+BULK, URGENT = (Checkpoint(name, Path(name), None, name, {}, None, False) for name in ("bulk", "urgent"))
 
 
 class BrittleEngine:
@@ -34,9 +39,9 @@ class BrittleEngine:
 def run(count, poison):
     """The rows that finished, and those that were found guilty."""
     rows = CrashIsolation(BrittleEngine(poison))
-    rows.add("model", (Request(id=row) for row in range(count)))
+    rows.add(BULK, (Request(id=row) for row in range(count)))
     done, guilty, failures = [], [], 0
-    while rows and failures < MAX_FAILURES:
+    while rows and failures < MAX_CRASHES:
         rows.feed()
         try:
             done += [result["id"] for result in rows.poll(0)]
@@ -60,16 +65,19 @@ def test_model_that_always_crashes_reaches_the_cap_before_any_row_is_convicted()
 def test_only_more_urgent_rows_run_beside_suspects():
     engine = BrittleEngine({1})
     rows = CrashIsolation(engine)
-    rows.add("bulk", [Request(id=1), Request(id=2)])
+    rows.add(BULK, [Request(id=1), Request(id=2)])
     rows.feed()
     with pytest.raises(Crash) as crash:
         rows.poll(0)
     rows.judge(crash.value)
-    rows.add("bulk", [Request(id=3)])
-    rows.add("urgent", [Request(id=4, priority=5)])
+    rows.add(BULK, [Request(id=3)])
+    rows.add(URGENT, [Request(id=4, priority=5)])
     rows.feed()
     assert engine.rows == [1, 2, 4]
-    assert (rows.most_urgent(), rows.count_by_priority()) == (RunningWork(5, "urgent"), {0: 3, 5: 1})
+    assert (rows.most_urgent(), rows.tokens_by_priority) == (
+        RunningWork(5, URGENT),
+        {0: 3 * MIN_ROW_TOKENS, 5: MIN_ROW_TOKENS},
+    )
     rows.abort([4, 3, 99])
     assert engine.rows == [1, 2]
-    assert (rows.most_urgent(), rows.count_by_priority()) == (RunningWork(0, "bulk"), {0: 2})
+    assert (rows.most_urgent(), rows.tokens_by_priority) == (RunningWork(0, BULK), {0: 2 * MIN_ROW_TOKENS})

@@ -1,0 +1,52 @@
+"""The order in which waiting sequences start."""
+
+import heapq
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .scheduler import Sequence
+
+_Heap = list[tuple[tuple[Any, ...], int, "Sequence"]]
+
+
+class WaitingQueue:
+    """Sequences that have not started. The most urgent go first, and among those the jobs take turns.
+
+    Within a job, they go in the order that the caller gives. One that has been aborted is never handed out.
+    """
+
+    def __init__(self) -> None:
+        self._heaps: dict[int, OrderedDict[int, _Heap]] = {}  # by priority, and then by job in turn
+
+    def push(self, sequence: "Sequence", order: tuple[Any, ...]) -> None:
+        """The least `order` goes first."""
+        jobs = self._heaps.setdefault(sequence.priority, OrderedDict())
+        heapq.heappush(jobs.setdefault(sequence.job, []), (order, sequence.id, sequence))
+
+    def priorities(self) -> set[int]:
+        return set(self._heaps)
+
+    def peek(self) -> "Sequence | None":
+        while self._heaps:
+            heap = next(iter(self._heaps[max(self._heaps)].values()))
+            sequence = heap[0][-1]
+            if not sequence.done:
+                return sequence
+            self.remove(sequence)
+        return None
+
+    def remove(self, sequence: "Sequence") -> None:
+        """It must be the one that `peek` gave."""
+        jobs = self._heaps[sequence.priority]
+        heapq.heappop(jobs[sequence.job])
+        if not jobs[sequence.job]:
+            del jobs[sequence.job]
+        if not jobs:
+            del self._heaps[sequence.priority]
+
+    def end_turn(self, sequence: "Sequence") -> None:
+        """Send a sequence's job to the back."""
+        jobs = self._heaps.get(sequence.priority)
+        if jobs and sequence.job in jobs:
+            jobs.move_to_end(sequence.job)
