@@ -1,147 +1,143 @@
-"""A million rows through the service, and many claimers on Postgres. The model is tiny: it is not the subject."""
+"""Whether cost grows faster than the work, on Postgres and Redis.
+
+No model runs, and the store is a folder. Their costs are the same for each row, and would only hide the database's.
+"""
 
 import argparse
-import gc
+import filecmp
 import json
-import multiprocessing
 import tempfile
 import time
-from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
-import transformers
+from sqlalchemy import func, select
 
-from batchline.jobs import Client
 from batchline.jobs.queue.leases import LeaseHolder
 from batchline.jobs.queue.offers import Offers
-from batchline.jobs.queue.work import Queue
-from batchline.storage.tables import COUNTERS
-from tests.support.servers import Servers
-from tests.support.site import Site
-from tests.support.tiny import make_tiny
+from batchline.jobs.queue.shards import Part, read_entries
+from batchline.jobs.queue.work import LeasedShard, Pin, Queue
+from batchline.storage.tables import jobs
+from tests.support.servers import Servers, until
+from tests.support.site import Site, make_fake_model
 
 from .measuring import machine, peak_memory
 
 
-def write_job(path: Path, model: Path, rows: int) -> Path:
+@dataclass(frozen=True)
+class Cost:
+    """Of one step, for each row or job."""
+
+    seconds: float
+    peak: int  # bytes
+
+
+@contextmanager
+def new_site() -> Iterator[Site]:
+    """With servers of its own, so that no run inherits another's tables."""
+    with (
+        Servers() as servers,
+        tempfile.TemporaryDirectory() as folder,
+        Site(folder, servers, lease_seconds=30, store_url=None) as site,
+    ):
+        yield site
+
+
+def write_job(path: Path, rows: int) -> Path:
     with path.open("w") as file:
         for row in range(rows):
-            body = {
-                "model": str(model),
-                "prompt": f"row {row * 7919 % rows}",
-                "max_tokens": 1,
-                "temperature": 0,
-            }
-            file.write(
-                json.dumps(
-                    {"custom_id": f"request-{row}", "method": "POST", "url": "/v1/completions", "body": body}
-                )
-                + "\n"
-            )
+            body = f'{{"model": "m", "prompt": "row {row * 7919 % rows}", "max_tokens": 1}}'
+            file.write(f'{{"custom_id": "request-{row}", "url": "/v1/completions", "body": {body}}}\n')
     return path
 
 
-def command(site: Site, rows: int, *arguments: object) -> str:
+def command(site: Site, rows: int, *arguments: object) -> Cost:
     began = time.perf_counter()
-    peak = peak_memory(process := site.start(*arguments))
-    seconds = time.perf_counter() - began
+    process = site.start(*arguments)
+    peak = peak_memory(process)
     if process.returncode:
         raise SystemExit(process.output())
-    print(f"{arguments[0]}: {seconds:.1f} s, {rows / seconds:,.0f} rows/s, {peak / 1e6:.0f} MB", flush=True)
-    return process.output().strip()
+    return Cost((time.perf_counter() - began) / rows, peak)
 
 
-def work(site: Site, job: str, rows: int) -> None:
-    worker, began = site.worker("--kv-cache", "64MB", "--max-batch-tokens", 2048), time.perf_counter()
-    for mark in (rows // 10, rows // 2, rows):
-        while site.saved(job) < mark and worker.poll() is None:
+def commit_all(site: Site, rows: int) -> Cost:
+    """Look, claim, read, write and commit as a worker does. Each row's result is the row itself."""
+    backend = site.backend
+    offers = Offers(backend.database, "committer", ["default"])
+    queue = Queue(backend, LeaseHolder(backend, "committer"))
+    process = psutil.Process()
+    peak = 0
+    began = time.perf_counter()
+    while found := offers.look():
+        shard = queue.claim(found[0], Pin(None, "weights", "float32"))
+        assert isinstance(shard, LeasedShard)
+        part = Part(shard.offer.job_id)
+        for entry in read_entries(backend.store, shard.key, shard.sha256):
+            part.add(entry, succeeded=1)
+        queue.commit(shard, part.write(backend.store))
+        peak = max(peak, process.memory_info().rss)
+    return Cost((time.perf_counter() - began) / rows, peak)
+
+
+def one_large_job(rows: int) -> dict[str, Cost]:
+    with new_site() as site:
+        path = write_job(site.folder / "job.jsonl", rows)
+        costs = {"submit": command(site, rows, "submit", path), "commits": commit_all(site, rows)}
+        [job] = site.client.list("finished")
+        costs["results"] = command(site, rows, "results", job["id"], "-o", "results.jsonl")
+        if not filecmp.cmp(path, site.folder / "results.jsonl", shallow=False):
+            raise SystemExit("the rows did not all come back, once and in order")
+    return costs
+
+
+def many_small_jobs(count: int) -> dict[str, Cost]:
+    """All are queued before one worker starts. It is timed from the first job's end to the last's."""
+    with new_site() as site:
+        model = make_fake_model(site.folder / "model")
+        (path := site.folder / "job.jsonl").write_text(json.dumps({"prompt": "a", "model": str(model)}))
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda _: site.client.submit(path), range(count)))
+        worker = site.fake_worker()
+
+        def all_ended() -> bool:
             time.sleep(1)
-        sizes = [
-            f"{one.memory_info().rss / 1e6:.0f} MB" for one in (psutil.Process(worker.pid), *worker.ranks())
-        ]
+            with site.backend.database.read() as connection:
+                return not connection.scalar(select(jobs.c.id).where(jobs.c.ended_at.is_(None)).limit(1))
+
+        until(all_ended, 3600)
+        span = select(func.count(), func.max(jobs.c.ended_at) - func.min(jobs.c.ended_at))
+        with site.backend.database.read() as connection:
+            finished, seconds = connection.execute(span.where(jobs.c.status == "finished")).one()
+        if finished != count:
+            raise SystemExit(worker.output())
+        return {"a one-row job": Cost(seconds / (count - 1), psutil.Process(worker.pid).memory_info().rss)}
+
+
+def report(size: int, costs: dict[str, Cost], first: dict[str, Cost]) -> None:
+    for name, cost in costs.items():
+        ratio = cost.seconds / first[name].seconds
         print(
-            f"worker and rank at {mark:,} rows, {time.perf_counter() - began:.0f} s: {' and '.join(sizes)}",
+            f"{size:>11,} {name}: {cost.seconds * 1e6:,.1f} µs each ({ratio:.2f}x), {cost.peak / 1e6:.0f} MB",
             flush=True,
         )
-    site.stop(worker)
-
-
-def many_rows(site: Site, rows: int, reuse: bool) -> None:
-    model = make_tiny(site.folder / "model", num_hidden_layers=1)
-    path = write_job(site.folder / "job.jsonl", model, rows)
-    for _ in range(1 + reuse):
-        job = command(site, rows, "submit", path, *["--reuse"] * reuse)
-        work(site, job, rows)
-        print(site.client.status(job)["rows"])
-    began = time.perf_counter()
-    site.cli("status", job)
-    print(f"status: {time.perf_counter() - began:.2f} s")
-    command(site, rows, "results", job, "-o", "results.jsonl")
-    with (site.folder / "results.jsonl").open() as lines:
-        in_order = sum(json.loads(line)["custom_id"] == f"request-{row}" for row, line in enumerate(lines))
-    if in_order != rows:
-        raise SystemExit(f"only {in_order:,} rows came back in their places")
-
-
-def _claim_all(settings: dict[str, Any], sizes: dict[int, int], name: str, start: Any, claimed: Any) -> None:
-    backend = Client(**settings)._backend
-    queue = Queue(backend, LeaseHolder(backend, name))
-    [offer] = Offers(backend.database, ["default"]).look()
-    mine = []
-    start.wait()
-    while shard := queue.claim(offer):
-        shard_id = int(shard.lease.key)
-        counts = dict.fromkeys(COUNTERS, 0) | {"succeeded": sizes[shard_id]}
-        part = {"key": f"{name}/{shard_id}", "sha256": "", "row_numbers": list(range(sizes[shard_id]))}
-        mine.append((shard_id, queue.commit(shard, part | counts)))
-    claimed.put(mine)
-
-
-def many_claimers(site: Site, claimers: int) -> None:
-    job = site.client.submit(write_job(site.folder / "job.jsonl", Path("/model"), 500_000))
-    with site.backend.database.read() as connection:
-        sizes = dict(connection.exec_driver_sql("SELECT id, rows FROM shards WHERE open").all())
-    site.backend.database.close()
-    gc.freeze()  # or each claimer's first collection would copy all of this process
-    context = multiprocessing.get_context("fork")
-    start, claimed = context.Barrier(claimers + 1), context.Queue()
-    settings = site.backend.settings.model_dump()
-    for index in range(claimers):
-        context.Process(
-            target=_claim_all, args=[settings, sizes, f"w{index}", start, claimed], daemon=True
-        ).start()
-    start.wait()
-    began = time.perf_counter()
-    claims = [claim for _ in range(claimers) for claim in claimed.get()]
-    seconds = time.perf_counter() - began
-    if (
-        Counter(claims) != Counter((shard, True) for shard in sizes)
-        or site.client.status(job)["status"] != "finished"
-    ):
-        raise SystemExit("a shard was held twice, or never")
-    print(
-        f"{claimers} claimers: each of {len(sizes):,} shards held once; "
-        f"{len(claims) / seconds:,.0f} claims and as many commits a second"
-    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--claimers", type=int, default=64)
-    parser.add_argument("--reuse", action="store_true", help="run the job with --reuse, twice")
-    arguments = parser.parse_args()
-    transformers.logging.disable_progress_bar()
+    parser.add_argument("--rows", type=int, nargs="*", default=[1_000_000, 10_000_000], help="of one job")
+    parser.add_argument("--jobs", type=int, nargs="*", default=[200, 10_000], help="of one row")
+    given = parser.parse_args()
     print(machine())
-    with Servers() as servers:
-        if arguments.claimers:
-            with tempfile.TemporaryDirectory() as folder, Site(folder, servers, lease_seconds=300) as site:
-                many_claimers(site, arguments.claimers)
-        if arguments.rows:
-            with tempfile.TemporaryDirectory() as folder, Site(folder, servers, lease_seconds=30) as site:
-                many_rows(site, arguments.rows, arguments.reuse)
+    for measure, sizes in ((one_large_job, given.rows), (many_small_jobs, given.jobs)):
+        first = None
+        for size in sizes:
+            costs = measure(size)
+            first = first or costs
+            report(size, costs, first)
 
 
 if __name__ == "__main__":
