@@ -78,6 +78,7 @@ class WaitingEngine(EngineClient):
 
 def run_workers(settings: dict[str, Any], count: int, rows_per_second: float) -> None:
     for _ in range(count):
+        time.sleep(0.8)  # all at once, their starts would swamp a small machine
         backend = Backend(load_settings(**settings))
         fetcher = Fetcher(False, backend.settings.home)
         Service(Worker(backend, WaitingEngine(rows_per_second), WorkerOptions(new_owner_id()), fetcher))
@@ -111,7 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=200)
     parser.add_argument("--rows-per-second", type=float, default=10, help="of each worker")
-    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--seconds", type=float, default=20)
     given = parser.parse_args()
     print(machine())
     context = multiprocessing.get_context("spawn")
@@ -133,7 +134,7 @@ def main() -> None:
         try:
             for process in processes:
                 process.start()
-            site.await_idle(given.workers)
+            until(lambda: time.sleep(2) or len(site.client.workers()) == given.workers)
             time.sleep(10)  # Postgres reports its counts late
             measure(site, "idle", given.workers, given.seconds)
             rows = ({"prompt": f"row {row}"} for row in range(3000 * given.workers))

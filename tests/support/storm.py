@@ -87,6 +87,11 @@ class Storm:
             for number, (kind, server) in enumerate(plan):
                 slots.acquire()
                 self._keep_pace(number * rows_per_fault, slack=max(0.02 * self.rows, 4 * rows_per_fault))
+                if number % 50 == 0:
+                    print(
+                        f"{time.strftime('%X')} fault {number}, with {self._last_saved:,} rows saved",
+                        flush=True,
+                    )
                 target = server or rng.randrange(WORKERS)
                 begun.append(pool.submit(self._one, kind, target, rng.random()))
                 begun[-1].add_done_callback(lambda _: slots.release())
