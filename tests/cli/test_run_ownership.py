@@ -12,7 +12,8 @@ from tests.support.site import FAKE, read_rows, sampled_rows
 def test_a_background_worker_never_takes_a_runs_job(site, fake_model):
     log = site.folder / "background"
     site.fake_worker("--quantize", "int8", faults={"log": str(log)})
-    site.await_idle()
+    site.fake_worker(faults={"log": str(log)})  # which could even match the run's precision
+    site.await_idle(2)
     command = ["run", site.file(sampled_rows(fake_model(), 300)), "--dtype", "float32"]
     stopped = site.start(*command, faults=FAKE | {"slow": 0.2})
     job = until(site.client.list)[0]["id"]
