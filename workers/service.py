@@ -12,9 +12,8 @@ from .chores.housekeeping import start_housekeeping
 from .chores.listening import RETRY_SECONDS, Listener, consume
 from .worker import Worker
 
-LOOK_SECONDS = (
-    3.0  # between an idle worker's looks at the queue, in case news was lost or a lease has run out
-)
+# Between an idle worker's looks at the queue, in case news was lost or a lease has run out.
+LOOK_SECONDS = 3.0
 POLL_SECONDS = 1.0  # the same, while no news can reach it
 CLOSE_SECONDS = 8.0
 

@@ -66,9 +66,9 @@ class Worker:
         self._queue = Queue(backend, LeaseHolder(backend, options.id), patience=0 if options.only else None)
         self._rows = CrashIsolation(engine)
         self.shards = HeldShards(backend, self._queue, on_dropped=self._rows.abort)
-        self.setbacks = Setbacks(self._queue, self.shards, self._rows)
+        self._setbacks = Setbacks(self._queue, self.shards, self._rows)
         self._claimer = Claimer(
-            backend, options, self._queue, fetcher, engine, self.shards, self._rows, self.setbacks
+            backend, options, self._queue, fetcher, engine, self.shards, self._rows, self._setbacks
         )
         self.news = self._claimer.news  # any thread may set it, when a job may have arrived
         self._awaiting_load: dict[LeasedShard, Checkpoint] = {}  # their jobs are not yet marked model_loaded
@@ -186,9 +186,9 @@ class Worker:
                 self.shards.record(results)
                 timeout = 0
         except Unloadable as error:
-            self.setbacks.cannot_load(error)
+            self._setbacks.cannot_load(error)
         except Crash as crash:
-            self.setbacks.crashed(crash)
+            self._setbacks.crashed(crash)
             if self.engine.status.standing.group:  # its next formation may have other members
                 self._queue.retry_declined()
 
