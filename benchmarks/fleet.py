@@ -4,8 +4,10 @@ They are real workers with their own connections, but many share a process, and 
 """
 
 import argparse
+import gc
 import itertools
 import multiprocessing
+import secrets
 import tempfile
 import time
 from collections.abc import Iterable
@@ -18,7 +20,6 @@ from sqlalchemy import text
 
 from batchline.engine.requests import Request, Result
 from batchline.jobs.backend import Backend
-from batchline.jobs.queue.leases import new_owner_id
 from batchline.jobs.settings import load_settings
 from batchline.models.checkpoints.files import Checkpoint
 from batchline.workers.engine_client import EngineClient, EngineStatus, Standing
@@ -81,7 +82,9 @@ def run_workers(settings: dict[str, Any], count: int, rows_per_second: float) ->
         time.sleep(0.8)  # all at once, their starts would swamp a small machine
         backend = Backend(load_settings(**settings))
         fetcher = Fetcher(False, backend.settings.home)
-        Service(Worker(backend, WaitingEngine(rows_per_second), WorkerOptions(new_owner_id()), fetcher))
+        options = WorkerOptions(f"host-{secrets.token_hex(4)}")  # as if each had a machine of its own
+        Service(Worker(backend, WaitingEngine(rows_per_second), options, fetcher))
+    gc.freeze()  # as the `batchline` command does
     time.sleep(3600)
 
 
@@ -117,7 +120,7 @@ def main() -> None:
     print(machine())
     context = multiprocessing.get_context("spawn")
     with (
-        Servers(connections=5 * given.workers) as servers,
+        Servers(connections=8 * given.workers) as servers,
         tempfile.TemporaryDirectory() as folder,
         # Only the database is the subject, so there is no broker, and the store is a folder.
         Site(folder, servers, lease_seconds=30, broker_url=None, store_url=None) as site,

@@ -66,10 +66,13 @@ class Database:
             yield connection
 
     @contextmanager
-    def write(self) -> Iterator[Connection]:
-        """One transaction."""
+    def write(self, in_line_for: str | None = None) -> Iterator[Connection]:
+        """One transaction. Those that will all lock one busy row should name it, so that they go in turn."""
+        begin = self._begin_write
+        if in_line_for and not self.embedded:
+            begin += f"; {postgres.wait_in_line(in_line_for)}"
         with self._explained(), self._engine.begin() as connection:
-            connection.exec_driver_sql(self._begin_write)
+            connection.exec_driver_sql(begin)
             yield connection
 
     def announce(self, topic: str) -> None:

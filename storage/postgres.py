@@ -1,6 +1,7 @@
 """Connecting to Postgres, directly or through a pooler such as PgBouncer."""
 
 import select
+import zlib
 from typing import Any
 
 from sqlalchemy import URL, Engine, create_engine, event, exc
@@ -18,6 +19,14 @@ _SETTINGS = {
 BEGIN_WRITE = "SET LOCAL idle_in_transaction_session_timeout = '10s'"
 # now() would stand still in a transaction.
 CLOCK = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS double precision)"
+
+
+def wait_in_line(name: str) -> str:
+    """SQL for a lock that lasts until the transaction ends.
+
+    Each update of a row wakes all that wait for it, and they race for its new version. This wakes only the next.
+    """
+    return f"SELECT pg_advisory_xact_lock({zlib.crc32(name.encode())})"
 
 
 def url_from_libpq(address: str) -> URL:

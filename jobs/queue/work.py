@@ -57,7 +57,7 @@ class Queue:
     def claim(self, offer: Offer, pin: Pin) -> LeasedShard | Decline | None:
         """The offer's first free shard, if it still has one. A Decline if its rows need other weights."""
         claimable = (shards.c.job_model_id == offer.id) & is_claimable(self._database, self.holder.owner)
-        with self._database.write() as connection:
+        with self._database.write(in_line_for=offer.job_id) as connection:
             job = _lock_if_active(connection, offer.job_id)
             if not job:
                 return None
@@ -84,8 +84,8 @@ class Queue:
         )
 
     def mark_loaded(self, job_ids: Collection[str]) -> None:
-        with self._database.write() as connection:
-            for job_id in sorted(job_ids):
+        for job_id in job_ids:
+            with self._database.write(in_line_for=job_id) as connection:
                 advance(connection, self._database, job_id, "model_loaded")
 
     def unwanted(self, held: Collection[LeasedShard]) -> list[LeasedShard]:
@@ -111,7 +111,7 @@ class Queue:
         progress = progress.values(saved=saved, open=saved < shards.c.rows)
         if part["succeeded"]:
             progress = progress.values(failures=0)
-        with self._database.write() as connection:
+        with self._database.write(in_line_for=job_id) as connection:
             job = _lock_if_active(connection, job_id)
             if connection.scalar(select(parts.c.id).where(parts.c.key == part["key"])):
                 return True
