@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 # On Linux the usual torch brings gigabytes of CUDA libraries. Without NVIDIA's driver, prefer PyTorch's CPU build.
 TORCH_SOURCE ?= $(if $(shell command -v nvidia-smi),,--find-links https://download.pytorch.org/whl/cpu/torch/)
 
-.PHONY: install install-dev demo test test-quick test-all lint gpu-check
+.PHONY: install install-dev demo test test-quick test-all fuzz lint gpu-check
 
 install: .venv/installed
 install-dev: .venv/installed-dev
@@ -34,6 +34,14 @@ test-quick: install-dev
 
 test-all: install-dev
 	$(PYTEST) -m ''
+
+# The property tests of the readers, and beside them those of the parameters, with new seeds for ten minutes.
+fuzz: install-dev
+	$(MAKE) -j2 fuzz-inputs fuzz-protocol
+
+fuzz-%:
+	end=$$(($$(date +%s) + 600)); while [ $$(date +%s) -lt $$end ]; do \
+	  HYPOTHESIS_PROFILE=fuzz $(BIN)/pytest -q -m hypothesis tests/jobs/$* || exit 1; done
 
 # Installs nothing: the checkout is linked as `batchline`, beside the torch, transformers and Triton at hand.
 gpu-check:

@@ -5,6 +5,7 @@ from typing import Any, NotRequired, TypedDict
 
 # A token's logprob, and the likeliest tokens in its place with theirs.
 Score = tuple[float, list[tuple[int, float]]]
+Span = tuple[int, int]  # of a text: its first character, and the one after its last
 
 
 @dataclass
@@ -36,6 +37,10 @@ class Request:
     grammar: tuple[str, Any] | None = None  # ("json", schema), ("regex", pattern) or ("choice", texts)
     add_bos: bool = False  # where the tokenizer adds none
     embed: bool = False
+    dimensions: int | None = None  # that an embedding should have
+    # For each prompt or message, the stretches that are only text, even where they spell a control token.
+    # None: all of a message, and nothing of a prompt.
+    text_spans: list[list[Span]] | None = None
     priority: int = 0
     job: int = 0  # rows of different jobs take turns
 

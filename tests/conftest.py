@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 from functools import cache
 
 import pytest
@@ -18,6 +19,13 @@ os.environ |= {
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
 }
+with suppress(ImportError):  # the GPU's tests run without it
+    from hypothesis import HealthCheck, settings
+
+    _plain = {"database": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("seeded", max_examples=300, derandomize=True, deadline=None, **_plain)
+    settings.register_profile("fuzz", max_examples=3000, derandomize=False, deadline=5000, **_plain)
+    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 pytest.register_assert_rewrite("tests.support")
 
 

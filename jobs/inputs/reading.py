@@ -44,7 +44,7 @@ def read_records(file: IO[bytes], name: str, options: JobOptions, warnings: Warn
     try:
         if _peek(file, len(_GZIP)) == _GZIP:
             file = cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb"))
-        opened = InputFile(name, file, _peek(file, 4096), options.encoding, template, warnings)
+        opened = InputFile(name, file, _peek(file, 4096), options, template, warnings)
         for record in _format_of(opened).read(opened):
             yield template.apply(record, warnings) if template else record
     except UnicodeError as error:

@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from ...engine.requests import Refusal
 from ...storage.errors import Refused
+from ..protocol.options import JobOptions
 
 if TYPE_CHECKING:
     from .templates import Template
@@ -61,7 +63,7 @@ class InputFile:
     name: str
     binary: IO[bytes]
     first_bytes: bytes  # enough to tell its format by
-    encoding: str | None  # if the user named one
+    options: JobOptions
     template: "Template | None"
     warnings: Warnings
 
@@ -73,11 +75,30 @@ class InputFile:
     def text(self) -> io.TextIOWrapper:
         try:
             return io.TextIOWrapper(
-                self.binary, self.encoding or json.detect_encoding(self.first_bytes), newline=""
+                self.binary, self.options.encoding or json.detect_encoding(self.first_bytes), newline=""
             )
         except LookupError:
-            raise Refused(f"--encoding {self.encoding} is not a text encoding.") from None
+            raise Refused(f"--encoding {self.options.encoding} is not a text encoding.") from None
 
     @property
     def first_text(self) -> str:
         return self.first_bytes.decode(self.text.encoding, "ignore")
+
+
+def column_names(headings: list[str], file: InputFile) -> list[str]:
+    """A name of its own for each column of a table, the empty and the repeated ones too."""
+    names = []
+    taken = set(headings)
+    seen = Counter[str]()
+    for position, heading in enumerate(headings, 1):
+        seen[heading] += 1
+        if heading and seen[heading] == 1:
+            names.append(heading)
+            continue
+        if heading and (not file.template or file.template.uses(heading)):
+            raise Refused(f"{file.name} has two columns called {heading[:60]!r}. Rename one.")
+        name = f"{heading} (column {position})" if heading else f"column_{position}"
+        while name in taken:
+            name += "_"
+        names.append(name)
+    return names

@@ -22,7 +22,7 @@ from ...storage.errors import Missing, Refused, Unavailable
 from ...storage.locations import open_input
 from ...storage.tables import ACTIVE, events, job_models, jobs, outputs, parts, shards, unfiled
 from ..backend import Backend
-from ..protocol.json_codec import encode
+from ..protocol.json_codec import digest
 from ..protocol.options import JobOptions
 from ..queue.leases import Renewal, renewal_seconds
 from ..queue.lifecycle import settle
@@ -72,14 +72,14 @@ class _StoredShard:
 @contextmanager
 def spooled(location: str, blocks: Iterable[bytes] | None = None) -> Iterator[Input]:
     """A private copy, which cannot change between being hashed and being read. With blocks, nothing is opened."""
-    digest = hashlib.sha256()
+    sha256 = hashlib.sha256()
     try:
         with tempfile.TemporaryFile() as copy:
             for block in _read(location) if blocks is None else blocks:
-                digest.update(block)
+                sha256.update(block)
                 copy.write(block)
             copy.seek(0)
-            yield Input("stdin" if location == "-" else location, copy, digest.hexdigest())
+            yield Input("stdin" if location == "-" else location, copy, sha256.hexdigest())
     except Missing as error:
         raise Refused(str(error)) from None
     except OSError as error:
@@ -123,7 +123,7 @@ def submit(
     job = _NewJob(
         id=reserved_id or new_job_id(),
         name=source.name,
-        key=key and hashlib.sha256(encode(key)).hexdigest(),
+        key=key and digest(key).hex(),
         identity=_identity(backend, source, options, output),
         options=options,
         output=output,
@@ -209,7 +209,7 @@ def _still_reserved(name: str) -> ColumnElement[bool]:
 def _identity(backend: Backend, source: Input, options: JobOptions, output: str | None = None) -> str:
     """Equal for two submissions that ask for the same."""
     model = options.model and resolve_model(options.model, backend.settings.aliases)
-    return hashlib.sha256(encode([source.sha256, model, options.stored(), output])).hexdigest()
+    return digest([source.sha256, model, options.stored(), output]).hex()
 
 
 def _made_already(backend: Backend, job: _NewJob) -> str | None:

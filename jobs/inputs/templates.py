@@ -1,35 +1,39 @@
 """Making a native row from the user's own columns, with a Jinja template that can reach nothing else."""
 
-import json
 import re
 import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateError, meta
-from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2 import TemplateError, meta
 
-from ...engine.requests import Refusal
+from ...engine.requests import Refusal, Span
 from ...storage.errors import Refused
-from ..protocol.json_codec import MAX_LINE
+from ..protocol.native import CELL_SPANS
 from .records import Record, Warnings
+from .sandbox import Sandbox, TooMuchWork
+
+MAX_SOURCE = 1 << 20  # characters
+MAX_OVERWORKED = 10  # rows, after which a template that is past its limits in most rows refuses the file
+MAX_NAME = 1000  # characters. No template uses a column with a longer name.
+
+# Control tokens are spelt with these: <|im_end|>, </s>, [INST].
+_MARK = re.compile(r"[<\[|]")
 
 
 class Template:
     """A job's --template and --system, compiled. Together they use at least one column."""
 
     def __init__(self, prompt: str, system: str | None) -> None:
-        sandbox = _Sandbox(undefined=StrictUndefined, finalize=_as_text)
-        sandbox.globals.clear()  # a column may be called range or dict
+        sources = [prompt] if system is None else [system, prompt]
+        if sum(map(len, sources)) > MAX_SOURCE:
+            raise Refused(f"the template is over the limit of {MAX_SOURCE:,} characters.")
+        self._sandbox = Sandbox()
         try:
-            self._prompt = sandbox.from_string(prompt)
-            self._system = None if system is None else sandbox.from_string(system)
-            used = [
-                meta.find_undeclared_variables(sandbox.parse(source)) for source in (prompt, system or "")
-            ]
-        except (TemplateError, RecursionError) as error:
+            self._templates = [self._sandbox.compile_template(source) for source in sources]
+            used = [meta.find_undeclared_variables(self._sandbox.parse(source)) for source in sources]
+        except (TemplateError, RecursionError, SyntaxError, ValueError) as error:
             advice = "A column called 'My text' is {{ my_text }}."
             raise Refused(f"the template is not valid Jinja: {error}. {advice}") from None
         self._variables: list[str] = sorted(set().union(*used))
@@ -37,13 +41,16 @@ class Template:
             raise Refused(
                 "the template uses no column, so every prompt would be the same. Write one as {{ name }}."
             )
+        self._columns_of = lru_cache(maxsize=16)(self._find_columns)
+        self._rows = 0
+        self._overworked = 0
 
     def uses(self, column: str) -> bool:
         return _simplify(column) in map(_simplify, self._variables)
 
     def missing(self, columns: Iterable[str]) -> list[str]:
         """The variables that none of these columns stands for."""
-        present = set(map(_simplify, columns))
+        present = {_simplify(column) for column in columns if len(column) <= MAX_NAME}
         return [name for name in self._variables if _simplify(name) not in present]
 
     def explain_missing(self, columns: list[str]) -> str:
@@ -56,69 +63,103 @@ class Template:
         if record.problem:
             return Record(record.line, kept, record.problem)
         try:
-            return Record(record.line, self._render(record, warnings) | kept)
+            return Record(record.line, self._make_row(record, warnings) | kept)
         except Refusal as refusal:
             return Record(record.line, kept, refusal)
 
-    def _render(self, record: Record, warnings: Warnings) -> dict[str, Any]:
+    def _make_row(self, record: Record, warnings: Warnings) -> dict[str, Any]:
         """The row's prompt, or with --system its messages."""
         if not isinstance(columns := record.value, dict):
             raise Refusal("the row is not a JSON object.")
-        values = {}
-        for name in self._variables:
-            if (column := _column_for(name, columns)) is not None:
-                values[name] = columns[column]
+        values = {name: columns[column] for name, column in self._columns_of(tuple(columns)).items()}
         for name, value in values.items():
             if value is None or value == "":
                 advice = "Remove any row of totals or units."
                 warnings.add(record.line, f"{name} is empty, and the row runs all the same. {advice}")
+        self._rows += 1
         try:
-            prompt = self._prompt.render(values)
-            system = self._system.render(values) if self._system else None
+            texts = self._render(values)
         except Exception as error:  # a template's expressions can raise anything
-            if self.missing(columns):
-                raise Refusal(self.explain_missing(list(columns))) from None
-            raise Refusal(f"the template failed: {str(error)[:200]}.") from None
-        if system is None:
-            return {"prompt": prompt}
-        opening = [{"role": "system", "content": system}] if system else []
-        return {"messages": [*opening, {"role": "user", "content": prompt}]}
+            raise self._failure(error, list(columns)) from None
+        spans = self._cell_spans(values, texts)
+        if len(texts) == 1:
+            row: dict[str, Any] = {"prompt": texts[0]}
+        else:
+            row = {
+                "messages": [{"role": "system", "content": texts[0]}, {"role": "user", "content": texts[1]}]
+            }
+            if not texts[0]:
+                del row["messages"][0], spans[0]
+        return row | {CELL_SPANS: spans} if any(spans) else row
+
+    def _render(self, values: dict[str, Any]) -> list[str]:
+        self._sandbox.begin_row()
+        return [template.render(values) for template in self._templates]
+
+    def _failure(self, error: Exception, columns: list[str]) -> Refusal:
+        if isinstance(error, TooMuchWork):
+            self._overworked += 1
+            if self._overworked >= max(MAX_OVERWORKED, self._rows / 2):
+                raise Refused(f"the template fails in most rows: {error}.")
+        elif any(repr(name) in str(error) for name in self.missing(columns)):
+            return Refusal(self.explain_missing(columns))
+        return Refusal(f"the template failed: {str(error)[:200]}.")
+
+    def _cell_spans(self, values: dict[str, Any], texts: list[str]) -> list[list[Span]]:
+        """For each text, where cells have put characters that could spell a control token.
+
+        Filters and macros may move a cell anywhere, so they are found by rendering the row again without them.
+        """
+        if not any(map(_MARK.search, texts)) or (masked := _mask(values)) == values:
+            return [[] for _ in texts]
+        try:
+            others = self._render(masked)
+        except Exception:
+            others = ["" for _ in texts]
+        return [_differences(text, other) for text, other in zip(texts, others, strict=True)]
+
+    def _find_columns(self, columns: tuple[str, ...]) -> dict[str, str]:
+        """By variable, for those that have one."""
+        found = {}
+        for variable in self._variables:
+            matching = [variable] if variable in columns else _spellings(variable, columns)
+            if len(matching) > 1:
+                raise Refusal(
+                    f"{{{{ {variable} }}}} could be the column {matching[0]!r} or {matching[1]!r}. Rename one."
+                )
+            if matching:
+                found[variable] = matching[0]
+        return found
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's sandbox, which also refuses a product or a power that would fill the memory."""
-
-    intercepted_binops = frozenset({"*", "**"})
-
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        left_size = _size(left)
-        right_size = _size(right)
-        repeats = not (isinstance(left, int | float) and isinstance(right, int | float))
-        if (operator == "**" and right_size > 64) or (repeats and left_size * right_size > MAX_LINE):
-            raise SecurityError(f"the result of {operator} would be too large")
-        return super().call_binop(context, operator, left, right)
+def _mask(value: Any) -> Any:
+    if isinstance(value, str):
+        return _MARK.sub("_", value)
+    if isinstance(value, list):
+        return [_mask(item) for item in value]
+    if isinstance(value, dict):
+        return {_mask(name): _mask(item) for name, item in value.items()}
+    return value
 
 
-def _size(operand: Any) -> float:
-    return len(operand) if isinstance(operand, str | list | tuple) else abs(operand)
+def _differences(text: str, masked: str) -> list[Span]:
+    """The stretches of a text between the marks that are the template's own, if they hold other marks."""
+    if len(text) != len(masked):  # the template treats the marks in some special way, so none can be trusted
+        return [(0, len(text))] if _MARK.search(text) else []
+    own = [mark.start() for mark in _MARK.finditer(masked)]
+    spans = []
+    for before, after in zip([-1, *own], [*own, len(text)], strict=True):
+        if first := _MARK.search(text, before + 1, after):
+            last = max(text.rfind(mark, before + 1, after) for mark in "<[|")
+            spans.append((first.start(), last + 1))
+    return spans
 
 
-def _as_text(value: Any) -> Any:
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    return "" if value is None else value
+def _spellings(variable: str, columns: Iterable[str]) -> list[str]:
+    return [one for one in columns if len(one) <= MAX_NAME and _simplify(one) == _simplify(variable)]
 
 
 @lru_cache(maxsize=4096)
 def _simplify(column: str) -> str:
     """`Review Text` is `review_text` to a template."""
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", column).casefold()).strip("_")
-
-
-def _column_for(variable: str, columns: dict[str, Any]) -> str | None:
-    if variable in columns:
-        return variable
-    found = [column for column in columns if _simplify(column) == _simplify(variable)]
-    if len(found) > 1:
-        raise Refusal(f"{{{{ {variable} }}}} could be the column {found[0]!r} or {found[1]!r}. Rename one.")
-    return found[0] if found else None

@@ -54,10 +54,16 @@ def _message(index: int, message: Any) -> dict[str, Any]:
     """The message with its content as one text. Any other fields are kept, for the chat template."""
     if not isinstance(message, dict) or not isinstance(role := message.get("role"), str) or not role:
         raise Refusal(f"messages.{index}: should be an object with a role and a content.", "messages")
+    if message.get("audio"):
+        raise Refusal(f"messages.{index}.audio is not supported.", "messages", "unsupported_parameter")
     content = message.get("content")
+    if content is None:
+        content = message.get("refusal")  # which is what the assistant said
     if isinstance(content, list):
         content = "\n".join(_part_text(index, number, part) for number, part in enumerate(content))
-    elif content is None and message.get("tool_calls"):
+    elif content is None and (
+        message.get("tool_calls") or message.get("function_call") or role == "function"
+    ):
         content = ""
     elif not isinstance(content, str):
         raise Refusal(f"messages.{index}.content: should be a text, or a list of text parts.", "messages")
@@ -68,10 +74,10 @@ def _message(index: int, message: Any) -> dict[str, Any]:
 
 def _part_text(index: int, number: int, part: Any) -> str:
     kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-    if kind != "text" or not isinstance(part.get("text"), str):
+    if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
         problem = f"part {number} is of type {str(kind)[:40]!r}, and only text parts are supported"
         raise Refusal(f"messages.{index}.content: {problem}.", "messages")
-    return part["text"]
+    return part[kind]
 
 
 COMPLETIONS = Endpoint("/v1/completions", "prompt", _set_prompts, text_completion, default_max_tokens=16)

@@ -1,5 +1,6 @@
 """One JSON value as one line of bytes, and back."""
 
+import hashlib
 import json
 import math
 from typing import Any
@@ -15,23 +16,45 @@ class _NumberAsTyped(float):
 
     def __init__(self, text: str) -> None:
         self._text = text
-        if not math.isfinite(self):
-            raise ValueError(f"{text[:40]} is not a finite number")
 
     def __str__(self) -> str:
         return self._text
 
 
-def _constant(name: str) -> float | None:
-    """NaN is how pandas writes an empty cell. Infinity is refused."""
-    return None if name == "NaN" else _NumberAsTyped(name)
+def _number(text: str) -> float | str:
+    """One that JSON could not write again, such as Infinity or 1e999, stays text. No parameter takes that."""
+    number = _NumberAsTyped(text)
+    return number if math.isfinite(number) else text
 
 
-DECODER = json.JSONDecoder(parse_float=_NumberAsTyped, parse_constant=_constant)
+def _constant(name: str) -> str | None:
+    """NaN is how pandas writes an empty cell."""
+    return None if name == "NaN" else name
+
+
+DECODER = json.JSONDecoder(parse_float=_number, parse_constant=_constant)
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
+# JSON allows these raw, but Python's `splitlines`, and so httpx, end a line at each.
+_LINE_ENDS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
 
 def encode(value: Any) -> bytes:
+    return as_one_line(_to_bytes(value))
+
+
+def digest(value: Any) -> bytes:
+    """Its SHA-256. Jobs are found again by these, so they must never change."""
+    return hashlib.sha256(_to_bytes(value)).digest()
+
+
+def as_one_line(encoded: bytes) -> bytes:
+    if not encoded.isascii():
+        for raw, escaped in _LINE_ENDS.items():
+            encoded = encoded.replace(raw, escaped)
+    return encoded
+
+
+def _to_bytes(value: Any) -> bytes:
     """A lone surrogate, which UTF-8 cannot hold, becomes its JSON escape."""
     return _ENCODER.encode(value).encode(errors="backslashreplace")
 

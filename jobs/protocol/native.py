@@ -14,6 +14,7 @@ from .responses import FinishedRow, LineError, text_completion
 
 ALLOWS_OWN_FIELDS = True
 DEFAULT_MAX_TOKENS = 256
+CELL_SPANS = "cell_spans"  # in a row that a template made: its request's `text_spans`, if it has any
 _REQUEST_TYPE = "language-model-inference"  # the only one of Together's that we run
 
 

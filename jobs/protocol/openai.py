@@ -77,7 +77,7 @@ def endpoint_of(value: Any, given: dict[str, Any]) -> Endpoint:
 
 def request_for(parameters: Parameters, endpoint: Endpoint) -> Request:
     if endpoint.embeds:
-        return Request(max_tokens=0, embed=True)
+        return Request(max_tokens=0, embed=True, dimensions=parameters.dimensions)
     if parameters.echo and endpoint is CHAT:
         raise Refusal("echo is not supported in chat rows.", "echo", "unsupported_parameter")
     return parameters.to_request(default_max_tokens=endpoint.default_max_tokens, default_temperature=1.0)

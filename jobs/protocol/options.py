@@ -36,6 +36,7 @@ class JobOptions(BaseModel):
     reuse: bool = False
     max_failed: Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)] | None = None
     encoding: str | None = None
+    quoting: bool | None = None  # in a CSV. None: yes, but refuse a file where that is in doubt
     template: str | None = None
     system: str | None = None
 

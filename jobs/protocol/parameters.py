@@ -18,9 +18,12 @@ from pydantic import (
 
 from ...engine.requests import Refusal, Request
 from ...storage.errors import Refused
+from .json_codec import decode
 
 MAX_SAMPLES = 4096  # in one row: prompts times the larger of n and best_of
 MAX_ALTERNATIVES = 100
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 4096  # characters
 
 # These change nothing in a result.
 HARMLESS = frozenset(
@@ -28,8 +31,10 @@ HARMLESS = frozenset(
         "cache_salt",
         "metadata",
         "parallel_tool_calls",
+        "prediction",
         "priority",
         "prompt_cache_key",
+        "prompt_cache_options",
         "prompt_cache_retention",
         "request_id",
         "request_type",
@@ -53,12 +58,14 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     ),
     **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
     **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "prompt_logprobs", "guided_grammar"), ()),
-    **dict.fromkeys(("reasoning_effort", "prediction", "audio", "web_search_options", "chat_template"), ()),
-    **dict.fromkeys(("add_special_tokens", "safety_model", "do_sample", "dimensions", "top_k_per_token"), ()),
+    **dict.fromkeys(("audio", "web_search_options", "chat_template"), ()),
+    **dict.fromkeys(("add_special_tokens", "safety_model", "do_sample", "top_k_per_token"), ()),
     "suffix": ("",),
     "modalities": (["text"],),
     "trust_remote_code": (False,),
 }
+# The same, but any other value of these may be a field of a native row's own.
+UNSUPPORTED_OR_OWN: dict[str, tuple[Any, ...]] = {"verbosity": ("medium",), "moderation": ()}
 # apply_chat_template's own arguments, which a row must not reach: one of them is a template to run.
 _RESERVED_TEMPLATE_OPTIONS = frozenset(
     {"chat_template", "conversation", "tokenize", "tools", "documents", "padding", "truncation", "max_length"}
@@ -72,9 +79,19 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _parsed(schema: Any) -> Any:
+    """vLLM takes a schema as JSON text, too."""
+    try:
+        return decode(schema) if isinstance(schema, str) else schema
+    except Refusal:
+        raise ValueError("should be a JSON schema") from None
+
+
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Text = Annotated[StrictStr, Field(min_length=1)]
+Stop = Annotated[StrictStr, Field(max_length=MAX_STOP_LENGTH)]
+Schema = Annotated[dict[str, Any], BeforeValidator(_parsed)]
 
 
 class _Model(BaseModel):
@@ -86,7 +103,7 @@ class _Model(BaseModel):
 class JsonSchemaFormat(_Model):
     """Where OpenAI puts the schema of a response_format."""
 
-    schema_: dict[str, Any] = Field(alias="schema")
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
 
 
 class ResponseFormat(_Model):
@@ -102,7 +119,8 @@ class StructuredOutputs(_Model):
 
     model_config = ConfigDict(extra="forbid")
 
-    json_: dict[str, Any] | None = Field(None, alias="json")
+    json_: Schema | None = Field(None, alias="json")
+    json_object: bool | None = None
     regex: Text | None = None
     choice: Annotated[list[Text], Field(min_length=1)] | None = None
 
@@ -126,19 +144,21 @@ class Parameters(_Model):
     echo: bool = False
     logprobs: bool | Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] = False
     top_logprobs: Annotated[Whole, Field(ge=0, le=MAX_ALTERNATIVES)] | None = None
-    stop: Annotated[list[StrictStr], Field(max_length=256)] | None = None
-    stop_token_ids: Annotated[list[StrictInt], Field(max_length=256)] | None = None
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
+    stop_token_ids: Annotated[list[StrictInt], Field(max_length=MAX_STOPS)] | None = None
     ignore_eos: bool = False
     add_bos: bool = False
     response_format: ResponseFormat | None = None
     guided_choice: Annotated[list[Text], Field(min_length=1)] | None = None
-    guided_json: dict[str, Any] | None = None
+    guided_json: Schema | None = None
     guided_regex: Text | None = None
     structured_outputs: StructuredOutputs | None = None
     chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    reasoning_effort: Literal["none"] | None = None
     encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[Whole, Field(ge=1)] | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -154,6 +174,10 @@ class Parameters(_Model):
 
     def to_request(self, default_max_tokens: int | None, default_temperature: float) -> Request:
         """A request to generate, with no prompt yet. Raises a Refusal if two parameters disagree."""
+        if self.dimensions:
+            raise Refusal(
+                "dimensions is only for embeddings. Remove it.", "dimensions", "unsupported_parameter"
+            )
         return Request(
             logprobs=self._alternatives(),
             template_options=self._template_options(),
@@ -191,6 +215,8 @@ class Parameters(_Model):
         if reserved := options.keys() & _RESERVED_TEMPLATE_OPTIONS:
             message = f"chat_template_kwargs cannot set {min(reserved)}."
             raise Refusal(message, "chat_template_kwargs", "unsupported_parameter")
+        if self.reasoning_effort == "none":  # families name the switch differently
+            options = {"enable_thinking": False, "thinking": False} | options
         if self.continue_final_message:
             options |= {"continue_final_message": True, "add_generation_prompt": False}
         if self.add_generation_prompt is not None:
@@ -201,9 +227,10 @@ class Parameters(_Model):
         asked = [("choice", self.guided_choice), ("json", self.guided_json), ("regex", self.guided_regex)]
         if outputs := self.structured_outputs:
             asked += [("choice", outputs.choice), ("json", outputs.json_), ("regex", outputs.regex)]
+            asked.append(("json", {"type": "object"} if outputs.json_object else None))
         if (form := self.response_format) and form.type != "text":
             schema = form.json_schema.schema_ if form.json_schema else form.schema_
-            if schema is None and form.type == "json_schema":
+            if schema is None and form.type == "json_schema" and not form.json_schema:
                 raise Refusal("response_format.json_schema is missing.", "response_format")
             asked.append(("json", {"type": "object"} if schema is None else schema))
         asked = [(kind, shape) for kind, shape in asked if shape is not None]
@@ -239,11 +266,9 @@ def validate(given: dict[str, Any]) -> Parameters:
         check_text(name, json.dumps(given[name], ensure_ascii=False))
     for name in given.keys() & UNSUPPORTED.keys():
         if given[name] not in UNSUPPORTED[name]:
-            raise Refusal(
-                f"{name} is not supported, and would change the output. Remove it.",
-                name,
-                "unsupported_parameter",
-            )
+            raise Refusal(_unsupported(name), name, "unsupported_parameter")
+    if given.get("reasoning_effort", "none") != "none":
+        raise Refusal(_unsupported("reasoning_effort"), "reasoning_effort", "unsupported_parameter")
     try:
         return Parameters.model_validate(given)
     except ValidationError as error:
@@ -256,18 +281,26 @@ def validate(given: dict[str, Any]) -> Parameters:
 
 
 def unknown(given: dict[str, Any]) -> list[str]:
-    return [name for name in given if name not in _KNOWN]
+    return [
+        name for name in given if name not in _KNOWN and given[name] not in UNSUPPORTED_OR_OWN.get(name, ())
+    ]
+
+
+def _unsupported(name: str) -> str:
+    return f"{name} is not supported, and would change the output. Remove it."
 
 
 @lru_cache(maxsize=1024)
 def nearest(name: str) -> str | None:
     """The parameter that a name is probably a misspelling of."""
-    candidates = [*NAMES - {"input", "n"}, *SYNONYMS]
+    candidates = [*NAMES - {"input", "n", "dimensions"}, *SYNONYMS]
     close = difflib.get_close_matches(name[:60].lower().strip(), candidates, n=1, cutoff=0.8)
     return close[0] if close else None
 
 
 def not_a_parameter(name: str) -> str:
+    if name in UNSUPPORTED_OR_OWN:
+        return _unsupported(name)
     return f"{name[:60]!r} is not a parameter." + (f" Did you mean {nearest(name)}?" if nearest(name) else "")
 
 

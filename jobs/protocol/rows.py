@@ -102,6 +102,8 @@ def parse_row(value: Any, options: JobOptions) -> Row:
     written = json.dumps({name: item for name, item in given.items() if name in _CHECKED})
     settings = _check_settings(written, dialect, endpoint)
     request.__dict__ = vars(settings.request) | vars(request)
+    if options.template:  # its control tokens work, in a message too, and those of its cells do not
+        request.text_spans = given.get(native.CELL_SPANS) or [[] for _ in request.messages or request.prompts]
 
     if len(request.prompts) * max(request.n, request.best_of) > MAX_SAMPLES:
         raise Refusal(f"the row asks for more than {MAX_SAMPLES:,} samples. Split it.", "n")

@@ -1,6 +1,5 @@
 """--reuse: which rows are the same, and what they were answered before."""
 
-import hashlib
 from collections.abc import Iterable
 from datetime import date
 
@@ -9,9 +8,10 @@ from sqlalchemy import select
 from ...engine.requests import Request
 from ...storage.database import Database
 from ...storage.tables import answers
-from ..protocol.json_codec import encode
+from ..protocol.json_codec import digest
 from ..protocol.rows import Row
 
+VERSION = 2  # of the key. Raise it whenever a row's result changes, so that older answers are not served.
 LOOKUP_KEYS = 1000
 _DEFAULTS = vars(Request())
 
@@ -32,7 +32,7 @@ def answer_key(weights: str, row: Row) -> bytes | None:
         for name, value in vars(row.request).items()
         if name not in ignored and value != _DEFAULTS[name]
     }
-    return hashlib.sha256(encode([weights, asked])).digest()
+    return digest([VERSION, weights, asked])
 
 
 def look_up(database: Database, keys: Iterable[bytes]) -> dict[bytes, bytes]:

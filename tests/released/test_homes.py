@@ -71,8 +71,9 @@ def assert_reuse_is_never_wrong(site, expected):
     *results, other = site.finish(job)
     assert answers(results) == answers(released)
     assert other["result"]["usage"]["completion_tokens"] == 1
-    # A release that changes results raises the key's version, and then expects 0 here.
-    assert site.client.status(job)["rows"]["reused"] == len(REUSED_ROWS)
+    assert (
+        site.client.status(job)["rows"]["reused"] == 0
+    )  # results have changed, and the key's version with them
 
 
 def assert_uploads_and_batches_open(site, expected):

@@ -1,50 +1,20 @@
-"""Reading CSV and TSV. The header and the separator are found by looking for the template's columns."""
+"""Reading CSV and TSV."""
 
 import csv
-import io
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain, islice
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Iterator
+from itertools import chain
 
 from ....engine.requests import Refusal
 from ....storage.errors import Refused
 from ...protocol.json_codec import MAX_LINE
-from ..records import InputFile, Record
+from ..records import InputFile, Record, column_names
+from .csv_header import SEPARATORS, WHOLE_LINE, Header, find_header, is_filled
 
-if TYPE_CHECKING:
-    from ..templates import Template
-
-SEPARATORS = ",\t;|"
-WHOLE_LINE = "\x1f"  # the separator of a table with one column, where a comma is only a comma
 HEADER_SEARCH = 60  # lines
-SAMPLE_ROWS = 12  # by which a possible header is judged, itself included
-
-
-@dataclass(frozen=True)
-class _Header:
-    """One way to read the top of a file: this line is its header, with this separator."""
-
-    line: int
-    separator: str
-    cells: list[str]
-    following: list[list[str]]  # a few of the rows below it
-
-    @property
-    def names(self) -> list[str]:
-        return [cell.strip() for cell in self.cells if cell.strip()]
-
-    @property
-    def heads_a_table(self) -> bool:
-        """It names several columns, and at least half of the rows below are as wide as it is."""
-        fitting = sum(map(self._fits, self.following))
-        return len(self.names) > 1 and 2 * fitting >= max(len(self.following), 1)
-
-    def _fits(self, row: list[str]) -> bool:
-        widest = len(self.cells) if row[-1] else len(self.cells) + 1  # a row may end with a separator
-        return len(self.names) <= len(row) <= widest
+HEADER_SEARCH_CHARACTERS = 1 << 20
+_FENCE = "```"  # round a table that was copied from Markdown
+_NO_QUOTING = "If quotation marks are only text in this file, pass --no-quoting."
 
 
 def recognises(file: InputFile) -> bool:
@@ -56,32 +26,33 @@ def recognises(file: InputFile) -> bool:
 
 
 def read(file: InputFile) -> Iterator[Record]:
-    text = file.text
+    lines = _bounded_lines(file)
     if not file.template:
         advice = "Say how its columns make a prompt, as in --template 'Classify: {{ text }}'."
         raise Refused(f"{file.name} is a table. {advice}")
     csv.field_size_limit(MAX_LINE)
-    lines = _bounded_lines(text, file.name)
-    top = list(islice(lines, HEADER_SEARCH))
-    header = _find_header([line[:100_000] for line in top], file.name, file.template)
+    top = _top_lines(lines)
+    header = find_header(top, file.options.quoting is not False, file.name, file.template)
     above = top[: header.line - 1]
     if any(line.strip(SEPARATORS + ' "\r\n') for line in above):
         file.warnings.add(
             header.line, "this line is taken as the header, and the lines above it are left out."
         )
-    names = _column_names(header.cells, file.name, file.template)
+    names = column_names([cell.strip() for cell in header.cells], file)
     width = max(position for position, cell in enumerate(header.cells, 1) if cell.strip())
 
-    for line, cells in _rows_below(header, chain(top[len(above) :], lines), file.name):
+    for line, cells in _RowReader(file, header, chain(top[len(above) :], lines)).rows():
         if isinstance(cells, Refusal):
             yield Record(line, None, cells)
             continue
-        if cells == header.cells and len(header.names) > 1:
+        if len(header.names) > 1 and _repeats(header, cells):
             file.warnings.add(line, "this line repeats the header, and is left out.")
             continue
-        columns = dict(zip(names, cells if _filled(cells[width:]) else cells[:width], strict=False))
-        sizes = f"the row has {len(cells)} cells, and the header has {width}."
-        if _filled(cells[len(names) :]):
+        if above and cells == [_FENCE] and above[-1].startswith(_FENCE):
+            continue
+        columns = dict(zip(names, cells if is_filled(cells[width:]) else cells[:width], strict=False))
+        sizes = f"the row has {len(cells):,} cells, and the header has {width:,}."
+        if is_filled(cells[len(names) :]):
             advice = f"Put quotes round text that holds {header.separator!r}."
             yield Record(line, columns, Refusal(f"{sizes} {advice}"))
             continue
@@ -90,78 +61,104 @@ def read(file: InputFile) -> Iterator[Record]:
         yield Record(line, columns)
 
 
-def _bounded_lines(text: io.TextIOWrapper, name: str) -> Iterator[str]:
-    while line := text.readline(MAX_LINE + 1):
+def _bounded_lines(file: InputFile) -> Iterator[str]:
+    while line := file.text.readline(MAX_LINE + 1):
         if len(line) > MAX_LINE:
-            raise Refused(f"{name} has a line over the limit of {MAX_LINE:,} characters.")
+            raise Refused(f"{file.name} has a line over the limit of {MAX_LINE:,} characters.")
         yield line
 
 
-def _rows_below(
-    header: _Header, lines: Iterator[str], name: str
-) -> Iterator[tuple[int, list[str] | Refusal]]:
-    """The line on which each row starts, and its cells. `lines` start with the header. Empty rows are left out."""
-    header_text = next(lines)
-    # As in "a, b, c".
-    spaced = header_text.count(header.separator + " ") >= max(len(header.cells) - 1, 1)
-    reader = csv.reader(
-        chain([header_text], lines), delimiter=header.separator, skipinitialspace=spaced, strict=True
-    )
-    while True:
-        line = header.line + reader.line_num
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            problem = f"a quotation mark is not closed, or text follows the closing one ({error})."
-            last_line = header.line + reader.line_num - 1
-            if last_line > line or line == header.line:
-                raise Refused(f"{name}:{line}: {problem}") from None  # it may have swallowed other rows
-            yield line, Refusal(problem)
-            continue
-        if cells is None:
-            return
-        if line != header.line and _filled(cells):
-            yield line, cells
+def _top_lines(lines: Iterator[str]) -> list[str]:
+    top = []
+    size = 0
+    for line in lines:
+        top.append(line)
+        size += len(line)
+        if len(top) == HEADER_SEARCH or size > HEADER_SEARCH_CHARACTERS:
+            break
+    return top
 
 
-def _find_header(lines: list[str], name: str, template: "Template") -> _Header:
-    """The first line that names the template's columns. Whatever stands above it is a title."""
-    candidates = list(_possible_headers(lines))
-    if not candidates:
-        raise Refused(f"{name} is empty. Its first line should name its columns.")
-    matching = [header for header in candidates if not template.missing(header.names)]
-    if not matching:
-        closest = max(
-            candidates, key=lambda header: (-len(template.missing(header.names)), header.heads_a_table)
+def _repeats(header: Header, cells: list[str]) -> bool:
+    """Files that were joined have their byte-order marks in the middle, too."""
+    return cells[1:] == header.cells[1:] and cells[0].strip('\ufeff"') == header.cells[0].strip('"')
+
+
+class _RowReader:
+    """Reads the rows below a header, and keeps the lines of the row at hand, to tell if a quotation mark misled it."""
+
+    def __init__(self, file: InputFile, header: Header, lines: Iterator[str]) -> None:
+        """`lines` start with the header."""
+        self._name = file.name
+        self._quoting = file.options.quoting
+        self._header = header
+        self._lines = lines
+        self._header_text = next(lines)
+        self._line = header.line  # on which the row at hand starts
+        self._held: list[str] = []
+        self._held_size = 0
+
+    def rows(self) -> Iterator[tuple[int, list[str] | Refusal]]:
+        """The line on which each row starts, and its cells. Empty rows are left out."""
+        header = self._header
+        # As in "a, b, c".
+        spaced = self._header_text.count(header.separator + " ") >= max(len(header.cells) - 1, 1)
+        quoting = csv.QUOTE_NONE if self._quoting is False else csv.QUOTE_MINIMAL
+        reader = csv.reader(
+            self._holding(), delimiter=header.separator, skipinitialspace=spaced, strict=True, quoting=quoting
         )
-        raise Refused(f"{name}: {template.explain_missing(closest.names)}")
-    # A title may be the very word that names a column.
-    return next((header for header in matching if header.heads_a_table), matching[0])
+        while True:
+            self._line += len(self._held)
+            self._held = []
+            self._held_size = 0
+            try:
+                cells = next(reader, None)
+            except csv.Error as error:
+                yield self._line, self._badly_quoted(error)
+                continue
+            if cells is None:
+                return
+            if self._line == header.line:
+                continue
+            if len(self._held) > 1 and self._quoting is None and self._lines_look_like_rows():
+                raise Refused(
+                    f"{self._name}:{self._line}: a quotation mark joins the {len(self._held):,} lines from here "
+                    f"into one row, though each looks like a row of its own. {_NO_QUOTING} "
+                    "If they are one row, pass --quoting."
+                )
+            if is_filled(cells):
+                yield self._line, cells
 
+    def _holding(self) -> Iterator[str]:
+        for line in chain([self._header_text], self._lines):
+            self._held.append(line)
+            self._held_size += len(line)
+            if self._held_size > MAX_LINE:
+                problem = f"the row is over the limit of {MAX_LINE:,} characters, or a quotation mark is not closed."
+                raise Refused(f"{self._name}:{self._line}: {problem} {_NO_QUOTING}")
+            yield line
 
-def _possible_headers(lines: list[str]) -> Iterator[_Header]:
-    for index in range(len(lines)):
-        for separator in SEPARATORS + WHOLE_LINE:
-            reader = csv.reader(lines[index:], delimiter=separator, skipinitialspace=True)
-            rows: list[list[str]] = []
-            with suppress(csv.Error):  # the rows before the error are kept
-                rows.extend(islice(reader, SAMPLE_ROWS))
-            if rows and _filled(rows[0]) and (len(rows[0]) > 1 or separator == WHOLE_LINE):
-                yield _Header(index + 1, separator, rows[0], [row for row in rows[1:] if _filled(row)])
+    def _split_plainly(self) -> list[list[str]] | None:
+        """The held lines with quotation marks as text, if each is then as wide as the header."""
+        header = self._header
+        rows = [line.rstrip("\r\n").split(header.separator) for line in self._held if line.strip("\r\n")]
+        return rows if all(len(row) == len(header.cells) for row in rows) else None
 
+    def _lines_look_like_rows(self) -> bool:
+        """Text seldom holds tabs. It does hold commas, so there the lines must also have a column of like numbers."""
+        rows = self._split_plainly()
+        if not rows or self._header.separator == WHOLE_LINE or self._header_text.startswith('"'):
+            return False
+        if self._header.separator == "\t":
+            return all(row[0].strip('" ') for row in rows)
+        patterns = ({re.sub(r"\d+", "0", cell) for cell in column} for column in zip(*rows, strict=True))
+        return any(len(pattern) == 1 and "0" in min(pattern) for pattern in patterns)
 
-def _column_names(cells: list[str], name: str, template: "Template") -> list[str]:
-    """A name of its own for each cell of the header, the empty and the repeated ones too."""
-    names = []
-    seen = Counter[str]()
-    for position, cell in enumerate(cells, 1):
-        column = cell.strip() or f"column_{position}"
-        seen[column] += 1
-        if seen[column] > 1 and template.uses(column):
-            raise Refused(f"{name} has two columns called {column!r}. Rename one.")
-        names.append(column if seen[column] == 1 else f"{column} (column {position})")
-    return names
-
-
-def _filled(cells: Iterable[str]) -> bool:
-    return any(cell.strip() for cell in cells)
+    def _badly_quoted(self, error: csv.Error) -> list[str] | Refusal:
+        problem = f"a quotation mark is not closed, or text follows the closing one ({error}). {_NO_QUOTING}"
+        if len(self._held) > 1 or self._line == self._header.line:
+            raise Refused(f"{self._name}:{self._line}: {problem}")  # it may have swallowed other rows
+        # Most programs that write tabs never quote, and none that does would have written this.
+        if self._header.separator == "\t" and self._quoting is None and '"' not in self._header_text:
+            return (self._split_plainly() or [Refusal(problem)])[0]
+        return Refusal(problem)

@@ -102,6 +102,8 @@ class _DocumentReader:
                     continue
                 cause = error.msg if isinstance(error, json.JSONDecodeError) else error
                 raise self._refused(f"the row that starts here is not valid JSON: {cause}.") from None
+            if end - self._position > MAX_LINE:
+                raise self._refused(_TOO_LONG)
             may_go_on = end == len(self._buffer) and not isinstance(value, dict)  # as a number may
             if not (may_go_on and self._read_more()):
                 self._move_to(end)

@@ -1,34 +1,37 @@
-"""Reading Parquet. Values pass through JSON, so a row is what it would be in a JSONL file."""
+"""Reading Parquet. A row is what it would be in a JSONL file."""
 
-import json
 from collections.abc import Iterator
 
-from ....engine.requests import Refusal
 from ....storage.errors import Refused
-from ...protocol.json_codec import decode
-from ..records import InputFile, Record
+from ..records import InputFile, Record, column_names
+
+BATCH_ROWS = 1024
+BATCH_BYTES = 16 << 20
 
 
 def recognises(file: InputFile) -> bool:
-    return file.first_bytes.startswith(b"PAR1")
+    """A CSV may begin with the same four letters, but never with a page's header after them."""
+    return file.first_bytes.startswith(b"PAR1\x15") or (
+        file.first_bytes.startswith(b"PAR1") and file.suffix not in ("csv", "tsv")
+    )
 
 
 def read(file: InputFile) -> Iterator[Record]:
     import pyarrow  # slow to import, and most files are not Parquet
     import pyarrow.parquet
 
+    from .arrow_values import values_of
+
     try:
         table = pyarrow.parquet.ParquetFile(file.binary, buffer_size=1 << 20, pre_buffer=False)
-        rows = (row for batch in table.iter_batches(1024) for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            try:
-                yield Record(number, decode(json.dumps(row, default=_as_text)))
-            except Refusal as refusal:
-                yield Record(number, None, refusal)
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        names = column_names(table.schema_arrow.names, file)
+        number = 0
+        for group in range(table.num_row_groups):
+            size = table.metadata.row_group(group)
+            batch_rows = min(max(BATCH_BYTES * size.num_rows // max(size.total_byte_size, 1), 1), BATCH_ROWS)
+            for batch in table.iter_batches(batch_rows, [group]):
+                for cells in zip(*map(values_of, batch.columns), strict=True):
+                    number += 1
+                    yield Record(number, dict(zip(names, cells, strict=True)))
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise Refused(f"{file.name} is not a readable Parquet file: {error}") from None
-
-
-def _as_text(value: object) -> str:
-    """For the types that JSON lacks, such as dates and decimals."""
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

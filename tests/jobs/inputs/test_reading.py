@@ -10,17 +10,16 @@ import time
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from batchline.engine.requests import Refusal
 from batchline.jobs import Refused
 from batchline.jobs.inputs import validation
 from batchline.jobs.inputs.records import Warnings
 from batchline.jobs.inputs.validation import validate_rows
 from batchline.jobs.protocol.json_codec import MAX_LINE
 from batchline.jobs.protocol.options import JobOptions
-from batchline.jobs.protocol.parameters import NAMES
+from tests.support.reading import as_csv, read
 
 pytestmark = pytest.mark.quick
 
@@ -34,26 +33,10 @@ TABLE = [
 ]
 TEMPLATE = "{{ id }}|{{ review }}|{{ stars }}"
 PROMPTS = ["|".join(row) for row in TABLE[1:]]
-fuzzed = settings(max_examples=300, derandomize=True, database=None, deadline=None)
-
-
-def read(data, name="input", **options):
-    """Each row's prompt or "line: refusal", and the warnings."""
-    data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
-    warnings = Warnings(name)
-    screened = validate_rows(io.BytesIO(data), name, JobOptions(**{"model": "m"} | options), warnings)
-    rows = [
-        f"{record.line}: {row}"
-        if isinstance(row, Refusal)
-        else row.request.messages or row.request.prompts[0]
-        for record, row in validation.warn_of_bad(screened, warnings)
-    ]
-    return rows, list(warnings)
 
 
 def table(rows=TABLE, **dialect):
-    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
-    return text.getvalue()
+    return as_csv(rows, **dialect)
 
 
 SAVED = {
@@ -98,6 +81,7 @@ def test_array_may_be_larger_than_a_block():
         table(delimiter="\t", lineterminator="\n"),
         table(delimiter="|", quoting=csv.QUOTE_ALL),
         "sep=;\r\n" + table(delimiter=";"),
+        f"```csv\n{table()}```\n",
         table([["Review"], [], *TABLE]),
         table([["Reviews, March", "", ""], ["", "", ""], *TABLE]),
         table([[" ID", "Review ", "STARS"], *TABLE[1:]]),
@@ -113,6 +97,7 @@ def test_array_may_be_larger_than_a_block():
         "tabs",
         "pipes",
         "sep line",
+        "fenced",
         "title",
         "padded title",
         "header case",
@@ -219,7 +204,7 @@ BAD_ROWS = {
     '{"prompt": "a\\ud800b"}': "prompt holds a lone surrogate",
     '{"prompt": "a", "max_tokens": -1}': "max_tokens: should be greater",
     '{"prompt": "a", "max_tokens": true}': "max_tokens: should be a number",
-    '{"prompt": "a", "temperature": Infinity}': "not a finite number",
+    '{"prompt": "a", "temperature": Infinity}': "temperature: should be a finite number",
     '{"prompt": "a", "n": 5000}': "n: should be less than or equal to 4096",
     '{"prompt": "a", "use_beam_search": true}': "use_beam_search is not supported",
     '{"prompt": "a", "trust_remote_code": true}': "trust_remote_code is not supported",
@@ -293,53 +278,20 @@ openings = st.sampled_from(
     [b"", b"[", b"[{", b"{\n", b"\xff\xfe", b"\x1f\x8b", b"PAR1", JSONL.encode(), table().encode()]
 )
 pieces = st.binary(max_size=20) | st.sampled_from(
-    [b'"', b",", b"\n", b"\r", b"{", b"}", b"]", b"\0", b"review", b'{"prompt":"a"}']
+    [b'"', b",", b"\t", b"\n", b"\r", b"{", b"}", b"]", b"\0", b"review", b'{"prompt":"a"}']
 )
 
 
-@fuzzed
 @given(openings, st.lists(pieces, max_size=20), st.sampled_from([None, "{{ review }}"]))
 def test_arbitrary_bytes_are_read_or_refused(opening, rest, template):
     read_or_refuse(opening + b"".join(rest), template=template)
 
 
-names = st.sampled_from(
-    [
-        *sorted(NAMES),
-        "body",
-        "request",
-        "custom_id",
-        "url",
-        "role",
-        "content",
-        "type",
-        "text",
-        "tools",
-    ]
-)
-values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=4),
-    max_leaves=8,
-)
+def test_row_over_the_limit_refuses_an_array():
+    with pytest.raises(Refused, match="input:1: the row is over the limit"):
+        read(json.dumps([{"prompt": "a"}, {"prompt": "a" * MAX_LINE}]))
 
 
-@fuzzed
-@given(st.dictionaries(names, values, max_size=3), st.sampled_from([{}, {"prompt": "a"}]), st.booleans())
-def test_arbitrary_rows_are_read_or_refused(fields, base, wrapped):
-    read_or_refuse(json.dumps({"custom_id": "a", "body": base | fields} if wrapped else base | fields))
-
-
-@fuzzed
-@given(
-    st.lists(st.tuples(*[st.text(st.characters(codec="utf-8"), max_size=12)] * 2), min_size=1, max_size=5),
-    st.sampled_from(",;\t|"),
-)
-def test_any_cells_that_csv_writes_are_read_back(rows, separator):
-    text = table(
-        [["key", "left", "right"], *([f"k{index}", *row] for index, row in enumerate(rows))],
-        delimiter=separator,
-    )
-    assert read(text, "a.csv", template="<{{ left }}><{{ right }}>")[0] == [
-        f"<{left}><{right}>" for left, right in rows
-    ]
+def test_infinity_in_a_column_fails_nothing():
+    rows = '[{"a": "x", "b": Infinity}, {"a": -Infinity, "b": 1e999}]'
+    assert read(rows, template="{{ a }} {{ b }}") == (["x Infinity", "-Infinity 1e999"], [])

@@ -1,0 +1,143 @@
+"""Every parameter that a client can send is honoured, changes nothing, or is refused by name."""
+
+import json
+from typing import get_type_hints
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from openai.types import CompletionCreateParams, EmbeddingCreateParams
+from openai.types.chat import CompletionCreateParams as ChatCreateParams
+
+from batchline.engine.requests import Refusal
+from batchline.jobs.protocol import parameters
+from batchline.jobs.protocol.json_codec import decode
+from batchline.jobs.protocol.options import JobOptions
+from batchline.jobs.protocol.rows import parse_row
+
+pytestmark = pytest.mark.quick
+
+HELLO = [{"role": "user", "content": "Hello"}]
+ENDPOINTS = {
+    "/v1/chat/completions": (ChatCreateParams.__args__[0], {"messages": HELLO}),
+    "/v1/completions": (CompletionCreateParams.__args__[0], {"prompt": "Hello"}),
+    "/v1/embeddings": (EmbeddingCreateParams, {"input": "Hello"}),
+}
+HONOURED = {
+    **{"model": "other", "prompt": "Bye", "input": "Bye", "messages": HELLO * 2, "stop": "."},
+    **dict.fromkeys(("best_of", "dimensions", "max_completion_tokens", "max_tokens", "n", "seed"), 3),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "temperature", "top_p"), 0.5),
+    **{
+        "echo": True,
+        "logprobs": True,
+        "top_logprobs": 0,
+        "logit_bias": {"5": 1},
+        "encoding_format": "base64",
+    },
+    **{"response_format": {"type": "json_object"}, "reasoning_effort": "none"},
+}
+CHANGE_NOTHING = {
+    **dict.fromkeys(("prompt_cache_key", "safety_identifier", "user"), "a"),
+    **{"metadata": {"a": "b"}, "store": True, "service_tier": "flex", "parallel_tool_calls": False},
+    **{"prompt_cache_options": {"ttl": "30m"}, "prompt_cache_retention": "24h", "verbosity": "medium"},
+    **{"prediction": {"type": "content", "content": "a"}, "stream_options": {"include_usage": True}},
+    **{"modalities": ["text"], "stream": False, "suffix": "", "tools": [], "functions": []},
+    **{"tool_choice": "none", "function_call": "none"},
+}
+REFUSED = {
+    **{
+        "audio": {"voice": "a"},
+        "moderation": {"model": "a"},
+        "web_search_options": {},
+        "modalities": ["audio"],
+    },
+    **{
+        "verbosity": "low",
+        "stream": True,
+        "suffix": "a",
+        "reasoning_effort": "high",
+        "tool_choice": "required",
+    },
+    **{"tools": [{"type": "function"}], "functions": [{"name": "a"}], "function_call": {"name": "a"}},
+}
+
+
+def asked(url, **body):
+    row = parse_row(
+        {"custom_id": "a", "url": url, "body": {"model": "m"} | ENDPOINTS[url][1] | body}, JobOptions()
+    )
+    return row.request, row.model, row.base64
+
+
+@pytest.mark.parametrize(
+    ("url", "name"), [(url, name) for url, (kind, _) in ENDPOINTS.items() for name in get_type_hints(kind)]
+)
+def test_every_parameter_of_the_openai_package_is_accounted_for(url, name):
+    assert name in HONOURED | CHANGE_NOTHING | REFUSED
+    if name in HONOURED:
+        beside = {"logprobs": True} if name == "top_logprobs" else {}
+        assert asked(url, **beside, **{name: HONOURED[name] or 2}) != asked(url, **beside)
+    if name in CHANGE_NOTHING:
+        assert asked(url, **{name: CHANGE_NOTHING[name]}) == asked(url)
+    if name in REFUSED:
+        with pytest.raises(Refusal, match=f"^{name} is not supported"):
+            asked(url, **{name: REFUSED[name]})
+
+
+def test_newer_names_stay_a_native_rows_own():
+    row = parse_row({"prompt": "a", "model": "m", "verbosity": 3, "moderation": "passed"}, JobOptions())
+    assert row.own_fields == ["verbosity", "moderation"]
+
+
+def test_messages_as_the_client_gives_them_back_are_accepted():
+    reply = {"role": "assistant", "content": None, "refusal": "No.", "audio": None, "tool_calls": None}
+    parts = {"role": "assistant", "content": [{"type": "refusal", "refusal": "Never."}]}
+    request, *_ = asked("/v1/chat/completions", messages=[reply, parts])
+    assert [message["content"] for message in request.messages] == ["No.", "Never."]
+
+
+def test_schema_may_come_as_text_or_be_left_out():
+    forms = [
+        {"guided_json": '{"type": "object"}'},
+        {"structured_outputs": {"json_object": True}},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "any"}}},
+    ]
+    assert [asked("/v1/completions", **form)[0].grammar for form in forms] == [
+        ("json", {"type": "object"})
+    ] * 3
+
+
+def test_huge_stop_string_is_refused():
+    with pytest.raises(Refusal, match=r"stop\.0: .*at most 4096 characters"):
+        asked("/v1/completions", stop="x" * 1_000_000, n=4096)
+
+
+names = st.sampled_from(
+    sorted(
+        {*parameters.NAMES, *parameters.UNSUPPORTED, *parameters.UNSUPPORTED_OR_OWN, *parameters.SYNONYMS}
+        | {"body", "request", "custom_id", "url", "role", "content", "type", "text", "refusal", "tool_calls"}
+        | {"json", "json_schema", "schema", "regex", "choice", "request_type", "engine", "1"}
+    )
+)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5) | names,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=4),
+    max_leaves=8,
+)
+messages = st.lists(
+    st.fixed_dictionaries({"role": names}, optional=dict.fromkeys(("content", "refusal"), values))
+)
+inputs = st.sampled_from([{}, {"prompt": "a"}, {"input": "a"}]) | st.fixed_dictionaries(
+    {"messages": messages}
+)
+
+
+@given(st.dictionaries(names, values, max_size=3), inputs, st.booleans())
+def test_any_row_is_a_request_or_a_refusal(fields, base, wrapped):
+    line = json.dumps({"custom_id": "a", "body": base | fields} if wrapped else base | fields)
+    try:
+        request = parse_row(decode(line), JobOptions(model="m")).request
+    except Refusal as refusal:
+        assert str(refusal).endswith((".", "?"))
+    else:
+        assert json.dumps(vars(request), allow_nan=False)

@@ -1,0 +1,34 @@
+"""Reading a file's bytes as a submission would."""
+
+import csv
+import io
+
+from batchline.engine.requests import Refusal
+from batchline.jobs.inputs.records import Warnings
+from batchline.jobs.inputs.validation import validate_rows, warn_of_bad
+from batchline.jobs.protocol.options import JobOptions
+
+
+def checked(data, name="input", warnings=None, **options):
+    """Each record, with its row or its refusal."""
+    data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
+    warnings = Warnings(name) if warnings is None else warnings
+    rows = validate_rows(io.BytesIO(data), name, JobOptions(**{"model": "m"} | options), warnings)
+    return list(warn_of_bad(rows, warnings))
+
+
+def read(data, name="input", **options):
+    """Each row's prompt or "line: refusal", and the warnings."""
+    warnings = Warnings(name)
+    rows = [
+        f"{record.line}: {row}"
+        if isinstance(row, Refusal)
+        else row.request.messages or row.request.prompts[0]
+        for record, row in checked(data, name, warnings, **options)
+    ]
+    return rows, list(warnings)
+
+
+def as_csv(rows, **dialect):
+    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
+    return text.getvalue()
