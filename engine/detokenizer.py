@@ -3,10 +3,12 @@
 import codecs
 from collections.abc import Iterable
 
+from ..models.control_tokens import unshielded
 from ..models.tokenizer import Tokenizer
 from .input_processor import Prompt
 from .requests import Choice, Request, Score, Token
 from .sampler import Draw
+from .stops import StopFinder
 
 
 class Detokenizer:
@@ -25,7 +27,7 @@ class Detokenizer:
         self._prompt = prompt
         self._tokenizer = tokenizer
         self._opens_text = opens_text and not request.grammar  # a grammar sees every token with its space
-        self._stops = [stop.encode() for stop in request.stop]
+        self._stops = StopFinder(request.stop) if request.stop else None
         # "stop" promises output that fits its grammar, so a stop that comes sooner counts as a cut.
         self._early_reason = "length" if request.grammar else "stop"
         self._text = bytearray()
@@ -48,9 +50,11 @@ class Detokenizer:
         if token in self._request.stop_token_ids or (is_end_token and not self._request.ignore_eos):
             self.finish_reason = "stop" if is_end_token and draw.complete else self._early_reason
             return
-        if token not in self._tokenizer.special:
-            self._text += self._tokenizer.piece(token, self._opens_text and not start)
-        stop_at = self._find_stop(start)
+        piece = self._tokenizer.piece(token, self._opens_text and not start)
+        is_special = token in self._tokenizer.special
+        if not is_special:
+            self._text += piece
+        stop_at = self._stops and self._stops.find(self._text, piece, is_special)
         if stop_at is not None:
             del self._text[stop_at:]
             self.finish_reason = self._early_reason
@@ -59,18 +63,13 @@ class Detokenizer:
         elif len(self.tokens) == self._prompt.max_tokens:
             self.finish_reason = "length"
 
-    def _find_stop(self, new_from: int) -> int | None:
-        """Where the first stop string starts. Only one that reaches into the new bytes can be there."""
-        first = None
-        for stop in self._stops:
-            at = self._text.find(stop, max(new_from - len(stop) + 1, 0))
-            if at >= 0 and (first is None or at < first):
-                first = at
-        return first
+    @property
+    def text(self) -> str:
+        return self._text.decode(errors="replace")
 
     def choice(self) -> Choice:
         request = self._request
-        text = self._text.decode(errors="replace")
+        text = self.text
         choice = Choice(text=text, finish_reason=self.finish_reason or "length", token_ids=self.tokens)
         if not request.echo and request.logprobs is None:
             return choice
@@ -89,7 +88,7 @@ class Detokenizer:
             listed = self._request.echo and self._request.logprobs is not None
             offsets = self._tokenizer.offsets(prompt.text) if listed else []
             added = len(prompt.tokens) - len(offsets)  # such as a start token, which is not in the text
-            return prompt.text, [0] * added + offsets
+            return unshielded(prompt.text), [0] * added + offsets
         text = bytearray()
         starts = []
         for token in prompt.tokens:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from .detokenizer import Detokenizer
+from .grammars.validation import check_output
 from .input_processor import InputProcessor, Prompt
 from .pipeline.recorder import Recorder
 from .requests import Choice, OverWorkersLimit, Refusal, Request, Result
@@ -22,6 +23,7 @@ class _Row:
 
     request: Request
     detokenizers: dict[Sequence, Detokenizer] = field(default_factory=dict)
+    grammar: str | None = None  # as JSON
     unfinished: int = 0  # sequences
     started: float | None = None  # when the first step that advanced it began
     limits: dict[Sequence, str] = field(default_factory=dict)  # the flag that lowered a sequence's max_tokens
@@ -39,9 +41,13 @@ class _Row:
                 embeddings=[detokenizer.embedding or [] for detokenizer in detokenizers],
                 prompt_tokens=sum(sequence.prompt_length for sequence in self.detokenizers),
             )
+        try:
+            choices = self._choices()
+        except Refusal as refusal:
+            return Result(id=self.request.id, error=refusal.error)
         result = Result(
             id=self.request.id,
-            choices=self._choices(),
+            choices=choices,
             prompt_tokens=sum(sequence.prompt_length for sequence in first_samples),
             cached_tokens=sum(sequence.cached or 0 for sequence in first_samples),
             completion_tokens=sum(len(detokenizer.tokens) for detokenizer in detokenizers),
@@ -54,14 +60,17 @@ class _Row:
         return result
 
     def _choices(self) -> list[Choice]:
-        """`n` for each prompt: the likeliest, if `best_of` had more drawn."""
+        """`n` for each prompt: the likeliest, if `best_of` had more drawn. Refuses any that misses its grammar."""
         detokenizers = list(self.detokenizers.values())
         choices = []
         for first in range(0, len(detokenizers), self.samples_per_prompt):
             candidates = detokenizers[first : first + self.samples_per_prompt]
             if len(candidates) > self.request.n:
                 candidates.sort(key=lambda candidate: -candidate.mean_logprob)
-            choices += [candidate.choice() for candidate in candidates[: self.request.n]]
+            for candidate in candidates[: self.request.n]:
+                if self.grammar and candidate.finish_reason == "stop":
+                    check_output(self.grammar, candidate.text)
+                choices.append(candidate.choice())
         return choices
 
 
@@ -139,6 +148,8 @@ class Engine:
         opens_text = request.messages is not None or self._input_processor.config.is_encoder_decoder
         sequences = {}
         for prompt_index, prompt in enumerate(prompts):
+            settings = SamplingSettings.of(request, prompt.tokens, prompt_index)
+            row.grammar = settings.grammar
             for sample in range(row.samples_per_prompt):
                 sequence = Sequence(
                     id=next(self._sequence_ids),
@@ -149,7 +160,7 @@ class Engine:
                     job=request.job,
                     scoring=request.logprobs if request.echo else None,
                 )
-                sequences[sequence] = SamplingSettings.of(request, prompt.tokens, prompt_index, sample)
+                sequences[sequence] = settings.for_sample(sample)
                 row.detokenizers[sequence] = Detokenizer(request, prompt, tokenizer, opens_text)
                 self._row_of[sequence] = row
                 if prompt.limited_by:

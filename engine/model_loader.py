@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..models.checkpoints.files import embeds
 from ..models.errors import NotPageable, WorkerLacks, loading
-from ..models.families.sentence_transformers import Embedder, embeds
+from ..models.families.sentence_transformers import Embedder
 from ..models.loading.layers import load_whole
 from ..models.splitting.placement import Footprint, Seat, place_layers, slowest
 from ..models.splitting.sizing import WIDTHS, footprint

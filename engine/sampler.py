@@ -1,10 +1,9 @@
 """The last stage's work: from logits to tokens and logprobs."""
 
 import hashlib
-import json
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -15,7 +14,8 @@ from torch import Tensor
 from ..models.devices import Device
 from ..models.tokenizer import Tokenizer
 from ..models.transfers import download, upload
-from .grammars import Guide, Guides
+from .grammars.guides import Guide, Guides
+from .grammars.validation import describe
 from .requests import Request, Score
 
 LOWEST_LOGPROB = -9999.0  # as OpenAI has it; JSON has no infinity
@@ -40,7 +40,8 @@ class SamplingSettings:
     grammar: str | None  # as JSON
 
     @classmethod
-    def of(cls, request: Request, prompt: list[int], prompt_index: int, sample: int) -> "SamplingSettings":
+    def of(cls, request: Request, prompt: list[int], prompt_index: int) -> "SamplingSettings":
+        """Of a prompt's first sample."""
         logprobs = request.logprobs
         if logprobs is None and request.best_of > request.n:  # the samples are ranked by their logprobs
             logprobs = 0
@@ -54,10 +55,13 @@ class SamplingSettings:
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
             repetition_penalty=request.repetition_penalty,
-            seed=f"{request.seed}/{prompt_index}/{sample}",
+            seed=f"{request.seed}/{prompt_index}/0",
             prompt_tokens=sorted(set(prompt)) if request.repetition_penalty != 1 else [],
-            grammar=json.dumps(request.grammar) if request.grammar else None,
+            grammar=describe(request.grammar) if request.grammar else None,
         )
+
+    def for_sample(self, sample: int) -> "SamplingSettings":
+        return replace(self, seed=f"{self.seed.rpartition('/')[0]}/{sample}") if sample else self
 
     @property
     def has_memory(self) -> bool:

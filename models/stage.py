@@ -1,5 +1,6 @@
 """A run of a model's layers, driven through the model's own forward pass with paged attention."""
 
+import traceback
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from .checkpoints.config import sliding_window
-from .errors import NotPageable
+from .errors import ModelError, NotPageable, WorkerLacks
 from .families import bloom
 from .kernels import Attention, Heads, Kernels
 from .loading.layers import Absent, find_trunk, load_layers, replace
@@ -210,7 +211,13 @@ class Stage:
             run(0, 3)
             in_two_steps = run(3, 6)
         except (AttributeError, TypeError) as error:
+            if _is_ours(error):
+                raise
             raise NotPageable(f"its layers do not take packed steps ({error})") from error
+        if not (in_one_step.isfinite().all() and in_two_steps.isfinite().all()):
+            if self.kernels.dtype == torch.float16:
+                raise WorkerLacks("its numbers overflow in float16. Use --dtype bfloat16 or float32")
+            raise ModelError("its layers give NaN or infinity, so its weights may be damaged")
         tolerance = 0.03 if self.kernels.dtype == torch.float32 else 0.15  # cuBLAS rounds by a batch's shape
         differs = (in_one_step - in_two_steps).norm() > tolerance * in_two_steps.norm()
         if differs or len(self._attentions) != len(self.layers):
@@ -219,3 +226,9 @@ class Stage:
 
 def _end_stage(_module: nn.Module, given: tuple[Tensor, ...]) -> None:
     raise _EndOfStage(given[0])
+
+
+def _is_ours(error: Exception) -> bool:
+    """Whether batchline's code raised it, and not the model's. torch only passes on the mistakes of either."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next(name for name in reversed(modules) if not name.startswith("torch.")).startswith("batchline.")

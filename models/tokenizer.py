@@ -1,13 +1,15 @@
 """Text to tokens, and tokens to the exact bytes that they add to a text."""
 
-import json
 import re
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+import transformers
 
+from .chat_template import ChatTemplate, Message
+from .checkpoints.files import read_json
+from .control_tokens import ControlTokens, is_shielded
 from .errors import ModelError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -23,8 +25,7 @@ def _byte_of_character() -> dict[str, int]:
 
 def _end_tokens(folder: Path, config: Any, tokenizer: Any) -> set[int]:
     """Checkpoints name them in any of three places, each as one token or a list."""
-    path = folder / "generation_config.json"
-    generation = json.loads(path.read_bytes()) if path.exists() else {}
+    generation = read_json(folder / "generation_config.json")
     tokens: set[int] = set()
     for stated in (
         generation.get("eos_token_id"),
@@ -39,7 +40,12 @@ class Tokenizer:
     """A checkpoint's tokenizer, chat template and end tokens. `inner` is transformers' own tokenizer."""
 
     def __init__(self, folder: Path, config: Any, trust_remote_code: bool = False) -> None:
-        self.inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        is_native = hasattr(
+            transformers, str(read_json(folder / "tokenizer_config.json").get("tokenizer_class"))
+        )
+        self.inner: Any = transformers.AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trust_remote_code and not is_native
+        )
         # Decoded in front of a token, so that the token is spelt as it is in the middle of a text.
         self._anchor = self.inner.encode("a", add_special_tokens=False)
         if not self._anchor:
@@ -48,6 +54,7 @@ class Tokenizer:
         self.special = {token for token, added in self.inner.added_tokens_decoder.items() if added.special}
         self.special.update(self.inner.all_special_ids)
         self.end_tokens = _end_tokens(folder, config, self.inner)
+        self._template = ChatTemplate(self.inner)
         self._pieces: dict[tuple[int, bool], bytes] = {}
 
     @cached_property
@@ -56,17 +63,29 @@ class Tokenizer:
         decoder = str(getattr(getattr(self.inner, "backend_tokenizer", None), "decoder", ""))
         return bool(self.end_tokens) and ("ByteLevel" in decoder or "ByteFallback" in decoder)
 
+    @cached_property
+    def controls(self) -> ControlTokens:
+        """The special tokens, and any others that the chat template marks turns with, as DeepSeek's does."""
+        between_turns = self._template.plain_conversation() if self.inner.chat_template else ""
+        added = self.inner.added_tokens_decoder
+        markers = {token for token, one in added.items() if one.content in between_turns}
+        return ControlTokens(self.inner, self.special | markers)
+
     def encode(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
-        if not texts:
-            return []
-        encoded = self.inner(
-            texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
-        )
-        return encoded["input_ids"]
+        plain = [text for text in texts if not is_shielded(text)]
+        options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}
+        encoded = iter(self.inner(plain, **options)["input_ids"] if plain else ())
+        return [
+            self.controls.encode(text, add_special_tokens)[0] if is_shielded(text) else next(encoded)
+            for text in texts
+        ]
 
     def offsets(self, text: str) -> list[int]:
         """Where in the text each token of `encode` starts."""
-        spans = self.inner(text, return_offsets_mapping=True, verbose=False)["offset_mapping"]
+        if is_shielded(text):
+            _, spans = self.controls.encode(text, add_special_tokens=True)
+        else:
+            spans = self.inner(text, return_offsets_mapping=True, verbose=False)["offset_mapping"]
         starts = []
         reached = 0
         for start, end in spans:
@@ -75,18 +94,9 @@ class Tokenizer:
             reached = max(reached, end)
         return starts
 
-    def chat(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
+    def chat(self, messages: list[Message], options: dict[str, Any]) -> str:
         """The prompt for a conversation. It holds its own special tokens, so encode it without more."""
-        if not self.inner.chat_template:
-            raise ValueError(
-                "the model has no chat template. Send a prompt, or use an instruction-tuned model"
-            )
-        try:
-            return self.inner.apply_chat_template(
-                messages, tokenize=False, **{"add_generation_prompt": True} | options
-            )
-        except Exception as error:  # a template's expressions can raise anything
-            raise ValueError(f"the model's chat template refused the messages: {error}") from error
+        return self._template.render(messages, options)
 
     def piece(self, token: int, opening: bool = False) -> bytes:
         """A token's bytes, which may be part of a character. Some tokenizers drop an opening token's space."""

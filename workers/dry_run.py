@@ -194,7 +194,7 @@ class _ModelCheck:
         self._seen_pages: set[int] = set()  # a hash of each, and of all that comes before it
         self._weights: str | None = None  # known only if earlier answers could be reused
         try:
-            folder = find_description(name, options.revision)
+            folder = find_description(name, options.revision, engine.trust_remote_code)
             self._input_processor: InputProcessor | Refusal = InputProcessor(name, folder, engine)
         except ModelError as error:
             self._input_processor = Refusal(f"cannot load {name}: {error}.", "model", "model_not_available")

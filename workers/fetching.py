@@ -6,10 +6,12 @@ import time
 from collections.abc import Collection
 from concurrent.futures import Future
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..models.checkpoints.files import Checkpoint, find_checkpoint, find_description, is_folder
+from ..models.checkpoints.vetting import vet
 from ..models.errors import ModelError, WorkerLacks
 
 if TYPE_CHECKING:  # a group of ranks must load without the database's libraries
@@ -39,7 +41,10 @@ class Fetch:
             self.downloaded_bytes = done
 
         try:
-            self.checkpoint.set_result(find_checkpoint(self.name, revision, trusted, hashes, progress))
+            found = find_checkpoint(
+                self.name, revision, trusted, hashes, progress, partial(vet, trusted=trusted)
+            )
+            self.checkpoint.set_result(found)
         except Exception as error:
             self.checkpoint.set_exception(error)
 
@@ -99,7 +104,7 @@ class Fetcher:
 def why_unusable(name: str, revision: str | None, folders_are_shared: bool) -> str | None:
     """What would keep every worker from finding a model, as far as this machine can tell. Reads no weights."""
     try:
-        find_description(name, revision)
+        find_description(name, revision, trusted=True)  # as some worker may be. Nothing is run.
     except WorkerLacks as error:
         if is_folder(name) and folders_are_shared:
             return str(error)

@@ -12,8 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
-from ..errors import WorkerLacks
+from ..errors import ModelError, WorkerLacks
 
 DESCRIPTIONS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*vocab*.txt", "merges.txt"]
 WEIGHTS = ["model*.safetensors", "[0-9]*/model.safetensors"]
@@ -23,6 +24,7 @@ PICKLES = ["pytorch_model*.bin"]
 REMEMBERED_BYTES = 16 << 20  # a smaller file is hashed every time
 
 Progress = Callable[[int, int], None]  # bytes downloaded so far, and in all
+Vet = Callable[[Path], None]  # given a folder with all but the weights, it may refuse the model
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,19 @@ class Checkpoint:
         return all(path.exists() and _stamp(path) == stamp for path, stamp in self.stamps.items())
 
 
+def read_json(path: Path) -> Any:
+    """A file that is not there says nothing."""
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError:
+        raise ModelError(f"its {path.name} is not valid JSON") from None
+
+
+def embeds(folder: Path) -> bool:
+    """Whether it is a sentence-transformers checkpoint."""
+    return (folder / "modules.json").exists()
+
+
 def _stated_dtype(folder: Path) -> str | None:
     try:
         config = json.loads((folder / "config.json").read_bytes())
@@ -62,30 +77,33 @@ def is_folder(name: str) -> bool:
     return os.path.isabs(name)
 
 
-def find_description(name: str, revision: str | None) -> Path:
-    """A folder with the model's config and tokenizer, and perhaps no weights."""
-    return _locate(name, revision, DESCRIPTIONS, None)
+def find_description(name: str, revision: str | None, trusted: bool = False) -> Path:
+    """A folder with the model's config and tokenizer, and perhaps no weights. Refuses one that has none to be had."""
+    folder = _locate(name, revision, DESCRIPTIONS + CODE if trusted else DESCRIPTIONS)
+    _weight_patterns(name, folder, trusted)
+    return folder
 
 
 def find_checkpoint(
-    name: str, revision: str | None, trusted: bool, hashes: Path, progress: Progress | None = None
+    name: str,
+    revision: str | None,
+    trusted: bool,
+    hashes: Path,
+    progress: Progress | None = None,
+    vet: Vet | None = None,
 ) -> Checkpoint:
-    """`hashes` is the folder where the hashes of large files are remembered.
+    """`hashes` is the folder where the hashes of large files are remembered. `vet` is asked before any are downloaded.
 
     Code and pickled weights are fetched and counted only for a worker that trusts them.
     """
     patterns = DESCRIPTIONS + WEIGHTS
     if trusted:
         patterns += CODE
-    folder = _locate(name, revision, patterns, progress)
+    folder = _locate(name, revision, patterns, progress, vet)
     commit = None if is_folder(name) else folder.name
-    if trusted and not _files(folder, WEIGHTS):
+    if _weight_patterns(name, folder, trusted) == PICKLES:
         patterns += PICKLES
-        folder = _locate(name, commit, patterns, progress)
-    if not _files(folder, WEIGHTS + PICKLES if trusted else WEIGHTS):
-        raise WorkerLacks(
-            "it has no safetensors weights. Pickled ones load only with --trust-remote-code on the worker"
-        )
+        folder = _locate(name, commit, patterns, progress, vet)
     try:
         stamps = {path: _stamp(path) for path in _files(folder, patterns)}
         listing = [
@@ -104,12 +122,34 @@ def find_checkpoint(
         raise WorkerLacks(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def _locate(name: str, revision: str | None, patterns: list[str], progress: Progress | None) -> Path:
+def _weight_patterns(name: str, folder: Path, trusted: bool) -> list[str]:
+    """Which kind of weights the model has, here or on the hub."""
+    names = [str(path.relative_to(folder)) for path in _files(folder, WEIGHTS + PICKLES)]
+    if not is_folder(name):
+        from .hub import listed_files
+
+        names += listed_files(folder)
+    if any(fnmatch(file, pattern) for file in names for pattern in WEIGHTS):
+        return WEIGHTS
+    if trusted and any(fnmatch(file, pattern) for file in names for pattern in PICKLES):
+        return PICKLES
+    raise WorkerLacks(
+        "it has no safetensors weights. Pickled ones load only with --trust-remote-code on the worker"
+    )
+
+
+def _locate(
+    name: str,
+    revision: str | None,
+    patterns: list[str],
+    progress: Progress | None = None,
+    vet: Vet | None = None,
+) -> Path:
     """The model's folder. From the hub, the files that match are downloaded first."""
     if not is_folder(name):
         from .hub import download  # the hub's client is slow to import, and a folder does without it
 
-        return download(name, revision, patterns, progress)
+        return download(name, revision, patterns, progress, vet)
     if not os.path.isdir(name):
         raise WorkerLacks("there is no such folder")
     if not os.path.isfile(os.path.join(name, "config.json")):

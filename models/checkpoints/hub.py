@@ -24,7 +24,7 @@ from huggingface_hub.utils import filter_repo_objects
 from tqdm import tqdm
 
 from ..errors import ModelError, WorkerLacks
-from .files import Progress
+from .files import PICKLES, WEIGHTS, Progress, Vet, read_json
 
 TRIES = 3
 ANSWER_SECONDS = 5  # after which the hub counts as down, and a cached copy runs
@@ -32,7 +32,9 @@ MAX_WAIT_SECONDS = 300
 FILES_AT_ONCE = 8
 
 
-def download(name: str, revision: str | None, patterns: list[str], progress: Progress | None) -> Path:
+def download(
+    name: str, revision: str | None, patterns: list[str], progress: Progress | None, vet: Vet | None
+) -> Path:
     """The folder, named after its commit, with the files that match. A whole copy in the cache needs no hub."""
     folder = _cached(name, revision, patterns) if revision else None
     if folder and folder.name == revision and _listing(folder).exists():
@@ -41,7 +43,7 @@ def download(name: str, revision: str | None, patterns: list[str], progress: Pro
     while True:
         tries += 1
         try:
-            return _fetch(name, revision, patterns, progress)
+            return _fetch(name, revision, patterns, progress, vet)
         except ModelError:
             raise
         except errors.HFValidationError:
@@ -89,7 +91,9 @@ def _cause(error: Exception) -> str:
     return f"HTTP {status}" if status else type(error.__cause__ or error).__name__
 
 
-def _fetch(name: str, revision: str | None, patterns: list[str], progress: Progress | None) -> Path:
+def _fetch(
+    name: str, revision: str | None, patterns: list[str], progress: Progress | None, vet: Vet | None
+) -> Path:
     api = HfApi()
     # This comes first, since it fails at once where a listing would back off or wait for ever.
     latest = api.model_info(name, timeout=ANSWER_SECONDS).sha
@@ -117,8 +121,12 @@ def _fetch(name: str, revision: str | None, patterns: list[str], progress: Progr
     with suppress(OSError):  # a cache may be read-only
         _listing(folder).parent.mkdir(exist_ok=True)
         _listing(folder).write_text(json.dumps(list(sizes)))
+    weights = list(filter_repo_objects(missing, allow_patterns=WEIGHTS + PICKLES))
     with ThreadPool(FILES_AT_ONCE) as pool:  # unlike an executor's, its threads do not hold up an exit
-        pool.map(get, missing, chunksize=1)
+        pool.map(get, [file for file in missing if file not in weights], chunksize=1)
+        if weights and vet:
+            vet(folder)
+        pool.map(get, weights, chunksize=1)
     return folder
 
 
@@ -128,11 +136,16 @@ def _cached(name: str, revision: str | None, patterns: list[str]) -> Path | None
         folder = Path(
             snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=True)
         )
-        files = json.loads(_listing(folder).read_text()) if _listing(folder).exists() else ["config.json"]
-    except (OSError, ValueError):
+        files = listed_files(folder) or ["config.json"]
+    except (OSError, ValueError, ModelError):
         return None
     wanted = filter_repo_objects(files, allow_patterns=patterns)
     return folder if all((folder / file).exists() for file in wanted) else None
+
+
+def listed_files(folder: Path) -> list[str]:
+    """All that the hub has of a commit in the cache, if we have seen its listing."""
+    return read_json(_listing(folder)) or []
 
 
 def _listing(folder: Path) -> Path:

@@ -1,6 +1,5 @@
 """Text to vectors, as a sentence-transformers checkpoint describes it."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from ..checkpoints.files import read_json
 from ..errors import ModelError
 
 # Each takes the tokens' vectors [texts, tokens, width] and which of them are real [texts, tokens, 1].
@@ -23,23 +23,14 @@ _POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 _ACTIVATIONS = {"Identity": nn.Identity, "Tanh": nn.Tanh, "ReLU": nn.ReLU, "GELU": nn.GELU}
 
 
-def _read(path: Path) -> Any:
-    return json.loads(path.read_bytes()) if path.exists() else {}
-
-
-def embeds(folder: Path) -> bool:
-    """Whether it is a sentence-transformers checkpoint."""
-    return (folder / "modules.json").exists()
-
-
 class TextRules:
-    """What sentence-transformers does to a text before it is tokenised, and how long it may then be."""
+    """What sentence-transformers does to a text before it is tokenised, how long it may be, and how wide its vector."""
 
     def __init__(self, folder: Path) -> None:
-        own = _read(folder / "sentence_bert_config.json")
-        shared = _read(folder / "config_sentence_transformers.json")
+        self.width = _width(folder)
+        own = read_json(folder / "sentence_bert_config.json")
         self.longest: int | None = own.get("max_seq_length")
-        self.prefix: str = (shared.get("prompts") or {}).get(shared.get("default_prompt_name"), "")
+        self.prefix = _default_prompt(folder)
         self._lower = own.get("do_lower_case")
 
     def apply(self, text: str) -> str:
@@ -54,20 +45,13 @@ class Embedder:
         self.model = model
         self._poolings: list[str] = []
         self._after: list[Callable[[Tensor], Tensor]] = []
-        for module in _read(folder / "modules.json"):
-            kind = module["type"].rpartition(".")[2]
-            place = folder / Path(module["path"]).name
-            config = _read(place / "config.json")
-            if kind == "Pooling" and (config.get("include_prompt", True) or not TextRules(folder).prefix):
+        for kind, place, config in _modules(folder):
+            if kind == "Pooling":
                 self._poolings = _poolings(config)
             elif kind == "Dense":
                 self._after.append(_dense(place, config).to(model.device))
             elif kind == "Normalize":
                 self._after.append(nn.functional.normalize)
-            elif kind != "Transformer":
-                raise ModelError(f"its {kind} module is not supported")
-        if not self._poolings:
-            raise ModelError("it has no Pooling module")
 
     @torch.inference_mode()
     def __call__(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
@@ -78,6 +62,47 @@ class Embedder:
         for module in self._after:
             vectors = module(vectors)
         return vectors
+
+
+def _modules(folder: Path) -> list[tuple[str, Path, dict[str, Any]]]:
+    """Each one's kind, folder and config. Refuses a checkpoint that has one which we do not compute."""
+    modules = []
+    for module in read_json(folder / "modules.json"):
+        kind = module["type"].rpartition(".")[2]
+        place = folder / Path(module["path"]).name
+        config = read_json(place / "config.json")
+        unusual = {
+            "Transformer": False,
+            "Normalize": False,
+            "Pooling": not config.get("include_prompt", True) and bool(_default_prompt(folder)),
+            "Dense": _activation(config) not in _ACTIVATIONS or config.get("use_residual"),
+        }
+        if unusual.get(kind, True):
+            raise ModelError(f"its {kind} module is of a kind that is not supported")
+        modules.append((kind, place, config))
+    if not any(kind == "Pooling" and _poolings(config) for kind, _, config in modules):
+        raise ModelError("it has no Pooling module")
+    return modules
+
+
+def _default_prompt(folder: Path) -> str:
+    shared = read_json(folder / "config_sentence_transformers.json")
+    return (shared.get("prompts") or {}).get(shared.get("default_prompt_name"), "")
+
+
+def _width(folder: Path) -> int:
+    width = 0
+    for kind, _, config in _modules(folder):
+        if kind == "Pooling":
+            each = config.get("word_embedding_dimension") or config.get("embedding_dimension", 0)
+            width = each * len(_poolings(config))
+        elif kind == "Dense":
+            width = config["out_features"]
+    return width
+
+
+def _activation(config: dict[str, Any]) -> str:
+    return config.get("activation_function", "").rpartition(".")[2]
 
 
 def _poolings(config: dict[str, Any]) -> list[str]:
@@ -93,10 +118,7 @@ def _poolings(config: dict[str, Any]) -> list[str]:
 
 
 def _dense(place: Path, config: dict[str, Any]) -> nn.Module:
-    activation = config["activation_function"].rpartition(".")[2]
-    if activation not in _ACTIVATIONS or config.get("use_residual"):
-        raise ModelError("its Dense module is of a kind that is not supported")
     linear = nn.Linear(config["in_features"], config["out_features"], config["bias"])
     weights = load_file(place / "model.safetensors")
     linear.load_state_dict({name.removeprefix("linear."): value for name, value in weights.items()})
-    return nn.Sequential(linear, _ACTIVATIONS[activation]())
+    return nn.Sequential(linear, _ACTIVATIONS[_activation(config)]())

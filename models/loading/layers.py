@@ -43,6 +43,7 @@ def _load(kind: Any, folder: Path, trusted: bool, **options: Any) -> Any:
         output_loading_info=True,
         trust_remote_code=trusted,
         use_safetensors=None if trusted else True,  # None allows pickles
+        key_mapping=getattr(options["config"], "wrapped_names", None),
         **options,
     )
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
@@ -69,6 +70,8 @@ def skeleton(config: Any, trust_remote_code: bool) -> Any:
     if config.is_encoder_decoder:
         raise NotPageable("it has an encoder")
     text = config.get_text_config()
+    if text is not config:
+        raise NotPageable("its text model is part of a larger one")
     if not all(isinstance(getattr(text, name, None), int) for name in ("num_hidden_layers", "hidden_size")):
         raise NotPageable("its config does not describe a stack of like layers")
     for layer in range(text.num_hidden_layers):

@@ -2,8 +2,6 @@
 
 import pytest
 import transformers
-from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, pre_tokenizers
 
 from batchline.engine.detokenizer import Detokenizer
 from batchline.engine.input_processor import Prompt
@@ -11,19 +9,7 @@ from batchline.engine.requests import Request
 from batchline.engine.sampler import Draw
 from batchline.models.tokenizer import Tokenizer
 from tests.support.ranks import checkpoint
-
-
-def save_sentencepiece(folder):
-    bytes_ = [f"<0x{byte:02X}>" for byte in range(256)]
-    words = ["<unk>", "</s>", *bytes_, *"▁abcdefghijklmnopqrstuvwxyz", "▁t", "he", "▁the"]
-    vocabulary = {word: index for index, word in enumerate(words)}
-    backend = Backend(models.BPE(vocabulary, [("▁", "t"), ("h", "e"), ("▁t", "he")], byte_fallback=True))
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    )
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
-    return folder
+from tests.support.tiny import save_sentencepiece
 
 
 @pytest.fixture(scope="module", params=["byte-level", pytest.param("sentencepiece", marks=pytest.mark.quick)])
@@ -84,3 +70,16 @@ def test_end_token_stops_unless_ignored(ranks, tiny):
         (r["choices"][0]["text"], r["choices"][0]["finish_reason"], r["completion_tokens"]) for r in results
     ]
     assert endings == [("", "stop", 1), ("", "length", 5), ("", "stop", 1)]
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("@", "the cat"), ("t@ sat", "the ca"), ("<", "the cat"), ("cat sat", "the "), (">", None)],
+)
+def test_stop_may_spell_a_special_token(tokenizer, stop, text):
+    special = tokenizer.inner.eos_token
+    choice = continue_with(
+        tokenizer, "so", f" the cat{special} sat", stop=[stop.replace("@", special)], ignore_eos=True
+    )
+    assert choice["finish_reason"] == ("length" if text is None else "stop")
+    assert choice["text"].lstrip() == (text or "the cat sat")

@@ -32,7 +32,7 @@ CASES = [
 def draw(logits, settings, over_positions=False):
     sampler = Sampler(Device("cpu", logits.device), None, len(logits))
     for seed in range(1 if over_positions else DRAWS):
-        sampler.begin(seed, SamplingSettings.of(Request(seed=seed, **settings), [0], 0, 0))
+        sampler.begin(seed, SamplingSettings.of(Request(seed=seed, **settings), [0], 0))
     if over_positions:
         return [sampler.sample(logits[None].clone(), [0]).tokens.item() for _ in range(DRAWS)]
     return sampler.sample(logits.repeat(DRAWS, 1), list(range(DRAWS))).tokens.tolist()

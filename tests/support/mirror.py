@@ -10,6 +10,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 MODEL = "team/model"
+CONFIG = b'{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}'
 
 
 class Mirror(ThreadingHTTPServer):

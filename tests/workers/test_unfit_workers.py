@@ -5,11 +5,11 @@ import os
 
 import pytest
 
-from tests.support.mirror import MODEL, Mirror
+from tests.support.mirror import CONFIG, MODEL, Mirror
 from tests.support.servers import until
 from tests.support.site import FAKE, make_fake_model, sampled_rows, texts
 
-FILES = {"config.json": b"{}", "model.safetensors": b"weights"}
+FILES = {"config.json": CONFIG, "model.safetensors": b"weights"}
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ REQUEST = Request(temperature=0.7, logit_bias={"5": 2.0}, repetition_penalty=1.1
 STEP = RunStep(
     "model",
     Batch(tokens=[5, 6, -1], chunks=[[18, 2], [3, 1]], pages=[0, 1, 2], wanted=[0, 2], copies=[[48, 16]]),
-    Sampling([True, False], [6], [2], [9], [(9, SamplingSettings.of(REQUEST, [4, 4, 3], 0, 1))], [7]),
+    Sampling([True, False], [6], [2], [9], [(9, SamplingSettings.of(REQUEST, [4, 4, 3], 0))], [7]),
     Mark("torch", 4),
     [0.25],
 )

@@ -9,11 +9,11 @@ import sys
 
 import pytest
 
-from tests.support.mirror import MODEL, Mirror
+from tests.support.mirror import CONFIG, MODEL, Mirror
 from tests.support.servers import until
 
 FILES = {
-    "config.json": b"{}",
+    "config.json": CONFIG,
     "tokenizer.json": b'{"a": 1}',
     "model-00001-of-00002.safetensors": b"first" * 1000,
     "model-00002-of-00002.safetensors": b"second" * 1000,
@@ -77,7 +77,9 @@ def test_progress_has_the_true_total_from_the_start_and_is_silent_for_a_cached_m
     assert (progress[0], progress[-1]) == ([len(FILES["config.json"]), size], [size, size])
     assert find()["progress"] == []
 
-    mirror.push(FILES | {"config.json": b"[]"})  # its other files are in the cache, under the first commit
+    mirror.push(
+        FILES | {"config.json": CONFIG.upper()}
+    )  # its other files are in the cache, under the first commit
     assert find()["progress"][-1] == [size, size]
 
 

@@ -106,11 +106,19 @@ def test_output_that_is_cut_never_says_stop(ranks, tiny, cut):
     "schema",
     [
         {"type": "nonsense"},
-        {"type": "array", "uniqueItems": True},
-        {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
+        {"type": "string", "minLength": 3, "maxLength": 2},
         {"$ref": "other.json"},
     ],
     ids=str,
 )
 def test_schema_that_cannot_be_enforced_fails_its_row(ranks, tiny, schema):
     assert generate(ranks(2), tiny(), ("json", schema))["error"]["param"] == "response_format"
+
+
+@pytest.mark.parametrize("family", ["llama", "falcon"])
+def test_what_the_grammar_cannot_enforce_is_checked_afterwards(ranks, tiny, family):
+    unique = {"type": "array", "items": {"type": "boolean"}, "uniqueItems": True}
+    [choice] = generate(ranks(1), tiny(family), ("json", unique | {"maxItems": 1}), n=1)["choices"]
+    assert choice["finish_reason"] == "stop"
+    error = generate(ranks(1), tiny(family), ("json", unique | {"minItems": 3, "maxItems": 3}))["error"]
+    assert error["code"] == "invalid_output" and "non-unique" in error["message"]

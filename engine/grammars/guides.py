@@ -1,4 +1,4 @@
-"""Structured output: which tokens a row's schema, pattern or list of choices allows next."""
+"""Which tokens a row's schema, pattern or list of choices allows next."""
 
 import json
 from functools import lru_cache
@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ..models.tokenizer import Tokenizer
-from .requests import Refusal
+from ...models.tokenizer import Tokenizer
+from . import patterns, schemas
+from .validation import output_check, unenforceable
 
-# Free whitespace lets a model spend all its tokens on it. The rest keeps a schema from loosening itself.
 _JSON_OPTIONS: Any = {
+    # Free whitespace lets a model spend all its tokens on it.
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
-    "lenient": False,
-    "coerce_one_of": False,
+    # What these two leave out is checked when the output is whole.
+    "lenient": True,
+    "coerce_one_of": True,
 }
 
 MOST_CHOICE_TOKENS = 10_000  # a grammar of tokens takes half a second to build by here, and fails at 65,000
@@ -26,26 +28,23 @@ def compile_grammar(described: str) -> str:
     """From a request's grammar as JSON, to llguidance's form of it. Refuses one that cannot be enforced."""
     from llguidance import LLMatcher
 
+    output_check(described)  # refuses one that is past a limit, before it can exhaust llguidance's stack
     kind, shape = json.loads(described)
     try:
         if kind == "json":
-            grammar = LLMatcher.grammar_from_json_schema(shape, overrides=_JSON_OPTIONS)
+            schema = json.dumps(schemas.for_grammar(shape) or {"enum": []})
+            grammar = LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_OPTIONS)
         elif kind == "regex":
-            grammar = LLMatcher.grammar_from_regex(shape)
+            grammar = LLMatcher.grammar_from_regex(patterns.for_grammar(shape, whole=True))
         else:
             choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in shape)
             grammar = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
         problem = LLMatcher.validate_grammar(grammar)
     except ValueError as error:
-        raise _unenforceable(kind, str(error)) from error
+        raise unenforceable(kind, str(error)) from error
     if problem:
-        raise _unenforceable(kind, problem)
+        raise unenforceable(kind, problem)
     return grammar
-
-
-def _unenforceable(kind: str, problem: str) -> Refusal:
-    param = "response_format" if kind == "json" else f"guided_{kind}"
-    return Refusal(f"{param} cannot be enforced: {' '.join(problem.split())[:300]}.", param)
 
 
 def _in_own_tokens(choices: list[str], index: Any) -> str | None:

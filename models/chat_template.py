@@ -1,0 +1,116 @@
+"""From a conversation to a prompt, with nothing of the conversation lost on the way."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+Message = dict[str, Any]
+_CALL = ("name", "arguments")
+_PROBE = re.compile(r"probe(\d+)probe", re.IGNORECASE)
+
+
+class ChatTemplate:
+    """A checkpoint's chat template. Many leave out what they do not know without a word, and this refuses instead."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        """`tokenizer` is transformers' own."""
+        self._tokenizer = tokenizer
+        self._knows_developer = bool(re.search(r"""["']developer["']""", str(tokenizer.chat_template)))
+        self._content_form = lru_cache(maxsize=256)(self._find_content_form)
+
+    def render(self, messages: list[Message], options: dict[str, Any]) -> str:
+        """Raises ValueError."""
+        if not self._tokenizer.chat_template:
+            raise ValueError(
+                "the model has no chat template. Send a prompt, or use an instruction-tuned model"
+            )
+        if not self._knows_developer:  # OpenAI's newer name for it
+            messages = [one | {"role": "system"} if one["role"] == "developer" else one for one in messages]
+        if any(map(_calls_in, messages)):
+            return self._render_with_calls(messages, options)
+        return self._render_whole(messages, options)
+
+    def plain_conversation(self) -> str:
+        """A few turns with no text, to see which tokens the template itself puts between them."""
+        turns = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
+        with suppress(ValueError):
+            return self._apply(turns, {"add_generation_prompt": False})
+        return ""
+
+    def _render_whole(self, messages: list[Message], options: dict[str, Any]) -> str:
+        # Which messages a template keeps depends on their roles and fields, so each such shape is tried only once.
+        shape = json.dumps([[one | {"content": bool(one["content"])} for one in messages], options])
+        form = self._content_form(shape)
+        return self._apply([one | {"content": form(one["content"])} for one in messages], options)
+
+    def _render_with_calls(self, messages: list[Message], options: dict[str, Any]) -> str:
+        """OpenAI sends a call's arguments as JSON text. Most templates want an object, and would escape the text."""
+        calls = [call for message in messages for call in _calls_in(message)]
+        with suppress(ValueError):
+            prompt = self._render_whole(messages, options)
+            if all(
+                isinstance(part := call.get(key), str) and part in prompt for call in calls for key in _CALL
+            ):
+                return prompt
+        messages = json.loads(json.dumps(messages))
+        for call in (call for message in messages for call in _calls_in(message)):
+            with suppress(ValueError, TypeError, RecursionError):
+                call["arguments"] = json.loads(call.get("arguments", ""))
+        prompt = self._render_whole(messages, options)
+        if not all(str(call.get("name")) in prompt for call in calls):
+            raise ValueError("the model's chat template leaves out tool calls. Use a model that knows tools")
+        return prompt
+
+    def _find_content_form(self, shape: str) -> Callable[[str], Any]:
+        """A template wants each content as a text or, for a model that also sees, as a list of parts."""
+        messages, options = json.loads(shape)
+        wanted = {index for index, message in enumerate(messages) if message["content"]}
+        problems = []
+        for form in (str, _as_parts):
+            probes = [
+                message | {"content": form(f"probe{index}probe" if index in wanted else "")}
+                for index, message in enumerate(messages)
+            ]
+            try:
+                prompt = self._apply(probes, options)
+            except ValueError as error:
+                problems.append(str(error))
+                continue
+            if "'type': 'text'" in prompt or '"type": "text"' in prompt:  # it has printed the list itself
+                continue
+            if not (lost := wanted - set(map(int, _PROBE.findall(prompt)))):
+                return form
+            role = messages[min(lost)]["role"][:40]
+            problems.append(
+                f"the model's chat template would leave out message {min(lost)}, whose role is {role!r}. "
+                "Give it a role that the model knows, or join it to another message"
+            )
+        if not problems:
+            return str  # the template writes JSON of its own
+        raise ValueError(problems[0])
+
+    def _apply(self, messages: list[Message], options: dict[str, Any]) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tokenize=False, **{"add_generation_prompt": True} | options
+            )
+        except Exception as error:  # a template's expressions can raise anything
+            raise ValueError(f"the model's chat template refused the messages: {str(error)[:300]}") from error
+
+
+def _as_parts(content: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": content}]
+
+
+def _calls_in(message: Message) -> list[dict[str, Any]]:
+    """Each with a `name` and its `arguments`."""
+    listed = message.get("tool_calls")
+    calls = (
+        [call.get("function", call) for call in listed if isinstance(call, dict)]
+        if type(listed) is list
+        else []
+    )
+    return [call for call in (*calls, message.get("function_call")) if isinstance(call, dict)]
