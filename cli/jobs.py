@@ -10,6 +10,7 @@ import click
 
 from ..jobs import Client, Refused
 from ..jobs.queue.status import JobStatus
+from ..jobs.results.export import OldResultsKept
 from ..jobs.schedules.naming import find_inputs, name_outputs
 from ..storage.locations import absolute, is_s3, open_output
 from ..storage.tables import ACTIVE, ENDED
@@ -91,7 +92,10 @@ def submit(
             remaining = None if timeout is None else max(timeout - (time.monotonic() - began), 0)
             codes.append(_wait(jobs, job, remaining))
             if written_here and destination:
-                jobs.write_results(job, destination)
+                try:
+                    jobs.write_results(job, destination)
+                except OldResultsKept as kept:
+                    say(f"Error: {kept}", err=True)
     sys.exit(min(codes, key=_WORST_FIRST.index, default=0))
 
 

@@ -11,7 +11,7 @@ from ..engine.options import EngineOptions
 from ..jobs.protocol.options import JobOptions
 from ..jobs.results.export import FORMATS
 from .help import Option
-from .values import POSITIVE, layer_span, parameters, size, throughput
+from .values import POSITIVE, layer_span, only_one, parameters, size, throughput
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -57,11 +57,23 @@ job_options = _together(
     _prompt_option("--model", metavar="M", help="A hub name, an alias or a folder. Overrides every row's."),
     _prompt_option("--revision", metavar="R", help="A branch, tag or commit on the hub."),
     _prompt_option(
-        "--template", metavar="TEXT", help="Make each prompt from your own columns: 'Classify: {{ review }}'."
+        "--template",
+        multiple=True,
+        callback=only_one,
+        metavar="TEXT",
+        help="Make each prompt from your own columns: 'Classify: {{ review }}'.",
     ),
-    _prompt_option("--template-file", type=click.File(encoding="utf-8-sig"), help="The same, from a file."),
+    _prompt_option(
+        "--template-file",
+        multiple=True,
+        callback=only_one,
+        type=click.File(encoding="utf-8-sig"),
+        help="The same, from a file.",
+    ),
     _prompt_option(
         "--system",
+        multiple=True,
+        callback=only_one,
         metavar="TEXT",
         help="Send the template as a chat, with this system message ('' for none).",
     ),
@@ -70,7 +82,7 @@ job_options = _together(
         multiple=True,
         callback=parameters,
         metavar="KEY=VALUE",
-        help="Override a parameter in every row.",
+        help="Override a parameter in every row. KEY=@FILE reads the value from a file.",
     ),
     _prompt_option(
         "--default",
@@ -81,6 +93,11 @@ job_options = _together(
     ),
     _prompt_option("--seed", type=int, help="For rows that have none of their own. Random if left out."),
     job_option("--encoding", metavar="NAME", help="Of an input that is not Unicode, such as cp1252."),
+    job_option(
+        "--quoting/--no-quoting",
+        default=None,
+        help="Whether quotation marks in a CSV enclose cells, or are only text.",
+    ),
     job_option("--strict", is_flag=True, help="Refuse the file if any row is bad."),
     job_option(
         "--max-failed", metavar="SHARE", help="Stop once this share of the rows has failed, as in 5%."

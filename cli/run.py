@@ -17,7 +17,7 @@ from ..jobs.queue.leases import new_owner_id
 from ..jobs.queue.lifecycle import end_run, failures_by_cause
 from ..jobs.queue.status import JobStatus, job_status
 from ..jobs.queue.work import failure_log
-from ..jobs.results.export import write_results
+from ..jobs.results.export import OldResultsKept, check_names, write_results
 from ..jobs.settings import Settings, load_settings
 from ..storage.errors import BatchlineError, Refused
 from ..storage.locations import check_output
@@ -69,6 +69,7 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
     fetcher = Fetcher(given["trust_remote_code"], settings.home)
     engine, rendezvous = _plan_ranks(given, settings, fetcher)
     leads = rendezvous.standing(None).leads
+    check_names(output, errors, form)
     for location in (output, errors):
         if location and leads:
             check_output(location, input)
@@ -101,9 +102,8 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
     except BatchlineError as error:
         end_run(backend, job_id)
         _sum_up(backend, status, before, began)
-        raise BatchlineError(
-            f"{error}\nThe results are kept: `batchline results {job_id}` writes them."
-        ) from None
+        kept = f"\nThe results are kept: `batchline results {job_id}` writes them."
+        raise BatchlineError(f"{error}{'' if isinstance(error, OldResultsKept) else kept}") from None
     end_run(backend, job_id)
     _sum_up(backend, status, before, began)
     say(f"Results: {'standard output' if output == '-' else output}", err=True)

@@ -1,27 +1,65 @@
 """Turning the text of a flag into its value. click shows a ValueError as a usage error."""
 
 import json
+import os
 import re
 from typing import Any
 
 import click
 
+from ..jobs.protocol.json_codec import MAX_LINE
+from .terminal import say
+
 POSITIVE = click.IntRange(min=1)
+_PATH = re.compile(r"[\w~./ -]*[./][\w-]+")
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
-def parameters(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+def only_one(_context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
+    """A callback for a flag of which click would otherwise keep the last, without a word."""
+    if len(set(values)) > 1:
+        raise click.UsageError(f"{option.opts[0]} is given {len(values)} times, and a job has only one.")
+    return values[0] if values else None
+
+
+def parameters(_context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
     """A callback for a repeated KEY=VALUE. A value is JSON if it can be, and otherwise text."""
     given = {}
     for pair in pairs:
         name, equals, text = pair.partition("=")
         if not equals:
             raise click.BadParameter(f"{pair!r} should be KEY=VALUE, as in max_tokens=64.")
-        try:
-            given[name.strip()] = json.loads(text)
-        except (ValueError, RecursionError):
-            given[name.strip()] = text
+        value = _from_file(text[1:]) if _names_a_file(text) else _json_or_text(text)
+        if given.get(name := name.strip(), value) != value:
+            say(f"warning: {option.opts[0]} {name} is given twice, and only the last counts.", err=True)
+        given[name] = value
     return given
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _names_a_file(text: str) -> bool:
+    """A text may start with @ too, as in stop=@@."""
+    return text.startswith("@") and bool(os.path.isfile(text[1:]) or _PATH.fullmatch(text[1:]))
+
+
+def _from_file(path: str) -> Any:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(MAX_LINE + 1)
+        if len(data) > MAX_LINE:
+            raise click.BadParameter(f"{path} is over the limit of {MAX_LINE:,} bytes.")
+        text = data.decode(json.detect_encoding(data))
+        return json.loads(text) if path.lower().endswith(".json") else _json_or_text(text.rstrip("\r\n"))
+    except OSError as error:
+        raise click.BadParameter(f"cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"cannot read {path}: {error}.") from None
 
 
 def size(text: str) -> int:

@@ -43,6 +43,18 @@ def open_input(location: str) -> Iterator[IO[bytes]]:
             yield file
 
 
+def has_content(location: str) -> bool:
+    """Whether writing there would replace something."""
+    if not is_s3(location):
+        path = Path(location).expanduser()
+        return location != "-" and os.path.isfile(path) and os.path.getsize(path) > 0
+    try:
+        with open_input(location) as file:
+            return bool(file.read(1))
+    except Missing:
+        return False
+
+
 def is_pattern(location: str) -> bool:
     return bool(_WILDCARD.search(location)) and not os.path.exists(location)
 

@@ -11,7 +11,7 @@ from ...storage.tables import ENDED, jobs, outputs
 from ..backend import Backend
 from ..queue.leases import Changes, LeaseHolder
 from ..supervision import explain_failure
-from .export import write_results
+from .export import check_names, write_results
 
 MAX_TRIES = 9  # with pauses that double from one second
 
@@ -29,6 +29,7 @@ def check_destination(backend: Backend, output: str, input_location: str) -> str
             "to have it written from here. If every worker has that path, set BATCHLINE_SHARED_DISK=true."
         )
     check_output(output, input_location)
+    check_names(output)
     return absolute(output)
 
 
@@ -49,7 +50,7 @@ def _deliver(backend: Backend, output: DatabaseRow) -> Changes:
     except Exception as error:
         cause = explain_failure(backend, error)
         log.warning("%s: %s", output.job_id, cause)
-        hopeless = isinstance(error, Damaged) or output.tries + 1 >= MAX_TRIES
+        hopeless = isinstance(error, Damaged | Refused) or output.tries + 1 >= MAX_TRIES
         return {
             "state": "failed" if hopeless else "due",
             "error": cause,

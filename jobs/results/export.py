@@ -1,13 +1,17 @@
 """Writing a job's results to the user's file, in one of the output formats."""
 
+import gzip
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import IO
+from functools import partial
+from typing import IO, cast
 
 from ...storage.errors import Refused
-from ...storage.locations import open_output
+from ...storage.locations import absolute, has_content, open_output
 from ..backend import Backend
+from ..protocol.json_codec import as_one_line
 from ..protocol.options import JobOptions
 from ..queue.lifecycle import find_job
 from .formats import loom, tables
@@ -19,53 +23,136 @@ class OutputFormat:
     """One value of --format. Its writer is given each row once, in input order."""
 
     write: Callable[[Iterable[Outcome], JobOptions, IO[bytes]], None]
-    suffix: str | None = None  # an output whose name ends so gets this format, unless another is asked for
+    suffixes: tuple[
+        str, ...
+    ] = ()  # an output whose name ends so gets this format, unless another is asked for
     needs_input: bool = True  # whether it shows the rows as they came, which then have to be read too
 
 
+class OldResultsKept(Refused):
+    """No row of the job succeeded, so a file that was already there has been left as it is."""
+
+
 def _write_jsonl(rows: Iterable[Outcome], options: JobOptions, file: IO[bytes]) -> None:
-    file.writelines(row.json + b"\n" for row in rows)
+    file.writelines(
+        as_one_line(row.json) + b"\n" for row in rows
+    )  # the first release stored some line ends raw
 
 
 FORMATS = {
     "jsonl": OutputFormat(_write_jsonl, needs_input=False),
-    "csv": OutputFormat(tables.write_csv, suffix=".csv"),
-    "parquet": OutputFormat(tables.write_parquet, suffix=".parquet"),
+    "csv": OutputFormat(tables.write_csv, ("csv",)),
+    "tsv": OutputFormat(partial(tables.write_csv, separator="\t"), ("tsv", "tab")),
+    "parquet": OutputFormat(tables.write_parquet, ("parquet", "pq")),
     "loom": OutputFormat(loom.write),
 }
+# A name that ends in one of these promises a format that we do not write.
+_OTHER_SUFFIXES = (
+    *(
+        "7z",
+        "arrow",
+        "avro",
+        "br",
+        "bz2",
+        "db",
+        "docx",
+        "duckdb",
+        "feather",
+        "h5",
+        "htm",
+        "html",
+        "lz4",
+        "npy",
+    ),
+    *(
+        "npz",
+        "ods",
+        "orc",
+        "pdf",
+        "pickle",
+        "pkl",
+        "sqlite",
+        "tar",
+        "tgz",
+        "xls",
+        "xlsb",
+        "xlsm",
+        "xlsx",
+        "xml",
+    ),
+    *("xz", "yaml", "yml", "zip", "zst"),
+)
 
 
 def write_results(
     backend: Backend, job_id: str, output: str, errors: str | None = None, form: str | None = None
 ) -> None:
-    """With `errors`, the rows that failed go there, as JSONL. `form` is a key of FORMATS."""
-    chosen = _choose_format(form, output)
-    if errors == output:
-        raise Refused("the results and the errors cannot go to the same place.")
+    """With `errors`, the rows that failed go there, in the format that its name says. `form` is a key of FORMATS."""
+    check_names(output, errors, form)
     with backend.database.read() as connection:
-        options = JobOptions(**find_job(connection, job_id).options)
+        job = find_job(connection, job_id)
+    options = JobOptions(**job.options)
+    keeps_old = not job.succeeded and has_content(output)
+    needs_input = any(_choose_format(*one).needs_input for one in [(output, form), (errors or "", None)])
+    rows = outcomes(backend, job_id, with_input=needs_input)
     with ExitStack() as stack:
-        file = stack.enter_context(open_output(output))
-        rows = outcomes(backend, job_id, with_input=chosen.needs_input)
+        if not keeps_old:
+            file = stack.enter_context(_open(output))
+            failed = stack.enter_context(tempfile.SpooledTemporaryFile(32 << 20))
+            _choose_format(output, form).write(
+                _divert_failed(rows, failed) if errors else rows, options, file
+            )
+            rows = _read_back(failed)
         if errors:
-            rows = _divert_failed(rows, stack.enter_context(open_output(errors)))
-        chosen.write(rows, options, file)
-
-
-def _choose_format(name: str | None, output: str) -> OutputFormat:
-    if not name:
-        by_suffix = (
-            known for known in FORMATS.values() if known.suffix and output.lower().endswith(known.suffix)
+            _choose_format(errors, None).write(rows, options, stack.enter_context(_open(errors)))
+    if keeps_old:
+        raise OldResultsKept(
+            f"no row succeeded, so {output} is kept as it was. `batchline results {job_id}` prints the errors."
         )
-        return next(by_suffix, FORMATS["jsonl"])
-    if name not in FORMATS:
-        raise Refused(f"there is no format {name!r}. Use one of {', '.join(FORMATS)}.")
-    return FORMATS[name]
 
 
-def _divert_failed(rows: Iterable[Outcome], file: IO[bytes]) -> Iterator[Outcome]:
+def check_names(output: str, errors: str | None = None, form: str | None = None) -> None:
+    """Refuse now what would otherwise be refused only after all the work."""
+    _choose_format(output, form)
+    if errors:
+        _choose_format(errors, None)
+        if absolute(errors) == absolute(output):
+            raise Refused("the results and the errors cannot go to the same place.")
+
+
+def _choose_format(location: str, name: str | None) -> OutputFormat:
+    if name:
+        if name not in FORMATS:
+            raise Refused(f"there is no format {name!r}. Use one of {', '.join(FORMATS)}.")
+        return FORMATS[name]
+    _, dot, suffix = location.lower().removesuffix(".gz").rpartition(".")
+    if dot and suffix in _OTHER_SUFFIXES:
+        advice = "Name it .jsonl, .csv, .tsv or .parquet, with .gz after that to compress it."
+        raise Refused(
+            f"{location} would not be what its name says: batchline writes no .{suffix} files. {advice}"
+        )
+    return next((known for known in FORMATS.values() if dot and suffix in known.suffixes), FORMATS["jsonl"])
+
+
+@contextmanager
+def _open(location: str) -> Iterator[IO[bytes]]:
+    with open_output(location) as file:
+        if location.lower().endswith(".gz"):
+            with gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as compressing:
+                yield cast(IO[bytes], compressing)
+        else:
+            yield file
+
+
+def _divert_failed(rows: Iterable[Outcome], spool: IO[bytes]) -> Iterator[Outcome]:
     for row in rows:
         if row.failed:
-            file.write(row.json + b"\n")
+            spool.write(b"%b\n%b\n" % (row.json, row.given or b""))
         else:
             yield row
+
+
+def _read_back(spool: IO[bytes]) -> Iterator[Outcome]:
+    spool.seek(0)
+    while line := spool.readline():
+        yield Outcome(line[:-1], True, spool.readline()[:-1])

@@ -16,6 +16,7 @@ from ..inputs.aliases import resolve_model
 from ..inputs.reading import load_template
 from ..protocol.options import QUEUE_NAME, JobOptions
 from ..queue.roster import timestamp
+from ..results.export import check_names
 from .cron import check_cron, local_time, ticks_after
 from .naming import fill, is_many
 from .trying_out import try_out
@@ -77,6 +78,7 @@ def add(
         raise Refused("the input may be several files, so put {name} in --output.")
     if output and matches(fill(output, local_time(now, tz), "name"), today):
         raise Refused("the output would be read as input at the next tick. Put it somewhere else.")
+    check_names(output or "")
     load_template(options)  # a mistake in it is better told now than at the first tick
     if check:
         try_out(input, options)

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from ...storage.errors import Refused
 from ...storage.locations import absolute, expand, is_pattern, is_s3
+from ..results.export import check_names
 
 
 def fill(pattern: str, moment: datetime, name: str | None = None) -> str:
@@ -40,6 +41,7 @@ def name_outputs(files: list[str], pattern: str | None, moment: datetime) -> lis
     """{name} is a file's name without its folder and its endings."""
     if not pattern:
         return [None] * len(files)
+    check_names(pattern)
     sources: dict[str, str] = {}
     inputs = set(map(absolute, files)) - {"-"}
     for file in files:

@@ -1,4 +1,4 @@
-"""Results as a table, in CSV or Parquet: the user's own columns, and beside them the output. Every cell is text."""
+"""Results as CSV, TSV or Parquet: the user's own columns, and beside them the output. Every cell is text."""
 
 import csv
 import io
@@ -30,12 +30,12 @@ class _Table:
     rows: Iterator[list[str | None]]
 
 
-def write_csv(rows: Iterable[Outcome], options: JobOptions, file: IO[bytes]) -> None:
+def write_csv(rows: Iterable[Outcome], options: JobOptions, file: IO[bytes], separator: str = ",") -> None:
     with _tabulate(rows, options) as table:
         text = io.TextIOWrapper(file, "utf-8", newline="")
         try:
             # Every cell is quoted, or a spreadsheet that splits on semicolons would find new cells inside ours.
-            writer = csv.writer(text, quoting=csv.QUOTE_ALL)
+            writer = csv.writer(text, delimiter=separator, quoting=csv.QUOTE_ALL)
             writer.writerow(map(_escape_formula, table.header))
             writer.writerows(map(_escape_formula, cells) for cells in table.rows)
         finally:
@@ -90,15 +90,18 @@ def _added_columns(response: ResponseOrError) -> dict[str, object]:
     if "error" in response:
         return {"error": response["error"]["message"]}
     if "choices" in response:
-        outputs = [(text_of(choice), choice["finish_reason"]) for choice in response["choices"]]
+        outputs = [
+            {"output": text_of(choice), "finish_reason": choice["finish_reason"]}
+            | ({"logprobs": choice["logprobs"]} if choice["logprobs"] else {})
+            for choice in response["choices"]
+        ]
     else:
-        outputs = [(item["embedding"], None) for item in response["data"]]
-    columns: dict[str, object] = {}
-    for number, (output, finish_reason) in enumerate(outputs, 1):
-        suffix = f"_{number}" if number > 1 else ""
-        columns[f"output{suffix}"] = output
-        columns[f"finish_reason{suffix}"] = finish_reason
-    return columns
+        outputs = [{"output": item["embedding"], "finish_reason": None} for item in response["data"]]
+    return {
+        f"{name}_{number}" if number > 1 else name: value
+        for number, output in enumerate(outputs, 1)
+        for name, value in output.items()
+    }
 
 
 def _cells(columns: dict[str, object]) -> dict[str, str | None]:

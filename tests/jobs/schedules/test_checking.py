@@ -1,5 +1,6 @@
 """A schedule's mistakes and failures are noticed."""
 
+import resource
 import time
 
 import pytest
@@ -67,3 +68,15 @@ def test_removing_a_schedule_during_its_tick_leaves_nothing_behind(site, monkeyp
     )
     ticks.fire_due(site.backend, "w", time.time() + 400 * 86_400)
     assert (site.client.schedules(), site.client.list(), site.backend.store.keys("jobs/")) == ([], [], [])
+
+
+def test_no_room_for_a_copy_of_the_input_is_a_message(embedded):
+    def no_large_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+
+    rows = embedded.file([{"prompt": "a" * 1000, "model": "m"}] * 2000)
+    assert "cannot copy" in embedded.cli("submit", rows, code=1, preexec_fn=no_large_files).stderr
+    embedded.client.add_schedule("nightly", rows, cron="0 0 * * *")
+    embedded.cli("schedule", "run", "nightly", code=1, preexec_fn=no_large_files)
+    assert "cannot copy" in str(embedded.client.schedules())
+    assert embedded.client.list() == []
