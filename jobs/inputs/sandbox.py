@@ -14,7 +14,7 @@ from jinja2.visitor import NodeTransformer
 
 from ..protocol.json_codec import MAX_LINE
 
-MAX_SECONDS = 0.5  # of processor time, for one row
+MAX_SECONDS = 0.4  # of processor time, for one row
 MAX_MADE = 3 * MAX_LINE  # characters in all the values that one row's template makes on its way
 MAX_NUMBER_BITS = 10_000
 ITEM_SIZE = 8  # what a place in a list counts as, in characters
@@ -30,6 +30,10 @@ _Lazy = Iterator | ItemsView | KeysView | ValuesView
 
 class TooMuchWork(Exception):
     """A template went past one of the limits above."""
+
+
+class OutOfTime(TooMuchWork):
+    """Unlike the other limits, this one can be the machine's fault, as when the garbage collector runs."""
 
 
 def as_text(value: Any) -> str:
@@ -172,7 +176,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if size > MAX_LINE or self._made_size + size > MAX_MADE:
             raise TooMuchWork(_TOO_LARGE)
         if time.thread_time() > self._deadline:
-            raise TooMuchWork(f"it takes more than the limit of {MAX_SECONDS} s for one row")
+            raise OutOfTime(f"it takes more than the limit of {MAX_SECONDS} s for one row")
 
     def _made(self, value: Any) -> Any:
         if isinstance(value, str | bytes):

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +13,7 @@ from ...engine.requests import Refusal, Span
 from ...storage.errors import Refused
 from ..protocol.native import CELL_SPANS
 from .records import Record, Warnings
-from .sandbox import Sandbox, TooMuchWork
+from .sandbox import OutOfTime, Sandbox, TooMuchWork
 
 MAX_SOURCE = 1 << 20  # characters
 MAX_OVERWORKED = 10  # rows, after which a template that is past its limits in most rows refuses the file
@@ -93,8 +94,13 @@ class Template:
         return row | {CELL_SPANS: spans} if any(spans) else row
 
     def _render(self, values: dict[str, Any]) -> list[str]:
-        self._sandbox.begin_row()
-        return [template.render(values) for template in self._templates]
+        def attempt() -> list[str]:
+            self._sandbox.begin_row()
+            return [template.render(values) for template in self._templates]
+
+        with suppress(OutOfTime):
+            return attempt()
+        return attempt()
 
     def _failure(self, error: Exception, columns: list[str]) -> Refusal:
         if isinstance(error, TooMuchWork):

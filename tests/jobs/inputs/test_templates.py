@@ -1,5 +1,6 @@
 """What a template makes of a row's values, and how much work it may do."""
 
+import itertools
 import json
 
 import pytest
@@ -165,3 +166,9 @@ def test_any_template_gives_text_or_a_message(expression):
         assert prompt.startswith("1: the template") or not any(
             sign in prompt for sign in ("None", " object at ", "built-in", "'tea'")
         )
+
+
+def test_one_pause_of_the_machine_fails_no_row(monkeypatch):
+    readings = itertools.chain([0, 0, 60], itertools.repeat(60))
+    monkeypatch.setattr("time.thread_time", lambda: next(readings))
+    assert read("a\nx\n", template="{{ a }}")[0] == ["x"]
