@@ -47,7 +47,7 @@ class WaitingEngine(EngineClient):
 
     @property
     def status(self) -> EngineStatus:
-        return EngineStatus(Standing(), "fake", False, None, None, self._loaded, [], 0)
+        return EngineStatus(Standing(), "cpu", False, None, None, self._loaded, [], 0)
 
     def precision(self, model: Checkpoint) -> str:
         return "float32"

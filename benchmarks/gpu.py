@@ -29,7 +29,7 @@ SHAPES = {
     },
 }
 PEERS = {"generate": "5x", "continuous": "2x", "vllm": ""}  # with the target for each
-SECONDS = 100  # for each contender, so that one that hangs does not cost the report
+SECONDS = 1200  # for each contender: enough for a small card, and one that hangs does not cost the report
 
 
 def make_model(folder: Path, shape: dict[str, Any]) -> None:

@@ -115,9 +115,15 @@ job_options = _together(
 engine_options = _together(
     _hardware_option(
         "--device",
-        type=click.Choice(["auto", "cpu", "cuda"]),
+        type=click.Choice(["auto", "cpu", "cuda", "mps"]),
         default="auto",
-        help="auto takes a GPU if there is one.",
+        help="auto takes a CUDA or ROCm card if there is one.",
+    ),
+    _hardware_option(
+        "--kernels",
+        type=click.Choice(["auto", "plain"]),
+        default="auto",
+        help="plain uses only torch's own operations, which is slower.",
     ),
     _hardware_option(
         "--dtype",
@@ -150,7 +156,7 @@ engine_options = _together(
         default=0.75,
         help="Place the layers again below this share of the best split's speed.",
     ),
-    _hardware_option("--graphs/--no-graphs", default=True, help="Replay decoding steps as CUDA graphs."),
+    _hardware_option("--graphs/--no-graphs", default=True, help="Replay steps as CUDA graphs."),
     _limit_option(
         "--model-cache",
         type=size,

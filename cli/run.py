@@ -81,7 +81,7 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
         if not leads:
             follow(group)
             return
-        if engine.device == "cuda":
+        if engine.device in ("cuda", "mps"):
             _insist_on_gpu(group)
         job_id = _submit_or_resume(backend, input, options)
         try:

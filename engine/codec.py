@@ -24,14 +24,16 @@ class Codec(Generic[T]):
 
     def __init__(self, union: Any) -> None:
         self._classes = {kind.__name__: kind for kind in get_args(union) or [union]}
-        self._encoder = json.JSONEncoder(default=_as_dict, separators=(",", ":"), check_circular=False)
+        self._encoder = json.JSONEncoder(default=as_dict, separators=(",", ":"), check_circular=False)
 
     def encode(self, message: T) -> bytes:
         """The result holds no line break."""
         return self._encoder.encode([type(message).__name__, message]).encode()
 
     def decode(self, data: bytes) -> T:
-        name, values = json.loads(data)
+        return self.rebuild(*json.loads(data))
+
+    def rebuild(self, name: str, values: Any) -> T:
         return from_json(self._classes[name], values)
 
 
@@ -41,7 +43,7 @@ def from_json(kind: type[T], value: Any) -> T:
     return convert(value) if convert else value
 
 
-def _as_dict(value: Any) -> dict[str, Any]:
+def as_dict(value: Any) -> dict[str, Any]:
     return {name: getattr(value, name) for name in _field_names(type(value))}
 
 

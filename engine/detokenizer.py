@@ -30,6 +30,7 @@ class Detokenizer:
         self._stops = StopFinder(request.stop) if request.stop else None
         # "stop" promises output that fits its grammar, so a stop that comes sooner counts as a cut.
         self._early_reason = "length" if request.grammar else "stop"
+        self._ending_tokens = {*request.stop_token_ids, *(() if request.ignore_eos else tokenizer.end_tokens)}
         self._text = bytearray()
         self._starts: list[int] = []  # of each token in the text, in bytes
         self._scores: list[Score] = []
@@ -41,22 +42,24 @@ class Detokenizer:
     def append(self, draw: Draw) -> None:
         """Add a token, and set `finish_reason` if it is the last."""
         token = draw.token
-        start = len(self._text)
+        text = self._text
         self.tokens.append(token)
-        self._starts.append(start)
+        self._starts.append(len(text))
         if draw.score:
             self._scores.append(draw.score)
-        is_end_token = token in self._tokenizer.end_tokens
-        if token in self._request.stop_token_ids or (is_end_token and not self._request.ignore_eos):
+        if token in self._ending_tokens:
+            is_end_token = token in self._tokenizer.end_tokens
             self.finish_reason = "stop" if is_end_token and draw.complete else self._early_reason
             return
-        piece = self._tokenizer.piece(token, self._opens_text and not start)
-        is_special = token in self._tokenizer.special
+        tokenizer = self._tokenizer
+        piece = (
+            tokenizer.pieces[token] if text or not self._opens_text else tokenizer.piece(token, opening=True)
+        )
+        is_special = token in tokenizer.special
         if not is_special:
-            self._text += piece
-        stop_at = self._stops and self._stops.find(self._text, piece, is_special)
-        if stop_at is not None:
-            del self._text[stop_at:]
+            text += piece
+        if self._stops and (stop_at := self._stops.find(text, piece, is_special)) is not None:
+            del text[stop_at:]
             self.finish_reason = self._early_reason
         elif draw.complete:
             self.finish_reason = "stop"

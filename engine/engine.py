@@ -3,7 +3,9 @@
 import itertools
 import math
 import time
+from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from .detokenizer import Detokenizer
@@ -15,6 +17,9 @@ from .runners.paged import PagedRunner
 from .runners.runner import Advance, Runner
 from .sampler import SamplingSettings
 from .scheduler import Sequence
+
+FEW_ROWS = 16  # that are tokenised at once, so that a direct request does not wait behind a job's
+TOKENIZED_AT_ONCE = 128  # rows
 
 
 @dataclass(eq=False, slots=True)
@@ -80,7 +85,9 @@ class Engine:
     Every request that is added gives exactly one result, unless it is aborted first.
     """
 
-    def __init__(self, runner: Runner, input_processor: InputProcessor, recorder: Recorder) -> None:
+    def __init__(
+        self, runner: Runner, input_processor: InputProcessor, recorder: Recorder, on_gpu: bool
+    ) -> None:
         self.runner = runner
         self.generated = 0  # tokens, since the caller last reset this
         self._input_processor = input_processor
@@ -88,6 +95,10 @@ class Engine:
         self._rows: dict[int, _Row] = {}  # by request id
         self._row_of: dict[Sequence, _Row] = {}  # for each unfinished sequence
         self._results: list[Result] = []
+        # A GPU would stand idle while rows are tokenised, so another thread does that. A CPU has no core to spare.
+        self._tokenizing = ThreadPoolExecutor(1) if on_gpu else None
+        self._arriving: deque[tuple[list[Request], Future[list[list[Prompt] | Refusal]]]] = deque()
+        self._arriving_ids: set[int] = set()  # less those that have been aborted
         self._sequence_ids = itertools.count()
         runner.enter()
         self._warm_up()
@@ -101,11 +112,20 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._rows or self._results)
+        return bool(self._rows or self._results or self._arriving)
 
     def add(self, requests: list[Request]) -> None:
+        if not self._tokenizing or len(requests) <= FEW_ROWS:
+            self._admit(zip(requests, self._input_processor.prepare(requests), strict=True))
+            return
+        for start in range(0, len(requests), TOKENIZED_AT_ONCE):
+            some = requests[start : start + TOKENIZED_AT_ONCE]
+            self._arriving.append((some, self._tokenizing.submit(self._input_processor.prepare, some)))
+        self._arriving_ids.update(request.id for request in requests)
+
+    def _admit(self, prepared: Iterable[tuple[Request, list[Prompt] | Refusal]]) -> None:
         sequences: dict[Sequence, SamplingSettings] = {}
-        for request, prompts in zip(requests, self._input_processor.prepare(requests), strict=True):
+        for request, prompts in prepared:
             if isinstance(prompts, Refusal):
                 refused = Result(id=request.id, error=prompts.error)
                 if isinstance(prompts, OverWorkersLimit):
@@ -115,14 +135,24 @@ class Engine:
                 sequences |= self._open_row(request, prompts)
         self.runner.add(sequences)
 
+    def _admit_arrived(self) -> None:
+        """It waits for the other thread only if there is nothing to compute meanwhile."""
+        if self._arriving and (not self._rows or self._arriving[0][1].done()):
+            requests, prompts = self._arriving.popleft()
+            prepared = zip(requests, prompts.result(), strict=True)
+            self._admit(pair for pair in prepared if pair[0].id in self._arriving_ids)
+            self._arriving_ids.difference_update(request.id for request in requests)
+
     def abort(self, ids: Iterable[int]) -> None:
         for request_id in ids:
+            self._arriving_ids.discard(request_id)
             if row := self._rows.pop(request_id, None):
                 for sequence in row.detokenizers:
                     self._finish_sequence(sequence)
 
     def step(self) -> list[Result]:
         """Run one step, and return the rows that have finished."""
+        self._admit_arrived()
         began = time.monotonic()
         # The pipeline's ranks record their own steps.
         mark = None if isinstance(self.runner, PagedRunner) else self._recorder.mark()
@@ -177,41 +207,37 @@ class Engine:
     def _absorb(self, advances: list[Advance], began: float) -> list[Result]:
         """Apply what a step did, and hand over every result that is ready."""
         for advance in advances:
-            row = self._row_of.get(advance.sequence)
+            sequence = advance.sequence
+            row = self._row_of.get(sequence)
             if not row:
                 continue  # aborted while its step was in flight
             if row.started is None:
                 row.started = began
-            if cause := _failure(advance):
-                self._fail_row(row, cause)
-                continue
-            self._advance_sequence(advance, row.detokenizers[advance.sequence])
-            if not row.unfinished:
-                del self._rows[row.request.id]
-                self._results.append(row.result(batch_size=len(advances)))
+            detokenizer = row.detokenizers[sequence]
+            if advance.prompt_scores:
+                detokenizer.prompt_scores = advance.prompt_scores
+            if draw := advance.draw:
+                if draw.error:
+                    self._fail_row(row, draw.error)
+                    continue
+                self.generated += 1
+                at = sequence.prompt_length + len(detokenizer.tokens)
+                sequence.tokens[at : at + 1] = (draw.token,)  # appends, unless a stand-in holds its place
+                detokenizer.append(draw)
+            elif advance.embedding:
+                if not math.isfinite(sum(advance.embedding)):
+                    self._fail_row(row, "the model gave no finite embedding for this row.")
+                    continue
+                detokenizer.embedding = advance.embedding
+            if detokenizer.finish_reason:
+                self._finish_sequence(sequence)
+                if not row.unfinished:
+                    del self._rows[row.request.id]
+                    self._results.append(row.result(batch_size=len(advances)))
         results = self._results
         self._results = []
         return results
 
-    def _advance_sequence(self, advance: Advance, detokenizer: Detokenizer) -> None:
-        sequence = advance.sequence
-        if advance.prompt_scores:
-            detokenizer.prompt_scores = advance.prompt_scores
-        detokenizer.embedding = advance.embedding
-        if advance.draw:
-            self.generated += 1
-            at = sequence.prompt_length + len(detokenizer.tokens)
-            sequence.tokens[at : at + 1] = [advance.draw.token]  # appends, unless a stand-in holds its place
-            detokenizer.append(advance.draw)
-        if detokenizer.finish_reason:
-            self._finish_sequence(sequence)
-
     def _fail_row(self, row: _Row, cause: str) -> None:
         self._results.append(Result(id=row.request.id, error=Refusal(cause, code="server_error").error))
         self.abort([row.request.id])
-
-
-def _failure(advance: Advance) -> str | None:
-    if advance.embedding and not math.isfinite(sum(advance.embedding)):
-        return "the model gave no finite embedding for this row."
-    return advance.draw.error if advance.draw else None

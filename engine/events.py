@@ -1,6 +1,6 @@
 """What the model manager reports of the models that it holds. Each is named by its `Model.key`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class ModelRunning:
     key: str
     layers: list[list[int]]  # for each stage, its first layer and the one after its last
     path: str  # which runner it got and, unless that is the paged one, why
+    kernel_faults: dict[str, str] = field(default_factory=dict)  # of those that plain ones have replaced
 
 
 @dataclass(frozen=True)

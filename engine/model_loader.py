@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..models.checking import Shapes, check_kernels
 from ..models.checkpoints.files import embeds
 from ..models.errors import NotPageable, WorkerLacks, loading
 from ..models.families.sentence_transformers import Embedder
@@ -16,7 +17,16 @@ from .engine import Engine
 from .input_processor import InputProcessor
 from .model_files import ModelFiles
 from .options import Model
-from .pipeline.messages import AwaitStage, ClearDevice, CountPages, DropStage, IsLoaded, LoadStage, ProveStage
+from .pipeline.messages import (
+    AwaitStage,
+    CheckKernels,
+    ClearDevice,
+    CountPages,
+    DropStage,
+    IsLoaded,
+    LoadStage,
+    ProveStage,
+)
 from .pipeline.stage_runner import StageRunner
 from .runners.embedding import EmbeddingRunner
 from .runners.general import GeneralRunner
@@ -38,6 +48,7 @@ class ModelLoader:
         """There is a seat for each rank."""
         tensor = stage_runner.share.count
         self.path = "the paged path"
+        self.kernel_faults: dict[str, str] = {}  # why a plain kernel runs in a tuned one's place, by its name
         self.bytes = [0.0] * len(seats)  # of its weights, on each rank
         self._stage_runner = stage_runner
         self._model = model
@@ -105,7 +116,10 @@ class ModelLoader:
 
     def finish(self) -> Engine:
         input_processor = self._input_processor.result()
-        return Engine(self._runner(input_processor), input_processor, self._stage_runner.ring.recorder)
+        ring = self._stage_runner.ring
+        return Engine(
+            self._runner(input_processor), input_processor, ring.recorder, ring.device.kind == "cuda"
+        )
 
     def _runner(self, input_processor: InputProcessor) -> Runner:
         if self._stages:
@@ -120,9 +134,20 @@ class ModelLoader:
 
     def _check_stages(self) -> None:
         """Wait for every stage to load, and then have each prove itself. Raises the first error of any rank."""
-        for question in (AwaitStage(self._model.key), ProveStage(self._model.key)):
-            if failure := self._stage_runner.ask(question).failure:
-                raise failure.as_error()
+        key = self._model.key
+        self._insist(AwaitStage(key))
+        if faults := self._stage_runner.ask(CheckKernels(key)).faults:
+            # On every rank, since those that share a stage must compute it in the same way.
+            self.kernel_faults |= faults
+            options = replace(self._model.options, plain_kernels=tuple(self.kernel_faults))
+            self._stage_runner.tell(DropStage(key))
+            self._stage_runner.tell(LoadStage(replace(self._model, options=options), self.layers))
+            self._insist(AwaitStage(key))
+        self._insist(ProveStage(key))
+
+    def _insist(self, question: AwaitStage | ProveStage) -> None:
+        if failure := self._stage_runner.ask(question).failure:
+            raise failure.as_error()
 
     def _paged_runner(self, input_processor: InputProcessor) -> Runner:
         key = self._model.key
@@ -150,7 +175,10 @@ class ModelLoader:
             whole.to(device.place)
             if input_processor.embedding:
                 return EmbeddingRunner(Embedder(self._files.folder, whole), options)
-        sampler = Sampler(device, self._files.tokenizer, input_processor.vocabulary)
+        self.kernel_faults |= check_kernels(device, options.dtype, None, Shapes(input_processor.vocabulary))
+        sampler = Sampler(
+            device.with_plain(self.kernel_faults), self._files.tokenizer, input_processor.vocabulary
+        )
         return GeneralRunner(whole, sampler, input_processor.context, options)
 
     def speeds_if_unbalanced(self, runner: Runner) -> list[float] | None:

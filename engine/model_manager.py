@@ -203,7 +203,7 @@ class ModelManager:
         key = entry.model.key
         self._entries[key] = self._entries.pop(key)  # it is the most recently used
         self._current = entry
-        self._report(ModelRunning(key, entry.loader.layers, entry.loader.path))
+        self._report(ModelRunning(key, entry.loader.layers, entry.loader.path, entry.loader.kernel_faults))
 
     def _load_now(self, entry: _Entry) -> None:
         self._report(ModelLoading(entry.model.key))
@@ -237,7 +237,7 @@ class ModelManager:
 
     def _capacity(self, offer: Offer) -> float:
         """The bytes of models that a rank can hold."""
-        if self._stage_runner.ring.device.kind == "cpu":
+        if self._stage_runner.ring.device.kind != "cuda":
             return min(offer.cache, offer.seat.memory)
         return offer.cache  # a GPU's models wait in its host's memory, not its own
 

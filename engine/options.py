@@ -21,19 +21,23 @@ class EngineOptions:
     max_context: int | None = None
     trust_remote_code: bool = False
     graphs: bool = True  # on a GPU
+    kernels: str = "auto"  # or "plain", for torch's own operations in place of all the tuned kernels
+    plain_kernels: tuple[str, ...] = ()  # the names of those that have failed their check
     halvings: int = 0  # of the batch and of an automatic KV cache, after running out of memory
 
     @property
     def step_tokens(self) -> int:
         """The most tokens in one step."""
-        default = 8192 if self.device == "cuda" else 256
+        default = {"cuda": 8192, "mps": 2048}.get(self.device, 256)
         return max((self.max_batch_tokens or default) >> self.halvings, 1)
 
-    def precision(self, device: str, stated: str | None) -> str:
+    def precision(self, device: str, stated: str | None, has_bfloat16: bool = True) -> str:
         """All that these options change in a result, given the type that the checkpoint states."""
         dtype = self.dtype
         if dtype == "auto":
-            dtype = stated if device == "cuda" and stated in ("bfloat16", "float16") else "float32"
+            dtype = stated if device != "cpu" and stated in ("bfloat16", "float16") else "float32"
+            if dtype == "bfloat16" and not has_bfloat16:
+                dtype = "float16"
         parts = [dtype]
         if self.quantize:
             parts.append(self.quantize)

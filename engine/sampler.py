@@ -1,10 +1,11 @@
 """The last stage's work: from logits to tokens and logprobs."""
 
-import hashlib
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,11 @@ from ..models.tokenizer import Tokenizer
 from ..models.transfers import download, upload
 from .grammars.guides import Guide, Guides
 from .grammars.validation import describe
+from .penalties import Edits, EditTable, Penalties
 from .requests import Request, Score
 
 LOWEST_LOGPROB = -9999.0  # as OpenAI has it; JSON has no infinity
-_TOKEN, _BIAS, _REPETITION, _DEDUCTION = range(4)  # the columns of a sequence's edits
+_NO_SEED = bytes(8)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,69 +65,58 @@ class SamplingSettings:
     def for_sample(self, sample: int) -> "SamplingSettings":
         return replace(self, seed=f"{self.seed.rpartition('/')[0]}/{sample}") if sample else self
 
-    @property
-    def has_memory(self) -> bool:
-        """Whether the next token depends on the tokens drawn so far, other than through the model."""
-        return bool(
-            self.grammar or self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        )
 
-
-class Draw(NamedTuple):
+@dataclass(slots=True)
+class Draw:
     """One sampled token of one sequence."""
 
     token: int  # negative if no logit was finite
-    score: Score | None
-    complete: bool  # the grammar is satisfied, and allows nothing more
-    error: str | None
+    score: Score | None = None
+    complete: bool = False  # the grammar is satisfied, and allows nothing more
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Draws:
+    """The tokens of several sequences. Most have nothing else, so the rest is listed by row."""
+
+    tokens: list[int]
+    scores: Sequence[tuple[int, Score]]
+    complete: list[int]
+    errors: Sequence[tuple[int, str]]
+
+    def each(self) -> list[Draw]:
+        draws = list(map(Draw, self.tokens))
+        for row, score in self.scores:
+            draws[row].score = score
+        for row in self.complete:
+            draws[row].complete = True
+        for row, error in self.errors:
+            draws[row].error = error
+        return draws
 
 
 class Sampled(NamedTuple):
     """One token for each of several sequences."""
 
     tokens: Tensor  # [sequences], on the device, for work that is queued there
-    draws: Callable[[], list[Draw]]  # waits for the device
+    draws: Callable[[], Draws]  # waits for the device
 
 
 @dataclass(slots=True)
 class _SequenceState:
-    """What the sampler remembers of one sequence. Before a draw that depends on it, the last token is accepted."""
+    """What the sampler remembers of one sequence."""
 
     settings: SamplingSettings
+    filters: bytes  # four float64: temperature, top_k, top_p and min_p
     guide: Guide | None
-    accept_last: Callable[[], object] | None = None  # waits for its last token, and has `accept` called once
+    edits: Edits | None
     position: int = 0  # draws so far
-    generated: Counter[int] = field(default_factory=Counter)
 
-    def draw_seed(self) -> int:
+    def draw_seed(self) -> bytes:
         """Randomness belongs to the row, the sample and the position, so batching cannot change it."""
-        if not self.settings.temperature:
-            return 0
-        digest = hashlib.blake2b(f"{self.settings.seed}/{self.position}".encode(), digest_size=8).digest()
-        return int.from_bytes(digest)
-
-    def edits(self) -> np.ndarray:
-        """[tokens, 4]: a token, its bias, its repetition penalty, and what is then deducted."""
-        settings = self.settings
-        edits = {int(token): [int(token), bias, 1, 0] for token, bias in settings.logit_bias.items()}
-        if settings.repetition_penalty != 1:
-            for token in (*settings.prompt_tokens, *self.generated):
-                edits.setdefault(token, [token, 0, 1, 0])[_REPETITION] = settings.repetition_penalty
-        if settings.presence_penalty or settings.frequency_penalty:
-            for token, count in self.generated.items():
-                deduction = settings.presence_penalty + settings.frequency_penalty * count
-                edits.setdefault(token, [token, 0, 1, 0])[_DEDUCTION] = deduction
-        return np.array([*edits.values()], np.float64).reshape(-1, 4)
-
-    def accept(self, token: int, score: Score | None) -> Draw:
-        if token >= 0:
-            self.generated[token] += 1
-        if self.guide:
-            self.guide.accept(token)
-            if error := self.guide.error:
-                return Draw(token, score, False, f"the grammar could not be followed: {error}.")
-        error = "the model gave no finite logit for this row." if token < 0 else None
-        return Draw(token, score, bool(self.guide and self.guide.complete), error)
+        self.position += 1
+        return blake2b(f"{self.settings.seed}/{self.position - 1}".encode(), digest_size=8).digest()
 
 
 class Sampler:
@@ -140,50 +131,86 @@ class Sampler:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._states: dict[int, _SequenceState] = {}
+        self._edits = EditTable(device.place)
+        # Earlier draws that a guide or a penalty has yet to hear of. Calling one waits for it, and tells them.
+        self._unheard: list[tuple[set[int], Callable[[], object]]] = []
 
     @cached_property
     def _guides(self) -> Guides:
         return Guides(self._tokenizer(), self._vocabulary)
 
     def begin(self, sequence: int, settings: SamplingSettings) -> None:
+        filters = struct.pack("4d", settings.temperature, settings.top_k, settings.top_p, settings.min_p)
         guide = self._guides.begin(settings.grammar) if settings.grammar else None
-        self._states[sequence] = _SequenceState(settings, guide)
+        penalties = Penalties(
+            settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty
+        )
+        edits = self._edits.begin(settings.logit_bias, penalties, settings.prompt_tokens)
+        self._states[sequence] = _SequenceState(settings, filters, guide, edits)
 
     def forget(self, sequence: int) -> None:
-        self._states.pop(sequence, None)
+        state = self._states.pop(sequence, None)
+        if state and state.edits:
+            self._edits.release(state.edits)
+            state.edits = None
 
     @torch.inference_mode()
     def sample(self, logits: Tensor, sequences: list[int]) -> Sampled:
         """Draw a token from each row of logits [sequences, vocabulary], which are overwritten."""
         states = [self._states[sequence] for sequence in sequences]
-        for state in states:
-            if state.accept_last:  # by now this step's layers are queued, so the device has work meanwhile
-                state.accept_last()
+        edits = {row: state.edits for row, state in enumerate(states) if state.edits}
+        guides = {row: state.guide for row, state in enumerate(states) if state.guide}
+        remembering = {sequences[row] for row in (*edits, *guides)}
+        self._catch_up(remembering)  # by now this step's layers are queued, so the device has work meanwhile
         logprobs = _Logprobs(logits, states)
-        _apply_edits(logits, states)
-        _apply_grammars(logits, states)
+        if edits:
+            self._edits.apply(logits, edits)
+        if guides:
+            allowed = upload(self._guides.allowed([*guides.values()]), logits.device)
+            self._device.mask_logits(logits, upload(np.array([*guides]), logits.device), allowed)
         tokens = self._choose_tokens(logits, states)
         await_scores = logprobs.score(tokens)
         await_tokens = download(tokens)
 
         @cache
-        def draws() -> list[Draw]:
-            scores = await_scores()
-            [drawn] = await_tokens()
-            return [states[row].accept(token, scores.get(row)) for row, token in enumerate(drawn.tolist())]
+        def arrived() -> Draws:
+            drawn = await_tokens()[0].tolist()
+            failed = [row for row, token in enumerate(drawn) if token < 0] if min(drawn) < 0 else []
+            errors = dict.fromkeys(failed, "the model gave no finite logit for this row.")
+            complete = self._guides.accept(guides, drawn, errors) if guides else []
+            return Draws(drawn, [*await_scores().items()], complete, [*errors.items()])
 
-        for state in states:
-            state.position += 1
-            state.accept_last = draws if state.settings.has_memory else None
+        def draws() -> Draws:
+            with lock:  # the ring's sending thread may be asking too
+                return arrived()
+
+        def tell() -> None:
+            drawn = draws().tokens
+            for row in edits:
+                if (own := states[row].edits) and drawn[row] >= 0:  # unless it has ended meanwhile
+                    self._edits.count(own, drawn[row])
+
+        lock = threading.Lock()
+        if remembering:
+            self._unheard.append((remembering, tell))
         return Sampled(tokens, draws)
 
+    def _catch_up(self, sequences: set[int]) -> None:
+        """Wait for these sequences' last tokens, but not for another micro-batch's."""
+        others = []
+        for drawn_for, tell in self._unheard:
+            if not drawn_for.isdisjoint(sequences):
+                tell()
+            elif not self._states.keys().isdisjoint(drawn_for):
+                others.append((drawn_for, tell))
+        self._unheard = others
+
     def _choose_tokens(self, logits: Tensor, states: list[_SequenceState]) -> Tensor:
-        settings = [state.settings for state in states]
-        filters = np.array(
-            [(one.temperature, one.top_k, one.top_p, one.min_p) for one in settings], np.float64
+        filters = np.frombuffer(bytearray().join([state.filters for state in states]), np.float64)
+        seeds = b"".join([state.draw_seed() if state.settings.temperature else _NO_SEED for state in states])
+        return self._device.choose_tokens(
+            logits, filters.reshape(-1, 4), np.frombuffer(seeds, ">u8").astype(np.uint64)
         )
-        seeds = np.array([state.draw_seed() for state in states], np.uint64)
-        return self._device.choose_tokens(logits, filters, seeds)
 
 
 class _Logprobs:
@@ -206,34 +233,6 @@ class _Logprobs:
             return lambda: {}
         await_scores = _download_scores(self._logprobs, tokens[self._rows], [*self._alternatives.values()])
         return lambda: dict(zip(rows, await_scores(), strict=True))
-
-
-def _apply_edits(logits: Tensor, states: list[_SequenceState]) -> None:
-    """Apply biases and penalties, in a few operations however many rows have them."""
-    edits = {
-        row: state.edits()
-        for row, state in enumerate(states)
-        if state.settings.logit_bias or state.settings.has_memory
-    }
-    if not any(map(len, edits.values())):
-        return
-    vocabulary = logits.shape[1]
-    places = np.concatenate([own[:, _TOKEN] + row * vocabulary for row, own in edits.items()])
-    amounts = np.concatenate([*edits.values()])[:, _BIAS:]
-    at = upload(places.astype(np.int64), logits.device)
-    bias, repetition, deduction = upload(amounts.astype(np.float32), logits.device).unbind(1)
-    values = logits.view(-1)[at] + bias
-    logits.view(-1)[at] = torch.where(values > 0, values / repetition, values * repetition) - deduction
-
-
-def _apply_grammars(logits: Tensor, states: list[_SequenceState]) -> None:
-    guides = {row: state.guide for row, state in enumerate(states) if state.guide}
-    if not guides:
-        return
-    forbidden = np.zeros(logits.shape, bool)
-    for row, guide in guides.items():
-        forbidden[row] = guide.forbidden(logits.shape[1])
-    logits.masked_fill_(upload(forbidden, logits.device), -torch.inf)
 
 
 @torch.inference_mode()

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ..models.step import PAGE
 from .pages import Child, Page, Pages
@@ -31,6 +30,8 @@ class Sequence:
     scoring: int | None = None  # the prompt's logprobs are still wanted, with this many alternatives
     job: int = 0
     pages: list[Page] = field(default_factory=list)
+    table_row: int = 0  # in the ranks' page tables, while it holds pages
+    listed: int = 0  # of its pages, that planned steps have put in that row
     computed: int = 0  # tokens whose keys are in the cache, or will be when the planned steps have run
     in_flight: int = 0  # planned steps that hold a chunk of it
     cached: int | None = None  # prompt tokens that it did not have to compute
@@ -38,20 +39,32 @@ class Sequence:
 
     @property
     def reserved_pages(self) -> int:
-        longest = self.prompt_length + max(self.max_tokens - 1, 0)  # the last token is never fed back
-        return pages_for(min(longest, len(self.tokens) + RESERVED_TOKENS))
+        longest = self.prompt_length + (self.max_tokens or 1) - 1  # the last token is never fed back
+        soon = len(self.tokens) + RESERVED_TOKENS
+        return -(-(soon if soon < longest else longest) // PAGE)
 
 
-class Chunk(NamedTuple):
-    """The tokens from `start` up to `end` of one sequence, in one step."""
+@dataclass(slots=True)
+class Chunk:
+    """The tokens from `start` up to `end` of one sequence, in one step. Its size does not grow with the context."""
 
     sequence: Sequence
     start: int
     end: int
-    pages: list[Page]  # the sequence's, as far as `end`
     last: bool  # it reaches the end of the sequence, so the next token follows from it
-    scoring: int | None  # the sequence's, when this was planned
-    copies: list[tuple[int, int]]  # slots whose keys fill the start of its first page: from, to
+    scoring: int | None = None  # the sequence's, when this was planned
+    scored_pages: list[Page] | None = None  # if it is scored: the sequence's, as far as `end`
+
+
+@dataclass(slots=True)
+class Plan:
+    """One step."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    table_edits: list[int] = field(
+        default_factory=list
+    )  # in threes: a row, a place in it, and the page there
+    copies: list[tuple[int, int]] = field(default_factory=list)  # slots whose keys start a page: from, to
 
 
 @dataclass(slots=True)
@@ -59,7 +72,7 @@ class _Draft:
     """The step that is being planned."""
 
     budget: int  # tokens that it still has room for
-    chunks: list[Chunk] = field(default_factory=list)
+    plan: Plan = field(default_factory=Plan)
     origins: dict[int, int] = field(default_factory=dict)  # for each slot that it copies to, the slot read
 
 
@@ -86,6 +99,7 @@ class Scheduler:
         self._micro_batches = micro_batches
         self._waiting = WaitingQueue()
         self._arrivals = 0
+        self._free_table_rows: list[int] = []
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         self._arrivals += 1
@@ -96,8 +110,8 @@ class Scheduler:
         sequence.done = True
         self._release(sequence)
 
-    def plan(self) -> list[Chunk]:
-        """The next step. Pass it to `returned` once it has run, before appending its tokens."""
+    def plan(self) -> Plan:
+        """The next step, which may have no chunks. Pass those to `returned` before appending their tokens."""
         draft = _Draft(self._max_tokens)
         # The most urgent sequences fill the step first, and the others have what room is left.
         may_start = True
@@ -106,7 +120,7 @@ class Scheduler:
                 may_start = False
             if may_start:
                 self._start_waiting(draft, priority)
-        return draft.chunks
+        return draft.plan
 
     def returned(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
@@ -124,7 +138,7 @@ class Scheduler:
         return sorted(running | self._waiting.priorities(), reverse=True)
 
     def _has_room(self, draft: _Draft) -> bool:
-        return draft.budget > 0 and len(draft.chunks) < self._max_sequences
+        return draft.budget > 0 and len(draft.plan.chunks) < self._max_sequences
 
     def _running_at(self, priority: int) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.priority == priority]
@@ -135,21 +149,28 @@ class Scheduler:
         # Each micro-batch takes its share of the decoding sequences, so that the stages have even work.
         decodes = -(-len(active) // self._micro_batches)
         all_have_pages = True
+        chunks = draft.plan.chunks
+        # This runs for every token that is generated, so its usual case calls nothing.
         for sequence in active:
-            if not self._has_room(draft):
+            if not draft.budget or len(chunks) >= self._max_sequences:
                 break
-            left = len(sequence.tokens) - sequence.computed
-            decoding = left == 1
-            if not left or (decoding and not decodes):
+            start = sequence.computed
+            left = len(sequence.tokens) - start
+            if not left or (left == 1 and not decodes):
                 continue
-            if sequence not in self.running:  # an older one has just taken its pages
+            if left == 1 and sequence.prompt_length <= start < sequence.listed * PAGE:
+                chunks.append(Chunk(sequence, start, start + 1, True))
+                sequence.computed += 1
+                sequence.in_flight += 1
+                draft.budget -= 1
+            elif sequence not in self.running:  # an older one has just taken its pages
                 continue
-            if not self._grow(sequence):
+            elif self._grow(sequence):
+                self._add_chunk(draft, sequence)
+            else:
                 all_have_pages = False
                 continue
-            if decoding:
-                decodes -= 1
-            self._add_chunk(draft, sequence, copies=[])
+            decodes -= left == 1
         return all_have_pages
 
     def _start_waiting(self, draft: _Draft, priority: int) -> None:
@@ -159,6 +180,8 @@ class Scheduler:
             return
         active = [sequence for sequence in self.running if sequence.priority >= priority]
         places = self._max_sequences - len(active)
+        if places <= 0:
+            return
         promised = sum(sequence.reserved_pages - len(sequence.pages) for sequence in active)
         while places > 0 and self._has_room(draft):
             sequence = self._waiting.peek()
@@ -169,10 +192,10 @@ class Scheduler:
                 self._waiting.end_turn(sequence)
                 places -= 1
                 promised += sequence.reserved_pages - len(sequence.pages)
-                copies = self._copy_rest_of_prefix(draft, sequence)
+                draft.plan.copies += self._copy_rest_of_prefix(draft, sequence)
                 if sequence.cached is None:  # or it has been preempted, and finds its own pages
                     sequence.cached = sequence.computed
-                self._add_chunk(draft, sequence, copies)
+                self._add_chunk(draft, sequence)
             elif not self._preempt_less_urgent(priority):
                 return
 
@@ -185,9 +208,12 @@ class Scheduler:
         self._waiting.push(sequence, (arrival, -output_size, sequence.tokens))
 
     def _release(self, sequence: Sequence) -> None:
-        self.running.pop(sequence, None)
+        if sequence in self.running:
+            del self.running[sequence]
+            self._free_table_rows.append(sequence.table_row)
         self.pages.release(sequence.pages)
         sequence.pages = []
+        sequence.listed = 0
         sequence.computed = 0
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -229,6 +255,7 @@ class Scheduler:
         own = [self.pages.take() for _ in range(pages_for(len(sequence.tokens)) - len(shared))]
         sequence.pages = shared + own
         sequence.computed = len(shared) * PAGE
+        sequence.table_row = self._free_table_rows.pop() if self._free_table_rows else len(self.running)
         self.running[sequence] = None
         return True
 
@@ -263,16 +290,20 @@ class Scheduler:
         sequence.computed += len(copies)
         return copies
 
-    def _add_chunk(self, draft: _Draft, sequence: Sequence, copies: list[tuple[int, int]]) -> None:
+    def _add_chunk(self, draft: _Draft, sequence: Sequence) -> None:
         start = sequence.computed
         end = min(len(sequence.tokens), start + draft.budget)
         sequence.computed = end
         sequence.in_flight += 1
         if start < sequence.prompt_length:
             self._publish_pages(sequence, start, end)
-        pages = sequence.pages[: pages_for(end)]
+        needed = pages_for(end)
+        for place in range(sequence.listed, needed):
+            draft.plan.table_edits += (sequence.table_row, place, sequence.pages[place].number)
+        sequence.listed = needed
+        scored_pages = None if sequence.scoring is None else sequence.pages[:needed]
         last = end == len(sequence.tokens)
-        draft.chunks.append(Chunk(sequence, start, end, pages, last, sequence.scoring, copies))
+        draft.plan.chunks.append(Chunk(sequence, start, end, last, sequence.scoring, scored_pages))
         draft.budget -= end - start
 
     def _publish_pages(self, sequence: Sequence, start: int, end: int) -> None:

@@ -1,14 +1,20 @@
 """Taking hold of the hardware that a rank computes on. Each kind's libraries are imported only for it."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .errors import ModelError
-from .kernels import Kernels
+from .host_memory import free_memory
+from .kernels import TUNED, Kernels
+from .plain import sampling
+from .plain.kernels import PlainKernels
 
 WEIGHTS_SHARE = 0.9  # of the free memory; the KV cache needs the rest
 
@@ -17,27 +23,42 @@ WEIGHTS_SHARE = 0.9  # of the free memory; the KV cache needs the rest
 class Device:
     """What a rank computes on. It picks the kernels, and knows how much memory the rank may take."""
 
-    kind: str  # "cpu" or "cuda"
+    kind: str  # "cpu", "cuda" or "mps". To torch, AMD's cards are "cuda" too.
     place: torch.device  # under Triton's interpreter, the kernels for "cuda" run on the CPU
     sharers: int = 1  # ranks that use its memory
     card: str | None = None  # names a GPU among all machines'
+    plain: frozenset[str] = frozenset()  # the kernels whose tuned versions it does without
+    why_plain: str | None = None  # if that is all of them, and nobody asked for it
+    bfloat16: bool = True  # whether that is as fast on it as float16
+
+    @property
+    def is_interpreter(self) -> bool:
+        return self.kind == "cuda" and self.place.type == "cpu"
+
+    def with_plain(self, names: Iterable[str], why: str | None = None) -> "Device":
+        return replace(self, plain=self.plain.union(names), why_plain=self.why_plain or why)
 
     def kernels(self, dtype: str, quantize: str | None = None, graphs: bool = True) -> Kernels:
         if self.kind == "cuda":
             from .cuda.kernels import CudaKernels
 
-            return CudaKernels(self.place, self.sharers, dtype, quantize, graphs)
+            return CudaKernels(self.place, self.sharers, dtype, quantize, graphs, self.plain)
+        if self.plain >= set(TUNED):
+            return PlainKernels(self.place, self.sharers, dtype, quantize)
         from .cpu.kernels import CpuKernels
 
-        return CpuKernels(self.sharers, dtype, quantize)
+        return CpuKernels(self.sharers, dtype, quantize, self.plain)
 
     def choose_tokens(self, logits: Tensor, settings: np.ndarray, seeds: np.ndarray) -> Tensor:
         """A token for each row of logits, or -1. settings is [rows, 4]: temperature, top_k, top_p and min_p."""
-        if self.kind == "cuda":
-            from .cuda.sampling import choose_tokens
-        else:
-            from .cpu.sampling import choose_tokens
-        return choose_tokens(logits, settings, seeds)
+        return self._sampling().choose_tokens(logits, settings, seeds)
+
+    def mask_logits(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        """In these rows, rule out each token whose bit in allowed, int32 [rows, words], is not set."""
+        self._sampling().mask_logits(logits, rows, allowed)
+
+    def _sampling(self) -> Any:
+        return sampling if "sampling" in self.plain else import_module(f".{self.kind}.sampling", __package__)
 
     def enter_thread(self) -> None:
         """Call this first on each new thread, since torch keeps the current GPU by thread."""
@@ -50,8 +71,6 @@ class Device:
             from .cuda.memory import arena
 
             return WEIGHTS_SHARE * arena.limit(self.place, self.sharers)
-        from .cpu.memory import free_memory
-
         return WEIGHTS_SHARE * (free_memory() / self.sharers + held)
 
     def clear(self) -> None:
@@ -62,22 +81,63 @@ class Device:
             arena.release()
 
 
-def open_device(kind: str, threads: int | None, rank: int = 0, ranks: int = 1) -> Device:
+def open_device(kind: str, threads: int | None, rank: int = 0, ranks: int = 1, plain: bool = False) -> Device:
     """For one of a machine's ranks. They take its GPUs in turn, or else share its cores evenly."""
+    if kind == "mps":
+        if not torch.backends.mps.is_available():
+            raise ModelError(
+                f"--device mps needs Apple's GPU, and torch {torch.__version__} finds none here."
+            )
+        return Device("mps", torch.device("mps"), ranks).with_plain(TUNED)
     if kind != "cpu" and torch.cuda.is_available():
-        cards = torch.cuda.device_count()
-        index = rank % cards
-        torch.cuda.set_device(index)
         torch.set_num_threads(threads or max(torch.get_num_threads() // ranks, 1))
-        card = str(torch.cuda.get_device_properties(index).uuid)
-        sharers = len(range(index, ranks, cards))
-        return Device("cuda", torch.device("cuda", index), sharers, card)
+        return _open_card(rank, ranks, plain)
     if kind == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
         torch.set_num_threads(1)
-        return Device("cuda", torch.device("cpu"), card=f"interpreter {rank}")
+        return Device("cuda", torch.device("cpu"), card=f"interpreter {rank}").with_plain(
+            TUNED if plain else ()
+        )
     if kind == "cuda":
         raise ModelError(f"--device cuda needs a GPU, and torch {torch.__version__} finds none here.")
-    from .cpu.kernels import use_threads
+    return _open_cpu(threads or max(_physical_cores() // ranks, 1), ranks, plain)
 
-    use_threads(threads, ranks)
-    return Device("cpu", torch.device("cpu"), ranks)
+
+def _open_card(rank: int, ranks: int, plain: bool) -> Device:
+    cards = torch.cuda.device_count()
+    index = rank % cards
+    torch.cuda.set_device(index)
+    properties = torch.cuda.get_device_properties(index)
+    is_old = not torch.version.hip and properties.major < 8
+    sharers = len(range(index, ranks, cards))
+    device = Device("cuda", torch.device("cuda", index), sharers, str(properties.uuid), bfloat16=not is_old)
+    if plain:
+        return device.with_plain(TUNED)
+    if torch.version.hip or is_old:
+        return device.with_plain(
+            TUNED, f"they are written for NVIDIA's cards from the A100 on, not {properties.name}"
+        )
+    from .cuda.toolchain import missing_tool
+
+    return device.with_plain(TUNED, missing) if (missing := missing_tool()) else device
+
+
+def _open_cpu(threads: int, ranks: int, plain: bool) -> Device:
+    device = Device("cpu", torch.device("cpu"), ranks)
+    torch.set_num_threads(min(threads, os.cpu_count() or 1))
+    if plain:
+        return device.with_plain(TUNED)
+    try:
+        import_module(".cpu.kernels", __package__)
+        numba: Any = import_module("numba")
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    except Exception as error:  # Numba refuses a processor, a NumPy or a Python that it does not know
+        return device.with_plain(TUNED, f"Numba does not work here: {error}")
+    torch.set_num_threads(numba.get_num_threads())
+    return device
+
+
+def _physical_cores() -> int:
+    import psutil  # `make gpu-check` must run without it
+
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, max(psutil.cpu_count(logical=False) or allowed, 2))

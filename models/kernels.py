@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from .splitting.tensor import Share
 from .step import Step
 
+# The kernels that have a tuned version. "layer" is a Llama-shaped layer with its norms, rotary and gate fused.
+TUNED = ("attention", "linear", "layer", "sampling")
+
 # A stage's layers, from a step in the kernels' own form and the activations that came with it.
 Forward = Callable[[Any, Tensor | None], Tensor]
 
@@ -33,6 +36,8 @@ class Attention(Protocol):
     @property
     def page_bytes(self) -> int: ...
 
+    def allocate(self, pages: int) -> None: ...
+
     def __call__(self, qkv: Tensor, step: Any) -> Tensor:
         """From [tokens, (queries + 2 * keys) * size] to [tokens, queries * size]."""
         ...
@@ -46,6 +51,7 @@ class Kernels(Protocol):
 
     device: torch.device
     dtype: torch.dtype  # of activations
+    fuses: bool  # whether it has a `fused_layer`
     logit_bytes: int  # to compute at a time, so that scoring a long prompt takes bounded memory
 
     def attention(self, heads: Heads) -> Attention: ...
@@ -74,6 +80,9 @@ class Kernels(Protocol):
     def vacate(self) -> None:
         """Make way for another model, until the next `allocate`."""
 
+    def place(self, step: Step) -> Any:
+        """The step in the form that attention takes."""
+
     def run(self, forward: Forward, step: Step, hidden: Tensor | None, drawn: Tensor | None) -> Tensor:
-        """Put the step in the kernels' own form, and call `forward` or replay what it did."""
+        """Place the step, and call `forward` or replay what it did."""
         ...

@@ -7,18 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
-from .checkpoints.config import sliding_window
+from .attention_interface import ATTENTION, attend
+from .checking import Shapes
 from .errors import ModelError, NotPageable, WorkerLacks
 from .families import bloom
-from .kernels import Attention, Heads, Kernels
+from .kernels import Kernels
 from .loading.layers import Absent, find_trunk, load_layers, replace
 from .loading.swapping import swap_modules
 from .splitting.tensor import WHOLE, Share
 from .step import PAGE, Step
-
-ATTENTION = "batchline"
 
 
 class _EndOfStage(Exception):
@@ -46,44 +44,6 @@ class _GivenHidden(nn.Module):
 
     def forward(self, *_: Any, inputs_embeds: Any, **__: Any) -> Any:
         return _TrunkOutput(last_hidden_state=inputs_embeds)
-
-
-def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
-) -> tuple[Tensor, None]:
-    """transformers' attention interface; the tensors are [1, heads, tokens, size].
-
-    `options` holds what `Stage._forward` passed to the trunk. A layer's KV cache is made on its first step.
-    """
-    if "step" not in options or options.get("s_aux") is not None or key.shape != value.shape:
-        raise NotPageable("its attention is not plain causal attention")
-    query_heads, tokens, size = query.shape[1:]
-    key_heads = key.shape[1]
-    attentions: dict[int, Attention] = options["attentions"]
-    share: Share = options["share"]
-    own_queries = share.of(query_heads)
-    own_keys = share.of(key_heads)
-    layer = module.layer_idx
-    if layer not in attentions:
-        heads = Heads(
-            queries=share.size(query_heads),
-            keys=share.size(key_heads),
-            size=size,
-            scale=options.get("scaling") or size**-0.5,
-            window=sliding_window(module.config, layer),
-            softcap=options.get("softcap"),
-            slopes=options.get("slopes", ())[own_queries],
-        )
-        attentions[layer] = options["kernels"].attention(heads)
-    parts = (query[0, own_queries], key[0, own_keys], value[0, own_keys])
-    qkv = torch.cat([part.transpose(0, 1) for part in parts], dim=1).reshape(tokens, -1)
-    mixed = attentions[layer](qkv, options["step"]).view(1, tokens, -1, size)
-    if share.count > 1:  # zeros stand for the other ranks' heads
-        mixed = nn.functional.pad(mixed, (0, 0, own_queries.start, query_heads - own_queries.stop))
-    return mixed, None
-
-
-AttentionInterface.register(ATTENTION, _attend)
 
 
 class Stage:
@@ -122,7 +82,8 @@ class Stage:
         if not self.first:
             replace(self._model, self._model.get_input_embeddings(), Absent())
         if bloom.is_bloom(config):
-            bloom.rewire(self._trunk, layers, _attend)
+            bloom.rewire(self._trunk, layers, attend)
+        self.shapes = Shapes.of(text, modules, layers, share)
         self._attentions = swap_modules(self._model, modules, kernels, share)
         self._model.set_submodule(name, _GivenHidden())
 
@@ -154,12 +115,13 @@ class Stage:
         return output[: len(step.wanted)] if self.last else output
 
     def _forward(self, step: Any, hidden: Tensor | None) -> Tensor:
+        device = self.kernels.device
         if hidden is None:
-            inputs = {"input_ids": torch.as_tensor(step.token_ids).long()[None]}
+            inputs = {"input_ids": torch.as_tensor(step.token_ids, device=device).long()[None]}
         else:
             self._incoming[:] = [hidden[None]]
             inputs = {"inputs_embeds": hidden.new_zeros(1, len(hidden), self._embedding_width)}
-        positions = torch.as_tensor(step.positions).long()[None]
+        positions = torch.as_tensor(step.positions, device=device).long()[None]
         try:
             output = self._trunk(
                 **inputs,
@@ -172,7 +134,7 @@ class Stage:
             )
         except _EndOfStage as end:
             return end.hidden[0]
-        return output.last_hidden_state[0][torch.as_tensor(step.wanted)]
+        return output.last_hidden_state[0][torch.as_tensor(step.wanted, device=device)]
 
     @torch.inference_mode()
     def logits(self, hidden: Tensor) -> Tensor:

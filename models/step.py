@@ -1,6 +1,5 @@
 """What a model needs to know about one packed step."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,19 +25,19 @@ class Step:
     @classmethod
     def pack(
         cls,
-        token_ids: list[int],
-        chunks: list[list[int]],
-        pages: list[int],
-        wanted: list[int],
-        copies: Sequence[Sequence[int]] = (),
+        token_ids: ArrayLike,
+        chunks: ArrayLike,
+        pages: ArrayLike,
+        wanted: ArrayLike,
+        copies: ArrayLike = (),
     ) -> "Step":
         """Lay out chunks, each given as [first position, tokens]."""
-        first, counts = np.array(chunks).T
+        first, counts = np.asarray(chunks).T
         starts = np.concatenate([[0], counts.cumsum()])
         page_counts = (first + counts + PAGE - 1) // PAGE
         page_starts = np.concatenate([[0], page_counts.cumsum()])
-        positions = np.arange(len(token_ids)) + np.repeat(first - starts[:-1], counts)
-        table = np.array(pages)
+        positions = np.arange(starts[-1]) + np.repeat(first - starts[:-1], counts)
+        table = np.asarray(pages)
         slots = table[np.repeat(page_starts[:-1], counts) + positions // PAGE] * PAGE + positions % PAGE
         return cls(
             token_ids=_int32(token_ids),

@@ -1,7 +1,8 @@
 """Text to tokens, and tokens to the exact bytes that they add to a text."""
 
 import re
-from functools import cache, cached_property
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,17 @@ def _end_tokens(folder: Path, config: Any, tokenizer: Any) -> set[int]:
     return tokens
 
 
+class _Pieces(dict[int, bytes]):
+    """Each token's bytes, worked out when they are first asked for."""
+
+    def __init__(self, spell: Callable[[int], bytes]) -> None:
+        self._spell = spell
+
+    def __missing__(self, token: int) -> bytes:
+        self[token] = self._spell(token)
+        return self[token]
+
+
 class Tokenizer:
     """A checkpoint's tokenizer, chat template and end tokens. `inner` is transformers' own tokenizer."""
 
@@ -55,7 +67,9 @@ class Tokenizer:
         self.special.update(self.inner.all_special_ids)
         self.end_tokens = _end_tokens(folder, config, self.inner)
         self._template = ChatTemplate(self.inner)
-        self._pieces: dict[tuple[int, bool], bytes] = {}
+        self._lead = self.inner.decode(self._anchor, clean_up_tokenization_spaces=False)
+        self.pieces = _Pieces(partial(self._spell, opening=False))  # in the middle of a text
+        self._opening_pieces = _Pieces(partial(self._spell, opening=True))
 
     @cached_property
     def follows_grammars(self) -> bool:
@@ -100,16 +114,13 @@ class Tokenizer:
 
     def piece(self, token: int, opening: bool = False) -> bytes:
         """A token's bytes, which may be part of a character. Some tokenizers drop an opening token's space."""
-        piece = self._pieces.get((token, opening))
-        if piece is None:
-            piece = self._pieces[token, opening] = self._spell(token, opening)
-        return piece
+        return (self._opening_pieces if opening else self.pieces)[token]
 
     def _spell(self, token: int, opening: bool) -> bytes:
         if token >= self._size:  # the model's vocabulary may be padded beyond the tokenizer's
             return b""
         before = [] if opening else self._anchor
-        lead = self.inner.decode(before, clean_up_tokenization_spaces=False)
+        lead = "" if opening else self._lead
         text = self.inner.decode([*before, token], clean_up_tokenization_spaces=False)
         name = self.inner.convert_ids_to_tokens(token)
         if "\ufffd" in text and "\ufffd" not in name:  # it is part of a character, so read its name

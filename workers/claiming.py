@@ -126,6 +126,7 @@ class Claimer:
             tokens=self._rows.tokens_by_priority,
             shards=self._shards.count_by_offer,
             unsaved_bytes=self._shards.unsaved_bytes,
+            on_cpu=self._engine.status.device == "cpu",
         )
 
     def _other_workers(self) -> list[WorkerState]:

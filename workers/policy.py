@@ -13,6 +13,7 @@ from ..models.checkpoints.files import Checkpoint
 # share. A row counts as at least MIN_ROW_TOKENS, since each has a cost of its own.
 BACKLOG_TOKENS = 1 << 20
 MIN_ROW_TOKENS = 1024
+LARGE_BACKLOG_TOKENS = 4 * BACKLOG_TOKENS  # for anything but a CPU, which may decode a thousand rows at once
 LIKELY_OUTPUT_TOKENS = 512  # most rows stop long before a larger max_tokens
 MAX_UNSAVED_BYTES = 64 << 20  # of finished rows in memory
 DEFER_SECONDS = 1.0  # for which an urgent job is left to an idle worker, before a busy one changes its model
@@ -35,11 +36,12 @@ class Load:
     tokens: Mapping[int, int] = field(default_factory=dict)  # of unfinished rows, by priority
     shards: Mapping[int, int] = field(default_factory=dict)  # by offer's id
     unsaved_bytes: int = 0
+    on_cpu: bool = True
 
     def fullness(self, priority: int) -> float:
         """1 is a full backlog, for a new row of this priority. Less urgent rows do not count against it."""
         ahead = sum(tokens for level, tokens in self.tokens.items() if level >= priority)
-        return ahead / BACKLOG_TOKENS
+        return ahead / (BACKLOG_TOKENS if self.on_cpu else LARGE_BACKLOG_TOKENS)
 
 
 @dataclass(frozen=True)

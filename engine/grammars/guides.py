@@ -1,6 +1,7 @@
 """Which tokens a row's schema, pattern or list of choices allows next."""
 
 import json
+import os
 from functools import lru_cache
 from typing import Any
 
@@ -20,6 +21,9 @@ _JSON_OPTIONS: Any = {
     "coerce_one_of": True,
 }
 
+Guide = Any  # llguidance's matcher: one sequence's place in its grammar
+
+MAX_THREADS = 16
 MOST_CHOICE_TOKENS = 10_000  # a grammar of tokens takes half a second to build by here, and fails at 65,000
 
 
@@ -64,32 +68,6 @@ def _in_own_tokens(choices: list[str], index: Any) -> str | None:
     return LLMatcher.grammar_from_lark("start: " + " | ".join(rules))
 
 
-class Guide:
-    """One sequence's place in its grammar. It must be given every token that the sequence draws, in order."""
-
-    def __init__(self, matcher: Any) -> None:
-        self._matcher = matcher
-
-    def forbidden(self, vocabulary: int) -> np.ndarray:
-        """bool [vocabulary]: the tokens that cannot come next."""
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        return np.unpackbits(~allowed, count=vocabulary, bitorder="little").view(bool)
-
-    def accept(self, token: int) -> None:
-        if token >= 0:
-            self._matcher.consume_token(token)
-
-    @property
-    def error(self) -> str | None:
-        if not self._matcher.is_error():
-            return None
-        return self._matcher.get_error().partition("\n")[0][:300]
-
-    @property
-    def complete(self) -> bool:
-        return self._matcher.is_stopped()
-
-
 class Guides:
     """Owns llguidance's index of one model's vocabulary, and an unused matcher for each recent grammar.
 
@@ -97,11 +75,14 @@ class Guides:
     """
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
-        from llguidance import LLMatcher, hf
+        from llguidance import LLExecutor, LLMatcher, hf
 
         size = max(vocabulary, len(tokenizer.inner))
         end_tokens = sorted(token for token in tokenizer.end_tokens if token < size)
         index = hf.from_tokenizer(tokenizer.inner, size, end_tokens or None)
+
+        self._words = -(-size // 32)
+        self._threads = LLExecutor(num_threads=min(os.cpu_count() or 1, MAX_THREADS))
 
         @lru_cache(maxsize=256)
         def unused_matcher(described: str) -> Any:
@@ -112,4 +93,24 @@ class Guides:
         self._unused_matcher = unused_matcher
 
     def begin(self, described: str) -> Guide:
-        return Guide(self._unused_matcher(described).deep_copy())
+        """It must then be given every token that its sequence draws, in order."""
+        return self._unused_matcher(described).deep_copy()
+
+    def allowed(self, guides: list[Guide]) -> np.ndarray:
+        """int32 [guides, words]: a bit for each token that may come next. The guides are asked in parallel."""
+        bits = np.empty((len(guides), self._words), np.int32)
+        rows = [(guide, row) for row, guide in enumerate(guides)]
+        self._threads.unsafe_compute_mask_ptr(rows, bits.ctypes.data, bits[0].nbytes, len(bits))
+        return bits
+
+    def accept(self, guides: dict[int, Guide], tokens: list[int], errors: dict[int, str]) -> list[int]:
+        """Give each row's guide its token. Returns the rows that are complete, and adds to `errors`."""
+        complete = []
+        for row, guide in guides.items():
+            if tokens[row] >= 0 and not guide.is_stopped():
+                guide.consume_token(tokens[row])
+            if guide.is_error():
+                errors[row] = f"the grammar could not be followed: {guide.get_error().splitlines()[0][:300]}."
+            elif guide.is_stopped():
+                complete.append(row)
+        return complete

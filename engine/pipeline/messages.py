@@ -8,12 +8,14 @@ place. `key` is always a `Model.key`, and a rank that holds no stage of that mod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ...models.errors import ModelError, NotPageable, WorkerLacks
 from ...models.splitting.placement import Seat
-from ..codec import Codec
 from ..options import Model
 from ..requests import Score
-from ..sampler import SamplingSettings
+from ..sampler import Draws, SamplingSettings
+from .frames import FrameCodec
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,14 @@ class AwaitStage:
 
 
 @dataclass(frozen=True)
+class CheckKernels:
+    """Hold the tuned kernels against the plain ones, with the stage's shapes. Which of them fail on any rank?"""
+
+    key: str
+    faults: dict[str, str] = field(default_factory=dict)  # the answer: what is wrong, by the kernel's name
+
+
+@dataclass(frozen=True)
 class ProveStage:
     """Check that the stage can run packed steps. Did any rank fail?"""
 
@@ -125,7 +135,7 @@ class CountPages:
     pages: list[int] = field(default_factory=list)  # the answer: one for each rank that holds a stage
 
 
-Question = Survey | IsLoaded | AwaitStage | ProveStage | CountPages
+Question = Survey | IsLoaded | AwaitStage | CheckKernels | ProveStage | CountPages
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,23 +148,24 @@ class Mark:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """What every stage needs of a step: the arguments of `Step.pack`."""
+    """What every stage needs of a step, from which its `PageTable` makes a `Step`. Every array is int32."""
 
-    tokens: list[int] = field(default_factory=list)  # the chunks' tokens, end to end
-    chunks: list[list[int]] = field(default_factory=list)  # each one's first position and its length
-    pages: list[int] = field(default_factory=list)  # the chunks' page tables, end to end
-    wanted: list[int] = field(default_factory=list)  # indices of the tokens whose logits are needed
-    copies: list[Sequence[int]] = field(default_factory=list)  # slots of the KV cache: from, to
+    tokens: np.ndarray  # [tokens] the chunks', end to end
+    chunks: np.ndarray  # [chunks, 2] each one's first position and its length
+    table_rows: np.ndarray  # [chunks] in the page table
+    table_edits: np.ndarray  # [edits, 3] a row, a place in it, and the page that is there from now on
+    wanted: np.ndarray  # [outputs] indices of the tokens whose logits are needed
+    copies: np.ndarray  # [copies, 2] slots of the KV cache: from, to
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
     """What the last stage does with a step's logits. Each wanted token is either scored or sampled from."""
 
-    scored: list[bool] = field(default_factory=list)  # for each wanted token, which of the two
-    targets: list[int] = field(default_factory=list)  # for each scored one, the token that follows it
+    sampled: np.ndarray  # for each sampled one, its sequence
+    scored: list[int] = field(default_factory=list)  # the indices of the scored ones, among the wanted
+    targets: list[int] = field(default_factory=list)  # for each of those, the token that follows it
     alternatives: list[int] = field(default_factory=list)  # and how many others to list beside that
-    sampled: list[int] = field(default_factory=list)  # for each sampled one, its sequence
     begun: list[tuple[int, SamplingSettings]] = field(default_factory=list)  # sequences new to the sampler
     ended: list[int] = field(default_factory=list)  # sequences that the sampler may forget after this step
 
@@ -190,7 +201,7 @@ class StepReply:
     """
 
     scores: Sequence[Score]  # one for each of `Sampling.targets`
-    draws: Sequence[tuple[int, Score | None, bool, str | None]]  # a Draw for each of `Sampling.sampled`
+    draws: list[Draws]  # end to end, one token for each of `Sampling.sampled`
     mark: Mark | None
     seconds: list[float]  # that each stage computed for
 
@@ -198,4 +209,4 @@ class StepReply:
 Message = Order | Question | RunStep | StepReply
 WireMessage = Message | StepWithActivations  # only the ring itself sees the last
 
-CODEC = Codec[WireMessage](WireMessage)
+CODEC = FrameCodec[WireMessage](WireMessage)

@@ -3,7 +3,6 @@
 import queue
 import threading
 import time
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -139,7 +138,7 @@ class Ring:
             message = message()
         data = activations() if activations else []
         began = time.time()
-        text = torch.frombuffer(bytearray(zlib.compress(CODEC.encode(message), 1)), dtype=torch.uint8)
+        text = torch.frombuffer(bytearray(CODEC.encode(message)), dtype=torch.uint8)
         body = torch.cat([*data, text])  # together, since each exchange takes a round trip
         self._send_pieces([torch.tensor([len(body), len(text)]), *body.split(PIECE_BYTES)])
         self.recorder.span("send", _mark_of(message), began, bytes=len(body))
@@ -154,7 +153,7 @@ class Ring:
         body = torch.empty(body_size, dtype=torch.uint8)
         self._receive_pieces(body.split(PIECE_BYTES))
         data, text = body.split([body_size - text_size, text_size])
-        message = CODEC.decode(zlib.decompress(text.numpy().tobytes()))
+        message = CODEC.decode(text.numpy().tobytes())
         self.recorder.span("receive", _mark_of(message), began)
         self._inbox.put(_Incoming(message, data))
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
+from ...models.checking import check_kernels
 from ...models.devices import Device
 from ...models.errors import loading
 from ...models.splitting.placement import Seat
@@ -16,6 +17,7 @@ from ...models.stage import Stage
 from ..model_files import ModelFiles
 from ..options import EngineOptions, Model
 from ..sampler import Sampler
+from .page_table import PageTable
 
 T = TypeVar("T")
 
@@ -44,6 +46,11 @@ class LoadedStage:
     stage: Stage
     sampler: Sampler
     options: EngineOptions  # with the host's own settings
+    device: Device  # with the kernels that it uses
+    page_table: PageTable = field(default_factory=PageTable)
+
+    def check_kernels(self) -> dict[str, str]:
+        return check_kernels(self.device, self.options.dtype, self.options.quantize, self.stage.shapes)
 
     def count_pages(self) -> int:
         """How many its KV cache may have. Ask once all ranks have loaded, since they may share their memory."""
@@ -118,11 +125,12 @@ class StageCache:
     def _build(self, files: ModelFiles, options: EngineOptions, layers: range) -> LoadedStage:
         # Summing across ranks is kept out of graphs: gloo cannot be captured.
         graphs = options.graphs and self._share.count == 1
+        device = self._device.with_plain(options.plain_kernels)
         with loading():
             config = files.config()
-            kernels = self._device.kernels(options.dtype, options.quantize, graphs)
+            kernels = device.kernels(options.dtype, options.quantize, graphs)
             stage = Stage(files.folder, config, layers, kernels, options.trust_remote_code, self._share)
-        return LoadedStage(stage, Sampler(self._device, files.tokenizer, stage.vocabulary), options)
+        return LoadedStage(stage, Sampler(device, files.tokenizer, stage.vocabulary), options, device)
 
     def drop(self, key: str) -> None:
         self._folders.pop(key, None)

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ...models.errors import ModelError, loading
 from ...models.splitting.tensor import WHOLE, Share
-from ...models.step import Step
 from ...models.transfers import Stopwatch, upload
 from ..requests import Score
-from ..sampler import Draw, score
+from ..sampler import Draws, score
 from .messages import (
     AllocateCache,
     AwaitStage,
+    CheckKernels,
     ClearDevice,
     CountPages,
     DropStage,
@@ -84,7 +84,7 @@ class StageRunner:
                 # Ranks that sum with each other must all start before any can end. The last answers for them.
                 self.ring.send(message)
                 self._answer(message)
-            case Survey() | IsLoaded() | AwaitStage() | ProveStage() | CountPages():
+            case Survey() | IsLoaded() | AwaitStage() | CheckKernels() | ProveStage() | CountPages():
                 self.ring.send(self._answer(message))
             case _:
                 self.ring.send(message)
@@ -124,6 +124,8 @@ class StageRunner:
             case AwaitStage(key, earlier):
                 own = _failure_of(self._await_stage, key)
                 return AwaitStage(key, earlier or own)
+            case CheckKernels(key, earlier):
+                return CheckKernels(key, self.stages.get(key).check_kernels() | earlier)
             case ProveStage(key, earlier):
                 own = _failure_of(self._prove_stage, key)
                 return ProveStage(key, earlier or own)
@@ -148,16 +150,24 @@ class StageRunner:
         outputs = None
         with self.ring.recorder.computing(step.mark, tokens=len(batch.tokens)):
             began = self._stopwatch.now()
-            packed = Step.pack(batch.tokens, batch.chunks, batch.pages, batch.wanted, batch.copies)
-            hidden = loaded.stage.forward(packed, hidden, self._drawn)
+            hidden = loaded.stage.forward(loaded.page_table.pack(batch), hidden, self._drawn)
             if loaded.stage.has_head:
                 outputs = self._score_and_sample(loaded, step.sampling, hidden)
+            if self.ring.device.kind == "cuda" and loaded.stage.first and loaded.stage.last:
+                self._share_drawn(len(step.sampling.sampled), loaded.stage.has_head)
             seconds = [*step.seconds, self._stopwatch.since(began)]
         if outputs:
             self.ring.send(lambda: StepReply(*outputs(), step.mark, seconds))
         elif self._ends_stage:
             timed = RunStep(step.key, batch, step.sampling, step.mark, seconds)
             self.ring.send_hidden(timed, hidden, loaded.options.compression)
+
+    def _share_drawn(self, count: int, has_head: bool) -> None:
+        """The next step is planned ahead, so each rank of the stage needs the tokens that the last one draws."""
+        if self.share.count > 1 and count:
+            own = self._drawn if has_head else None
+            zeros = torch.zeros(count, dtype=torch.int64, device=self.ring.device.place)
+            self._drawn = self.share.add_up(zeros if own is None else zeros + own)
 
     def _share_input(self, step: RunStep, hidden: Tensor | None) -> None:
         """The next rank computes the same stage alongside this one, so it needs the same input first."""
@@ -168,7 +178,7 @@ class StageRunner:
 
     def _score_and_sample(
         self, loaded: LoadedStage, sampling: Sampling, hidden: Tensor
-    ) -> Callable[[], tuple[list[Score], list[Draw]]]:
+    ) -> Callable[[], tuple[list[Score], list[Draws]]]:
         """Queue the head's work on hidden [wanted, width]. What it returns waits for the device."""
         stage = loaded.stage
         for sequence, settings in sampling.begun:
@@ -179,7 +189,7 @@ class StageRunner:
             for rows in _blocks(len(to_score), stage.logit_rows)
         ]
         sampled = [
-            loaded.sampler.sample(stage.logits(to_sample[rows]), sampling.sampled[rows])
+            loaded.sampler.sample(stage.logits(to_sample[rows]), sampling.sampled[rows].tolist())
             for rows in _blocks(len(to_sample), stage.logit_rows)
         ]
         self._drawn = torch.cat([block.tokens for block in sampled]) if sampled else None
@@ -187,7 +197,7 @@ class StageRunner:
             loaded.sampler.forget(sequence)
         return lambda: (
             [one for block in scores for one in block()],
-            [draw for block in sampled for draw in block.draws()],
+            [block.draws() for block in sampled],
         )
 
 
@@ -203,7 +213,8 @@ def _split_wanted(hidden: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """The rows of hidden [wanted, width] that are scored, and those that are sampled from."""
     if not sampling.targets:
         return hidden[:0], hidden
-    scored = np.array(sampling.scored, bool)
+    scored = np.zeros(len(hidden), bool)
+    scored[sampling.scored] = True
     return (
         hidden[upload(np.flatnonzero(scored), hidden.device)],
         hidden[upload(np.flatnonzero(~scored), hidden.device)],

@@ -3,14 +3,19 @@
 import heapq
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
 
 from ...models.step import PAGE
 from ..options import EngineOptions
 from ..pipeline.messages import AllocateCache, Batch, RunStep, Sampling, StepReply, VacateCache
 from ..pipeline.stage_runner import StageRunner
 from ..requests import Score
-from ..sampler import Draw, SamplingSettings
-from ..scheduler import Chunk, Scheduler, Sequence
+from ..sampler import SamplingSettings
+from ..scheduler import Chunk, Plan, Scheduler, Sequence
 from .runner import Advance
 
 # Host memory is taken only as it is touched, so prefixes that no row holds should not fill the cache.
@@ -18,6 +23,23 @@ REMEMBERED_PAGES = 128
 MAX_DECODES = 1024  # in one step
 # The slowest steps say nothing of a stage's speed: they compile a kernel, or build a grammar's tables.
 UNCOUNTED_STEPS = 3
+
+
+@dataclass(slots=True)
+class _Scoring:
+    """The tokens of a step whose logits score the token after them. See `Sampling`."""
+
+    places: list[int] = field(default_factory=list)
+    targets: list[int] = field(default_factory=list)
+    alternatives: list[int] = field(default_factory=list)
+
+    def add(self, chunk: Chunk, offset: int, wanted: list[int]) -> None:
+        """`offset` is the index of the chunk's first token in the step."""
+        targets = chunk.sequence.tokens[chunk.start + 1 : chunk.end + 1]
+        self.places += range(len(wanted), len(wanted) + len(targets))
+        wanted += range(offset, offset + len(targets))
+        self.targets += targets
+        self.alternatives += [chunk.scoring or 0] * len(targets)
 
 
 class PagedRunner:
@@ -36,11 +58,11 @@ class PagedRunner:
         self._settings: dict[int, SamplingSettings] = {}  # of sequences that the sampler has not heard of
         self._ended: list[int] = []  # sequences that the sampler has yet to be told to forget
 
-        # A GPU must always have its next step queued. Where one rank both plans and samples, it plans that
+        # A GPU must always have its next step queued. Where one stage holds the whole model, we plan that
         # step with stand-ins for the tokens still being drawn. A pipeline gets one more micro-batch,
         # and so does one whose activations spend time on a network.
         gpu = options.device == "cuda"
-        self._plans_ahead = gpu and stage_runner.ring.size == 1
+        self._plans_ahead = gpu and stages == 1
         micro_batches = stages
         if stages > 1 and (gpu or stage_runner.ring.silence):
             micro_batches += 1
@@ -64,9 +86,9 @@ class PagedRunner:
 
     def step(self) -> list[Advance]:
         """Fill the pipeline, and wait for its oldest step."""
-        while len(self._in_flight) < self._most_in_flight and (chunks := self._scheduler.plan()):
-            self._in_flight.append(chunks)
-            self._stage_runner.handle(self._make_step(chunks))
+        while len(self._in_flight) < self._most_in_flight and (plan := self._scheduler.plan()).chunks:
+            self._in_flight.append(plan.chunks)
+            self._stage_runner.handle(self._make_step(plan))
         return self._collect() if self._in_flight else []
 
     def settle(self) -> list[Advance]:
@@ -77,7 +99,7 @@ class PagedRunner:
 
     def leave(self, for_now: bool) -> None:
         """A host has room for the keys of sequences that wait. A GPU's memory goes to the next model."""
-        keeps_cache = for_now and self._stage_runner.ring.device.kind == "cpu"
+        keeps_cache = for_now and self._stage_runner.ring.device.kind != "cuda"
         if self._allocated and not keeps_cache:
             self._stage_runner.tell(VacateCache(self._key))
             self._scheduler.restart()
@@ -91,37 +113,46 @@ class PagedRunner:
     def close(self) -> None:
         """There is nothing to stop. It is the model manager that has the ranks drop their stages."""
 
-    def _make_step(self, chunks: list[Chunk]) -> RunStep:
-        batch = Batch()
-        sampling = Sampling(ended=self._ended)
-        self._ended = []
+    def _make_step(self, plan: Plan) -> RunStep:
+        chunks = plan.chunks
+        tokens: list[int] = []
+        wanted: list[int] = []
+        drawing: list[Sequence] = []
+        scoring = _Scoring()
         for chunk in chunks:
             sequence = chunk.sequence
-            offset = len(batch.tokens)
-            batch.tokens.extend(sequence.tokens[chunk.start : chunk.end])
-            batch.chunks.append([chunk.start, chunk.end - chunk.start])
-            batch.pages.extend([page.number for page in chunk.pages])
-            batch.copies.extend(chunk.copies)
             if chunk.scoring is not None:
-                targets = sequence.tokens[chunk.start + 1 : chunk.end + 1]
-                batch.wanted.extend(range(offset, offset + len(targets)))
-                sampling.scored.extend([True] * len(targets))
-                sampling.targets.extend(targets)
-                sampling.alternatives.extend([chunk.scoring] * len(targets))
+                scoring.add(chunk, len(tokens), wanted)
+            tokens += sequence.tokens[chunk.start : chunk.end]
             if chunk.last and sequence.max_tokens:
-                batch.wanted.append(len(batch.tokens) - 1)
-                self._add_draw(chunk, sampling)
-        return RunStep(self._key, batch, sampling, self._stage_runner.ring.recorder.mark(), seconds=[])
+                wanted.append(len(tokens) - 1)
+                drawing.append(sequence)
+        if self._plans_ahead:
+            for number, sequence in enumerate(drawing, 1):
+                if sequence.computed + 1 < sequence.prompt_length + sequence.max_tokens:
+                    sequence.tokens.append(-number)  # a stand-in: see `Step.token_ids`
 
-    def _add_draw(self, chunk: Chunk, sampling: Sampling) -> None:
-        """Have the step draw the token that follows a chunk."""
-        sequence = chunk.sequence
-        sampling.scored.append(False)
-        sampling.sampled.append(sequence.id)
-        if self._plans_ahead and chunk.end + 1 < sequence.prompt_length + sequence.max_tokens:
-            sequence.tokens.append(-len(sampling.sampled))  # a stand-in: see `Step.token_ids`
-        if settings := self._settings.pop(sequence.id, None):
-            sampling.begun.append((sequence.id, settings))
+        starts = _int32([chunk.start for chunk in chunks])
+        batch = Batch(
+            tokens=_int32(tokens),
+            chunks=np.stack([starts, _int32([chunk.end for chunk in chunks]) - starts], axis=1),
+            table_rows=_int32([chunk.sequence.table_row for chunk in chunks]),
+            table_edits=_int32(plan.table_edits).reshape(-1, 3),
+            wanted=_int32(wanted),
+            copies=_int32(plan.copies).reshape(-1, 2),
+        )
+        sampled = [sequence.id for sequence in drawing]
+        begun = [(id, self._settings.pop(id)) for id in sampled if id in self._settings]
+        sampling = Sampling(
+            np.array(sampled, np.int64),
+            scoring.places,
+            scoring.targets,
+            scoring.alternatives,
+            begun,
+            self._ended,
+        )
+        self._ended = []
+        return RunStep(self._key, batch, sampling, self._stage_runner.ring.recorder.mark(), seconds=[])
 
     def _collect(self) -> list[Advance]:
         """Wait for the oldest step in flight."""
@@ -131,12 +162,12 @@ class PagedRunner:
         self._scheduler.returned(chunks)
         self._count_seconds(reply.seconds)
         scores = iter(reply.scores)
-        draws = iter(reply.draws)
+        draws = chain.from_iterable(block.each() for block in reply.draws)
         advances = []
         for chunk in chunks:
             prompt_scores = None if chunk.scoring is None else _keep_scores(chunk, scores)
             if chunk.last:
-                draw = Draw(*next(draws)) if chunk.sequence.max_tokens else None
+                draw = next(draws) if chunk.sequence.max_tokens else None
                 advances.append(Advance(chunk.sequence, draw, prompt_scores))
         return advances
 
@@ -145,15 +176,20 @@ class PagedRunner:
         self.seconds = [total + more for total, more in zip(self.seconds, counted, strict=True)]
 
 
+def _int32(values: list[Any]) -> np.ndarray:
+    return np.array(values, np.int32)
+
+
 def _keep_scores(chunk: Chunk, scores: Iterator[Score]) -> list[Score] | None:
     """Store a scored chunk's logprobs on its pages. After the prompt's last chunk, return the whole prompt's.
 
     They are stored even for a sequence that was aborted, since others may already share its pages.
     """
+    pages = chunk.scored_pages or []
     end = chunk.end - 1 if chunk.last else chunk.end  # no known token follows the prompt's last
     for position in range(chunk.start, end):
-        chunk.pages[position // PAGE].scores.append(next(scores))
+        pages[position // PAGE].scores.append(next(scores))
     if not chunk.last:
         return None
     chunk.sequence.scoring = None
-    return [score for page in chunk.pages for score in page.scores]
+    return [score for page in pages for score in page.scores]

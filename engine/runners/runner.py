@@ -1,13 +1,15 @@
 """What the engine asks of whatever runs the model: the paged pipeline, the general path or an embedder."""
 
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from ..requests import Score
 from ..sampler import Draw, SamplingSettings
 from ..scheduler import Sequence
 
 
-class Advance(NamedTuple):
+@dataclass(slots=True)
+class Advance:
     """What a step did for one sequence."""
 
     sequence: Sequence

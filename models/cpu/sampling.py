@@ -4,9 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..plain.sampling import mask_logits
 from .compiling import load_kernel
 from .kernel_cache import SAMPLING
 from .memory import scratch
+
+__all__ = ["choose_tokens", "mask_logits"]  # beside a CPU's layers, the plain mask takes no time
 
 
 def choose_tokens(logits: Tensor, settings: np.ndarray, seeds: np.ndarray) -> Tensor:

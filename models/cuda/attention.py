@@ -68,6 +68,8 @@ def _attend(
     PARTS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
     span = spans + tl.program_id(0) // (KEYS * PARTS) * 4
     first, count, position, table = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+    if count == 0:  # padding
+        return
     kv_head = tl.program_id(0) // PARTS % KEYS
     rows = tl.arange(0, TOKENS * HEADS)
     d = tl.arange(0, WIDTH)
@@ -157,6 +159,9 @@ class PagedAttention:
         self._slopes: Tensor | None = None
         self._width = max(triton.next_power_of_2(heads.size), 16)
 
+    def allocate(self, pages: int) -> None:
+        self.use(torch.zeros(pages * self.page_bytes, dtype=torch.uint8, device=self._device))
+
     def use(self, memory: Tensor | None) -> None:
         """Keep the cache in these bytes. They need not be clean: no slot is read before it is written."""
         if memory is None:
@@ -167,7 +172,7 @@ class PagedAttention:
     def __call__(self, qkv: Tensor, step: DeviceStep, rotary: Rotary | None = None) -> Tensor:
         heads = self.heads
         if self._cache is None:
-            self.use(torch.zeros(self.page_bytes, dtype=torch.uint8, device=self._device))
+            self.allocate(1)
         if heads.slopes and self._slopes is None:
             self._slopes = upload(np.array(heads.slopes, np.float32), self._device)
         cache = self._cache

@@ -1,4 +1,8 @@
-"""Steps that only decode, replayed as CUDA graphs: one for each bucket of batch sizes, made when first needed."""
+"""Steps replayed as CUDA graphs: one for each bucket of sizes, made when first needed.
+
+Attention reads its spans from the device, and an empty span does nothing. So a step with chunks of prompts needs no
+break in its graph, only padding.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -11,9 +15,22 @@ from torch import Tensor
 from ..kernels import Forward
 from ..step import Step
 from ..transfers import pinned
-from .step import DeviceStep, fill_in, flatten, lay_out, unflatten
+from .step import SPAN_TOKENS, Bucket, DeviceStep, fill_in, flatten, lay_out, pad, unflatten
 
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 1025, 64))
+MAX_DECODES = 1024
+_DECODING = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_DECODES + 1, 64))
+# A larger step computes for longer than its launches take, and those are made while the last one runs.
+_MIXED = (32, 64, *range(128, 1024, 128), *range(1024, 4097, 256))
+# A step takes the first that it fits.
+BUCKETS = (
+    *(Bucket(tokens, tokens) for tokens in _DECODING),
+    *(
+        Bucket(
+            tokens, min(tokens, MAX_DECODES), prefills=3 * tokens // SPAN_TOKENS + 4, copies=tokens // 4 + 32
+        )
+        for tokens in _MIXED
+    ),
+)
 BUFFER_INTS = 1 << 20  # page tables for 16 million tokens
 
 
@@ -36,16 +53,18 @@ class Graphs:
         self._device = device
         self._flat = torch.zeros(BUFFER_INTS, dtype=torch.int32, device=device)
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        self.buckets: dict[int, _Graph] = {}
+        self.buckets: dict[Bucket, _Graph] = {}
 
     def run(self, forward: Forward, step: Step, hidden: Tensor | None, drawn: Tensor | None) -> Tensor | None:
         """The padded output, which the next step overwrites. None for a step that no graph fits."""
         tokens = len(step.token_ids)
-        only_decodes = len(step.starts) - 1 == tokens
-        if not only_decodes or len(step.copies) or tokens > BUCKETS[-1]:
+        bare = lay_out(step)
+        padded = (
+            (bucket, pad(bare, bucket)) for bucket in BUCKETS if tokens <= bucket.tokens <= 2 * tokens + 32
+        )
+        bucket, fields = next(((bucket, fields) for bucket, fields in padded if fields), (None, None))
+        if not bucket or not fields:
             return None
-        bucket = BUCKETS[np.searchsorted(BUCKETS, tokens)]
-        fields = lay_out(step, bucket)
         flat = flatten(fields)
         if len(flat) > BUFFER_INTS:
             return None

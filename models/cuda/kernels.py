@@ -1,59 +1,78 @@
 """The GPU kernels, as a stage asks for them. Nothing in a step waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..kernels import Forward, Heads
+from ..plain import attention as plain_attention
+from ..plain import linear as plain_linear
 from ..splitting.tensor import Share
 from ..step import Step
 from ..transfers import upload
-from .attention import PagedAttention
 from .graphs import Graphs
-from .layer import FusedLayer
-from .linear import Linear
 from .memory import arena
-from .step import fill_in, flatten, lay_out, unflatten
-from .weights import Weights
+from .step import DeviceStep, fill_in, flatten, lay_out, unflatten
+from .weights import Weights, spill_if_short
 
 
 class CudaKernels:
     """One stage's `Kernels` on a GPU.
 
     Its weights always stay in the host's memory. From `allocate` to `vacate`, the arena also holds a copy of
-    them and the KV cache.
+    them and the KV cache. The kernels that `plain` names are torch's own, and only the others import Triton.
     """
 
     logit_bytes = 512 << 20
     weights: Weights
 
     def __init__(
-        self, device: torch.device, sharers: int, dtype: str, quantize: str | None, graphs: bool
+        self,
+        device: torch.device,
+        sharers: int,
+        dtype: str,
+        quantize: str | None,
+        graphs: bool,
+        plain: Collection[str],
     ) -> None:
         self.device = device
         self.dtype = getattr(torch, dtype)
         self._sharers = sharers
         self._quantize = bool(quantize)
-        self._use_graphs = graphs
-        self._attentions: list[PagedAttention] = []
+        self._plain = plain
+        self.fuses = {"attention", "linear", "layer"}.isdisjoint(plain)
+        self._use_graphs = graphs and "attention" not in plain  # whose shapes follow the rows' lengths
+        self._plain_layout = plain_attention.StepLayout(device)
+        self._attentions: list[Any] = []
         self._head_address = 0  # in the checkpoint, to tell whether the head is the embedding table
         self._limit = 0  # of the arena, when `room` last looked
         self._on_device = False
         self.graphs: Graphs | None = None
 
-    def attention(self, heads: Heads) -> PagedAttention:
-        self._attentions.append(PagedAttention(heads, self.device, self.dtype))
+    def attention(self, heads: Heads) -> Any:
+        if "attention" in self._plain:
+            self._attentions.append(plain_attention.PagedAttention(heads, self._plain_layout, self.dtype))
+        else:
+            from .attention import PagedAttention
+
+            self._attentions.append(PagedAttention(heads, self.device, self.dtype))
         return self._attentions[-1]
 
     def fused_layer(self, layer: Any, attention: Any, last: bool, share: Share) -> nn.Module:
-        return FusedLayer(layer, attention, self.dtype, self._quantize, share)
+        from .layer import FusedLayer
+
+        return spill_if_short(FusedLayer(layer, attention, self.dtype, self._quantize, share))
 
     def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module:
         if head:
             self._head_address = weight.data_ptr()
-        return Linear(weight, bias, self.dtype, self._quantize)
+        if "linear" in self._plain or not self._quantize:
+            return spill_if_short(plain_linear.Linear(weight, bias, self.dtype, self._quantize))
+        from .linear import Linear
+
+        return spill_if_short(Linear(weight, bias, self.dtype, self._quantize))
 
     def adopt(self, model: Any, layers: nn.ModuleList) -> None:
         table = getattr(model.get_input_embeddings(), "weight", None)
@@ -88,6 +107,10 @@ class CudaKernels:
         for attention in self._attentions:
             attention.use(None)
 
+    def place(self, step: Step) -> DeviceStep:
+        fields = lay_out(step)
+        return unflatten(upload(flatten(fields), self.device), fields, step)
+
     def run(self, forward: Forward, step: Step, hidden: Tensor | None, drawn: Tensor | None) -> Tensor:
         if not self._on_device:
             self.allocate(0)
@@ -98,8 +121,7 @@ class CudaKernels:
         if output is not None:
             output = output[: len(step.token_ids)].clone()
         else:
-            fields = lay_out(step)
-            placed = unflatten(upload(flatten(fields), self.device), fields)
+            placed = self.place(step)
             if drawn is not None:
                 fill_in(placed.token_ids, drawn)
             output = forward(placed, hidden)

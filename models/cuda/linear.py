@@ -1,17 +1,13 @@
-"""Linear layers: cuBLAS for floats, and a kernel that widens int8 weights as it reads them."""
+"""A matmul that widens int8 weights as it reads them. Floats are left to cuBLAS."""
 
 # Triton's language and launches do not follow Python's types.
 # pyright: reportArgumentType=false, reportAttributeAccessIssue=false, reportCallIssue=false
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..loading.quantise import to_int8
-
-STREAMED_ROWS = 64  # beyond this a matmul is bound by arithmetic, and widening the weights first costs little
-COLUMNS = 32
+from ..plain import linear as plain
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -20,8 +16,9 @@ def _multiply_int8(
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.arange(0, ROWS)
-    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    # Programs that start together take the same weights, which so come from memory only once.
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, INPUTS, DEPTH):
         k = start + tl.arange(0, DEPTH)[None, :]
@@ -33,42 +30,21 @@ def _multiply_int8(
     tl.store(out + row[:, None] * OUTPUTS + column[None, :], sums.to(out.dtype.element_ty), real)
 
 
-class Linear(nn.Module):
-    """`nn.Linear`, with its weight in the activations' type or, if quantised, in int8."""
-
-    weight: Tensor  # [outputs, inputs]
-    scales: Tensor | None  # [outputs], for int8
-    bias: Tensor | None
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, quantize: bool) -> None:
-        super().__init__()
-        scales = None
-        if quantize:
-            weight, scales = to_int8(weight)
-        else:
-            weight = weight.to(dtype)
-        self.register_buffer("weight", weight.contiguous())
-        self.register_buffer("scales", scales)
-        self.register_buffer("bias", None if bias is None else bias.to(dtype))
+class Linear(plain.Linear):
+    """The plain layer, with that kernel for int8."""
 
     def forward(self, x: Tensor) -> Tensor:
         if self.scales is None:
-            return nn.functional.linear(x, self.weight, self.bias)
+            return super().forward(x)
         outputs, inputs = self.weight.shape
         rows = x.numel() // inputs
-        if rows > STREAMED_ROWS:
-            wide = torch.mul(self.weight, self.scales[:, None], out=x.new_empty(outputs, inputs))
-            return nn.functional.linear(x, wide, self.bias)
-        out = x.new_empty(*x.shape[:-1], outputs)
-        _multiply_int8[(triton.cdiv(outputs, COLUMNS),)](
-            x.contiguous(), self.weight, self.scales, out, rows,
-            inputs, outputs, 16 if rows <= 16 else STREAMED_ROWS, COLUMNS, 256 // x.itemsize,
-        )  # fmt: skip
-        return out if self.bias is None else out.add_(self.bias)
-
-    def add_to(self, total: Tensor, x: Tensor) -> None:
-        """total += self(x), in one call where cuBLAS can."""
-        if self.scales is None and self.bias is None:
-            total.addmm_(x, self.weight.T)
+        # Few rows are bound by reading the weights, and want many narrow programs. Many are bound by arithmetic.
+        if rows <= 64:
+            tile, warps = (16 if rows <= 16 else 64, 32, 256 // x.itemsize), 4
         else:
-            total.add_(self(x))
+            tile, warps = (128, 128, 128 // x.itemsize), 8
+        out = x.new_empty(*x.shape[:-1], outputs)
+        _multiply_int8[(triton.cdiv(rows, tile[0]), triton.cdiv(outputs, tile[1]))](
+            x.contiguous(), self.weight, self.scales, out, rows, inputs, outputs, *tile, num_warps=warps
+        )
+        return out if self.bias is None else out.add_(self.bias)

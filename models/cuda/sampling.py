@@ -13,6 +13,8 @@ from torch import Tensor
 from ..step import RACE_BLOCK
 from ..transfers import upload
 
+MASK_BLOCK = 4096
+
 
 @triton.jit
 def _load(row: tl.tensor, at: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
@@ -101,6 +103,28 @@ def _choose(
         paces = _weights(row, runners, peak, inverse, floor, SIZE).to(tl.float64) / _arrival(seed, runners)
         token = tl.min(tl.where(paces == tl.max(paces, 0), runners, SIZE), 0)
     tl.store(out + index, token.to(tl.int64))
+
+
+@triton.jit
+def _mask(
+    logits: tl.tensor, rows: tl.tensor, allowed: tl.tensor,
+    SIZE: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0).to(tl.int64)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    words = tl.load(allowed + index * WORDS + at // 32, at < SIZE, -1)
+    forbidden = ((words >> (at % 32)) & 1) == 0
+    tl.store(
+        logits + tl.load(rows + index) * SIZE + at, tl.full([BLOCK], -float("inf"), tl.float32), forbidden
+    )
+
+
+def mask_logits(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+    """The logits must be contiguous."""
+    size = logits.shape[1]
+    _mask[(len(rows), triton.cdiv(size, MASK_BLOCK))](
+        logits, rows, allowed, size, allowed.shape[1], MASK_BLOCK
+    )
 
 
 def choose_tokens(logits: Tensor, settings: np.ndarray, seeds: np.ndarray) -> Tensor:

@@ -23,10 +23,21 @@ class DeviceStep:
     decodes: Tensor  # [spans, 4] the chunks of one token; padding has no tokens
     prefills: Tensor  # [spans, 4] the other chunks, cut up
     pages: Tensor  # [pages], last so that its length moves nothing else
+    source: Step | None = None  # as the host has it, for plain attention
 
 
-def lay_out(step: Step, bucket: int = 0) -> list[np.ndarray]:
-    """DeviceStep's fields. With a bucket, a step that only decodes is padded to that many tokens."""
+@dataclass(frozen=True, slots=True)
+class Bucket:
+    """The sizes that a step is padded to, so that one graph serves many steps."""
+
+    tokens: int
+    decodes: int
+    prefills: int = 0
+    copies: int = 0
+
+
+def lay_out(step: Step) -> list[np.ndarray]:
+    """DeviceStep's tensors."""
     counts = np.diff(step.starts)
     pieces = (counts + SPAN_TOKENS - 1) // SPAN_TOKENS
     chunks = np.repeat(np.arange(len(counts)), pieces)
@@ -37,13 +48,29 @@ def lay_out(step: Step, bucket: int = 0) -> list[np.ndarray]:
     spans = spans[np.argsort(-spans[:, 2], kind="stable")]  # the latest, and so slowest, start first
     decodes = spans[spans[:, 1] == 1]
     prefills = spans[spans[:, 1] > 1]
+    return [
+        step.token_ids,
+        step.positions,
+        step.slots,
+        step.wanted,
+        step.copies,
+        decodes,
+        prefills,
+        step.pages,
+    ]
 
-    def padded(array: np.ndarray, filler: int = 0) -> np.ndarray:
-        missing = np.full((max(bucket - len(array), 0), *array.shape[1:]), filler)
-        return np.concatenate([array, missing])
 
-    tokenwise = [padded(step.token_ids), padded(step.positions), padded(step.slots, -1), padded(step.wanted)]
-    return [*tokenwise, step.copies, padded(decodes), prefills, step.pages]
+def pad(fields: list[np.ndarray], bucket: Bucket) -> list[np.ndarray] | None:
+    """None if they do not fit the bucket. A copy is padded by making the first again, or one that changes nothing."""
+    copies = fields[4]
+    sizes = [bucket.tokens] * 4 + [bucket.copies, bucket.decodes, bucket.prefills, len(fields[-1])]
+    fillers = [0, 0, -1, 0, copies[0] if len(copies) else 0, 0, 0, 0]
+    if any(len(field) > size for field, size in zip(fields, sizes, strict=True)):
+        return None
+    return [
+        np.concatenate([field, np.full((size - len(field), *field.shape[1:]), filler, np.int32)])
+        for field, size, filler in zip(fields, sizes, fillers, strict=True)
+    ]
 
 
 def _aligned(count: int) -> int:
@@ -61,7 +88,7 @@ def flatten(fields: list[np.ndarray]) -> np.ndarray:
     return flat
 
 
-def unflatten(flat: Tensor, fields: list[np.ndarray]) -> DeviceStep:
+def unflatten(flat: Tensor, fields: list[np.ndarray], source: Step | None = None) -> DeviceStep:
     """Views of `flat`, in the fields' shapes."""
     views = []
     at = 0
@@ -69,7 +96,7 @@ def unflatten(flat: Tensor, fields: list[np.ndarray]) -> DeviceStep:
         views.append(flat[at : at + field.size].view(field.shape))
         at += _aligned(field.size)
     views.append(flat[at:])
-    return DeviceStep(*views)
+    return DeviceStep(*views, source=source)
 
 
 def fill_in(token_ids: Tensor, drawn: Tensor) -> None:

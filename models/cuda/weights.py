@@ -1,5 +1,11 @@
-"""A stage's weights: kept in pinned host memory, and copied to the device a group at a time."""
+"""A stage's weights: kept on the host, and copied to the device a group at a time.
 
+They are kept in pinned memory while the host has plenty. The rest go to temporary files, which take memory only as the
+kernel can spare it, and reach the device through the driver's own small buffer.
+"""
+
+import mmap
+import tempfile
 import weakref
 from collections import deque
 from collections.abc import Iterable
@@ -9,8 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..host_memory import free_memory
+
 ALIGNMENT = 512
 GROUP_BYTES = 64 << 20  # a smaller copy does not reach the bus's full rate
+SPARE_BYTES = 4 << 30  # of the host's memory, that weights never take
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +40,27 @@ class _Arrival:
 
     start: int  # its first byte among the weights
     event: Any  # recorded after its copy
+
+
+def spill_if_short(module: nn.Module) -> nn.Module:
+    """Called for each module as it is made, so that the whole stage is never in memory."""
+    if free_memory() < SPARE_BYTES:
+        for part in module.modules():
+            for name, buffer in part.named_buffers(recurse=False):
+                if buffer.ndim == 2 and buffer.is_cpu:
+                    part._buffers[name] = (
+                        _in_file(buffer.view(-1).view(torch.uint8)).view(buffer.dtype).view_as(buffer)
+                    )
+    return module
+
+
+def _in_file(*pieces: Tensor) -> Tensor:
+    """These bytes end to end, mapped from a file that has no name. It holds a descriptor for as long as it lives."""
+    with tempfile.TemporaryFile() as file:
+        for piece in pieces:
+            file.write(piece.numpy().data)
+        file.flush()
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
 
 
 def _pinned(size: int, device: torch.device) -> Tensor:
@@ -110,7 +140,10 @@ class Weights:
 
     def _seal(self) -> None:
         """Make a group of the pending bytes."""
-        if size := sum(map(len, self._pending)):
+        size = sum(map(len, self._pending))
+        if size and free_memory() - size < SPARE_BYTES:
+            self._groups.append(_in_file(*self._pending))
+        elif size:
             self._groups.append(_pinned(size, self._device))
             torch.cat(self._pending, out=self._groups[-1])
         self._pending = []

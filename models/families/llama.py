@@ -5,6 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints.config import sliding_window
+from ..kernels import Heads
+from ..splitting.tensor import Share
+
 _CLASSES = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
 
 
@@ -12,6 +16,16 @@ def is_llama_shaped(layer: Any) -> bool:
     kind = type(layer)
     known = kind.__name__ in _CLASSES and kind.__module__.startswith("transformers.")
     return known and layer.self_attn.config.hidden_act == "silu"
+
+
+def heads_of(layer: Any, config: Any, index: int, share: Share) -> Heads:
+    return Heads(
+        queries=share.size(config.num_attention_heads),
+        keys=share.size(config.num_key_value_heads),
+        size=layer.self_attn.head_dim,
+        scale=layer.self_attn.scaling,
+        window=sliding_window(config, index),
+    )
 
 
 def stacked(*linears: nn.Linear) -> tuple[Tensor, Tensor | None]:

@@ -6,10 +6,9 @@ from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from ..checkpoints.config import sliding_window
 from ..families.gpt_neox import drop_idle_key_bias
-from ..families.llama import is_llama_shaped
-from ..kernels import Attention, Heads, Kernels
+from ..families.llama import heads_of, is_llama_shaped
+from ..kernels import Attention, Kernels
 from ..splitting.tensor import Share, shard_embedding, shard_layer
 from .mapping import consuming
 
@@ -22,17 +21,10 @@ def swap_modules(model: Any, layers: nn.ModuleList, kernels: Kernels, share: Sha
     for index in range(len(layers)):
         layer: Any = layers[index]
         with consuming(layer.parameters()):
-            fused = is_llama_shaped(layer)
+            fused = kernels.fuses and is_llama_shaped(layer)
             shard_layer(layer, config, share, fused)
             if fused:
-                heads = Heads(
-                    queries=share.size(config.num_attention_heads),
-                    keys=share.size(config.num_key_value_heads),
-                    size=layer.self_attn.head_dim,
-                    scale=layer.self_attn.scaling,
-                    window=sliding_window(config, index),
-                )
-                attentions[index] = kernels.attention(heads)
+                attentions[index] = kernels.attention(heads_of(layer, config, index, share))
                 last = index == len(layers) - 1
                 layers[index] = kernels.fused_layer(layer, attentions[index], last, share)
             else:

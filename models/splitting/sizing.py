@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..checking import Shapes, check_kernels
 from ..devices import Device
 from ..errors import NotPageable
 from ..loading.layers import find_trunk, skeleton
@@ -52,7 +53,8 @@ def _count(module: torch.nn.Module) -> int:
 def measure_speed(device: Device, dtype: str, quantize: str | None) -> float:
     """GFLOP/s in the matmul that layers spend their time in, over long enough to feel other work on the machine."""
     rows, width = (1024, 8192) if device.place.type == "cuda" else (128, 1024)
-    kernels = device.kernels(dtype, quantize)
+    shapes = Shapes(vocabulary=width, matrices=frozenset({(4 * width, width)}))
+    kernels = device.with_plain(check_kernels(device, dtype, quantize, shapes)).kernels(dtype, quantize)
     linear = kernels.linear(torch.randn(4 * width, width).mul_(0.02), None, False).to(device.place)
     x = torch.randn(rows, width).to(device.place, kernels.dtype)
     float(linear(x)[0, 0])  # compiles it

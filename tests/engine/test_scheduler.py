@@ -29,27 +29,26 @@ rows = st.lists(
 )
 
 
-def run_step(chunks, cache):
-    """As a stage does: write every key of the step, and then read."""
+def run_step(plan, cache, table):
+    """As a stage does: edit its page table, write every key of the step, and then read."""
+    edits = plan.table_edits
+    table.update(zip(zip(edits[::3], edits[1::3], strict=True), edits[2::3], strict=True))
+
+    def slot(chunk, position):
+        return table[chunk.sequence.table_row, position // PAGE], position % PAGE
+
     written = Counter()
-    for chunk in chunks:
+    for chunk in plan.chunks:
         for position in range(chunk.start, chunk.end):
-            slot = (chunk.pages[position // PAGE].number, position % PAGE)
-            cache[slot] = hash(tuple(chunk.sequence.tokens[: position + 1]))
-            written[slot] += 1
-    copied = {
-        divmod(target, PAGE): cache[divmod(source, PAGE)]
-        for chunk in chunks
-        for source, target in chunk.copies
-    }
+            cache[slot(chunk, position)] = hash(tuple(chunk.sequence.tokens[: position + 1]))
+            written[slot(chunk, position)] += 1
+    copied = {divmod(target, PAGE): cache[divmod(source, PAGE)] for source, target in plan.copies}
     cache |= copied
     written.update(copied.keys())
     assert max(written.values()) == 1
-    for chunk in chunks:
+    for chunk in plan.chunks:
         for position in {*range(0, chunk.end, 7), *range(max(chunk.start - PAGE, 0), chunk.end)}:
-            assert cache[chunk.pages[position // PAGE].number, position % PAGE] == hash(
-                tuple(chunk.sequence.tokens[: position + 1])
-            )
+            assert cache[slot(chunk, position)] == hash(tuple(chunk.sequence.tokens[: position + 1]))
 
 
 def check_books(scheduler):
@@ -70,6 +69,7 @@ def test_no_page_is_leaked_or_double_booked_and_every_row_finishes(rows, spare, 
     pages = max(pages_for(sequence.prompt_length + sequence.max_tokens) for sequence in sequences) + spare
     scheduler = Scheduler(pages, budget, most, stages, remembered=spare)
     cache = {}
+    table = {}
     in_flight = deque()
     aborted = set()
 
@@ -79,9 +79,9 @@ def test_no_page_is_leaked_or_double_booked_and_every_row_finishes(rows, spare, 
             if row["aborted"] is not None and turn == row["arrives"] + row["aborted"] and not sequence.done:
                 scheduler.finish(sequence)
                 aborted.add(sequence)
-        while len(in_flight) < stages and (chunks := scheduler.plan()):
+        while len(in_flight) < stages and (chunks := (plan := scheduler.plan()).chunks):
             assert sum(chunk.end - chunk.start for chunk in chunks) <= budget
-            run_step(chunks, cache)
+            run_step(plan, cache, table)
             in_flight.append(chunks)
         check_books(scheduler)
         if in_flight:
@@ -103,19 +103,19 @@ def test_no_page_is_leaked_or_double_booked_and_every_row_finishes(rows, spare, 
 def test_rows_admitted_in_one_step_compute_their_prefix_once():
     scheduler = Scheduler(pages=100, max_tokens=1000, max_sequences=100)
     scheduler.add(Sequence(index, [index % 2] * 70 + [index + 2] * 10, 80, 1) for index in range(10))
-    assert sum(chunk.end - chunk.start for chunk in scheduler.plan()) == 2 * 70 + 10 * 10
+    assert sum(chunk.end - chunk.start for chunk in scheduler.plan().chunks) == 2 * 70 + 10 * 10
 
 
 def test_urgent_rows_start_first_and_then_long_ones():
     scheduler = Scheduler(pages=100, max_tokens=1000, max_sequences=100)
     scheduler.add([Sequence(0, [1], 1, 2), Sequence(1, [2], 1, 100)])
     scheduler.add([Sequence(2, [3], 1, 1, priority=1)])
-    assert [chunk.sequence.id for chunk in scheduler.plan()] == [2, 1, 0]
+    assert [chunk.sequence.id for chunk in scheduler.plan().chunks] == [2, 1, 0]
 
 
 def advance(scheduler):
     """Run one step, and return the ids of its sequences."""
-    chunks = scheduler.plan()
+    chunks = scheduler.plan().chunks
     scheduler.returned(chunks)
     for chunk in chunks:
         chunk.sequence.tokens.append(0)
@@ -135,3 +135,15 @@ def test_jobs_take_turns_to_start_their_rows():
     scheduler.add(Sequence(index, [index], 1, 50, job=1) for index in range(10))
     scheduler.add(Sequence(index, [index], 1, 50, job=2) for index in (20, 21))
     assert advance(scheduler) == [0, 20, 1, 21]
+
+
+def test_a_step_tells_the_ranks_only_of_new_pages():
+    scheduler = Scheduler(pages=1000, max_tokens=5000, max_sequences=4)
+    sequence = Sequence(0, list(range(2048)), 2048, 100)
+    scheduler.add([sequence])
+    edits = []
+    for _ in range(2 + PAGE):
+        edits.append(len((plan := scheduler.plan()).table_edits) // 3)
+        scheduler.returned(plan.chunks)
+        sequence.tokens.append(0)
+    assert edits == [2048 // PAGE, 1, *[0] * (PAGE - 1), 1]

@@ -4,6 +4,7 @@ import itertools
 import re
 import subprocess
 import sys
+import threading
 import traceback
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from batchline.engine.input_processor import InputProcessor
 from batchline.engine.model_manager import ModelManager
 from batchline.engine.options import EngineOptions, Model
 from batchline.engine.pipeline.ring import Ring
@@ -22,6 +24,7 @@ from batchline.engine.runners.general import GeneralRunner
 from batchline.engine.runners.paged import PagedRunner
 from batchline.engine.scheduler import Scheduler
 from batchline.models.checkpoints.config import load_config
+from batchline.models.kernels import TUNED
 from batchline.models.stage import Stage
 from batchline.models.step import PAGE, Step
 from tests.support.ranks import PAGED_PATH
@@ -48,7 +51,7 @@ _request_ids = itertools.count(1)
 
 def families(*names):
     """The interpreter takes milliseconds for each token of each layer, so under it most are long cases."""
-    return [long_unless(GPU or name in ("llama", "gemma2"), name) for name in names]
+    return [long_unless(GPU or name == "llama", name) for name in names]
 
 
 def some_requests(**settings):
@@ -86,7 +89,9 @@ def start(device):
 
     def start(folder, runner=PagedRunner, **options):
         """The model's engine, which must have got this runner."""
-        options = EngineOptions(**{"device": "cuda", "dtype": "float32", "kv_cache": 8 << 20} | options)
+        # The interpreter would spend most of its time on a graph's padding.
+        usual = {"device": "cuda", "dtype": "float32", "kv_cache": 8 << 20, "graphs": GPU}
+        options = EngineOptions(**usual | options)
         manager.drop("tiny")
         engine = manager.open(Model("tiny", "tiny", str(folder), options))
         assert isinstance(engine.runner, runner)
@@ -136,16 +141,21 @@ def test_tokens_equal_transformers(start, small, family):
     compare(engine, small(family), some_requests())
 
 
-def test_decoding_replays_graphs_and_they_change_nothing(start, smallest, replays):
+def test_every_step_replays_a_graph_and_they_change_nothing(start, smallest, replays):
     requests = short_requests(temperature=1.0, top_p=0.9, logprobs=None)
-    decoding_steps = max(request.max_tokens for request in requests) - 1
+    steps = max(request.max_tokens for request in requests)
     tokens = {}
     for graphs in (True, False):
         engine = start(smallest, graphs=graphs)
         replays.clear()
         tokens[graphs] = tokens_of(run(engine, requests))
-        assert len(replays) == (decoding_steps if graphs else 0)
+        assert len(replays) == (steps if graphs else 0)
     assert tokens[True] == tokens[False]
+
+
+@pytest.mark.parametrize("rows", [long_unless(GPU, 4)])
+def test_graphs_take_chunks_of_prompts_and_copies_of_shared_pages(start, smallest, rows):
+    compare(start(smallest, graphs=True, max_batch_tokens=37), smallest, varied_requests(rows, max_tokens=3))
 
 
 @pytest.mark.parametrize("options", NARROW_TYPES, ids=str)
@@ -216,7 +226,7 @@ def test_padded_step_in_static_buffers_equals_the_ordinary_step(device, tiny, la
             None if stage.first else own[: len(step.slots)] for own, step in zip(noise, steps, strict=True)
         ]
         outputs.append(torch.cat([stage.forward(*pair) for pair in zip(steps, given, strict=True)]).cpu())
-        assert not graphs or list(kernels.graphs.buckets) == [8]
+        assert not graphs or [bucket.tokens for bucket in kernels.graphs.buckets] == [8]
         kernels.vacate()
     assert outputs[0].shape == (17, 48)
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
@@ -287,9 +297,47 @@ def test_general_path(start, tiny):
 
 def test_two_ranks(ranks, small):
     requests = some_requests()
-    pipeline = ranks(2, device="cuda", kv_cache=8 << 20, dtype="float32")
+    pipeline = ranks(2, device="cuda", kv_cache=8 << 20, dtype="float32", graphs=GPU)
     assert_all_greedy(small(), requests, pipeline.run(small(), requests, max_batch_tokens=20))
     assert (pipeline.device, pipeline.path, len(pipeline.layers)) == ("cuda", PAGED_PATH, 2)
+
+
+def test_ranks_that_share_a_stage_plan_ahead(ranks, tiny):
+    folder = tiny() if GPU else tiny("llama", num_hidden_layers=1)
+    requests = short_requests()
+    group = ranks(1, tensor=2, device="cuda", kv_cache=8 << 20, dtype="float32")
+    assert_all_greedy(folder, requests, group.run(folder, requests))
+
+
+def test_plain_kernels_on_the_card(device, tiny):
+    manager = ModelManager(StageRunner(Ring(device.with_plain(TUNED))))
+    options = EngineOptions("cuda", "float32", kv_cache=8 << 20, max_batch_tokens=37)
+    engine = manager.open(Model("tiny", "tiny", str(tiny("gemma2")), options))
+    assert isinstance(engine.runner, PagedRunner)
+    compare(engine, tiny("gemma2"), varied_requests(40))  # enough to be tokenised on the other thread
+    manager.drop("tiny")
+
+
+def test_rows_are_tokenised_beside_the_steps_and_may_be_aborted_meanwhile(start, smallest, monkeypatch):
+    engine = start(smallest)
+    threads = set()
+    prepare = InputProcessor.prepare
+    monkeypatch.setattr(
+        InputProcessor, "prepare", lambda *given: threads.add(threading.current_thread()) or prepare(*given)
+    )
+    engine.add([Request(id, ["a"], max_tokens=1) for id in range(200)])
+    engine.abort(range(1, 200))
+    results = []
+    while engine.busy:
+        results += engine.step()
+    assert [result["id"] for result in results] == [0]
+    assert threads and threading.current_thread() not in threads
+
+
+def test_a_host_that_is_short_of_memory_pins_nothing(start, smallest, monkeypatch):
+    monkeypatch.setattr("batchline.models.cuda.weights.free_memory", lambda: 0)
+    monkeypatch.setattr("batchline.models.cuda.weights._pinned", None)
+    compare(start(smallest), smallest, short_requests()[:1])
 
 
 @pytest.mark.long

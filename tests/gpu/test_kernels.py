@@ -1,6 +1,5 @@
 """Each Triton kernel against plain torch."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -10,13 +9,18 @@ import pytest
 import torch
 import transformers
 
+from batchline.models.checking import find_faults
+from batchline.models.checkpoints.config import load_config
 from batchline.models.cuda.attention import PagedAttention
 from batchline.models.cuda.linear import Linear
 from batchline.models.cuda.pointwise import gate, rms_norm
 from batchline.models.cuda.sampling import choose_tokens
 from batchline.models.cuda.step import flatten, lay_out, unflatten
 from batchline.models.kernels import Heads
+from batchline.models.plain import sampling as plain_sampling
+from batchline.models.stage import Stage
 from batchline.models.step import PAGE, Step
+from tests.support.reference import long_unless, plain_attention
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
@@ -33,21 +37,6 @@ def noise(*shape, dtype):
 def place(step, device):
     fields = lay_out(step)
     return unflatten(torch.from_numpy(flatten(fields)).to(device.place), fields)
-
-
-def plain_attention(qkv, heads):
-    """For one whole sequence."""
-    by_head = qkv.float().view(len(qkv), -1, heads.size).transpose(0, 1)
-    query, *grouped = by_head.split([heads.queries, heads.keys, heads.keys])
-    key, value = (part.repeat_interleave(heads.queries // heads.keys, 0) for part in grouped)
-    scores = query @ key.mT * heads.scale
-    if heads.softcap:
-        scores = heads.softcap * torch.tanh(scores / heads.softcap)
-    distance = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
-    if heads.slopes:
-        scores -= torch.tensor(heads.slopes)[:, None, None] * distance
-    scores.masked_fill_((distance < 0) | (distance >= (heads.window or len(qkv))), -torch.inf)
-    return (scores.softmax(2) @ value).transpose(0, 1).flatten(1)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +111,7 @@ def test_norm_and_activation(device, dtype):
     assert_near(gate(x.to(device.place)), torch.nn.functional.silu(x.float()[:, :1100]) * x.float()[:, 1100:])
 
 
-@pytest.mark.parametrize("rows", [1, 20, 70])
+@pytest.mark.parametrize("rows", [1, 20, 150])
 def test_int8_linear(device, dtype, rows):
     x, weight, bias = noise(rows, 200, dtype=dtype), noise(70, 200, dtype=dtype) / 14, noise(70, dtype=dtype)
     linear = Linear(weight, bias, dtype, quantize=True)
@@ -143,36 +132,21 @@ SETTINGS = [
 ]
 
 
-def arrivals(seed, indices):
-    bits = seed + (indices + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return -np.log(((bits >> np.uint64(12)) + 0.5) / 2.0**52)
-
-
-def plain_choice(logits, settings, seed):
-    """transformers says which tokens are left, and they race as they do on a CPU."""
-    if not settings[0]:
-        return int(logits.argmax())
-    for name, value in zip(("Temperature", "TopK", "TopP", "MinP"), settings, strict=True):
-        if value or name == "TopP":
-            warp = getattr(transformers, f"{name}LogitsWarper")(value if name == "TopK" else float(value))
-            logits = warp(None, logits[None])[0]
-    weights = np.pad(logits.softmax(0).numpy(), (0, -len(logits) % 256)).reshape(-1, 256)
-    block = (weights.sum(1) / arrivals(seed, len(logits) + np.arange(len(weights)) * 256)).argmax()
-    return block * 256 + (weights[block] / arrivals(seed, block * 256 + np.arange(256))).argmax()
-
-
-def test_sampling_draws_what_the_cpu_draws(device):
-    settings = SETTINGS * 3
+def test_sampling_draws_what_the_plain_kernel_draws(device):
+    settings = np.array(SETTINGS * 3)
     logits = noise(len(settings), 4500, dtype=torch.float32) * 2
     seeds = np.random.default_rng(0).integers(2**64, size=len(settings), dtype=np.uint64)
-    found = choose_tokens(logits.to(device.place), np.array(settings), seeds).tolist()
-    assert found == [plain_choice(*row) for row in zip(logits, settings, seeds, strict=True)]
-    if importlib.util.find_spec("numba"):
-        from batchline.models.cpu import sampling
+    found = choose_tokens(logits.to(device.place), settings, seeds).tolist()
+    assert found == plain_sampling.choose_tokens(logits, settings, seeds).tolist()
 
-        assert found == sampling.choose_tokens(logits, np.array(settings), seeds).tolist()
+
+@pytest.mark.parametrize("quantize", [long_unless(torch.cuda.is_available(), None), "int8"])
+def test_the_checks_at_load_find_no_fault(device, tiny, quantize, monkeypatch):
+    if device.is_interpreter:  # which takes milliseconds for each token and head
+        monkeypatch.setattr("batchline.models.checking.LONG_CONTEXT", 40)
+    folder = tiny("qwen3", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    shapes = Stage(folder, load_config(folder, False), range(1), device.kernels("float16")).shapes
+    assert shapes.fused and find_faults(device, "float16", quantize, shapes) == {}
 
 
 def test_sampling_reports_a_row_with_no_finite_logit(device):
@@ -194,7 +168,7 @@ def test_every_kernel_compiles_for_a100_and_h100(name):
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    kernels = ("_write", "_attend", "_merge", "_rms_norm", "_gate", "_multiply_int8", "_choose")
+    kernels = ("_write", "_attend", "_merge", "_rms_norm", "_gate", "_multiply_int8", "_choose", "_mask")
     compiled = [line.split() for line in done.stdout.splitlines()]
     assert {(name, card) for name, card, _ in compiled} == {
         (name, card) for name in kernels for card in ("80", "90")

@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 from batchline.models.cuda.attention import PagedAttention
 from batchline.models.cuda.linear import Linear
 from batchline.models.cuda.pointwise import gate, rms_norm
-from batchline.models.cuda.sampling import choose_tokens
+from batchline.models.cuda.sampling import choose_tokens, mask_logits
 from batchline.models.cuda.step import flatten, lay_out, unflatten
 from batchline.models.kernels import Heads
 from batchline.models.step import Step
@@ -45,6 +45,9 @@ for heads, decodes, rotated in (
     PagedAttention(heads, x.device, dtype)(x, step, (x, x, x.float(), 1e-6) if rotated else None)
 rms_norm(x, x[0].float(), 1e-6)
 gate(x)
-for rows in (1, 64):
+for rows in (1, 64, 1000):
     Linear(torch.ones(64, 4096), None, dtype, quantize=True)(x.new_zeros(rows, 4096))
 choose_tokens(torch.zeros(1, 128_256), np.zeros((1, 4)), np.zeros(1, np.uint64))
+mask_logits(
+    torch.zeros(1, 128_256), torch.zeros(1, dtype=torch.int64), torch.zeros(1, 4008, dtype=torch.int32)
+)

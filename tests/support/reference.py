@@ -49,6 +49,21 @@ def assert_all_greedy(folder, requests, results, **options):
         assert_greedy(folder, request, result, **options)
 
 
+def plain_attention(qkv, heads):
+    """For one whole sequence."""
+    by_head = qkv.float().view(len(qkv), -1, heads.size).transpose(0, 1)
+    query, *grouped = by_head.split([heads.queries, heads.keys, heads.keys])
+    key, value = (part.repeat_interleave(heads.queries // heads.keys, 0) for part in grouped)
+    scores = query @ key.mT * heads.scale
+    if heads.softcap:
+        scores = heads.softcap * torch.tanh(scores / heads.softcap)
+    distance = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
+    if heads.slopes:
+        scores -= torch.tensor(heads.slopes)[:, None, None] * distance
+    scores.masked_fill_((distance < 0) | (distance >= (heads.window or len(qkv))), -torch.inf)
+    return (scores.softmax(2) @ value).transpose(0, 1).flatten(1)
+
+
 def long_unless(kept, *values):
     """One case of a wide matrix, which `make test` runs only if it is `kept`."""
     return pytest.param(*values, marks=() if kept else pytest.mark.long)

@@ -69,6 +69,7 @@ class Group(EngineClient):
         self._step_seconds = step_seconds
         self._compiler = KernelCompiler()
         self._tokens = 0
+        self._has_bfloat16 = True  # until a rank says that its card lacks it
         self._profile: str | None = None
         self._recorded: deque[Recorded] = deque(maxlen=MAX_RECORDED)
         self._preloaded: dict[Checkpoint, bool] = {}  # and whether each has ever loaded
@@ -103,7 +104,7 @@ class Group(EngineClient):
         )
 
     def precision(self, model: Checkpoint) -> str:
-        return self.options.precision(self._ranks.device or "cpu", model.stated_dtype)
+        return self.options.precision(self._ranks.device or "cpu", model.stated_dtype, self._has_bfloat16)
 
     def wait_for_device(self) -> None:
         """Until every rank on this host has its device. Raises BatchlineError if one cannot have it."""
@@ -201,8 +202,12 @@ class Group(EngineClient):
                 self._tokens += event.tokens
             case Recorded():
                 self._recorded.append(event)
-            case Opened(device="cpu"):
-                self._compiler.start(self.options)
+            case Opened():
+                self._has_bfloat16 &= event.bfloat16
+                if event.why_plain:
+                    log.warning("the tuned kernels cannot run, so slower plain ones do: %s", event.why_plain)
+                elif event.device == "cpu" and self.options.kernels != "plain":
+                    self._compiler.start(self.options)
             case Ready() if self._ranks.device:
                 self._false_starts = 0
                 self._prepare_preloaded()
@@ -232,6 +237,8 @@ class Group(EngineClient):
                 raise Unloadable("its files changed while the job was running", model)
             spans = ", ".join(f"{first}:{end}" for first, end in event.layers)
             log.info("loaded %s on %s; layers %s", model.name, event.path, spans)
+            for kernel, fault in event.kernel_faults.items():
+                log.warning("the %s kernel is replaced by the slower plain one, since %s", kernel, fault)
             sent.state = "loaded"
         for preloaded in self._preloaded:
             if preloaded.fingerprint == model.fingerprint:

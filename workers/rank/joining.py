@@ -32,11 +32,12 @@ _served_stores: list[dist.TCPStore] = []  # a store stops listening once nothing
 def join(channel: Channel, on_failure: Callable[[BaseException], NoReturn]) -> StageRunner:
     opening = channel.expect(Open)
     options = opening.options
-    device = open_device(options.device, options.threads, opening.local_rank, opening.local_ranks)
-    dtype = options.precision(device.kind, "bfloat16").partition("+")[0]
+    plain = options.kernels == "plain"
+    device = open_device(options.device, options.threads, opening.local_rank, opening.local_ranks, plain)
+    dtype = options.precision(device.kind, "bfloat16", device.bfloat16).partition("+")[0]
     speed = opening.speed or measure_speed(device, dtype, options.quantize)
     port = _serve_store(*opening.listen) if opening.listen else None
-    channel.send(Opened(device.kind, speed, port))
+    channel.send(Opened(device.kind, speed, port, device.bfloat16, device.why_plain))
 
     joining = channel.expect(Join)
     backend = _meet(joining, device) if joining.size > 1 else None

@@ -1,5 +1,6 @@
 """A rank's life: join the ring, then lead it or follow it."""
 
+import gc
 import os
 import time
 import traceback
@@ -41,8 +42,14 @@ def import_ahead() -> None:
     import_module("transformers.tokenization_utils_tokenizers")
 
 
+def make_collections_rare() -> None:
+    """A step makes thousands of objects and no cycles. By default Python would search them all several times a step."""
+    gc.set_threshold(100_000, 20, 100)
+
+
 def main() -> None:
     channel = Channel()
+    make_collections_rare()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:

@@ -121,6 +121,8 @@ class Opened:
     device: str
     speed: float
     port: int | None  # of the store that it serves
+    bfloat16: bool = True  # whether that is as fast on it as float16
+    why_plain: str | None = None  # if it cannot use the tuned kernels
 
 
 @dataclass(frozen=True)

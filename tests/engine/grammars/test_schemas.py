@@ -38,13 +38,15 @@ def draw(tiny):
         rng = random.Random(0)
         kept, failed = [], 0
         for _ in range(count):
-            guide, text = guides.begin(described), b""
-            while not guide.complete and not guide.error and len(text) < 600:
-                allowed = np.flatnonzero(~guide.forbidden(VOCABULARY))
-                [token] = rng.choices(allowed.tolist(), weights[allowed])
-                guide.accept(token)
+            guide, text, complete, errors = guides.begin(described), b"", [], {}
+            while not complete and not errors and len(text) < 600:
+                bits = np.unpackbits(
+                    guides.allowed([guide]).view(np.uint8), count=VOCABULARY, bitorder="little"
+                )
+                [token] = rng.choices(np.flatnonzero(bits).tolist(), weights[bits > 0])
+                complete = guides.accept({0: guide}, [token], errors)
                 text += b"" if token in tokenizer.end_tokens else pieces[token]
-            if guide.complete and not guide.error:
+            if complete:
                 try:
                     check_output(described, text.decode())
                     kept.append(text.decode())

@@ -2,13 +2,14 @@
 
 from typing import get_args
 
+import numpy as np
 import pytest
 
 from batchline.engine.options import EngineOptions, Model
 from batchline.engine.pipeline import messages
 from batchline.engine.pipeline.messages import CODEC, Batch, Failure, Mark, Offer, RunStep, Sampling
 from batchline.engine.requests import Request
-from batchline.engine.sampler import SamplingSettings
+from batchline.engine.sampler import Draws, SamplingSettings
 from batchline.models.errors import ModelError, NotPageable, WorkerLacks
 from batchline.models.splitting.placement import Seat
 
@@ -17,8 +18,10 @@ pytestmark = pytest.mark.quick
 REQUEST = Request(temperature=0.7, logit_bias={"5": 2.0}, repetition_penalty=1.1, grammar=("regex", "é\n+"))
 STEP = RunStep(
     "model",
-    Batch(tokens=[5, 6, -1], chunks=[[18, 2], [3, 1]], pages=[0, 1, 2], wanted=[0, 2], copies=[[48, 16]]),
-    Sampling([True, False], [6], [2], [9], [(9, SamplingSettings.of(REQUEST, [4, 4, 3], 0))], [7]),
+    Batch(
+        *(np.array(one, np.int32) for one in ([5, 6, -1], [[18, 2], [3, 1]], [1, 0], [[1, 1, 7]], [0, 2], []))
+    ),
+    Sampling(np.array([9 << 40]), [0], [6], [2], [(9, SamplingSettings.of(REQUEST, [4, 4, 3], 0))], [7]),
     Mark("torch", 4),
     [0.25],
 )
@@ -32,18 +35,19 @@ EXAMPLES = [
     messages.Survey([0.0, 1e9], [Offer(Seat(2.0, end=-1), float("inf"))]),
     messages.IsLoaded("model", False),
     messages.AwaitStage("model", Failure("WorkerLacks", "no copy")),
+    messages.CheckKernels("model", {"linear": "it differs"}),
     messages.ProveStage("model"),
     messages.CountPages("model", [8, 9]),
     STEP,
     messages.StepWithActivations(STEP, 576, [3, 48], "float32", "none"),
-    messages.StepReply([[-0.5, [[6, -0.5]]]], [[8, None, False, None]], None, [0.25, 0.5]),
+    messages.StepReply([[-0.5, [[6, -0.5]]]], [Draws([8, -1], [], [0], [[1, "failed"]])], None, [0.25, 0.5]),
 ]
 
 
 @pytest.mark.parametrize("kind", get_args(messages.WireMessage), ids=lambda kind: kind.__name__)
 def test_every_ring_message_arrives_as_it_was_sent(kind):
     [message] = [example for example in EXAMPLES if type(example) is kind]
-    assert CODEC.decode(CODEC.encode(message)) == message
+    assert repr(CODEC.decode(CODEC.encode(message))) == repr(message)  # arrays do not compare as a whole
 
 
 @pytest.mark.parametrize("kind", [ModelError, NotPageable, WorkerLacks])

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from patching import FAULTS, before, die, note
+from patching import FAULTS, before, die, note, replace
 
 KEYS = {
     "log",  # a file that gets each prompt that reaches the engine, each model that is built, and each stall
@@ -14,6 +14,7 @@ KEYS = {
     "poison",  # a token that kills the rank
     "raise",  # a file without which each step raises
     "room",  # tokens in a step, beyond which memory runs out
+    "bad_kernels",  # by a CPU kernel's name: "differs", or the message of an error that it raises
     "hang",  # a file that makes the next step hang
 }
 
@@ -30,13 +31,38 @@ def install():
     before(StageCache, "_build")(lambda _, files, *__: note(f"built {files.folder}"))
     if "slow_layer" in FAULTS:
         before(Stage, "forward")(lambda stage, *_: time.sleep(FAULTS["slow_layer"] * len(stage.layers)))
+    for name, fault in FAULTS.get("bad_kernels", {}).items():
+        _spoil_kernel(name, fault)
     if "stalls" in FAULTS:
         before(Sampler, "sample")(lambda *_: _stall())
 
     @before(StageRunner, "handle")
     def _(runner, message, _hidden=None):
-        if isinstance(message, RunStep) and message.batch.tokens != [0]:  # not the warm-up
-            disturb_step(message.batch.tokens, last=runner.ring.rank == runner.ring.size - 1)
+        if isinstance(message, RunStep) and (tokens := message.batch.tokens.tolist()) != [
+            0
+        ]:  # not the warm-up
+            disturb_step(tokens, last=runner.ring.rank == runner.ring.size - 1)
+
+
+def _spoil_kernel(name, fault):
+    from batchline.models.cpu import attention, layer, linear, sampling
+
+    owner, method = {
+        "attention": (attention.PagedAttention, "into"),
+        "linear": (linear.PackedLinear, "into"),
+        "layer": (layer.FusedLayer, "forward"),
+        "sampling": (sampling, "choose_tokens"),
+    }[name]
+    original = getattr(owner, method)
+
+    def spoilt(*arguments, **options):
+        if fault != "differs":
+            raise RuntimeError(fault)
+        result = original(*arguments, **options)
+        result[..., -1] += 1
+        return result
+
+    replace(owner, method, spoilt)
 
 
 def _stall():

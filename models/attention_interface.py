@@ -1,0 +1,52 @@
+"""The function that transformers' layers call for their attention. It hands them on to the stage's kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from .checkpoints.config import sliding_window
+from .errors import NotPageable
+from .kernels import Attention, Heads
+from .splitting.tensor import Share
+
+ATTENTION = "batchline"  # its name to transformers
+
+
+def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """transformers' attention interface; the tensors are [1, heads, tokens, size].
+
+    `options` holds what `Stage._forward` passed to the trunk. A layer's KV cache is made on its first step.
+    """
+    if "step" not in options or options.get("s_aux") is not None or key.shape != value.shape:
+        raise NotPageable("its attention is not plain causal attention")
+    query_heads, tokens, size = query.shape[1:]
+    key_heads = key.shape[1]
+    attentions: dict[int, Attention] = options["attentions"]
+    share: Share = options["share"]
+    own_queries = share.of(query_heads)
+    own_keys = share.of(key_heads)
+    layer = module.layer_idx
+    if layer not in attentions:
+        heads = Heads(
+            queries=share.size(query_heads),
+            keys=share.size(key_heads),
+            size=size,
+            scale=options.get("scaling") or size**-0.5,
+            window=sliding_window(module.config, layer),
+            softcap=options.get("softcap"),
+            slopes=options.get("slopes", ())[own_queries],
+        )
+        attentions[layer] = options["kernels"].attention(heads)
+    parts = (query[0, own_queries], key[0, own_keys], value[0, own_keys])
+    qkv = torch.cat([part.transpose(0, 1) for part in parts], dim=1).reshape(tokens, -1)
+    mixed = attentions[layer](qkv, options["step"]).view(1, tokens, -1, size)
+    if share.count > 1:  # zeros stand for the other ranks' heads
+        mixed = nn.functional.pad(mixed, (0, 0, own_queries.start, query_heads - own_queries.stop))
+    return mixed, None
+
+
+AttentionInterface.register(ATTENTION, attend)

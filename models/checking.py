@@ -1,0 +1,202 @@
+"""Holding each tuned kernel against the plain one: on this device, with one model's shapes and made-up numbers."""
+
+import math
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from .attention_interface import ATTENTION
+from .checkpoints.config import sliding_window
+from .devices import Device
+from .errors import out_of_memory
+from .families.llama import heads_of, is_llama_shaped
+from .kernels import TUNED, Heads, Kernels
+from .splitting.tensor import WHOLE, Share
+from .step import PAGE, Step
+
+# The CPU's kernels are not compiled for each shape, and packing a matrix is slow, so there the outputs are cut to this.
+CPU_OUTPUTS = 512
+ROWS = (1, 19, 83)  # of a matmul: one for each size of tile
+LONG_CONTEXT = 300  # enough for a GPU to split a row's keys
+_PAGES = LONG_CONTEXT // PAGE + 2
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """What one stage will ask of the kernels. With only a vocabulary, nothing but sampling."""
+
+    vocabulary: int
+    heads: frozenset[Heads] = frozenset()
+    matrices: frozenset[tuple[int, int]] = frozenset()  # outputs and inputs
+    fused: type | None = None  # the class of its layers, if they can be fused
+    config: Any = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, config: Any, modules: nn.ModuleList, layers: range, share: Share) -> "Shapes":
+        """Of a stage whose modules are still transformers' own."""
+        queries = config.num_attention_heads
+        size = getattr(config, "head_dim", None) or config.hidden_size // queries
+        first = modules[layers.start]
+        heads = Heads(
+            queries=share.size(queries),
+            keys=share.size(getattr(config, "num_key_value_heads", None) or queries),
+            size=size,
+            scale=size**-0.5,
+            softcap=getattr(config, "attn_logit_softcapping", None),
+            slopes=(0.1,) * share.size(queries) if config.model_type == "bloom" else (),
+        )
+        matrices = {(config.vocab_size, config.hidden_size)}
+        for module in first.modules():
+            if isinstance(module, nn.Linear | Conv1D):
+                outputs, inputs = module.weight.shape[:: 1 if isinstance(module, nn.Linear) else -1]
+                matrices.add((outputs, inputs))
+        every_heads = frozenset(replace(heads, window=sliding_window(config, layer)) for layer in layers)
+        fused = type(first) if is_llama_shaped(first) else None
+        return cls(config.vocab_size, every_heads, frozenset(matrices), fused, config)
+
+
+def check_kernels(device: Device, dtype: str, quantize: str | None, shapes: Shapes) -> dict[str, str]:
+    """What is wrong with each tuned kernel that differs or does not compile. Call it on the thread that runs steps."""
+    return {} if device.is_interpreter else dict(find_faults(device, dtype, quantize, shapes))
+
+
+@cache
+@torch.inference_mode()
+def find_faults(device: Device, dtype: str, quantize: str | None, shapes: Shapes) -> dict[str, str]:
+    faults: dict[str, str] = {}
+    for name in TUNED:
+        trial = _Trial(device.with_plain(faults), dtype, quantize, shapes)
+        try:
+            if name not in device.plain:
+                getattr(trial, name)()
+        except _Differs as error:
+            faults[name] = str(error)
+        except Exception as error:  # a compiler can raise anything
+            if out_of_memory(error):
+                raise
+            faults[name] = f"it failed with {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    return faults
+
+
+class _Differs(Exception):
+    """A kernel ran, and gave another result than the plain one."""
+
+
+class _Trial:
+    """Has a method for each of the TUNED kernels, which runs both versions and raises if they differ."""
+
+    def __init__(self, device: Device, dtype: str, quantize: str | None, shapes: Shapes) -> None:
+        self._devices = (device, device.with_plain(TUNED))
+        self._precision = (dtype, quantize)
+        self._shapes = shapes
+        self._tolerance = 1e-3 if dtype == "float32" and not quantize else 0.06
+        self._generator = torch.Generator().manual_seed(0)
+
+    def attention(self) -> None:
+        for heads in self._shapes.heads:
+            both = [(kernels, kernels.attention(heads)) for kernels in self._kernels()]
+            for _, attention in both:
+                attention.allocate(_PAGES)
+            for step in _steps():
+                qkv = self._noise(len(step.slots), (heads.queries + 2 * heads.keys) * heads.size)
+                self._compare(*(attend(qkv.to(one.dtype), one.place(step)) for one, attend in both))
+
+    def linear(self) -> None:
+        tuned, plain = self._kernels()
+        on_cpu = self._devices[0].kind == "cpu"
+        if not on_cpu and not self._precision[1]:
+            return  # a GPU multiplies floats with torch's own kernel
+        for outputs, inputs in self._shapes.matrices:
+            weight = self._noise(self._cut(outputs), inputs) * inputs**-0.5
+            linears = [one.linear(weight, weight[:, 0], False).to(one.device) for one in (tuned, plain)]
+            for rows in ROWS:
+                x = self._noise(rows, inputs).to(tuned.dtype)
+                self._compare(*(linear(x) for linear in linears))
+
+    def layer(self) -> None:
+        tuned, plain = self._kernels()
+        if not (self._shapes.fused and tuned.fuses):
+            return
+        layer, config = self._made_up_layer(self._shapes.fused)
+        heads = heads_of(layer, config, 0, WHOLE)
+        attentions = [kernels.attention(heads) for kernels in (tuned, plain)]
+        for attention in attentions:
+            attention.allocate(_PAGES)
+        fused = tuned.fused_layer(layer, attentions[0], False, WHOLE).to(tuned.device)
+        layer.to(tuned.dtype)
+        step = Step.pack([0] * 21, [[0, 20], [0, 1]], [2, 0, 1], [])
+        hidden = self._noise(21, config.hidden_size).to(tuned.dtype)[None]
+        angles = self._noise(21, heads.size // 2).repeat(1, 2)[None]
+        given = {"position_embeddings": (angles.cos().to(tuned.dtype), angles.sin().to(tuned.dtype))}
+        own = {"attentions": {0: attentions[1]}, "kernels": plain, "share": WHOLE, "step": plain.place(step)}
+        found = fused(hidden.clone(), **given, step=tuned.place(step))
+        self._compare(found[0] - hidden[0], layer(hidden, **given, **own)[0] - hidden[0])
+
+    def sampling(self) -> None:
+        settings = np.array(
+            [(0, 0, 1, 0), (1, 0, 1, 0), (1.5, 9, 1, 0), (1, 0, 0.7, 0), (1, 40, 0.9, 0.05)] * 2
+        )
+        seeds = np.random.default_rng(0).integers(2**64, size=len(settings), dtype=np.uint64)
+        logits = self._noise(len(settings), self._shapes.vocabulary) * 4
+        words = np.random.default_rng(1).integers(2**32, size=(3, -(-logits.shape[1] // 32)), dtype=np.uint32)
+        allowed = torch.from_numpy(words.view(np.int32)).to(logits.device)
+        masked = [logits.clone(), logits]
+        for device, own in zip(self._devices, masked, strict=True):
+            device.mask_logits(own, torch.tensor([0, 3, 4], device=own.device), allowed)
+        if not torch.equal(*masked):
+            raise _Differs("it rules out other tokens than the plain one")
+        found, expected = (
+            one.choose_tokens(logits.clone(), settings, seeds).tolist() for one in self._devices
+        )
+        if found != expected:
+            raise _Differs("it draws other tokens than the plain one")
+
+    def _kernels(self) -> list[Kernels]:
+        return [device.kernels(*self._precision, graphs=False) for device in self._devices]
+
+    def _cut(self, outputs: int) -> int:
+        """It keeps the remainder, which is what a tile's edge must handle."""
+        most = CPU_OUTPUTS if self._devices[0].kind == "cpu" else 1 << 15
+        return min(outputs, most + outputs % 64)
+
+    def _made_up_layer(self, kind: Callable[..., nn.Module]) -> tuple[Any, Any]:
+        config = deepcopy(self._shapes.config)
+        config.intermediate_size = self._cut(config.intermediate_size)
+        config._attn_implementation = ATTENTION
+        with torch.device("meta"):
+            layer = kind(config, 0)
+        weights = {}
+        for name, parameter in layer.named_parameters():
+            noise = self._noise(*parameter.shape)
+            weights[name] = noise * parameter.shape[1] ** -0.5 if parameter.ndim == 2 else 1 + noise / 4
+        layer.load_state_dict(weights, assign=True)
+        return layer.requires_grad_(False), config
+
+    def _noise(self, *shape: int) -> Tensor:
+        """A large tensor repeats a prime number of values, since making each afresh would take seconds."""
+        count = math.prod(shape)
+        values = torch.randn(min(count, 1_000_003), generator=self._generator).to(self._devices[0].place)
+        return values.repeat(-(-count // len(values)))[:count].view(shape)
+
+    def _compare(self, found: Tensor, expected: Tensor) -> None:
+        """Row by row, so that one wrong token is not lost among many that are right."""
+        errors = (found.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)
+        if not (worst := float(errors.max())) <= self._tolerance:
+            raise _Differs(f"it differs from the plain one by {worst:.1%}")
+
+
+def _steps() -> Iterator[Step]:
+    """A long prompt on scattered pages. Then it decodes beside a short one that shares its first page, and a copy."""
+    pages = list(range(LONG_CONTEXT // PAGE + 1))[::-1]
+    yield Step.pack([0] * LONG_CONTEXT, [[0, LONG_CONTEXT]], pages, [])
+    shared = [pages[0], len(pages)]
+    copies = [[pages[1] * PAGE, len(pages) * PAGE]]
+    yield Step.pack([0] * 6, [[LONG_CONTEXT, 1], [PAGE + 1, 5]], [*pages, *shared], [], copies)
+    yield Step.pack([0] * 2, [[LONG_CONTEXT + 1, 1], [PAGE + 6, 1]], [*pages, *shared], [])

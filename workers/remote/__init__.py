@@ -1,0 +1,1 @@
+"""Another engine under our jobs: any server that speaks OpenAI's API."""
