@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 from importlib import import_module
 from typing import Any, NoReturn
@@ -25,6 +26,7 @@ COMMANDS = {
     "delete": "jobs:delete",
     "trace": "jobs:trace",
     "check": "check:check",
+    "doctor": "doctor:doctor",
     "schedule": "schedules:schedule",
     "serve": "serve:serve",
     "worker": "workers:worker",
@@ -52,7 +54,11 @@ class _Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] in _NEED_RANKS and not set(args) & set(ctx.help_option_names):
+        if (
+            args[0] in _NEED_RANKS
+            and not set(args) & set(ctx.help_option_names)
+            and not _names_an_engine(args)
+        ):
             from ..workers.group.process import FORK_SERVER
 
             FORK_SERVER.start()  # it imports torch while we import the command
@@ -73,6 +79,12 @@ class _Commands(click.Group):
             _fail(error, 4)
         except BatchlineError as error:
             _fail(error, 1)
+
+
+def _names_an_engine(args: list[str]) -> bool:
+    return any(word.startswith("--engine") for word in args) or any(
+        map(os.environ.get, ("BATCHLINE_ENGINE", "BATCHLINE_ENGINE_COMMAND"))
+    )
 
 
 def _fail(error: Exception, code: int) -> NoReturn:

@@ -18,7 +18,7 @@ Decorator = Callable[[Command], Command]
 Flags = Mapping[str, Any]  # as click passes them to a command
 
 
-def _together(*options: Decorator) -> Decorator:
+def together(*options: Decorator) -> Decorator:
     def apply(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -27,7 +27,7 @@ def _together(*options: Decorator) -> Decorator:
     return apply
 
 
-def _with_variable(flag: str, heading: str, **details: Any) -> Decorator:
+def with_variable(flag: str, heading: str, **details: Any) -> Decorator:
     """An option that a variable can also set: BATCHLINE_KV_CACHE for --kv-cache."""
     name = flag.removeprefix("--").partition("/")[0].upper().replace("-", "_")
     return click.option(flag, cls=Option, heading=heading, envvar=f"BATCHLINE_{name}", **details)
@@ -36,11 +36,11 @@ def _with_variable(flag: str, heading: str, **details: Any) -> Decorator:
 result_option = partial(click.option, cls=Option, heading="Results")
 _prompt_option = partial(click.option, cls=Option, heading="Model and prompts")
 job_option = partial(click.option, cls=Option, heading="The job")
-_hardware_option = partial(_with_variable, heading="Hardware and precision")
-_limit_option = partial(_with_variable, heading="Memory and limits")
-host_option = partial(_with_variable, heading="Across hosts")
+_hardware_option = partial(with_variable, heading="Hardware and precision")
+_limit_option = partial(with_variable, heading="Memory and limits")
+host_option = partial(with_variable, heading="Across hosts")
 
-result_options = _together(
+result_options = together(
     result_option(
         "-o", "--output", default="-", metavar="FILE", help="A path, s3://… or - for standard output."
     ),
@@ -53,7 +53,7 @@ result_options = _together(
     ),
 )
 
-job_options = _together(
+job_options = together(
     _prompt_option("--model", metavar="M", help="A hub name, an alias or a folder. Overrides every row's."),
     _prompt_option("--revision", metavar="R", help="A branch, tag or commit on the hub."),
     _prompt_option(
@@ -112,7 +112,7 @@ job_options = _together(
     ),
 )
 
-engine_options = _together(
+engine_options = together(
     _hardware_option(
         "--device",
         type=click.Choice(["auto", "cpu", "cuda", "mps"]),
@@ -168,7 +168,7 @@ engine_options = _together(
     ),
     _limit_option("--max-batch-tokens", type=POSITIVE, help="Tokens in one step."),
     _limit_option("--max-context", type=POSITIVE, help="Fail rows longer than this."),
-    _with_variable(
+    with_variable(
         "--trust-remote-code",
         heading="Model and prompts",
         is_flag=True,
@@ -176,7 +176,7 @@ engine_options = _together(
     ),
 )
 
-host_options = _together(
+host_options = together(
     host_option("--net-interface", metavar="NAME", help="On which this host reaches the others, as in eth0."),
     host_option(
         "--throughput",

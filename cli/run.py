@@ -21,12 +21,13 @@ from ..jobs.results.export import OldResultsKept, check_names, write_results
 from ..jobs.settings import Settings, load_settings
 from ..storage.errors import BatchlineError, Refused
 from ..storage.locations import check_output
-from ..workers.fetching import Fetcher
+from ..workers.fetching import Fetcher, NameFetcher
 from ..workers.foreground import follow, work_on
 from ..workers.group.group import Group
 from ..workers.group.rendezvous import Rendezvous
 from ..workers.group.torchrun import TorchrunRendezvous
 from ..workers.options import WorkerOptions
+from ..workers.remote.engine import RemoteEngine
 from ..workers.worker import Worker
 from .help import CommandWithHeadings
 from .hosts import refuse_host_options, this_host, under_torchrun
@@ -40,6 +41,7 @@ from .options import (
     result_options,
 )
 from .progress import Phase, ProgressDisplay, download_phase, rows_phase
+from .remote import pick_remote_options, remote_options
 from .summary import exit_code, failure_lines, speed_line, summary
 from .terminal import say
 
@@ -51,6 +53,7 @@ INTERRUPTED = 130  # the exit code
 @result_options
 @job_options
 @engine_options
+@remote_options
 @host_options
 def run(input: str, output: str, errors: str | None, form: str | None, **given: Any) -> None:
     """Run a job here and write its results.
@@ -66,8 +69,9 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
     backend = Backend(settings)
     failure_log.disabled = True  # the summary says it all
     options = JobOptions.checked(pick_job_options(given))
-    fetcher = Fetcher(given["trust_remote_code"], settings.home)
-    engine, rendezvous = _plan_ranks(given, settings, fetcher)
+    remote = pick_remote_options(given, settings)
+    fetcher = (NameFetcher if remote else Fetcher)(given["trust_remote_code"], settings.home)
+    engine_settings, rendezvous = _plan_ranks(given, settings, fetcher)
     leads = rendezvous.standing(None).leads
     check_names(output, errors, form)
     for location in (output, errors):
@@ -77,18 +81,19 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
         signal.signal(number, signal.default_int_handler)
 
     # The ranks start while the file is read.
-    with closing(Group(engine, settings.step_seconds, rendezvous)) as group:
+    engine = RemoteEngine(remote) if remote else Group(engine_settings, settings.step_seconds, rendezvous)
+    with closing(engine):
         if not leads:
-            follow(group)
+            follow(engine)
             return
-        if engine.device in ("cuda", "mps"):
-            _insist_on_gpu(group)
+        if isinstance(engine, Group) and engine_settings.device in ("cuda", "mps"):
+            _insist_on_gpu(engine)
         job_id = _submit_or_resume(backend, input, options)
         try:
             began = backend.database.clock()
             before = job_status(backend.database, job_id)
             status = _work(
-                Worker(backend, group, WorkerOptions(new_owner_id(), only=job_id), fetcher), before
+                Worker(backend, engine, WorkerOptions(new_owner_id(), only=job_id), fetcher), before
             )
         except KeyboardInterrupt:
             say(
@@ -159,11 +164,11 @@ def _phases(worker: Worker, status: JobStatus) -> list[Phase]:
     engine = worker.engine.status
     if not engine.device:
         phases.append(Phase("starting the ranks"))
-    elif engine.layers and status["status"] == "model_loaded":
+    elif engine.is_running and status["status"] == "model_loaded":
         phases.append(rows_phase(status, worker.shards.unsaved_rows, worker.heartbeat.tokens_per_second))
     elif engine.compiling:
         phases.append(Phase("compiling kernels for this processor, which later runs skip"))
-    elif engine.model and not engine.layers:
+    elif engine.model and not engine.is_running:
         phases.append(Phase(f"loading {engine.model.name}"))
     elif status["status"] == "model_loaded":  # other workers have the rest
         phases.append(rows_phase(status))

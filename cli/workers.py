@@ -13,17 +13,19 @@ from ..jobs.protocol.options import QUEUE_NAME
 from ..jobs.queue.leases import new_owner_id
 from ..jobs.queue.roster import WorkerReport
 from ..jobs.settings import load_settings
-from ..workers.fetching import Fetcher
+from ..workers.fetching import Fetcher, NameFetcher
 from ..workers.group.group import Group
 from ..workers.group.membership import Membership
 from ..workers.group.rendezvous import Rendezvous
 from ..workers.options import WorkerOptions
+from ..workers.remote.engine import RemoteEngine
 from ..workers.service import serve
 from ..workers.worker import Worker
 from .help import CommandWithHeadings, Option
 from .hosts import refuse_host_options, this_host
 from .jobs import client
 from .options import engine_options, host_option, host_options, json_option, pick_engine_options
+from .remote import pick_remote_options, remote_options
 from .terminal import log_to_stderr, say, say_json, say_table
 from .values import POSITIVE
 
@@ -50,6 +52,7 @@ _work_option = partial(click.option, cls=Option, heading="Its work")
     help="From its SIGTERM to its SIGKILL.",
 )
 @engine_options
+@remote_options
 @host_option("--group", metavar="NAME", help="Join other hosts, to run one model together.")
 @host_option("--ranks", type=POSITIVE, help="That this host brings to its group.  [default: 1]")
 @host_options
@@ -66,7 +69,8 @@ def worker(queues: tuple[str, ...], group: str | None, **given: Any) -> None:
 
     allowed = tuple(resolve_model(name, settings.aliases) for name in given["allow_model"])
     preload = tuple(resolve_model(name, settings.aliases) for name in given["preload"])
-    fetcher = Fetcher(engine.trust_remote_code, settings.home, allowed)
+    remote = pick_remote_options(given, settings)
+    fetcher = (NameFetcher if remote else Fetcher)(engine.trust_remote_code, settings.home, allowed)
     for name in preload:
         if not fetcher.allows(name):
             raise click.UsageError(f"--allow-model does not cover --preload {name}.")
@@ -78,6 +82,9 @@ def worker(queues: tuple[str, ...], group: str | None, **given: Any) -> None:
         idle_grace=given["idle_grace"],
     )
 
+    if remote:
+        serve(Worker(backend, RemoteEngine(remote), options, fetcher))
+        return
     if group:
         size = engine.pipeline * engine.tensor
         if (given["ranks"] or 1) > size:

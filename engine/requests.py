@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
+LOWEST_LOGPROB = -9999.0  # as OpenAI has it; JSON has no infinity
 # A token's logprob, and the likeliest tokens in its place with theirs.
 Score = tuple[float, list[tuple[int, float]]]
 Span = tuple[int, int]  # of a text: its first character, and the one after its last

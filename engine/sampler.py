@@ -18,9 +18,8 @@ from ..models.transfers import download, upload
 from .grammars.guides import Guide, Guides
 from .grammars.validation import describe
 from .penalties import Edits, EditTable, Penalties
-from .requests import Request, Score
+from .requests import LOWEST_LOGPROB, Request, Score
 
-LOWEST_LOGPROB = -9999.0  # as OpenAI has it; JSON has no infinity
 _NO_SEED = bytes(8)
 
 

@@ -20,6 +20,8 @@ class Settings(BaseModel):
     broker_url: str | None = Field(default=None, repr=False)
     store_url: str | None = None
     api_key: str | None = Field(default=None, repr=False)
+    engine_api_key: str | None = Field(default=None, repr=False)
+    engine_down_seconds: float = Field(default=180, ge=1)
     lease_seconds: float = Field(default=30, ge=1)
     give_up_seconds: float = Field(default=1800, gt=0)
     shared_disk: bool = False

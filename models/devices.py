@@ -35,6 +35,13 @@ class Device:
     def is_interpreter(self) -> bool:
         return self.kind == "cuda" and self.place.type == "cpu"
 
+    def describe(self) -> str:
+        if self.place.type == "cuda":
+            card = torch.cuda.get_device_properties(self.place)
+            return f"{card.name} ({self.place}), with {card.total_memory / 1e9:.0f} GB"
+        threads = f"{torch.get_num_threads()} threads with {torch.backends.cpu.get_cpu_capability()}"
+        return f"{self.kind}: {threads}, and {free_memory() / 1e9:.0f} GB free"
+
     def with_plain(self, names: Iterable[str], why: str | None = None) -> "Device":
         return replace(self, plain=self.plain.union(names), why_plain=self.why_plain or why)
 

@@ -1,4 +1,4 @@
-"""All that a worker knows of whatever computes its rows. A group of ranks is the one implementation."""
+"""All that a worker knows of whatever computes its rows. That is a group of ranks, or another engine's server."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from ..models.errors import ModelError
 from .rank.messages import Recorded
 
 if TYPE_CHECKING:  # a group of ranks must load without the database's libraries
+    from ..jobs.queue.declines import Blame
     from ..jobs.queue.worker_state import Layers, Member, Role
 
 
@@ -26,10 +27,10 @@ class Crash(Exception):
 class Unloadable(ModelError):
     """The engine cannot load a model, and has dropped its rows."""
 
-    def __init__(self, cause: str, model: Checkpoint, worker_lacks: bool = False) -> None:
+    def __init__(self, cause: str, model: Checkpoint, blames: "Blame" = "work") -> None:
         super().__init__(cause)
         self.model = model
-        self.worker_lacks = worker_lacks  # something that another worker may have
+        self.blames: Blame = blames  # which decides whether and when the rows fail: see `Decline`
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,11 @@ class EngineStatus:
     loaded: list[Checkpoint]  # all that are ready to run
     preparing: list[Checkpoint]  # those on their way there
     tokens: int  # generated so far
+
+    @property
+    def is_running(self) -> bool:
+        """Whether its model has loaded."""
+        return bool(self.model and self.has_loaded(self.model))
 
     def has_loaded(self, model: Checkpoint) -> bool:
         return any(loaded.fingerprint == model.fingerprint for loaded in self.loaded)

@@ -1,16 +1,17 @@
 """Getting checkpoints in the background, so that a download never holds up rows or signals."""
 
+import hashlib
 import logging
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..models.checkpoints.files import Checkpoint, find_checkpoint, find_description, is_folder
+from ..models.checkpoints.files import Checkpoint, Progress, find_checkpoint, find_description, is_folder
 from ..models.checkpoints.vetting import vet
 from ..models.errors import ModelError, WorkerLacks
 
@@ -27,24 +28,21 @@ log = logging.getLogger("batchline")
 class Fetch:
     """One search for a model's files, on a thread of its own. `checkpoint` gets the outcome."""
 
-    def __init__(self, name: str, revision: str | None, trusted: bool, hashes: Path) -> None:
+    def __init__(self, name: str, find: Callable[[Progress], Checkpoint]) -> None:
         self.name = name
         self.began = time.monotonic()
         self.downloaded_bytes = 0
         self.total_bytes = 0  # stays 0 if nothing has to be downloaded
         self.checkpoint: Future[Checkpoint] = Future()
-        threading.Thread(target=self._run, args=[revision, trusted, hashes], daemon=True).start()
+        threading.Thread(target=self._run, args=[find], daemon=True).start()
 
-    def _run(self, revision: str | None, trusted: bool, hashes: Path) -> None:
+    def _run(self, find: Callable[[Progress], Checkpoint]) -> None:
         def progress(done: int, total: int) -> None:
             self.total_bytes = total
             self.downloaded_bytes = done
 
         try:
-            found = find_checkpoint(
-                self.name, revision, trusted, hashes, progress, partial(vet, trusted=trusted)
-            )
-            self.checkpoint.set_result(found)
+            self.checkpoint.set_result(find(progress))
         except Exception as error:
             self.checkpoint.set_exception(error)
 
@@ -81,12 +79,19 @@ class Fetcher:
     def named(self, name: str, revision: str | None) -> Fetch:
         self._latest = {key: fetch for key, fetch in self._latest.items() if fetch.fresh}
         if (name, revision) not in self._latest:
-            self._latest[name, revision] = Fetch(name, revision, self._trusted, self._hashes)
+            self._latest[name, revision] = Fetch(name, partial(self._find, name, revision))
         return self._latest[name, revision]
+
+    def _find(self, name: str, revision: str | None, progress: Progress) -> Checkpoint:
+        vetting = partial(vet, trusted=self._trusted)
+        return find_checkpoint(name, revision, self._trusted, self._hashes, progress, vetting)
+
+    def _revision_for(self, offer: "Offer") -> str | None:
+        return offer.commit or offer.options.revision
 
     def for_offer(self, offer: "Offer") -> Fetch:
         if offer.id not in self._by_offer:
-            self._by_offer[offer.id] = self.named(offer.model, offer.commit or offer.options.revision)
+            self._by_offer[offer.id] = self.named(offer.model, self._revision_for(offer))
         return self._by_offer[offer.id]
 
     def slow_models(self) -> set[str]:
@@ -99,6 +104,20 @@ class Fetcher:
         self._by_offer = {
             offer: fetch for offer, fetch in self._by_offer.items() if offer in offers or fetch.name in models
         }
+
+
+class NameFetcher(Fetcher):
+    """For another engine, which has the files itself. All that we know of a model is its name."""
+
+    def _find(self, name: str, revision: str | None, progress: Progress) -> Checkpoint:
+        if revision:
+            raise WorkerLacks("only batchline's own engine can be asked for a --revision")
+        return Checkpoint(
+            name, Path(), None, hashlib.sha256(name.encode()).hexdigest(), {}, None, dated=False
+        )
+
+    def _revision_for(self, offer: "Offer") -> str | None:
+        return offer.options.revision
 
 
 def why_unusable(name: str, revision: str | None, folders_are_shared: bool) -> str | None:

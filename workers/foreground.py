@@ -18,6 +18,7 @@ WATCH_SECONDS = 1.0  # each look takes a core from the ranks for a moment
 def work_on(worker: Worker, job_id: str) -> Generator[JobStatus, None, None]:
     """Yields the job's status until it has ended. The worker is closed however this ends."""
     status = job_status(worker.backend.database, job_id)
+    resumed = status["status"] != "queued"
     with ThreadPoolExecutor(1) as pool:
         try:
             yield status
@@ -35,7 +36,8 @@ def work_on(worker: Worker, job_id: str) -> Generator[JobStatus, None, None]:
                     if own and status["stuck"]:
                         reason = own[0]["reason"]
                         raise BatchlineError(
-                            f"cannot resume {job_id}: {reason}. To start afresh, run `batchline cancel {job_id}`."
+                            f"cannot {'resume' if resumed else 'finish'} {job_id}: {reason}. The same command "
+                            f"goes on from its saved rows. To start afresh, run `batchline cancel {job_id}`."
                         )
                     roster.remove_dead(worker.backend)  # the rest is with other workers, while they live
                     worker.stopping.wait(WATCH_SECONDS)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 
 from ..engine.requests import Refusal, Result
-from ..jobs.queue.declines import Decline
+from ..jobs.queue.declines import Blame, Decline
 from ..jobs.queue.offers import Offer
 from ..jobs.queue.work import LeasedShard, Queue
 from ..models.errors import ModelError, WorkerLacks
@@ -33,14 +33,16 @@ class Setbacks:
             log.info("leaving %s to other workers: %s", offer.job_id, decline.reason)
 
     def cannot_fetch(self, offer: Offer, error: ModelError) -> None:
-        self.step_aside(offer, _cannot_load(offer.model, error, isinstance(error, WorkerLacks)))
+        self.step_aside(
+            offer, _cannot_load(offer.model, error, "worker" if isinstance(error, WorkerLacks) else "work")
+        )
 
     def cannot_load(self, error: Unloadable) -> None:
         shards = self._shards.with_requests(self._rows.rows_of(error.model))
         if not shards:
             log.warning("cannot load %s: %s", error.model.name, error)
         for offer in self._let_go(shards):
-            self.step_aside(offer, _cannot_load(offer.model, error, error.worker_lacks))
+            self.step_aside(offer, _cannot_load(offer.model, error, error.blames))
 
     def crashed(self, crash: Crash) -> None:
         verdict = self._rows.judge(crash)
@@ -74,5 +76,5 @@ class Setbacks:
         return offers
 
 
-def _cannot_load(model: str, error: ModelError, worker_lacks: bool) -> Decline:
-    return Decline(f"cannot load {model}: {str(error).rstrip('.')}", "worker" if worker_lacks else "work")
+def _cannot_load(model: str, error: ModelError, blames: Blame) -> Decline:
+    return Decline(f"cannot load {model}: {str(error).rstrip('.')}", blames)

@@ -29,6 +29,7 @@ from .policy import RunningWork
 from .setbacks import Setbacks
 
 POLL_SECONDS = 0.05  # the longest wait for the engine in one turn of the loop
+LONGEST_TURN_SECONDS = 0.25  # for an engine whose results come as fast as they are taken
 RETRY_SECONDS = 0.5  # between tries, while the database or the store is out
 OUTAGE_SECONDS = 600  # after which the worker's shards are better off with another
 
@@ -182,9 +183,12 @@ class Worker:
         self._running = self._rows.most_urgent()
         try:
             self._feed()
+            began = time.monotonic()
             while results := self._rows.poll(timeout):
                 self.shards.record(results)
                 timeout = 0
+                if time.monotonic() - began > LONGEST_TURN_SECONDS:
+                    break
         except Unloadable as error:
             self._setbacks.cannot_load(error)
         except Crash as crash:

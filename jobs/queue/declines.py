@@ -17,6 +17,8 @@ from .roster import serving
 WHOLE_OFFER = 0  # in place of a shard's id
 RETRY_SECONDS = 60  # after which a worker tries again, since whatever it lacked may have come
 
+Blame = Literal["work", "worker", "nothing"]
+
 
 @dataclass(frozen=True)
 class Decline:
@@ -25,8 +27,8 @@ class Decline:
     reason: str
     # "work": as far as this worker can tell, no other would do better. The rows fail once all have declined.
     # "worker": it lacks something that another may have. They fail once all have declined for a long time.
-    # "nothing": they are not meant for it. That alone never fails them.
-    blames: Literal["work", "worker", "nothing"]
+    # "nothing": they are not meant for it, or its server is down. That alone never fails them.
+    blames: Blame
 
 
 def is_declined(

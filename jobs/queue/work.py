@@ -184,9 +184,9 @@ class Queue:
             of_offer = shards.c.job_model_id == offer.id
             in_use = exists().where(of_offer, shards.c.open, ~is_free(self._database, shards))
             if _has_saved_rows(connection, offer) or connection.scalar(select(in_use)):
-                if pinned.fingerprint != pin.fingerprint:
-                    return f"the job began with other files of {offer.model} than this worker has"
-                return f"the job began in {pinned.precision}, and this worker runs in {pin.precision}"
+                if pinned.precision != pin.precision:
+                    return f"the job began in {pinned.precision}, and this worker runs in {pin.precision}"
+                return f"the job began with other files of {offer.model} than this worker has"
             # A worker whose lease has only run out must not wake up and commit with the old weights.
             lapsed = update(shards).where(of_offer, shards.c.owner.is_not(None))
             connection.execute(lapsed.values(attempt=shards.c.attempt + 1, **UNOWNED))

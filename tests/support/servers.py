@@ -22,6 +22,7 @@ from botocore.config import Config
 PACKAGES = {
     "postgres": "postgresql",
     "redis-server": "redis-server",
+    "llama-server": "llama.cpp=*=cpu*",
     "weed": "seaweedfs",
     "docker-compose": "docker-compose",
 }
@@ -42,7 +43,7 @@ def program(name):
         return Path(found).resolve() if name == "postgres" else Path(found)
     INSTALLED.mkdir(mode=0o755, exist_ok=True)
     assert INSTALLED.stat().st_uid == os.geteuid(), f"{INSTALLED} belongs to someone else"
-    prefix = INSTALLED / PACKAGES[name]
+    prefix = INSTALLED / PACKAGES[name].partition("=")[0]
     with (INSTALLED / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / "bin" / name).exists():

@@ -68,7 +68,7 @@ class Heartbeat:
     def _look(self) -> None:
         engine = self._engine.status
         reading = _Reading(time.monotonic(), engine.tokens)
-        if engine.layers:
+        if engine.is_running:
             self._readings.append(reading)
         else:  # time spent loading must not count against the speed
             self._readings = deque([reading], maxlen=self._readings.maxlen)

@@ -227,7 +227,9 @@ class Group(EngineClient):
                 name = self._models[key].checkpoint.name
                 log.info("the stages of %s are out of balance; placing its layers again", name)
             case ModelUnloadable(key) if key in self._models:
-                raise Unloadable(event.cause, self._models[key].checkpoint, event.worker_lacks)
+                raise Unloadable(
+                    event.cause, self._models[key].checkpoint, "worker" if event.worker_lacks else "work"
+                )
 
     def _note_running(self, sent: _SentModel, event: ModelRunning) -> None:
         model = sent.checkpoint

@@ -29,7 +29,7 @@ def install():
             raise LookupError(f"{module} is gone, so no fault would reach a rank")
     if FORKSERVER in sys.orig_argv and "fake" in patching.FAULTS:
         sys.modules[RANK] = importlib.import_module("fake_rank")
-    elif FORKSERVER in sys.orig_argv:
+    elif FORKSERVER in sys.orig_argv or "doctor" in sys.orig_argv:
         rank_faults.install()
     elif any(os.path.basename(word) == "batchline" for word in sys.orig_argv[:2]):
         command_faults.install()

@@ -1,0 +1,75 @@
+"""The commands of real OpenAI-compatible servers, for --engine-command."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from .servers import program
+
+TRANSFORMERS_SERVE = (
+    f"{shlex.quote(str(Path(sys.executable).with_name('transformers')))} serve {{model}} "
+    "--host 127.0.0.1 --port {port} --device cpu --dtype float32"
+)
+_NAMES = {
+    **{"embed_tokens": "token_embd", "norm": "output_norm"},
+    **{"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"},
+    **{"q_proj": "attn_q", "k_proj": "attn_k", "v_proj": "attn_v", "o_proj": "attn_output"},
+    **{"gate_proj": "ffn_gate", "up_proj": "ffn_up", "down_proj": "ffn_down"},
+}
+
+
+def llama_server(*flags):
+    return shlex.join(
+        [str(program("llama-server")), "--port", "{port}", "--model", "{model}", *map(str, flags)]
+    )
+
+
+def as_gguf(folder, path):
+    """SmolLM2 in llama.cpp's format, in float32."""
+    import gguf
+
+    config = json.loads((folder / "config.json").read_text())
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+
+    tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
+    special = {token["content"] for token in tokenizer["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if one in special else gguf.TokenType.NORMAL for one in tokens]
+    )
+    writer.add_token_merges(
+        [one if isinstance(one, str) else " ".join(one) for one in tokenizer["model"]["merges"]]
+    )
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_text())["chat_template"])
+
+    size = config["hidden_size"] // config["num_attention_heads"]
+    for name, weight in load_file(folder / "model.safetensors").items():
+        parts = name.split(".")
+        if parts[-2] in (
+            "q_proj",
+            "k_proj",
+        ):  # llama.cpp rotates neighbours, and transformers a head's two halves
+            weight = weight.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
+        block = f"blk.{parts[2]}." if parts[1] == "layers" else ""
+        writer.add_tensor(f"{block}{_NAMES[parts[-2]]}.weight", weight.float().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -1,0 +1,287 @@
+"""Whatever a server does, no row is lost or repeated, and only a row's own fault fails it."""
+
+import json
+import shlex
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from itertools import pairwise
+
+import psutil
+import pytest
+
+from tests.support import scripted_server
+from tests.support.scripted_server import ScriptedServer, completion, text_of
+from tests.support.servers import until
+from tests.support.site import FAKE, read_rows, texts
+
+KEY = "sk-very-secret"
+
+
+@pytest.fixture
+def server():
+    running = ScriptedServer()
+    yield running
+    running.stop()
+
+
+def rows(count, **settings):
+    return [{"prompt": f"row {index}", "model": "m", **settings} for index in range(count)]
+
+
+def answered(count):
+    return [(f"row {index}", f"ROW {index}") for index in range(count)]
+
+
+def run(site, server, given, *flags, **options):
+    return read_rows(site.cli("run", site.file(given), "--engine", server.url, *flags, **options).stdout)
+
+
+def error(message):
+    return {"error": {"message": message}}
+
+
+def test_each_row_is_sent_once_and_those_with_a_prefix_together(embedded, server):
+    given = [{"prompt": f"{'ab'[index % 2] * 50} {index}", "model": "m"} for index in range(200)]
+    results = run(embedded, server, given, "--max-concurrency", 1)
+    assert texts(results) == [(row["prompt"], row["prompt"].upper()) for row in given]
+    assert [text_of(body)[0] for _, body, _ in server.calls] == ["a"] * 100 + ["b"] * 100
+    assert embedded.client.list()[0]["tokens"] == {"prompt": 600, "cached": 0, "completion": 400}
+
+
+def test_a_rows_own_fault_fails_it_and_no_other(embedded, server):
+    tries = Counter()
+
+    def script(body):
+        tries[text := text_of(body)] += 1
+        return {
+            "too long": (400, error("the prompt is too long")),
+            "poison": (500, error("index out of range")),
+            "flaky": (0,) if tries[text] < 3 else None,
+            "garbled": (200, b"<html>") if tries[text] == 1 else None,
+            "aborted": (200, completion("AB", finish_reason="abort")) if tries[text] == 1 else None,
+        }.get(text)
+
+    server.script = script
+    odd = [{"prompt": text, "model": "m"} for text in ("too long", "poison", "flaky", "garbled", "aborted")]
+    refused, poisoned, *others = run(embedded, server, odd + rows(100), code=3)
+    assert refused["error"]["message"] == "line 1: the engine refused the row: the prompt is too long."
+    assert (
+        "fails each time that it gets this row: HTTP 500: index out of range" in poisoned["error"]["message"]
+    )
+    assert texts(others) == [(row["prompt"], row["prompt"].upper()) for row in odd[2:]] + answered(100)
+
+
+def test_what_a_server_ignores_is_made_up_for_or_fails_the_row(embedded, server):
+    given = [
+        {"prompt": ["a", "b"], "n": 2, "temperature": 1},
+        {"prompt": "a.b", "stop": "."},
+        {"prompt": "7", "guided_json": {"type": "integer"}},
+        {"prompt": "x", "guided_json": {"type": "integer"}},
+        {"prompt": "x", "guided_choice": ["yes", "no"]},
+        {"prompt": "x", "logprobs": 1},
+        {"prompt": "x", "echo": True},
+        {"prompt": "x", "best_of": 2},
+    ]
+    results = run(embedded, server, given, "--model", "m", code=3)
+    assert [[one["text"] for one in row["result"]["choices"]] for row in results[:3]] == [
+        [*"AABB"],
+        ["A"],
+        ["7"],
+    ]
+    assert len({body["seed"] for _, body, _ in server.calls if "seed" in body}) == 4
+    codes = [row["error"]["code"] for row in results[3:]]
+    assert codes == ["invalid_output"] * 2 + ["unsupported_parameter"] * 3
+
+
+def test_logprobs_embeddings_and_openais_newer_name_for_max_tokens(embedded, server):
+    def script(body):
+        if "input" in body:
+            return 200, {"data": [{"index": 1, "embedding": [2.0]}, {"index": 0, "embedding": [1.0]}]}
+        if "max_tokens" in body:
+            return 400, {"error": {"code": "unsupported_parameter", "message": "Use 'max_completion_tokens'"}}
+        listed = {
+            "tokens": ["é"],
+            "token_logprobs": [-1.5],
+            "top_logprobs": [{"é": -1.5, "b": float("-inf")}],
+        }
+        return 200, completion("é", logprobs=listed)
+
+    server.script = script
+    embedding = {"custom_id": "a", "url": "/v1/embeddings", "body": {"model": "m", "input": ["a", "b"]}}
+    scored, embedded_row = run(embedded, server, [*rows(1, logprobs=2), embedding])
+    assert scored["result"]["choices"][0]["logprobs"] == {
+        "tokens": ["é"],
+        "token_logprobs": [-1.5],
+        "top_logprobs": [{"é": -1.5, "b": -9999.0}],
+        "text_offset": [5],
+    }
+    assert [one["embedding"] for one in embedded_row["response"]["body"]["data"]] == [[1.0], [2.0]]
+
+
+def test_retry_after_is_honoured(embedded, server):
+    server.script = lambda _: (
+        (429, error("slow down"), {"Retry-After": 2}) if len(server.calls) == 1 else None
+    )
+    results = run(
+        embedded, server, rows(3), "--max-concurrency", 1, env={"BATCHLINE_ENGINE_DOWN_SECONDS": "1"}
+    )
+    assert texts(results) == answered(3)
+    assert server.calls[1][0] - server.calls[0][0] >= 2
+
+
+def test_a_server_with_few_places_is_not_flooded(embedded, server):
+    places = threading.Semaphore(8)
+
+    def script(_):
+        if not places.acquire(blocking=False):
+            return 503, error("busy")
+        time.sleep(0.02)
+        places.release()
+
+    server.script = script
+    assert texts(run(embedded, server, rows(400))) == answered(400)
+    assert 400 < len(server.calls) < 650
+
+
+@pytest.mark.parametrize(
+    "limit", [("--requests-per-minute", 600), ("--tokens-per-minute", 3000)], ids=lambda one: one[0]
+)
+def test_limits_on_the_rate_are_kept(embedded, server, limit):
+    assert texts(run(embedded, server, rows(15, max_tokens=2), *limit)) == answered(15)
+    assert server.calls[-1][0] - server.calls[0][0] > 1.2  # each row takes a tenth of a second of either
+
+
+def test_a_restart_is_ridden_out(embedded, server):
+    server.script = lambda _: time.sleep(0.05)
+    job = embedded.submit(rows(300))
+    worker = embedded.start("worker", "--engine", server.url, "--max-concurrency", 8)
+    until(lambda: len(server.calls) > 20)
+    server.stop()
+    until(lambda: "trying again for 180 s" in worker.output())
+    again = ScriptedServer(server.server_port)
+    assert texts(embedded.finish(job)) == answered(300)
+    assert again.calls and not worker.ranks()
+    again.stop()
+
+
+def test_a_wrong_key_fails_no_row_and_is_never_shown(embedded, server):
+    server.script = lambda _: (401, error(f"{KEY} is not a key")) if len(server.calls) > 10 else None
+    path = embedded.file(rows(50))
+    command = ["run", path, "--engine", f"{server.url}?token={KEY}", "--max-concurrency", 1]
+    said = embedded.cli(*command, env={"BATCHLINE_ENGINE_API_KEY": KEY}, code=1).stderr
+    assert "the engine refuses this worker (HTTP 401" in said
+    [status] = embedded.client.list()
+    assert (status["rows"]["succeeded"], status["rows"]["failed"]) == (10, 0)
+    assert {header for *_, header in server.calls} == {f"Bearer {KEY}"}
+    stored = b"".join(file.read_bytes() for file in (embedded.folder / "home").rglob("*") if file.is_file())
+    assert KEY not in said and KEY.encode() not in stored
+
+    server.script = lambda _: None
+    assert texts(read_rows(embedded.cli(*command).stdout)) == answered(50)
+    assert len(server.calls) == 51
+
+
+@pytest.mark.parametrize("fault", ["stopped", "frozen", "failing"])
+def test_a_worker_whose_server_stays_down_steps_aside(embedded, server, fault):
+    {"stopped": server.stop, "frozen": server.thawed.clear, "failing": lambda: None}[fault]()
+    server.script = lambda _: (500, error("the engine is dead"))
+    job = embedded.submit(rows(20))
+    hasty = {"BATCHLINE_ENGINE_DOWN_SECONDS": "1", "BATCHLINE_GIVE_UP_SECONDS": "0.1"}
+    worker = embedded.start("worker", "--engine", server.url, env=hasty)
+    until(lambda: "has been failing" in str(embedded.client.status(job)["declined"]))
+    embedded.stop(worker)
+    other = ScriptedServer()
+    embedded.start("worker", "--engine", other.url)
+    assert texts(embedded.finish(job)) == answered(20)
+    other.stop()
+
+
+def test_a_job_keeps_to_its_engine_and_reuses_only_that_ones_answers(embedded, server, fake_model):
+    def reused(*flags, **options):
+        embedded.cli("run", path, "--reuse", "--model", fake_model(), *flags, **options)
+        return embedded.client.list()[0]["rows"]["reused"]
+
+    path = embedded.file(rows(5))
+    engine = ["--engine", server.url]
+    assert [reused(*engine), reused(*engine), reused(*engine, "--engine-name", "b"), reused(faults=FAKE)] == [
+        0,
+        5,
+        0,
+        0,
+    ]
+
+    server.calls.clear()
+    server.script = lambda _: (401, error("no")) if len(server.calls) > 2 else None
+    embedded.cli("run", path, "--model", fake_model(), *engine, "--max-concurrency", 1, code=1)
+    said = embedded.cli("run", path, "--model", fake_model(), faults=FAKE, code=1).stderr
+    assert f"the job began in the engine at {server.url}, and this worker runs in float32" in said
+
+
+def test_cancelling_a_job_hangs_up_on_its_rows(embedded, server):
+    server.thawed.clear()
+    job = embedded.submit(rows(5))
+    worker = embedded.start("worker", "--engine", server.url)
+    until(lambda: len(server.calls) == 5)
+    embedded.client.cancel(job)
+    until(lambda: not psutil.Process(worker.pid).net_connections())
+
+
+@pytest.fixture
+def started(embedded):
+    """The command of a server, and a function that lists each start of it: its process, its model, our variables."""
+    log = embedded.folder / "starts"
+    log.touch()
+    command = f"{shlex.join([sys.executable, '-P', scripted_server.__file__])} {{port}} {{model}} {log}"
+    return command, lambda: list(map(json.loads, log.read_text().splitlines()))
+
+
+def is_gone(pid):
+    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_command_starts_for_each_model_and_no_shell_reads_its_name(embedded, started):
+    command, starts = started
+    models = ["a; touch ran $(touch ran) {port}", "b", "broken", "--help"]
+    given = [{"prompt": "x", "model": model} for model in models]
+    *good, broken, flag = read_rows(
+        embedded.cli("run", embedded.file(given), "--engine-command", command, code=3).stdout
+    )
+    assert texts(good) == [("x", f"{model}: x") for model in models[:2]]
+    assert "it ended with code 1, after saying: no such weights" in broken["error"]["message"]
+    assert "would be taken for a flag" in flag["error"]["message"]
+    assert not (embedded.folder / "ran").exists()
+    assert all(is_gone(pid) and not variables for pid, _, variables in starts())
+
+
+def test_a_server_that_dies_starts_again_and_ends_with_its_worker(embedded, started):
+    command, starts = started
+    job = embedded.submit([{"prompt": "poison", "model": "m"}, *rows(30)])
+    worker = embedded.start("worker", "--engine-command", command)
+    poisoned, *others = embedded.finish(job)
+    assert "fails each time" in poisoned["error"]["message"]
+    assert texts(others) == [(f"row {index}", f"m: row {index}") for index in range(30)]
+    assert all(is_gone(earlier[0]) for earlier, _ in pairwise(starts()))
+    embedded.finish(embedded.submit(rows(1)))
+    last = starts()[-1][0]
+    assert not is_gone(last)
+    worker.send_signal(signal.SIGKILL)
+    until(lambda: is_gone(last))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--engine", "localhost:8000"], "should be a URL"),
+        (["--engine", f"http://me:{KEY}@127.0.0.1:1/v1"], "cannot hold a password"),
+        (["--engine", "http://127.0.0.1:1/v1", "--pipeline", 2], "only for batchline's own engine"),
+        (["--engine-command", "sh -c 'serve {model} {port}'"], "where no shell can read it"),
+    ],
+    ids=["no scheme", "password", "pipeline", "shell"],
+)
+def test_wrong_flags_are_refused(embedded, flags, said):
+    stderr = embedded.cli("worker", *flags, code=2).stderr
+    assert said in stderr and KEY not in stderr

@@ -1,0 +1,235 @@
+"""Another engine as a worker's own."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import closing, suppress
+
+from ...engine.requests import Refusal, Request, Result
+from ...models.checkpoints.files import Checkpoint
+from ..engine_client import EngineClient, EngineStatus, Standing, Unloadable
+from ..rank.messages import Recorded
+from .connection import Answer, Connection
+from .dispatch import OVERLOADED, Dispatcher, Trouble
+from .options import RemoteOptions
+from .requests import check, trial_call
+from .rows import Row
+from .server_process import ServerProcess
+
+LOOK_SECONDS = 0.25
+TRIAL_SECONDS = 1.0  # between trial calls to a server that fails them
+MAX_FALSE_STARTS = 3
+GATHER_SECONDS = (
+    0.02  # for more results, once one has come. Each turn of the worker's loop has a cost of its own.
+)
+
+log = logging.getLogger("batchline")
+
+
+class RemoteEngine(EngineClient):
+    """Owns the dispatcher, any server that it has started, and the thread that watches over both.
+
+    A server that fails is tried again for `down_seconds`. After that its rows are given back, and none of them fails.
+    """
+
+    def __init__(self, options: RemoteOptions) -> None:
+        self._options = options
+        self._dispatcher = Dispatcher(options)
+        self._model: Checkpoint | None = None  # of the most urgent row, or of the last one
+        self._process: ServerProcess | None = None
+        self._false_starts = 0  # in a row
+        self._preloaded: Checkpoint | None = None
+        self._warned_of: float | None = None  # the start of the last trouble that was logged
+        self._error: Exception | None = None  # for the next `poll` to raise
+        self._closed = threading.Event()
+        self._process_lock = threading.RLock()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def status(self) -> EngineStatus:
+        models = [self._model] if self._model else []
+        ready = bool(self._dispatcher.url)
+        return EngineStatus(
+            standing=Standing(),
+            device="remote",
+            compiling=False,
+            model=self._model,
+            layers=None,
+            loaded=models if ready else [],
+            preparing=models if not ready and self._process else [],
+            tokens=self._dispatcher.tokens,
+        )
+
+    def precision(self, model: Checkpoint) -> str:
+        return self._options.identity
+
+    def add(self, model: Checkpoint, requests: list[Request]) -> None:
+        dispatcher = self._dispatcher
+        rows = []
+        for request in requests:
+            try:
+                check(request)
+                rows.append(Row(model, request))
+            except Refusal as refusal:
+                dispatcher.outbox.put(Result(id=request.id, error=refusal.error))
+        with dispatcher.changed:
+            for row in rows:
+                dispatcher.queue.add(row)
+            if not self._options.command:
+                self._model = model
+            dispatcher.start_calls()
+            dispatcher.changed.notify_all()
+
+    def abort(self, ids: Iterable[int]) -> None:
+        self._dispatcher.abort(ids)
+
+    def poll(self, timeout: float) -> list[Result]:
+        results: list[Result] = []
+        outbox = self._dispatcher.outbox
+        with suppress(queue.Empty):
+            while not self._error:
+                item = outbox.get(timeout=0 if results else timeout)
+                if isinstance(item, Exception):
+                    self._error = item
+                    break
+                if timeout and not results and self._dispatcher.in_flight > 1:
+                    time.sleep(GATHER_SECONDS)
+                results.append(item)
+        if self._error and not results:
+            error, self._error = self._error, None
+            raise error
+        return results
+
+    def preload(self, model: Checkpoint) -> None:
+        self._preloaded = self._preloaded or model
+
+    def rest(self) -> None:
+        self._stop_server()
+
+    def take_recorded(self) -> list[Recorded]:
+        return []
+
+    def close(self) -> None:
+        self._closed.set()
+        self._dispatcher.close()
+        self._stop_server()
+
+    def _watch(self) -> None:
+        dispatcher = self._dispatcher
+        try:
+            while not self._closed.is_set():
+                with dispatcher.changed:
+                    dispatcher.changed.wait(min(dispatcher.start_calls() or LOOK_SECONDS, LOOK_SECONDS))
+                    row = dispatcher.queue.first() or next(iter(dispatcher.queue.rows.values()), None)
+                if self._options.command:
+                    self._keep_server(self._options.command, row)
+                if row and dispatcher.url and dispatcher.queue.holds(row):
+                    self._check_on_server(dispatcher.url, row)
+        except (
+            Exception
+        ) as error:  # a mistake of ours must end the worker, and not leave its rows waiting for ever
+            dispatcher.outbox.put(error)
+
+    def _check_on_server(self, url: str, row: Row) -> None:
+        dispatcher = self._dispatcher
+        patience = self._options.down_seconds
+        if dispatcher.in_flight and time.monotonic() - dispatcher.heard_at > patience / 6:
+            # Long rows may take any time. A server that is only busy still answers this.
+            with closing(Connection(url, self._options.key)) as connection:
+                if connection.request("/models", None, patience / 6).status:
+                    dispatcher.heard_at = time.monotonic()
+            if time.monotonic() - dispatcher.heard_at > patience:
+                self._give_up(row.model, Trouble("it does not answer", dispatcher.heard_at))
+        elif (trouble := dispatcher.trouble) and not trouble.is_overload:
+            self._try_server(url, row, trouble)
+        elif trouble and not dispatcher.in_flight and time.monotonic() - trouble.since > patience:
+            self._give_up(row.model, trouble)
+
+    def _try_server(self, url: str, row: Row, trouble: Trouble) -> None:
+        """Rows wait meanwhile, so that none is blamed for a server that is down."""
+        dispatcher = self._dispatcher
+        answer = self._trial(url, row.model, row.request, self._options.down_seconds)
+        if _is_working(answer):
+            with dispatcher.changed:
+                if dispatcher.trouble is trouble:
+                    dispatcher.trouble = None
+        elif time.monotonic() - trouble.since > self._options.down_seconds:
+            self._give_up(row.model, Trouble(dispatcher.describe(answer), trouble.since))
+        else:
+            if self._warned_of != trouble.since:
+                self._warned_of = trouble.since
+                log.warning(
+                    "%s fails (%s); trying again for %.0f s",
+                    self._options.identity,
+                    trouble.cause,
+                    self._options.down_seconds,
+                )
+            self._closed.wait(TRIAL_SECONDS)
+
+    def _trial(self, url: str, model: Checkpoint, like: Request, timeout: float) -> Answer:
+        with closing(Connection(url, self._options.key)) as connection:
+            return self._dispatcher.send(connection, trial_call(model.name, like), timeout)
+
+    def _give_up(self, model: Checkpoint, trouble: Trouble) -> None:
+        self._stop_server()
+        seconds = time.monotonic() - trouble.since
+        cause = f"{self._options.identity} has been failing for {seconds:.0f} s ({trouble.cause})"
+        self._dispatcher.drop(Unloadable(cause, model, "nothing"))
+
+    def _keep_server(self, command: str, row: Row | None) -> None:
+        """Have a server running for the most urgent row's model. The last model's rows in flight finish first."""
+        dispatcher = self._dispatcher
+        if self._process and (cause := self._process.why_ended()):
+            log.warning("the engine has stopped: %s", cause)
+            self._stop_server()
+        model = row.model if row else self._preloaded
+        self._preloaded = None
+        serves_it = self._process and self._model and model and self._model.fingerprint == model.fingerprint
+        if not model or serves_it or dispatcher.in_flight:
+            return
+        try:
+            cause = self._start_server(command, model, row.request if row else Request(prompts=["Hi"]))
+        except OSError as error:
+            cause = f"{error.strerror}: {error.filename}" if error.strerror else str(error)
+        self._false_starts = self._false_starts + 1 if cause else 0
+        if self._false_starts == MAX_FALSE_STARTS:
+            self._false_starts = 0
+            dispatcher.drop(Unloadable(f"the engine does not start: {cause}", model, "worker"))
+
+    def _start_server(self, command: str, model: Checkpoint, like: Request) -> str | None:
+        """Waits until it is ready. Returns why it is not."""
+        dispatcher = self._dispatcher
+        with self._process_lock:
+            self._stop_server()
+            if self._closed.is_set():
+                return None
+            self._model = model
+            self._process = process = ServerProcess(command, model.name)
+        log.info("starting %s for %s", self._options.identity, model.name)
+        deadline = time.monotonic() + self._options.load_seconds
+        while not _is_working(self._trial(process.url, model, like, self._options.load_seconds)):
+            cause = process.why_ended() or (time.monotonic() > deadline and "it is not ready in time")
+            if self._closed.wait(LOOK_SECONDS) or cause:
+                self._stop_server()
+                return cause or None
+        process.warn_if_exposed()
+        with dispatcher.changed:
+            dispatcher.url = process.url
+            dispatcher.only_model = model
+            dispatcher.trouble = None
+        return None
+
+    def _stop_server(self) -> None:
+        with self._process_lock:
+            if self._process:
+                self._dispatcher.url = None
+                self._process.stop()
+                self._process = None
+                self._model = None
+
+
+def _is_working(answer: Answer) -> bool:
+    """A refusal, too, comes from a server that works. The rows will then meet it themselves."""
+    return 200 <= answer.status < 500 and answer.status not in OVERLOADED

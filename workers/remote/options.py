@@ -1,0 +1,70 @@
+"""How to reach another engine. All of it comes from the operator, and none from a job."""
+
+import hashlib
+import os
+import re
+import shlex
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from ...storage.errors import Refused
+
+
+@dataclass(frozen=True)
+class RemoteOptions:
+    """It has either a URL or a command. Either may hold a secret, so its repr shows neither."""
+
+    url: str | None = field(default=None, repr=False)
+    command: str | None = field(default=None, repr=False)
+    key: str | None = field(default=None, repr=False)
+    name: str | None = None  # for workers whose servers differ only in where they are
+    max_concurrency: int = 1024
+    requests_per_minute: float | None = None
+    tokens_per_minute: float | None = None
+    down_seconds: float = 180  # for which a server may fail before the worker steps aside
+    load_seconds: float = 3600  # for a server that we start to become ready, and for any one answer
+
+    def __post_init__(self) -> None:
+        if self.key and not re.fullmatch(r"[!-~]+", self.key):
+            raise Refused("the setting engine_api_key holds a space or a character that no HTTP header can.")
+        if self.command is None:
+            _check_url(self.url or "")
+        else:
+            _check_command(self.command)
+
+    @property
+    def identity(self) -> str:
+        """What a job is pinned to, in place of a precision. It is stored and shown, so it holds no secret."""
+        if self.name:
+            return f"the engine {self.name}"
+        if self.command:
+            words = shlex.split(self.command)
+            digest = hashlib.sha256(shlex.join(words).encode()).hexdigest()
+            return f"the engine {os.path.basename(words[0])} {digest[:8]}"
+        url = urlsplit(self.url or "")
+        return f"the engine at {url.scheme}://{url.netloc.lower()}{url.path.rstrip('/')}"
+
+
+def _check_url(address: str) -> None:
+    try:
+        url = urlsplit(address)
+        is_valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        url, is_valid = None, False
+    if not url or not is_valid or not re.fullmatch(r"[!-~]+", address):
+        raise Refused("--engine should be a URL, such as http://127.0.0.1:8000/v1.")
+    if "@" in url.netloc:
+        raise Refused("--engine cannot hold a password. Put the key in BATCHLINE_ENGINE_API_KEY.")
+
+
+def _check_command(command: str) -> None:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise Refused(f"--engine-command cannot be split into words: {error}.") from None
+    if "{port}" not in command:
+        raise Refused("--engine-command needs {port}, as in 'vllm serve {model} --port {port}'.")
+    if "{model}" in words[0] or any("{model}" in word and len(word.split()) > 1 for word in words):
+        raise Refused(
+            "in --engine-command, {model} must be an argument of its own, where no shell can read it."
+        )

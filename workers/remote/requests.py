@@ -1,0 +1,102 @@
+"""A request as the body of a call to another engine. Only what differs from OpenAI's defaults is sent."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from ...engine.grammars.validation import describe, output_check
+from ...engine.requests import Refusal, Request
+
+_DEFAULTS = vars(Request())
+_SAME_NAMES = (
+    *("top_p", "presence_penalty", "frequency_penalty", "logit_bias", "stop", "echo"),
+    *(
+        "top_k",
+        "min_p",
+        "repetition_penalty",
+        "stop_token_ids",
+        "ignore_eos",
+    ),  # which vLLM added, and others took up
+)
+_TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
+_SEEDS = 1 << 31  # as many as every server takes
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One POST."""
+
+    path: str
+    body: dict[str, Any]
+
+
+def check(request: Request) -> None:
+    """Raises a Refusal for what no server could be trusted to honour."""
+    if request.best_of > request.n or request.add_bos:
+        name = "add_bos" if request.add_bos else "best_of"
+        raise Refusal(f"{name} works only on batchline's own engine.", name, "unsupported_parameter")
+    if request.grammar:
+        output_check(describe(request.grammar))
+
+
+def embedding_call(model: str, request: Request) -> Call:
+    dimensions = {"dimensions": request.dimensions} if request.dimensions else {}
+    return Call("/embeddings", {"model": model, "input": request.prompts, **dimensions})
+
+
+def generating_call(model: str, request: Request, prompt: int, drawn: int) -> Call:
+    """For one of its prompts, of whose samples so many have come already."""
+    body: dict[str, Any] = {"model": model, "temperature": request.temperature}
+    body |= {name: value for name in _SAME_NAMES if (value := getattr(request, name)) != _DEFAULTS[name]}
+    if request.max_tokens is not None:
+        body["max_tokens"] = request.max_tokens
+    if request.n - drawn > 1:
+        body["n"] = request.n - drawn
+    if request.temperature:
+        is_own = 0 <= request.seed < _SEEDS and not prompt and not drawn
+        body["seed"] = (
+            request.seed if is_own else zlib.crc32(b"%d/%d/%d" % (request.seed, prompt, drawn)) % _SEEDS
+        )
+    if request.grammar:
+        body |= _structure(*request.grammar)
+    if request.messages is None:
+        logprobs = (
+            {} if request.logprobs is None else {"logprobs": max(request.logprobs, 1)}
+        )  # to some, 0 is "none"
+        return Call("/completions", body | {"prompt": request.prompts[prompt], **logprobs})
+    return Call("/chat/completions", body | _chat(request))
+
+
+def trial_call(model: str, request: Request) -> Call:
+    """The smallest call of the same kind. A server that fails even this is down."""
+    if request.embed:
+        return embedding_call(model, Request(prompts=["a"]))
+    messages = request.messages and [{"role": "user", "content": "Hi"}]
+    return generating_call(model, Request(prompts=["Hi"], messages=messages, max_tokens=1), 0, 0)
+
+
+def _chat(request: Request) -> dict[str, Any]:
+    # Many chat templates would drop a developer's message without a word, and OpenAI takes either name.
+    messages = [
+        one | {"role": "system"} if one["role"] == "developer" else one for one in request.messages or ()
+    ]
+    options = dict(request.template_options)
+    body = {"messages": messages} | {
+        name: options.pop(name) for name in _TEMPLATE_SWITCHES if name in options
+    }
+    if options:
+        body["chat_template_kwargs"] = options
+    if request.logprobs is not None:
+        body |= {"logprobs": True, "top_logprobs": max(request.logprobs, 1)}
+    return body
+
+
+def _structure(kind: str, shape: Any) -> dict[str, Any]:
+    """OpenAI has no way to ask for a choice or a pattern. vLLM, SGLang and llama.cpp each skip the others' ways."""
+    if kind == "regex":
+        return {"structured_outputs": {"regex": shape}, "regex": shape}
+    if kind == "choice":
+        rule = "root ::= " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in shape)
+        return {"structured_outputs": {"choice": shape}, "ebnf": rule, "grammar": rule}
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "output", "schema": shape}}}

@@ -1,0 +1,102 @@
+"""The rows that wait for another engine, and how far each has got. A row may take several calls."""
+
+import heapq
+from dataclasses import dataclass, field
+
+from ...engine.requests import Choice, Request, Result
+from ...models.checkpoints.files import Checkpoint
+from .connection import Connection
+from .requests import Call, embedding_call, generating_call
+from .responses import Response
+
+LIKELY_OUTPUT_TOKENS = 512  # of a row that sets no limit
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    """One request. Each prompt is a call of its own, and a server that ignores `n` is asked again for the rest."""
+
+    model: Checkpoint
+    request: Request
+    place: tuple[int, int, int] = (0, 0, 0)  # in the queue
+    strikes: int = 0  # calls that failed, though the server had been working
+    connection: Connection | None = None  # while a call is in flight
+    choices: list[Choice] = field(default_factory=list)
+    counts: tuple[int, int, int] = (0, 0, 0)  # as `Response.counts`
+
+    def next_call(self) -> Call:
+        if self.request.embed:
+            return embedding_call(self.model.name, self.request)
+        return generating_call(self.model.name, self.request, *divmod(len(self.choices), self.request.n))
+
+    def likely_tokens(self) -> int:
+        """Of the next call, for a limit on tokens a minute."""
+        request = self.request
+        texts = [message["content"] for message in request.messages or ()] or request.prompts
+        if request.prompts and not request.embed:
+            texts = [texts[len(self.choices) // request.n]]
+        output = LIKELY_OUTPUT_TOKENS if request.max_tokens is None else request.max_tokens
+        return (
+            sum(len(text) // 3 + 1 if isinstance(text, str) else len(text) for text in texts)
+            + request.n * output
+        )
+
+    def take(self, response: Response, seconds: float) -> Result | None:
+        """The row's result, once it is whole. Raises a Refusal."""
+        request = self.request
+        prompt_tokens, cached, generated = response.counts
+        if request.embed:
+            return Result(id=request.id, embeddings=response.embeddings(request), prompt_tokens=prompt_tokens)
+        prompt, drawn = divmod(len(self.choices), request.n)
+        self.choices += response.samples(request, prompt)[: request.n - drawn]
+        if drawn:  # the prompt counts once, however often it was sent
+            prompt_tokens = cached = 0
+        self.counts = (self.counts[0] + prompt_tokens, self.counts[1] + cached, self.counts[2] + generated)
+        if len(self.choices) < request.n * max(len(request.prompts), 1):
+            return None
+        return Result(
+            id=request.id,
+            choices=self.choices,
+            prompt_tokens=self.counts[0],
+            cached_tokens=self.counts[1],
+            completion_tokens=self.counts[2],
+            batch_time=round(seconds, 4),
+        )
+
+
+class RowQueue:
+    """Every unfinished row, and the order of those that wait: the most urgent first, and then the jobs in turn.
+
+    A job's rows keep their order, which puts those with the same prefix side by side.
+    """
+
+    def __init__(self) -> None:
+        self.rows: dict[int, Row] = {}  # by request's id
+        self._waiting: list[
+            tuple[tuple[int, int, int], Row]
+        ] = []  # a heap. Rows that have ended are skipped.
+        self._turn = 0  # of the last row that left
+        self._last_turns: dict[int, int] = {}  # by job
+
+    def add(self, row: Row) -> None:
+        request = row.request
+        if not self.rows:
+            self._last_turns.clear()
+        turn = self._last_turns[request.job] = max(self._last_turns.get(request.job, 0), self._turn) + 1
+        row.place = (-request.priority, turn, request.id)
+        self.rows[request.id] = row
+        self.put_back(row)
+
+    def put_back(self, row: Row) -> None:
+        heapq.heappush(self._waiting, (row.place, row))
+
+    def holds(self, row: Row) -> bool:
+        return self.rows.get(row.request.id) is row
+
+    def first(self) -> Row | None:
+        while self._waiting and not self.holds(self._waiting[0][1]):
+            heapq.heappop(self._waiting)
+        return self._waiting[0][1] if self._waiting else None
+
+    def take_first(self) -> None:
+        self._turn = heapq.heappop(self._waiting)[0][1]
