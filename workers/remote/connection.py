@@ -92,7 +92,8 @@ class Connection:
         if not self._http.sock:
             self._http.connect()
         assert self._http.sock
-        self._http.sock.settimeout(timeout)
+        if self._http.sock.gettimeout() != timeout:
+            self._http.sock.settimeout(timeout)
         self._http.request("GET" if data is None else "POST", target, data, self._headers)
         return self._http.getresponse()
 

@@ -8,8 +8,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pydantic import ValidationError
-
 from ...engine.requests import Refusal, Result
 from ...models.checkpoints.files import Checkpoint
 from ..engine_client import Unloadable
@@ -17,7 +15,7 @@ from .connection import Answer, Connection
 from .options import RemoteOptions
 from .pacing import Concurrency, RateLimit
 from .requests import Call
-from .responses import Response, error_message
+from .responses import Response, error_message, parse
 from .rows import Row, RowQueue
 
 ROW_IS_WRONG = (400, 413, 422)
@@ -55,13 +53,14 @@ class Trouble:
 
 
 class Dispatcher:
-    """Owns the rows and the threads that send them, each on a connection of its own. `changed` guards all of it.
+    """Owns the rows, a thread for each call in flight, and the one thread that starts calls and takes their answers.
 
+    `lock` guards all of it. The sending threads never take that, since hundreds of them would queue for it.
     Each row ends as one item in `outbox`, unless it is aborted or its model is dropped.
     """
 
     def __init__(self, options: RemoteOptions) -> None:
-        self.changed = threading.Condition()
+        self.lock = threading.RLock()
         self.outbox = queue.SimpleQueue[Result | Exception]()
         self.queue = RowQueue()
         self.url = options.url  # None while no server is ready
@@ -80,41 +79,38 @@ class Dispatcher:
         self._max_tokens_name = "max_tokens"
         self._flights = queue.SimpleQueue[_Flight | None]()
         self._senders = 0
+        self._landings = queue.SimpleQueue[tuple[_Flight, Answer] | None]()  # None only wakes the thread
+        self._closed = False
         # Each request in flight is an open file, and many systems start a process with room for only 1,024.
         allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, options.max_concurrency + 1024), most))
 
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def wake(self) -> None:
+        """Call it after any change that may let a call start."""
+        self._landings.put(None)
+
     def abort(self, ids: Iterable[int]) -> None:
-        with self.changed:
+        with self.lock:
             for row in [self.queue.rows.pop(id, None) for id in ids]:
-                if row and row.connection:
-                    row.connection.interrupt()
+                if connection := row and row.connection:
+                    connection.interrupt()
 
     def drop(self, error: Unloadable) -> None:
         """Give up all the rows of one model."""
-        with self.changed:
+        with self.lock:
             fingerprint = error.model.fingerprint
             self.abort([id for id, row in self.queue.rows.items() if row.model.fingerprint == fingerprint])
             self.trouble = None
             self.outbox.put(error)
+        self.wake()
 
     def close(self) -> None:
+        self._closed = True
         self.abort(list(self.queue.rows))
-        for _ in range(self._senders):
-            self._flights.put(None)
-
-    def start_calls(self) -> float | None:
-        """As many as may start now. Returns the seconds until time alone will allow another."""
-        with self.changed:
-            while (row := self.queue.first()) and self.url and self._has_room_for(row):
-                now = time.monotonic()
-                if (
-                    wait := max(self._paused_until, self._requests.free_at, self._token_rate.free_at) - now
-                ) > 0:
-                    return wait
-                self._start(row, self.url, now)
-        return None
+        self.wake()
 
     def describe(self, answer: Answer) -> str:
         """Some servers repeat the key that they refuse."""
@@ -134,6 +130,33 @@ class Dispatcher:
             self._max_tokens_name = "max_completion_tokens"
             return self.send(connection, call, timeout)
         return answer
+
+    def _run(self) -> None:
+        try:
+            while not self._closed:
+                with self.lock:
+                    wait = self._start_calls()
+                with suppress(queue.Empty):
+                    landings = [self._landings.get(timeout=wait)]
+                    landings += [self._landings.get() for _ in range(self._landings.qsize())]
+                    with self.lock:
+                        for landing in filter(None, landings):
+                            self._land(*landing)
+        except (
+            Exception
+        ) as error:  # a mistake of ours must end the worker, and not leave its rows waiting for ever
+            self.outbox.put(error)
+        for _ in range(self._senders):
+            self._flights.put(None)
+
+    def _start_calls(self) -> float | None:
+        """As many as may start now. Returns the seconds until time alone will allow another."""
+        while (row := self.queue.first()) and self.url and self._has_room_for(row):
+            now = time.monotonic()
+            if (wait := max(self._paused_until, self._requests.free_at, self._token_rate.free_at) - now) > 0:
+                return wait
+            self._start(row, self.url, now)
+        return None
 
     def _has_room_for(self, row: Row) -> bool:
         if self.trouble and not self.trouble.is_overload:
@@ -174,51 +197,30 @@ class Dispatcher:
     def _keep_sending(self) -> None:
         connection = None
         while flight := self._flights.get():
+            row = flight.row
+            answer = Answer(0, b"it was aborted")
             try:
                 if not connection or connection.url != flight.url:
                     connection = Connection(flight.url, self._options.key)
-                self._fly(flight, connection)
-            except (
-                Exception
-            ) as error:  # a mistake of ours must end the worker, and not leave a row waiting for ever
+                row.connection = connection
+                if self.queue.holds(row):
+                    answer = self.send(connection, row.next_call(), self._options.load_seconds)
+            except Exception as error:
                 self.outbox.put(error)
+            row.connection = None
+            self._landings.put((flight, answer))
         if connection:
             connection.close()
 
-    def _fly(self, flight: _Flight, connection: Connection) -> None:
+    def _land(self, flight: _Flight, answer: Answer) -> None:
         row = flight.row
-        row.connection = connection
-        is_wanted = self.queue.holds(row)
-        answer = (
-            self.send(connection, row.next_call(), self._options.load_seconds)
-            if is_wanted
-            else Answer(0, b"")
-        )
-        seconds = time.monotonic() - flight.began
-        response = result = None
-        if answer.status == 200:
-            try:
-                response = Response.model_validate_json(answer.body)
-                if response.is_whole and bool(response.data) == row.request.embed:
-                    result = row.take(response, seconds)
-                else:
-                    response = None
-            except ValidationError:
-                pass
-            except Refusal as refusal:
-                result = Result(id=row.request.id, error=refusal.error)
-        with self.changed:
-            row.connection = None
-            if self.queue.holds(row):
-                if response:
-                    self._note_success(flight, response, seconds)
-                else:
-                    result = self._judge_failure(flight, answer)
-                self._settle(row, result)
-            self.in_flight -= 1
-            self._running_alone &= not flight.is_alone
-            if self.start_calls() or self.trouble or not self.in_flight:
-                self.changed.notify_all()
+        if self.queue.holds(row):
+            response = parse(answer.body, row.request) if answer.status == 200 else None
+            self._settle(
+                row, self._take(flight, response) if response else self._judge_failure(flight, answer)
+            )
+        self.in_flight -= 1
+        self._running_alone &= not flight.is_alone
 
     def _settle(self, row: Row, result: Result | None) -> None:
         if not self.queue.holds(row):  # its model has just been dropped
@@ -229,9 +231,11 @@ class Dispatcher:
         else:
             self.queue.put_back(row)
 
-    def _note_success(self, flight: _Flight, response: Response, seconds: float) -> None:
+    def _take(self, flight: _Flight, response: Response) -> Result | None:
+        """The row's result, unless it needs another call."""
         prompt_tokens, _, generated = response.counts
         self.heard_at = now = time.monotonic()
+        seconds = now - flight.began
         self.tokens += generated
         self.trouble = None
         self._pause = FIRST_PAUSE_SECONDS
@@ -239,6 +243,10 @@ class Dispatcher:
             self._token_rate.spend(prompt_tokens + generated - flight.likely_tokens, now)
         if flight.is_held_back:
             self._concurrency.answered(flight.round, seconds, prompt_tokens, generated)
+        try:
+            return flight.row.take(response, seconds)
+        except Refusal as refusal:
+            return Result(id=flight.row.request.id, error=refusal.error)
 
     def _judge_failure(self, flight: _Flight, answer: Answer) -> Result | None:
         """A result if the row has failed. Otherwise it is sent again."""

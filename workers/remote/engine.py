@@ -74,29 +74,32 @@ class RemoteEngine(EngineClient):
                 rows.append(Row(model, request))
             except Refusal as refusal:
                 dispatcher.outbox.put(Result(id=request.id, error=refusal.error))
-        with dispatcher.changed:
+        with dispatcher.lock:
             for row in rows:
                 dispatcher.queue.add(row)
             if not self._options.command:
                 self._model = model
-            dispatcher.start_calls()
-            dispatcher.changed.notify_all()
+        dispatcher.wake()
 
     def abort(self, ids: Iterable[int]) -> None:
         self._dispatcher.abort(ids)
 
     def poll(self, timeout: float) -> list[Result]:
+        """A server on this machine needs its cores, so with rows in flight this waits longer than it is asked to."""
         results: list[Result] = []
-        outbox = self._dispatcher.outbox
+        dispatcher = self._dispatcher
+        if timeout and dispatcher.in_flight:
+            timeout = max(timeout, LOOK_SECONDS)
         with suppress(queue.Empty):
             while not self._error:
-                item = outbox.get(timeout=0 if results else timeout)
+                item = dispatcher.outbox.get(timeout=timeout)
                 if isinstance(item, Exception):
                     self._error = item
                     break
-                if timeout and not results and self._dispatcher.in_flight > 1:
-                    time.sleep(GATHER_SECONDS)
                 results.append(item)
+                if timeout and dispatcher.in_flight:
+                    time.sleep(GATHER_SECONDS)
+                timeout = 0
         if self._error and not results:
             error, self._error = self._error, None
             raise error
@@ -119,9 +122,8 @@ class RemoteEngine(EngineClient):
     def _watch(self) -> None:
         dispatcher = self._dispatcher
         try:
-            while not self._closed.is_set():
-                with dispatcher.changed:
-                    dispatcher.changed.wait(min(dispatcher.start_calls() or LOOK_SECONDS, LOOK_SECONDS))
+            while not self._closed.wait(LOOK_SECONDS):
+                with dispatcher.lock:
                     row = dispatcher.queue.first() or next(iter(dispatcher.queue.rows.values()), None)
                 if self._options.command:
                     self._keep_server(self._options.command, row)
@@ -152,9 +154,10 @@ class RemoteEngine(EngineClient):
         dispatcher = self._dispatcher
         answer = self._trial(url, row.model, row.request, self._options.down_seconds)
         if _is_working(answer):
-            with dispatcher.changed:
+            with dispatcher.lock:
                 if dispatcher.trouble is trouble:
                     dispatcher.trouble = None
+            dispatcher.wake()
         elif time.monotonic() - trouble.since > self._options.down_seconds:
             self._give_up(row.model, Trouble(dispatcher.describe(answer), trouble.since))
         else:
@@ -215,10 +218,11 @@ class RemoteEngine(EngineClient):
                 self._stop_server()
                 return cause or None
         process.warn_if_exposed()
-        with dispatcher.changed:
+        with dispatcher.lock:
             dispatcher.url = process.url
             dispatcher.only_model = model
             dispatcher.trouble = None
+        dispatcher.wake()
         return None
 
     def _stop_server(self) -> None:

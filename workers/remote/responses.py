@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from itertools import accumulate
 
-from pydantic import BaseModel, FiniteFloat, NonNegativeInt
+from pydantic import BaseModel, FiniteFloat, NonNegativeInt, ValidationError
 
 from ...engine.grammars.validation import check_output, describe
 from ...engine.requests import LOWEST_LOGPROB, Choice, Refusal, Request, Token
@@ -82,16 +82,6 @@ class Response(BaseModel):
     usage: _Usage | None = None
 
     @property
-    def is_whole(self) -> bool:
-        """vLLM ends its rows with "abort" as it shuts down."""
-        broken = [
-            one
-            for one in self.choices
-            if one.finish_reason in ("abort", "error") or (one.text is one.message is None)
-        ]
-        return bool(self.choices or self.data) and not broken
-
-    @property
     def counts(self) -> tuple[int, int, int]:
         """The prompt's tokens, those of them that were cached, and the generated ones."""
         usage = self.usage or _Usage()
@@ -111,6 +101,18 @@ class Response(BaseModel):
     def samples(self, request: Request, prompt: int) -> list[Choice]:
         """Raises a Refusal for one that is not what the request asked for."""
         return [_sample(choice, request, prompt) for choice in self.choices]
+
+
+def parse(body: bytes, request: Request) -> Response | None:
+    """None if it is no whole answer to such a request. vLLM ends its rows with "abort" as it shuts down."""
+    try:
+        response = Response.model_validate_json(body)
+    except ValidationError:
+        return None
+    for choice in response.choices:
+        if choice.finish_reason in ("abort", "error") or (choice.text is None and choice.message is None):
+            return None
+    return response if (response.data if request.embed else response.choices) else None
 
 
 def error_message(body: bytes) -> str:
