@@ -136,9 +136,12 @@ class ModelLoader:
         """Wait for every stage to load, and then have each prove itself. Raises the first error of any rank."""
         key = self._model.key
         self._insist(AwaitStage(key))
-        if faults := self._stage_runner.ask(CheckKernels(key)).faults:
-            # On every rank, since those that share a stage must compute it in the same way.
-            self.kernel_faults |= faults
+        checked = self._stage_runner.ask(CheckKernels(key))
+        self.kernel_faults |= checked.faults
+        # Ranks that share a stage must sum in the same way, so a kernel is replaced on all of them.
+        if self._stage_runner.share.count > 1 and len(set(checked.fusing)) > 1:
+            self.kernel_faults["layer"] = "another rank of its stage cannot run it"
+        if self.kernel_faults:
             options = replace(self._model.options, plain_kernels=tuple(self.kernel_faults))
             self._stage_runner.tell(DropStage(key))
             self._stage_runner.tell(LoadStage(replace(self._model, options=options), self.layers))

@@ -70,6 +70,7 @@ def check_kernels(device: Device, dtype: str, quantize: str | None, shapes: Shap
 @cache
 @torch.inference_mode()
 def find_faults(device: Device, dtype: str, quantize: str | None, shapes: Shapes) -> dict[str, str]:
+    device.clear()  # a GPU needs room for the made-up weights, and afterwards must count it as free
     faults: dict[str, str] = {}
     for name in TUNED:
         trial = _Trial(device.with_plain(faults), dtype, quantize, shapes)
@@ -82,6 +83,7 @@ def find_faults(device: Device, dtype: str, quantize: str | None, shapes: Shapes
             if out_of_memory(error):
                 raise
             faults[name] = f"it failed with {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    device.clear()
     return faults
 
 

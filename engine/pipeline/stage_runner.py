@@ -124,8 +124,11 @@ class StageRunner:
             case AwaitStage(key, earlier):
                 own = _failure_of(self._await_stage, key)
                 return AwaitStage(key, earlier or own)
-            case CheckKernels(key, earlier):
-                return CheckKernels(key, self.stages.get(key).check_kernels() | earlier)
+            case CheckKernels(key, faults, fusing):
+                loaded = self.stages.get(key)
+                return CheckKernels(
+                    key, loaded.check_kernels() | faults, [*fusing, loaded.stage.kernels.fuses]
+                )
             case ProveStage(key, earlier):
                 own = _failure_of(self._prove_stage, key)
                 return ProveStage(key, earlier or own)

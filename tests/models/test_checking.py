@@ -8,7 +8,13 @@ import torch
 
 from batchline.engine.options import EngineOptions
 from batchline.models import devices
+from batchline.models.checking import Shapes, find_faults
+from batchline.models.checkpoints.config import load_config
+from batchline.models.checkpoints.files import find_description
 from batchline.models.kernels import TUNED
+from batchline.models.loading.layers import find_trunk, skeleton
+from batchline.models.splitting.tensor import WHOLE
+from tests.support.ranks import SMOL
 from tests.support.reference import long_unless, reference_logprobs
 from tests.support.site import read_rows
 
@@ -39,6 +45,18 @@ def test_a_kernel_that_differs_or_fails_is_replaced_and_named(embedded, tiny, fa
     said = run(embedded, tiny(), "--pipeline", 2, faults={"bad_kernels": faults})
     assert set(re.findall(r"the (\w+) kernel is replaced", said)) == faults.keys()
     assert all(fault in said for fault in faults.values())
+
+
+@pytest.mark.parametrize("options", [("float32", None), ("bfloat16", None), ("float32", "int8")], ids=str)
+def test_kernels_that_are_right_are_kept(options):
+    for name in (SMOL, "EleutherAI/pythia-70m"):
+        config = load_config(find_description(name, None), False)
+        _, layers = find_trunk(skeleton(config, False))
+        shapes = Shapes.of(config, layers, range(len(layers)), WHOLE)
+        assert (
+            shapes.matrices
+            and find_faults(devices.Device("cpu", torch.device("cpu")), *options, shapes) == {}
+        )
 
 
 def test_a_cpu_on_which_numba_does_not_work_runs_the_plain_kernels(embedded, tiny, tmp_path):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from ...engine.requests import Refusal, Result
 from ...models.checkpoints.files import Checkpoint
@@ -113,10 +114,10 @@ class Dispatcher:
         self.wake()
 
     def describe(self, answer: Answer) -> str:
-        """Some servers repeat the key that they refuse."""
+        """Some servers repeat the key or the URL that they refuse."""
         message = error_message(answer.body)
-        if self._options.key:
-            message = message.replace(self._options.key, "[the key]")
+        for secret in filter(None, (self._options.key, urlsplit(self._options.url or "").query)):
+            message = message.replace(secret, "[secret]")
         message = message[:500].rstrip(".")
         return f"HTTP {answer.status}: {message}" if answer.status else message
 
@@ -142,9 +143,7 @@ class Dispatcher:
                     with self.lock:
                         for landing in filter(None, landings):
                             self._land(*landing)
-        except (
-            Exception
-        ) as error:  # a mistake of ours must end the worker, and not leave its rows waiting for ever
+        except Exception as error:  # it must end the worker, and not leave its rows waiting for ever
             self.outbox.put(error)
         for _ in range(self._senders):
             self._flights.put(None)

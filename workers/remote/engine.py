@@ -12,7 +12,7 @@ from ...models.checkpoints.files import Checkpoint
 from ..engine_client import EngineClient, EngineStatus, Standing, Unloadable
 from ..rank.messages import Recorded
 from .connection import Answer, Connection
-from .dispatch import OVERLOADED, Dispatcher, Trouble
+from .dispatch import Dispatcher, Trouble
 from .options import RemoteOptions
 from .requests import check, trial_call
 from .rows import Row
@@ -129,9 +129,7 @@ class RemoteEngine(EngineClient):
                     self._keep_server(self._options.command, row)
                 if row and dispatcher.url and dispatcher.queue.holds(row):
                     self._check_on_server(dispatcher.url, row)
-        except (
-            Exception
-        ) as error:  # a mistake of ours must end the worker, and not leave its rows waiting for ever
+        except Exception as error:  # it must end the worker, and not leave its rows waiting for ever
             dispatcher.outbox.put(error)
 
     def _check_on_server(self, url: str, row: Row) -> None:
@@ -236,4 +234,4 @@ class RemoteEngine(EngineClient):
 
 def _is_working(answer: Answer) -> bool:
     """A refusal, too, comes from a server that works. The rows will then meet it themselves."""
-    return 200 <= answer.status < 500 and answer.status not in OVERLOADED
+    return 200 <= answer.status < 500
