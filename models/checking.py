@@ -25,6 +25,7 @@ from .step import PAGE, Step
 CPU_OUTPUTS = 512
 ROWS = (1, 19, 83)  # of a matmul: one for each size of tile
 LONG_CONTEXT = 300  # enough for a GPU to split a row's keys
+MANY_DECODES = 512  # rows times KV heads, beyond which it does not
 _PAGES = LONG_CONTEXT // PAGE + 2
 
 
@@ -103,10 +104,12 @@ class _Trial:
 
     def attention(self) -> None:
         for heads in self._shapes.heads:
+            heads = replace(heads, window=heads.window and min(heads.window, LONG_CONTEXT // 3))
+            rows = MANY_DECODES // heads.keys + 1 if self._devices[0].kind == "cuda" else 3
             both = [(kernels, kernels.attention(heads)) for kernels in self._kernels()]
             for _, attention in both:
-                attention.allocate(_PAGES)
-            for step in _steps():
+                attention.allocate(max(_PAGES, rows))
+            for step in _steps(rows):
                 qkv = self._noise(len(step.slots), (heads.queries + 2 * heads.keys) * heads.size)
                 self._compare(*(attend(qkv.to(one.dtype), one.place(step)) for one, attend in both))
 
@@ -194,11 +197,16 @@ class _Trial:
             raise _Differs(f"it differs from the plain one by {worst:.1%}")
 
 
-def _steps() -> Iterator[Step]:
-    """A long prompt on scattered pages. Then it decodes beside a short one that shares its first page, and a copy."""
+def _steps(rows: int) -> Iterator[Step]:
+    """A long prompt on scattered pages. Then it decodes beside a short one that shares its first page, and a copy.
+
+    Last come many short rows.
+    """
     pages = list(range(LONG_CONTEXT // PAGE + 1))[::-1]
     yield Step.pack([0] * LONG_CONTEXT, [[0, LONG_CONTEXT]], pages, [])
     shared = [pages[0], len(pages)]
     copies = [[pages[1] * PAGE, len(pages) * PAGE]]
     yield Step.pack([0] * 6, [[LONG_CONTEXT, 1], [PAGE + 1, 5]], [*pages, *shared], [], copies)
     yield Step.pack([0] * 2, [[LONG_CONTEXT + 1, 1], [PAGE + 6, 1]], [*pages, *shared], [])
+    yield Step.pack([0] * 2 * rows, [[0, 2]] * rows, range(rows), [])
+    yield Step.pack([0] * rows, [[2, 1]] * rows, range(rows), [])

@@ -17,12 +17,13 @@ def pinned(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    return pinned(values, device).to(device, non_blocking=True)
+    # Only CUDA has a way to keep the source until it is read, or to wait for a copy.
+    return pinned(values, device).to(device, non_blocking=device.type == "cuda")
 
 
 def download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
     """Start copying to the host. What it returns waits for that, and for nothing queued later."""
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
     arrived = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
 
     def wait() -> list[Tensor]:

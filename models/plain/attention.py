@@ -22,7 +22,8 @@ class _Group:
 
     tokens: Tensor  # [spans, queries] indices in the step
     slots: Tensor  # [spans, keys]
-    distance: Tensor  # [spans, queries, keys] from each key to each query; negative for padding
+    query_positions: Tensor  # [spans, queries]
+    key_positions: Tensor  # [spans, keys], and for padding beyond every query's
 
 
 class StepLayout:
@@ -56,8 +57,7 @@ class StepLayout:
         seen = np.minimum(padded, last)
         slots = step.pages[table + seen // PAGE].astype(np.int64) * PAGE + seen % PAGE
         queries, others = (upload(one.astype(np.int32), self.device) for one in (positions, padded))
-        distance = queries[:, :, None] - others[:, None, :]
-        return _Group(upload(tokens, self.device), upload(slots, self.device), distance)
+        return _Group(upload(tokens, self.device), upload(slots, self.device), queries, others)
 
 
 def _like_spans(step: Step, window: int | None) -> list[np.ndarray]:
@@ -66,8 +66,9 @@ def _like_spans(step: Step, window: int | None) -> list[np.ndarray]:
     for begin, end, table in zip(
         *(one.tolist() for one in (step.starts[:-1], step.starts[1:], step.page_starts[:-1])), strict=True
     ):
-        for first in range(begin, end, SPAN_TOKENS):
-            count = min(end - first, SPAN_TOKENS)
+        most = min(max(GROUP_SCORES // (int(step.positions[end - 1]) + 1), 1), SPAN_TOKENS)
+        for first in range(begin, end, most):
+            count = min(end - first, most)
             before = int(step.positions[first])
             spans.append((count + (min(before, window - 1) if window else before), count, first, table))
     alike: dict[tuple[int, int], list[tuple[int, ...]]] = {}
@@ -116,16 +117,14 @@ class PagedAttention:
         out = torch.empty_like(query)
         for group in layout.groups(heads.window):
             keys, values = cache[group.slots].float().unbind(2)
-            out[group.tokens] = self._attend(query[group.tokens].float(), keys, values, group.distance).to(
-                out.dtype
-            )
+            out[group.tokens] = self._attend(query[group.tokens].float(), keys, values, group).to(out.dtype)
         return out.flatten(1)
 
-    def _attend(self, query: Tensor, keys: Tensor, values: Tensor, distance: Tensor) -> Tensor:
+    def _attend(self, query: Tensor, keys: Tensor, values: Tensor, group: _Group) -> Tensor:
         """The axes are spans, KV heads, the query heads that share one, queries, keys, and a head's size."""
         heads = self.heads
         scores = torch.einsum("sqhgd,skhd->shgqk", query * heads.scale, keys)
-        distance = distance[:, None, None]
+        distance = (group.query_positions[:, :, None] - group.key_positions[:, None, :])[:, None, None]
         if heads.softcap:
             scores = heads.softcap * torch.tanh(scores / heads.softcap)
         if heads.slopes:

@@ -144,6 +144,7 @@ def test_sampling_draws_what_the_plain_kernel_draws(device):
 def test_the_checks_at_load_find_no_fault(device, tiny, quantize, monkeypatch):
     if device.is_interpreter:  # which takes milliseconds for each token and head
         monkeypatch.setattr("batchline.models.checking.LONG_CONTEXT", 40)
+        monkeypatch.setattr("batchline.models.checking.MANY_DECODES", 1)
     folder = tiny("qwen3", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     shapes = Stage(folder, load_config(folder, False), range(1), device.kernels("float16")).shapes
     assert shapes.fused and find_faults(device, "float16", quantize, shapes) == {}

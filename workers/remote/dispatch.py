@@ -1,13 +1,13 @@
 """Keeping a server supplied with calls, and deciding what each of its answers means."""
 
 import queue
+import re
 import resource
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from urllib.parse import urlsplit
+from dataclasses import dataclass, replace
 
 from ...engine.requests import Refusal, Result
 from ...models.checkpoints.files import Checkpoint
@@ -15,20 +15,16 @@ from ..engine_client import Unloadable
 from .connection import Answer, Connection
 from .options import RemoteOptions
 from .pacing import Concurrency, RateLimit
-from .requests import Call
+from .requests import Call, path_of
 from .responses import Response, error_message, parse
 from .rows import Row, RowQueue
+from .verdicts import KEY_IS_WRONG, OVERLOADED, ROW_IS_WRONG, STRIKES_TO_RUN_ALONE, strikes_to_fail
 
-ROW_IS_WRONG = (400, 413, 422)
-NOT_ALLOWED = (401, 402, 403, 407)
-OVERLOADED = (429, 503, 529)
-# A row that was in flight at this many failures runs alone, and at so many more it is taken for their cause.
-STRIKES_TO_RUN_ALONE = 3
-STRIKES_TO_FAIL = 5
 FIRST_PAUSE_SECONDS = (
     0.05  # after an overload, where the server names none. It doubles until a call succeeds.
 )
 LONGEST_PAUSE_SECONDS = 10.0
+EXCUSED_WAITS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +46,7 @@ class Trouble:
 
     cause: str
     since: float
+    row: Row  # that met it
     is_overload: bool = False  # if not, no row is sent until a trial call has succeeded
 
 
@@ -69,6 +66,9 @@ class Dispatcher:
         self.trouble: Trouble | None = None
         self.heard_at = time.monotonic()  # when the server last answered anything, or had nothing to answer
         self.in_flight = 0
+        self.working_routes: set[tuple[str, str]] = (
+            set()
+        )  # each a model and a path that has given a good answer
         self.tokens = 0  # generated so far
         self._options = options
         self._concurrency = Concurrency(options.max_concurrency)
@@ -77,6 +77,8 @@ class Dispatcher:
         self._paused_until = 0.0
         self._pause = FIRST_PAUSE_SECONDS
         self._running_alone = False
+        self._successes = 0
+        self._passing_errors = 0  # of calls that later succeeded
         self._max_tokens_name = "max_tokens"
         self._flights = queue.SimpleQueue[_Flight | None]()
         self._senders = 0
@@ -113,12 +115,20 @@ class Dispatcher:
         self.abort(list(self.queue.rows))
         self.wake()
 
+    def fail(self, is_hopeless: Callable[[Row], bool], refusal: Refusal) -> bool:
+        """Fail some of the rows that wait, and carry on with the others. Returns whether there were any."""
+        with self.lock:
+            ids = [id for id, row in self.queue.rows.items() if is_hopeless(row)]
+            self.abort(ids)
+            for id in ids:
+                self.outbox.put(Result(id=id, error=refusal.error))
+            if ids:
+                self.trouble = None
+        self.wake()
+        return bool(ids)
+
     def describe(self, answer: Answer) -> str:
-        """Some servers repeat the key or the URL that they refuse."""
-        message = error_message(answer.body)
-        for secret in filter(None, (self._options.key, urlsplit(self._options.url or "").query)):
-            message = message.replace(secret, "[secret]")
-        message = message[:500].rstrip(".")
+        message = self._options.redact(error_message(answer.body))[:500].rstrip(".")
         return f"HTTP {answer.status}: {message}" if answer.status else message
 
     def send(self, connection: Connection, call: Call, timeout: float) -> Answer:
@@ -167,7 +177,8 @@ class Dispatcher:
 
     def _start(self, row: Row, url: str, now: float) -> None:
         self.queue.take_first()
-        likely_tokens = row.likely_tokens() if self._token_rate.per_minute else 0
+        limit = self._token_rate.per_minute
+        likely_tokens = min(row.likely_tokens(), int(limit)) if limit else 0
         self._requests.spend(1, now)
         self._token_rate.spend(likely_tokens, now)
         if not self.in_flight:
@@ -213,22 +224,19 @@ class Dispatcher:
 
     def _land(self, flight: _Flight, answer: Answer) -> None:
         row = flight.row
+        response = parse(answer.body, row.request) if answer.status == 200 else None
+        if not response:
+            self._token_rate.spend(-flight.likely_tokens, time.monotonic())
         if self.queue.holds(row):
-            response = parse(answer.body, row.request) if answer.status == 200 else None
-            self._settle(
-                row, self._take(flight, response) if response else self._judge_failure(flight, answer)
-            )
+            result = self._take(flight, response) if response else self._judge_failure(flight, answer)
+            if result:
+                del self.queue.rows[row.request.id]
+                self.outbox.put(result)
+            elif self.queue.holds(row):  # or its model has just been dropped
+                # One that is always turned away, for its size, must not keep the others waiting.
+                (self.queue.add if row.turned_away > 1 else self.queue.put_back)(row)
         self.in_flight -= 1
         self._running_alone &= not flight.is_alone
-
-    def _settle(self, row: Row, result: Result | None) -> None:
-        if not self.queue.holds(row):  # its model has just been dropped
-            return
-        if result:
-            del self.queue.rows[row.request.id]
-            self.outbox.put(result)
-        else:
-            self.queue.put_back(row)
 
     def _take(self, flight: _Flight, response: Response) -> Result | None:
         """The row's result, unless it needs another call."""
@@ -236,6 +244,11 @@ class Dispatcher:
         self.heard_at = now = time.monotonic()
         seconds = now - flight.began
         self.tokens += generated
+        row = flight.row
+        self.working_routes.add((row.model.name, path_of(row.request)))
+        self._successes += 1
+        self._passing_errors += row.errors
+        row.strikes = row.errors = row.turned_away = 0
         self.trouble = None
         self._pause = FIRST_PAUSE_SECONDS
         if prompt_tokens:
@@ -243,9 +256,9 @@ class Dispatcher:
         if flight.is_held_back:
             self._concurrency.answered(flight.round, seconds, prompt_tokens, generated)
         try:
-            return flight.row.take(response, seconds)
+            return row.take(response, seconds)
         except Refusal as refusal:
-            return Result(id=flight.row.request.id, error=refusal.error)
+            return Result(id=row.request.id, error=refusal.error)
 
     def _judge_failure(self, flight: _Flight, answer: Answer) -> Result | None:
         """A result if the row has failed. Otherwise it is sent again."""
@@ -255,37 +268,37 @@ class Dispatcher:
         if answer.status:
             self.heard_at = now
         if answer.status in ROW_IS_WRONG:
+            if row.request.fit_context and re.search("context|max_tokens", cause):
+                # Its max_tokens is only a default. With none, a server gives it what room there is.
+                row.request = replace(row.request, max_tokens=None, fit_context=False)
+                return None
             refusal = Refusal(f"the engine refused the row: {cause.partition(': ')[2]}.")
             return Result(id=row.request.id, error=refusal.error)
-        if error := _refusal_of(answer, cause, row.model):
-            self.drop(error)
+        if answer.status in KEY_IS_WRONG:
+            self.drop(refused_key(cause, row.model))
         elif answer.status in OVERLOADED:
             self._slow_down(flight, answer, cause, now)
         else:
             row.strikes += 1
-            if row.strikes >= STRIKES_TO_FAIL:
-                refusal = Refusal(
-                    f"the engine fails each time that it gets this row: {cause}.", code="server_error"
-                )
-                return Result(id=row.request.id, error=refusal.error)
-            self.trouble = Trouble(cause, self.trouble.since if self.trouble else now)
+            row.errors += bool(answer.status)
+            if row.strikes >= strikes_to_fail(self._passing_errors, self._successes):
+                message = f"the engine fails each time that it gets this row: {cause}."
+                return Result(id=row.request.id, error=Refusal(message, code="server_error").error)
+            self.trouble = Trouble(cause, self.trouble.since if self.trouble else now, row)
         return None
 
     def _slow_down(self, flight: _Flight, answer: Answer, cause: str, now: float) -> None:
         self._concurrency.turned_away(flight.round, self.in_flight)
+        flight.row.turned_away += answer.status == 429
         if answer.retry_after is not None:
             self._paused_until = max(self._paused_until, now + answer.retry_after)
         elif self._paused_until < now:
             self._paused_until = now + self._pause
             self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
-        # The first wait that a server asks for is no sign that it is down, however long.
-        self.trouble = self.trouble or Trouble(cause, self._paused_until, is_overload=True)
+        # The first few waits that a server asks for are no sign that it is down, however long they are.
+        since = now + EXCUSED_WAITS * (answer.retry_after or 0)
+        self.trouble = self.trouble or Trouble(cause, since, flight.row, is_overload=True)
 
 
-def _refusal_of(answer: Answer, cause: str, model: Checkpoint) -> Unloadable | None:
-    """For the answers that no waiting will change."""
-    if answer.status in NOT_ALLOWED:
-        return Unloadable(f"the engine refuses this worker ({cause}). Check engine_api_key", model, "nothing")
-    if answer.status in (404, 405, 501) or 300 <= answer.status < 400:
-        return Unloadable(f"the engine has no such model or route ({cause})", model, "worker")
-    return None
+def refused_key(cause: str, model: Checkpoint) -> Unloadable:
+    return Unloadable(f"the engine refuses this worker ({cause}). Check engine_api_key", model, "nothing")

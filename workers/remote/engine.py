@@ -12,15 +12,17 @@ from ...models.checkpoints.files import Checkpoint
 from ..engine_client import EngineClient, EngineStatus, Standing, Unloadable
 from ..rank.messages import Recorded
 from .connection import Answer, Connection
-from .dispatch import Dispatcher, Trouble
+from .dispatch import Dispatcher, Trouble, refused_key
 from .options import RemoteOptions
-from .requests import check, trial_call
+from .requests import check, path_of, trial_call
 from .rows import Row
 from .server_process import ServerProcess
+from .verdicts import FORBIDDEN, KEY_IS_WRONG, is_missing
 
 LOOK_SECONDS = 0.25
 TRIAL_SECONDS = 1.0  # between trial calls to a server that fails them
 MAX_FALSE_STARTS = 3
+MAX_TURNED_AWAY = 4
 GATHER_SECONDS = (
     0.02  # for more results, once one has come. Each turn of the worker's loop has a cost of its own.
 )
@@ -75,6 +77,8 @@ class RemoteEngine(EngineClient):
             except Refusal as refusal:
                 dispatcher.outbox.put(Result(id=request.id, error=refusal.error))
         with dispatcher.lock:
+            if not dispatcher.queue.rows:
+                dispatcher.trouble = None  # it may be hours old
             for row in rows:
                 dispatcher.queue.add(row)
             if not self._options.command:
@@ -126,7 +130,7 @@ class RemoteEngine(EngineClient):
                 with dispatcher.lock:
                     row = dispatcher.queue.first() or next(iter(dispatcher.queue.rows.values()), None)
                 if self._options.command:
-                    self._keep_server(self._options.command, row)
+                    self._keep_server(row)
                 if row and dispatcher.url and dispatcher.queue.holds(row):
                     self._check_on_server(dispatcher.url, row)
         except Exception as error:  # it must end the worker, and not leave its rows waiting for ever
@@ -141,23 +145,37 @@ class RemoteEngine(EngineClient):
                 if connection.request("/models", None, patience / 6).status:
                     dispatcher.heard_at = time.monotonic()
             if time.monotonic() - dispatcher.heard_at > patience:
-                self._give_up(row.model, Trouble("it does not answer", dispatcher.heard_at))
+                self._give_up(row.model, "it does not answer", dispatcher.heard_at)
         elif (trouble := dispatcher.trouble) and not trouble.is_overload:
-            self._try_server(url, row, trouble)
+            self._try_server(url, trouble.row if dispatcher.queue.holds(trouble.row) else row, trouble)
         elif trouble and not dispatcher.in_flight and time.monotonic() - trouble.since > patience:
-            self._give_up(row.model, trouble)
+            # If it takes a small call, then the rows that it has kept turning away are more than it will ever take.
+            takes_small = self._trial(url, row.model, row.request, patience).status == 200
+            refusal = Refusal(
+                f"the engine always turns this row away: {trouble.cause}.", code="rate_limit_exceeded"
+            )
+            if not (takes_small and dispatcher.fail(lambda one: one.turned_away >= MAX_TURNED_AWAY, refusal)):
+                self._give_up(row.model, trouble.cause, trouble.since)
 
     def _try_server(self, url: str, row: Row, trouble: Trouble) -> None:
         """Rows wait meanwhile, so that none is blamed for a server that is down."""
         dispatcher = self._dispatcher
         answer = self._trial(url, row.model, row.request, self._options.down_seconds)
-        if _is_working(answer):
+        cause = dispatcher.describe(answer)
+        if answer.status in (*KEY_IS_WRONG, FORBIDDEN):
+            dispatcher.drop(refused_key(cause, row.model))
+        elif (
+            is_missing(answer.status)
+            and (row.model.name, path_of(row.request)) not in dispatcher.working_routes
+        ):
+            self._do_without_route(url, row, cause)
+        elif _answers(answer) and not is_missing(answer.status):
             with dispatcher.lock:
                 if dispatcher.trouble is trouble:
                     dispatcher.trouble = None
             dispatcher.wake()
         elif time.monotonic() - trouble.since > self._options.down_seconds:
-            self._give_up(row.model, Trouble(dispatcher.describe(answer), trouble.since))
+            self._give_up(row.model, cause, trouble.since)
         else:
             if self._warned_of != trouble.since:
                 self._warned_of = trouble.since
@@ -173,13 +191,28 @@ class RemoteEngine(EngineClient):
         with closing(Connection(url, self._options.key)) as connection:
             return self._dispatcher.send(connection, trial_call(model.name, like), timeout)
 
-    def _give_up(self, model: Checkpoint, trouble: Trouble) -> None:
-        self._stop_server()
-        seconds = time.monotonic() - trouble.since
-        cause = f"{self._options.identity} has been failing for {seconds:.0f} s ({trouble.cause})"
-        self._dispatcher.drop(Unloadable(cause, model, "nothing"))
+    def _do_without_route(self, url: str, row: Row, cause: str) -> None:
+        """If the model answers chats, only the rows that need this route fail."""
+        path = path_of(row.request)
+        chat = Request(messages=[{"role": "user", "content": "Hi"}])
+        if self._trial(url, row.model, chat, self._options.down_seconds).status == 200 and path != path_of(
+            chat
+        ):
+            refusal = Refusal(f"the engine has no {path}: {cause}.", "url", "unsupported_parameter")
+            self._dispatcher.fail(
+                lambda one: (one.model.name, path_of(one.request)) == (row.model.name, path), refusal
+            )
+        else:
+            self._dispatcher.drop(
+                Unloadable(f"the engine has no such model or route ({cause})", row.model, "worker")
+            )
 
-    def _keep_server(self, command: str, row: Row | None) -> None:
+    def _give_up(self, model: Checkpoint, cause: str, since: float) -> None:
+        self._stop_server()
+        failing = f"{self._options.identity} has been failing for {time.monotonic() - since:.0f} s ({cause})"
+        self._dispatcher.drop(Unloadable(failing, model, "nothing"))
+
+    def _keep_server(self, row: Row | None) -> None:
         """Have a server running for the most urgent row's model. The last model's rows in flight finish first."""
         dispatcher = self._dispatcher
         if self._process and (cause := self._process.why_ended()):
@@ -191,7 +224,7 @@ class RemoteEngine(EngineClient):
         if not model or serves_it or dispatcher.in_flight:
             return
         try:
-            cause = self._start_server(command, model, row.request if row else Request(prompts=["Hi"]))
+            cause = self._start_server(model, row.request if row else Request(prompts=["Hi"]))
         except OSError as error:
             cause = f"{error.strerror}: {error.filename}" if error.strerror else str(error)
         self._false_starts = self._false_starts + 1 if cause else 0
@@ -199,7 +232,7 @@ class RemoteEngine(EngineClient):
             self._false_starts = 0
             dispatcher.drop(Unloadable(f"the engine does not start: {cause}", model, "worker"))
 
-    def _start_server(self, command: str, model: Checkpoint, like: Request) -> str | None:
+    def _start_server(self, model: Checkpoint, like: Request) -> str | None:
         """Waits until it is ready. Returns why it is not."""
         dispatcher = self._dispatcher
         with self._process_lock:
@@ -207,10 +240,10 @@ class RemoteEngine(EngineClient):
             if self._closed.is_set():
                 return None
             self._model = model
-            self._process = process = ServerProcess(command, model.name)
+            self._process = process = ServerProcess(self._options, model.name)
         log.info("starting %s for %s", self._options.identity, model.name)
         deadline = time.monotonic() + self._options.load_seconds
-        while not _is_working(self._trial(process.url, model, like, self._options.load_seconds)):
+        while not _answers(self._trial(process.url, model, like, self._options.load_seconds)):
             cause = process.why_ended() or (time.monotonic() > deadline and "it is not ready in time")
             if self._closed.wait(LOOK_SECONDS) or cause:
                 self._stop_server()
@@ -232,6 +265,6 @@ class RemoteEngine(EngineClient):
                 self._model = None
 
 
-def _is_working(answer: Answer) -> bool:
+def _answers(answer: Answer) -> bool:
     """A refusal, too, comes from a server that works. The rows will then meet it themselves."""
     return 200 <= answer.status < 500

@@ -32,6 +32,13 @@ class RemoteOptions:
         else:
             _check_command(self.command)
 
+    def redact(self, text: str) -> str:
+        """A server may repeat the key that it refuses, its URL or its own arguments."""
+        arguments = re.findall(r"(?i)(?:key|token|secret|password)[= ]+['\"]?([^\s'\"]+)", self.command or "")
+        for secret in filter(None, (self.key, urlsplit(self.url or "").query, *arguments)):
+            text = text.replace(secret, "[secret]")
+        return text
+
     @property
     def identity(self) -> str:
         """What a job is pinned to, in place of a precision. It is stored and shown, so it holds no secret."""

@@ -40,9 +40,15 @@ def check(request: Request) -> None:
         output_check(describe(request.grammar))
 
 
+def path_of(request: Request) -> str:
+    if request.embed:
+        return "/embeddings"
+    return "/completions" if request.messages is None else "/chat/completions"
+
+
 def embedding_call(model: str, request: Request) -> Call:
     dimensions = {"dimensions": request.dimensions} if request.dimensions else {}
-    return Call("/embeddings", {"model": model, "input": request.prompts, **dimensions})
+    return Call(path_of(request), {"model": model, "input": request.prompts, **dimensions})
 
 
 def generating_call(model: str, request: Request, prompt: int, drawn: int) -> Call:
@@ -64,14 +70,14 @@ def generating_call(model: str, request: Request, prompt: int, drawn: int) -> Ca
         logprobs = (
             {} if request.logprobs is None else {"logprobs": max(request.logprobs, 1)}
         )  # to some, 0 is "none"
-        return Call("/completions", body | {"prompt": request.prompts[prompt], **logprobs})
-    return Call("/chat/completions", body | _chat(request))
+        return Call(path_of(request), body | {"prompt": request.prompts[prompt], **logprobs})
+    return Call(path_of(request), body | _chat(request))
 
 
 def trial_call(model: str, request: Request) -> Call:
     """The smallest call of the same kind. A server that fails even this is down."""
     if request.embed:
-        return embedding_call(model, Request(prompts=["a"]))
+        return embedding_call(model, Request(prompts=["a"], embed=True))
     messages = request.messages and [{"role": "user", "content": "Hi"}]
     return generating_call(model, Request(prompts=["Hi"], messages=messages, max_tokens=1), 0, 0)
 

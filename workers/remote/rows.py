@@ -20,6 +20,8 @@ class Row:
     request: Request
     place: tuple[int, int, int] = (0, 0, 0)  # in the queue
     strikes: int = 0  # calls that failed, though the server had been working
+    errors: int = 0  # those of them that were answered, and not hung up on
+    turned_away: int = 0  # times, by a limit on the rate
     connection: Connection | None = None  # while a call is in flight
     choices: list[Choice] = field(default_factory=list)
     counts: tuple[int, int, int] = (0, 0, 0)  # as `Response.counts`
@@ -79,6 +81,7 @@ class RowQueue:
         self._last_turns: dict[int, int] = {}  # by job
 
     def add(self, row: Row) -> None:
+        """It goes behind the rest of its job."""
         request = row.request
         if not self.rows:
             self._last_turns.clear()

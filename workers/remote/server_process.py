@@ -13,6 +13,7 @@ from ipaddress import ip_address
 import psutil
 
 from ..tied_process import TiedProcess
+from .options import RemoteOptions
 
 GRACE_SECONDS = 5  # from its SIGTERM to its SIGKILL
 KEPT_LINES = 20
@@ -24,8 +25,10 @@ log = logging.getLogger("batchline")
 class ServerProcess:
     """One start of the command. It ends when the worker does, however that ends."""
 
-    def __init__(self, command: str, model: str) -> None:
+    def __init__(self, options: RemoteOptions, model: str) -> None:
         """Raises OSError."""
+        self._redact = options.redact
+        command = options.command or ""
         if model.startswith("-"):
             raise OSError("its name starts with a dash, and would be taken for a flag")
         with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -54,7 +57,11 @@ class ServerProcess:
         if code is None:
             return None
         self._reader.join(0.5)
-        lines = [text[:300] for line in list(self._lines) if (text := line.decode(errors="replace").strip())]
+        lines = [
+            self._redact(text)[:300]
+            for line in list(self._lines)
+            if (text := line.decode(errors="replace").strip())
+        ]
         log.info("the engine's last lines were:\n%s", "\n".join(lines))
         ending = f"it ended with code {code}" if code >= 0 else f"it was killed by signal {-code}"
         return f"{ending}, after saying: {lines[-1]}" if lines else ending

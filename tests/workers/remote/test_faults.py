@@ -59,19 +59,24 @@ def test_a_rows_own_fault_fails_it_and_no_other(embedded, server):
         return {
             "too long": (400, error("the prompt is too long")),
             "poison": (500, error("index out of range")),
+            "flagged": (403, error("the input is flagged")),
             "flaky": (0,) if tries[text] < 3 else None,
             "garbled": (200, b"<html>") if tries[text] == 1 else None,
             "aborted": (200, completion("AB", finish_reason="abort")) if tries[text] == 1 else None,
         }.get(text)
 
     server.script = script
-    odd = [{"prompt": text, "model": "m"} for text in ("too long", "poison", "flaky", "garbled", "aborted")]
-    refused, poisoned, *others = run(embedded, server, odd + rows(100), code=3)
+    odd = [
+        {"prompt": text, "model": "m"}
+        for text in ("too long", "poison", "flagged", "flaky", "garbled", "aborted")
+    ]
+    refused, poisoned, flagged, *others = run(embedded, server, odd + rows(100), code=3)
     assert refused["error"]["message"] == "line 1: the engine refused the row: the prompt is too long."
     assert (
         "fails each time that it gets this row: HTTP 500: index out of range" in poisoned["error"]["message"]
     )
-    assert texts(others) == [(row["prompt"], row["prompt"].upper()) for row in odd[2:]] + answered(100)
+    assert "HTTP 403: the input is flagged" in flagged["error"]["message"]
+    assert texts(others) == [(row["prompt"], row["prompt"].upper()) for row in odd[3:]] + answered(100)
 
 
 def test_what_a_server_ignores_is_made_up_for_or_fails_the_row(embedded, server):
@@ -119,6 +124,50 @@ def test_logprobs_embeddings_and_openais_newer_name_for_max_tokens(embedded, ser
         "text_offset": [5],
     }
     assert [one["embedding"] for one in embedded_row["response"]["body"]["data"]] == [[1.0], [2.0]]
+
+
+def test_a_row_that_is_too_large_for_a_limit_holds_up_no_other(embedded, server):
+    refusals = {"a lot": (429, error("request too large")), "a million": (400, error("too long"))}
+    server.script = lambda body: refusals.get(text_of(body))
+    odd = [{"prompt": "a lot", "model": "m"}, {"prompt": "a million", "model": "m", "max_tokens": 10**9}]
+    flags = ["--tokens-per-minute", 10**6, "--max-concurrency", 1]
+    limited, _, *others = run(
+        embedded, server, odd + rows(50), *flags, env={"BATCHLINE_ENGINE_DOWN_SECONDS": "1"}, code=3
+    )
+    assert "always turns this row away: HTTP 429: request too large" in limited["error"]["message"]
+    assert texts(others) == answered(50)
+
+
+def test_a_missing_route_fails_only_its_rows_and_a_passing_404_none(embedded, server):
+    def script(body):
+        return (404, b"not found") if "prompt" in body or 20 < len(server.calls) < 24 else None
+
+    server.script = script
+    chats = [{"messages": [{"role": "user", "content": row["prompt"]}], "model": "m"} for row in rows(40)]
+    missing, *others = run(
+        embedded, server, [{"prompt": "a", "model": "m"}, *chats], "--max-concurrency", 1, code=3
+    )
+    assert "the engine has no /completions" in missing["error"]["message"]
+    assert [row["result"]["choices"][0]["text"] for row in others] == [text for _, text in answered(40)]
+
+
+def test_a_server_that_fails_at_random_gets_more_tries(embedded, server):
+    tries = Counter()
+
+    def script(body):
+        tries[text := text_of(body)] += 1
+        return (
+            (502, b"bad gateway") if text != "Hi" and tries[text] <= (7 if text == "row 3" else 1) else None
+        )
+
+    server.script = script
+    assert texts(run(embedded, server, rows(20))) == answered(20)
+
+
+def test_a_default_max_tokens_gives_way_to_the_context(embedded, server):
+    server.script = lambda body: (400, error("over the maximum context")) if "max_tokens" in body else None
+    default, stated = run(embedded, server, [*rows(1), *rows(1, max_tokens=256)], code=3)
+    assert texts([default]) == answered(1) and "maximum context" in stated["error"]["message"]
 
 
 def test_retry_after_is_honoured(embedded, server):
@@ -254,6 +303,14 @@ def test_a_command_starts_for_each_model_and_no_shell_reads_its_name(embedded, s
     assert "would be taken for a flag" in flag["error"]["message"]
     assert not (embedded.folder / "ran").exists()
     assert all(is_gone(pid) and not variables for pid, _, variables in starts())
+
+
+def test_a_key_in_a_command_is_not_repeated(embedded):
+    command = (
+        f"{shlex.quote(sys.executable)} -c 'import sys; sys.exit(str(sys.argv))' {{port}} --api-key {KEY}"
+    )
+    done = embedded.cli("run", embedded.file(rows(1)), "--engine-command", command, code=1)
+    assert "'--api-key', '[secret]'" in done.stdout and KEY not in done.stdout + done.stderr
 
 
 def test_a_server_that_dies_starts_again_and_ends_with_its_worker(embedded, started):
