@@ -57,7 +57,9 @@ def _from_file(path: str) -> Any:
         text = data.decode(json.detect_encoding(data))
         return json.loads(text) if path.lower().endswith(".json") else _json_or_text(text.rstrip("\r\n"))
     except OSError as error:
-        raise click.BadParameter(f"cannot read {path}: {error.strerror}.") from None
+        raise click.BadParameter(
+            f"cannot read {path}: {error.strerror}. If you mean the text, write it as JSON, in double quotes."
+        ) from None
     except (ValueError, RecursionError) as error:
         raise click.BadParameter(f"cannot read {path}: {error}.") from None
 

@@ -1,5 +1,6 @@
 """A request's prompts as tokens, checked against the model before any tensor is touched."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -118,6 +119,10 @@ class InputProcessor:
             if len(messages) > self._models_context:
                 raise self._too_long(request, f"{len(messages):,} messages")
             texts = ["".join(message["content"] for message in messages)]
+            if others := [message | {"content": ""} for message in messages if len(message) > 2]:
+                size = len(json.dumps(others, ensure_ascii=False))
+                if size > max(BLOCK, MAX_CHARACTERS_PER_TOKEN * self._models_context):
+                    raise self._too_long(request, f"{size:,} characters beside its messages' content")
         else:
             texts = [prompt for prompt in request.prompts if isinstance(prompt, str)]
         if sum(map(len, texts)) > BLOCK:

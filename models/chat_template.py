@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from functools import lru_cache
 from typing import Any
 
 Message = dict[str, Any]
-_CALL = ("name", "arguments")
+Call = dict[str, Any]  # a tool's `name`, and its `arguments`
 _PROBE = re.compile(r"probe(\d+)probe", re.IGNORECASE)
 
 
@@ -48,21 +49,21 @@ class ChatTemplate:
 
     def _render_with_calls(self, messages: list[Message], options: dict[str, Any]) -> str:
         """OpenAI sends a call's arguments as JSON text. Most templates want an object, and would escape the text."""
-        calls = [call for message in messages for call in _calls_in(message)]
         with suppress(ValueError):
-            prompt = self._render_whole(messages, options)
-            if all(
-                isinstance(part := call.get(key), str) and part in prompt for call in calls for key in _CALL
-            ):
-                return prompt
-        messages = json.loads(json.dumps(messages))
-        for call in (call for message in messages for call in _calls_in(message)):
-            with suppress(ValueError, TypeError, RecursionError):
-                call["arguments"] = json.loads(call.get("arguments", ""))
-        prompt = self._render_whole(messages, options)
-        if not all(str(call.get("name")) in prompt for call in calls):
-            raise ValueError("the model's chat template leaves out tool calls. Use a model that knows tools")
-        return prompt
+            if self._shows_every_call(messages, options, parsed=True):
+                return self._render_whole(_with_calls(messages, lambda _, call: call, parsed=True), options)
+        if self._shows_every_call(messages, options, parsed=False):
+            return self._render_whole(messages, options)
+        raise ValueError("the model's chat template leaves out tool calls. Use a model that knows tools")
+
+    def _shows_every_call(self, messages: list[Message], options: dict[str, Any], parsed: bool) -> bool:
+        def probe(index: int, _: Call) -> Call:
+            return {"name": f"call{index}call", "arguments": '{"a": "b"}'}
+
+        prompt = self._render_whole(_with_calls(messages, probe, parsed), options)
+        count = sum(len(_calls_in(message)) for message in messages)
+        is_garbled = '\\"a\\"' in prompt or "{'a'" in prompt  # escaped, or in Python's syntax
+        return len(set(re.findall(r"call\d+call", prompt))) == count and not is_garbled
 
     def _find_content_form(self, shape: str) -> Callable[[str], Any]:
         """A template wants each content as a text or, for a model that also sees, as a list of parts."""
@@ -101,12 +102,22 @@ class ChatTemplate:
             raise ValueError(f"the model's chat template refused the messages: {str(error)[:300]}") from error
 
 
+def _with_calls(messages: list[Message], change: Callable[[int, Call], Call], parsed: bool) -> list[Message]:
+    """A copy, with each call changed by its number. `parsed` then turns its arguments from JSON into an object."""
+    messages = deepcopy(messages)
+    for index, call in enumerate(call for message in messages for call in _calls_in(message)):
+        call.update(change(index, call))
+        if parsed:
+            with suppress(ValueError, TypeError, RecursionError):
+                call["arguments"] = json.loads(call.get("arguments", ""))
+    return messages
+
+
 def _as_parts(content: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": content}]
 
 
-def _calls_in(message: Message) -> list[dict[str, Any]]:
-    """Each with a `name` and its `arguments`."""
+def _calls_in(message: Message) -> list[Call]:
     listed = message.get("tool_calls")
     calls = (
         [call.get("function", call) for call in listed if isinstance(call, dict)]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import cache, cached_property, partial
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from .checkpoints.files import read_json
 from .control_tokens import ControlTokens, is_shielded
 from .errors import ModelError
 
+SLICE = 1 << 18  # characters
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -88,7 +90,13 @@ class Tokenizer:
     def encode(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
         plain = [text for text in texts if not is_shielded(text)]
         options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}
-        encoded = iter(self.inner(plain, **options)["input_ids"] if plain else ())
+        # A slice at a time, since the tokenizer takes some fifty times the memory of the ids that it gives.
+        slices = groupby(zip(accumulate(map(len, plain)), plain, strict=True), lambda pair: pair[0] // SLICE)
+        encoded = (
+            ids
+            for _, some in slices
+            for ids in self.inner([text for _, text in some], **options)["input_ids"]
+        )
         return [
             self.controls.encode(text, add_special_tokens)[0] if is_shielded(text) else next(encoded)
             for text in texts

@@ -34,21 +34,29 @@ def compile_grammar(described: str) -> str:
 
     output_check(described)  # refuses one that is past a limit, before it can exhaust llguidance's stack
     kind, shape = json.loads(described)
-    try:
-        if kind == "json":
-            schema = json.dumps(schemas.for_grammar(shape) or {"enum": []})
-            grammar = LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_OPTIONS)
-        elif kind == "regex":
-            grammar = LLMatcher.grammar_from_regex(patterns.for_grammar(shape, whole=True))
-        else:
-            choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in shape)
-            grammar = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
-        problem = LLMatcher.validate_grammar(grammar)
-    except ValueError as error:
-        raise unenforceable(kind, str(error)) from error
-    if problem:
-        raise unenforceable(kind, problem)
-    return grammar
+    problem = ""
+    for move_anchors in (False, True):  # which narrows a pattern, and so is done only if it has to be
+        try:
+            grammar = _translate(kind, shape, move_anchors)
+            if not (problem := LLMatcher.validate_grammar(grammar)):
+                return grammar
+        except ValueError as error:
+            problem = str(error)
+        if "lookaround" not in problem:
+            break
+    raise unenforceable(kind, problem)
+
+
+def _translate(kind: str, shape: Any, move_anchors: bool) -> str:
+    from llguidance import LLMatcher
+
+    if kind == "json":
+        schema = json.dumps(schemas.for_grammar(shape, move_anchors) or {"enum": []})
+        return LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_OPTIONS)
+    if kind == "regex":
+        return LLMatcher.grammar_from_regex(patterns.for_grammar(shape, True, move_anchors))
+    choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in shape)
+    return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
 
 
 def _in_own_tokens(choices: list[str], index: Any) -> str | None:

@@ -14,7 +14,8 @@ _SURELY = {
     r"\s": r"\x09-\x0d\x20",
     r"\D": r"\P{Nd}",
     r"\W": r"\x00-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\x7f\p{Pd}\p{Ps}\p{Pe}\p{Pi}\p{Pf}\p{Po}\p{Sc}\p{Sm}\p{Z}",
-    r"\S": r"\x00-\x08\x0e-\x1b\p{L}\p{M}\p{N}\p{P}\p{S}\x{200b}-\x{200f}",
+    r"\S": r"\x00-\x08\x0e-\x1b\x21-\x84\x86-\x9f\xa1-\x{167f}\x{1681}-\x{1fff}\x{200b}-\x{2027}\x{2030}-\x{205e}"
+    r"\x{2060}-\x{2fff}\x{3001}-\x{fefe}\x{ff00}-\x{10ffff}",
 }
 # and what any does, which is what a class that starts with ^ must leave out.
 _POSSIBLY = {
@@ -26,7 +27,7 @@ _POSSIBLY = {
     r"\S": r"\x00-\x08\x0e-\x1f\x21-\x{10ffff}",
 }
 # Escapes that Rust lacks or reads otherwise.
-_RESPELT = {r"\Z": r"\z", r"\<": "<", r"\>": ">", r"\0": r"\x00"}
+_RESPELT = {r"\Z": r"\z", r"\<": "<", r"\>": ">"}
 _RESPELT_IN_CLASS = _RESPELT | {
     r"\b": r"\x08",
     **{sign: f"\\{sign}" for sign in "[]&~"},  # Rust makes operators of these
@@ -36,7 +37,7 @@ _RESPELT_IN_CLASS = _RESPELT | {
 _ANY = r"[\x00-\x{10ffff}]"
 _ANY_IN_A_LINE = r"[^\n\r\x{2028}\x{2029}]"
 
-_ESCAPE = r"\\(?:[pPxu]\{[^{}]*\}|k<\w+>|.)"
+_ESCAPE = r"\\(?:[pPxu]\{[^{}]*\}|k<\w+>|0[0-7]{0,2}|.)"
 _PIECE = re.compile(
     rf"\[\^\](?![^\[\]]*+\])|\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*+\]|{_ESCAPE}|\(\?<?[=!]|\(\?P=\w+\)|\{{\d*,?\d*\}}|.",
     re.DOTALL,
@@ -48,11 +49,13 @@ _BACKREFERENCE = re.compile(r"\\[1-9k].*|\(\?P=.*")
 _QUANTIFIER = re.compile(r"[?*+]|\{\d.*")
 
 
-def exact(pattern: str) -> str:
-    return "".join(_pieces(pattern))
+def exact(pattern: str, whole: bool = False) -> str:
+    translated = "".join(_pieces(pattern))
+    end_of_comment = "\n" if re.match(r"\(\?[a-z]*x", pattern) else ""
+    return f"^(?:{translated}{end_of_comment})$" if whole else translated
 
 
-def for_grammar(pattern: str, whole: bool) -> str:
+def for_grammar(pattern: str, whole: bool, move_anchors: bool) -> str:
     """Without what a grammar cannot follow, so it may allow more: lookarounds, word boundaries and backreferences.
 
     With `whole`, it is to match the whole text. Otherwise it is searched for, as in a schema.
@@ -62,7 +65,7 @@ def for_grammar(pattern: str, whole: bool) -> str:
     depth = 0
     for piece in _without_lookarounds(_pieces(pattern)):
         depth += (piece == "(") - (piece == ")")
-        if piece in ("^", r"\A", "$", r"\z") and (depth or whole):
+        if piece in ("^", r"\A", "$", r"\z") and (whole or (depth and move_anchors)):
             nested_anchors.add("^" if piece in ("^", r"\A") else "$")
         elif _BACKREFERENCE.fullmatch(piece):
             kept.append(f"(?:{_ANY}*)")
@@ -70,7 +73,7 @@ def for_grammar(pattern: str, whole: bool) -> str:
             kept.append(piece)
     if whole or not nested_anchors:
         return "".join(kept)
-    # A grammar takes anchors only at the very ends. Moving them there allows less, and nothing that is wrong.
+    # A grammar takes only some anchors within a group. Moving them to the ends allows less, and nothing that is wrong.
     anchors = nested_anchors | {"^", "$"}.intersection(kept)
     body = "".join(piece for piece in kept if piece not in ("^", "$"))
     return f"{'^' * ('^' in anchors)}(?:{body}){'$' * ('$' in anchors)}"
@@ -106,7 +109,7 @@ def _pieces(pattern: str) -> Iterator[str]:
         elif piece in ("{", "}", "{}", "{,}"):
             yield re.escape(piece)
         else:
-            yield _RESPELT.get(piece, piece.replace("{,", "{0,"))
+            yield _RESPELT.get(piece) or _plain_escape(piece.replace("{,", "{0,"))
 
 
 def _class(inside: str) -> str:
@@ -123,5 +126,12 @@ def _class(inside: str) -> str:
             is_range = not {before, after} & (shorthands | {"-"})
             members.append("-" if is_range else r"\-")
         else:
-            members.append(_RESPELT_IN_CLASS.get(piece, piece))
+            members.append(_RESPELT_IN_CLASS.get(piece) or _plain_escape(piece))
     return f"[{'^' * negated}{''.join(members)}]"
+
+
+def _plain_escape(piece: str) -> str:
+    """Rust has no octal escapes, and allows none before a sign beyond ASCII."""
+    if piece.startswith(r"\0"):
+        return rf"\x{int(piece[1:], 8):02x}"
+    return piece if piece.isascii() else piece.removeprefix("\\")

@@ -10,7 +10,7 @@ from . import patterns
 
 MAX_DEPTH = 200  # of schemas within schemas, with references followed
 MAX_CHECKS = 100_000  # schemas that apply on the way to any one value of the output
-MAX_BOUND = 1e19  # a grammar cannot spell a range that goes further
+MAX_BOUND = 9e18  # a grammar cannot spell a range that goes further
 
 Schema = dict[str, Any] | bool
 
@@ -52,10 +52,10 @@ def for_validator(schema: Schema) -> Schema:
     return _Flattener(schema).flatten(_exact_patterns)
 
 
-def for_grammar(schema: Schema) -> Schema:
+def for_grammar(schema: Schema, move_anchors: bool) -> Schema:
     """As much of it as llguidance can enforce, which leaves out any keyword that it does not know."""
     flattener = _Flattener(schema)
-    return flattener.flatten(lambda node: _enforceable(node, flattener.definitions))
+    return flattener.flatten(lambda node: _enforceable(node, flattener.definitions, move_anchors))
 
 
 @dataclass(frozen=True)
@@ -207,11 +207,11 @@ def _exact_patterns(node: dict[str, Any]) -> Schema:
     return _with_patterns(node, patterns.exact)
 
 
-def _enforceable(node: dict[str, Any], definitions: dict[str, Schema]) -> Schema:
+def _enforceable(node: dict[str, Any], definitions: dict[str, Schema], move_anchors: bool) -> Schema:
     """Say in other keywords what the grammar would otherwise leave to chance."""
     if node.get("not") in ({}, True):  # zod's way to say "never"
         return False
-    node = _with_patterns(node, lambda pattern: patterns.for_grammar(pattern, whole=False))
+    node = _with_patterns(node, lambda pattern: patterns.for_grammar(pattern, False, move_anchors))
     tag = node.get("discriminator")
     if isinstance(tag, dict) and isinstance(name := tag.get("propertyName"), str):
         # A tag that has a default is not required, and without it an object fits several of the kinds.
@@ -239,6 +239,8 @@ def _requiring(name: str, kind: Schema, definitions: dict[str, Schema]) -> Schem
         or not isinstance(plain.get("required", []), list)
     ):
         return {"allOf": [kind, {"required": [name]}]}
+    if name not in plain["properties"]:
+        return kind
     return (
         kind
         if name in plain.get("required", [])

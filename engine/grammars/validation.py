@@ -45,7 +45,7 @@ def output_check(described: str) -> tuple[str, Check]:
         return kind, lambda text: None if text in choices else "it is none of the choices"
     try:
         if kind == "regex":
-            matcher = _validator({"pattern": f"^(?:{patterns.exact(shape)})$"})
+            matcher = _validator({"pattern": patterns.exact(shape, whole=True)})
             return kind, lambda text: None if matcher.is_valid(text) else "it does not match"
         validator = _validator(schemas.for_validator(shape))
     except (ValueError, TypeError) as error:

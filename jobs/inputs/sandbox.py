@@ -17,6 +17,7 @@ from ..protocol.json_codec import MAX_LINE
 MAX_SECONDS = 0.4  # of processor time, for one row
 MAX_MADE = 3 * MAX_LINE  # characters in all the values that one row's template makes on its way
 MAX_NUMBER_BITS = 10_000
+MAX_WORD = 100_000  # characters. `wordwrap` copies the rest of a word for each line that it cuts off.
 ITEM_SIZE = 8  # what a place in a list counts as, in characters
 _TOO_LARGE = f"what it makes is too large, over the limit of {MAX_LINE:,} characters"
 
@@ -78,8 +79,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._deadline = time.thread_time() + MAX_SECONDS
         self._made_size = 0
 
-    def compile_template(self, source: str) -> Template:
-        return self.from_string(_Rewriter().visit(self.parse(source)).set_environment(self))
+    def compile_template(self, source: str, change_text: Callable[[str], str] = str) -> Template:
+        """`change_text` is applied to the text that the template prints as it stands."""
+        tree = self.parse(source)
+        for output in tree.find_all(nodes.Output):
+            for part in output.nodes:
+                if isinstance(part, nodes.TemplateData):
+                    part.data = change_text(part.data)
+                elif isinstance(part, nodes.Const) and isinstance(part.value, str):
+                    part.value = change_text(part.value)
+        return self.from_string(_Rewriter().visit(tree).set_environment(self))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         return self.getitem(obj, attribute)
@@ -129,6 +138,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         def counted(*given: Any, **named: Any) -> Any:
             subject = self._printed(given[at]) if name in _TEXT_FILTERS else self._listed(given[at])
             arguments = given[at + 1 :]
+            if name == "replace":
+                arguments = (*map(self._printed, arguments[:2]), *arguments[2:])
             if name == "format":
                 return self.call_binop(None, "%", self._printed(subject), named or arguments)
             self._expect(_growth(name, subject, [*arguments, *named.values()]))
@@ -141,7 +152,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if attribute is not None:
             for step in str(attribute).split("."):
                 items = [self.getitem(item, int(step) if step.isdigit() else step) for item in items]
-        return str(d).join(map(as_text, items))
+        return as_text(d).join(map(as_text, items))
 
     def _printed(self, value: Any) -> str:
         if not isinstance(value, str):
@@ -279,10 +290,15 @@ def _growth(name: str, subject: Any, arguments: list[Any]) -> int:
             return subject.count(old if isinstance(old, bytes) else str(old)) * (added - _size(old) - 4)  # type: ignore[arg-type]
         case "indent" | "expandtabs":
             return (len(text.splitlines()) + text.count("\t")) * (added + numbers)
+        case "wordwrap" if max(map(len, text.split()), default=0) > MAX_WORD:
+            return MAX_MADE
         case "translate" | "wordwrap" | "urlize":
             return len(text) * max(_size(one) for one in [0, *arguments])
         case "format" | "format_map":
-            widths = sum(int(digits[:12]) for digits in re.findall(r"(?<=[%:.<>^=+# -])\d+", text[:MAX_LINE]))
+            specifications = re.findall(r"%(?:\([^()]*\))?[-+ #]*([\d.]*)|\{[^{}:]*:([^{}]*)", text)
+            widths = sum(
+                int(digits[:12]) for digits in re.findall(r"\d+", " ".join(map("".join, specifications)))
+            )
             given_width = numbers if "*" in text or re.search(r":[^{}]*\{", text) else 0
             return widths + (text.count("%") + text.count("{")) * (added + given_width)
     return 0

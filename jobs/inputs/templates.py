@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+import jinja2
 from jinja2 import TemplateError, meta
 
 from ...engine.requests import Refusal, Span
@@ -33,6 +34,7 @@ class Template:
         self._sandbox = Sandbox()
         try:
             self._templates = [self._sandbox.compile_template(source) for source in sources]
+            self._masked = [self._sandbox.compile_template(source, _mask) for source in sources]
             used = [meta.find_undeclared_variables(self._sandbox.parse(source)) for source in sources]
         except (TemplateError, RecursionError, SyntaxError, ValueError) as error:
             advice = "A column called 'My text' is {{ my_text }}."
@@ -79,7 +81,7 @@ class Template:
                 warnings.add(record.line, f"{name} is empty, and the row runs all the same. {advice}")
         self._rows += 1
         try:
-            texts = self._render(values)
+            texts = self._render(self._templates, values)
         except Exception as error:  # a template's expressions can raise anything
             raise self._failure(error, list(columns)) from None
         spans = self._cell_spans(values, texts)
@@ -93,10 +95,10 @@ class Template:
                 del row["messages"][0], spans[0]
         return row | {CELL_SPANS: spans} if any(spans) else row
 
-    def _render(self, values: dict[str, Any]) -> list[str]:
+    def _render(self, templates: list[jinja2.Template], values: dict[str, Any]) -> list[str]:
         def attempt() -> list[str]:
             self._sandbox.begin_row()
-            return [template.render(values) for template in self._templates]
+            return [template.render(values) for template in templates]
 
         with suppress(OutOfTime):
             return attempt()
@@ -114,15 +116,29 @@ class Template:
     def _cell_spans(self, values: dict[str, Any], texts: list[str]) -> list[list[Span]]:
         """For each text, where cells have put characters that could spell a control token.
 
-        Filters and macros may move a cell anywhere, so they are found by rendering the row again without them.
+        Filters and macros may move a cell anywhere, so the row is rendered again without the cells' marks, and those
+        that are left are the template's own. Where a filter looks for such marks, that changes more than them. Then it
+        is rendered without the marks of the template's plain text, and only those count as its own.
         """
         if not any(map(_MARK.search, texts)) or (masked := _mask(values)) == values:
             return [[] for _ in texts]
-        try:
-            others = self._render(masked)
-        except Exception:
-            others = ["" for _ in texts]
-        return [_differences(text, other) for text, other in zip(texts, others, strict=True)]
+        if others := self._render_alike(self._templates, masked, texts):
+            own = list(map(_marks_in, others))
+        elif others := self._render_alike(self._masked, values, texts):
+            own = [_marks_in(text) - _marks_in(other) for text, other in zip(texts, others, strict=True)]
+        else:
+            own = [set[int]() for _ in texts]
+        return list(map(_spans_between, texts, own))
+
+    def _render_alike(
+        self, templates: list[jinja2.Template], values: Any, texts: list[str]
+    ) -> list[str] | None:
+        """None unless they come out as long as these texts."""
+        with suppress(Exception):
+            others = self._render(templates, values)
+            if list(map(len, others)) == list(map(len, texts)):
+                return others
+        return None
 
     def _find_columns(self, columns: tuple[str, ...]) -> dict[str, str]:
         """By variable, for those that have one."""
@@ -148,11 +164,13 @@ def _mask(value: Any) -> Any:
     return value
 
 
-def _differences(text: str, masked: str) -> list[Span]:
+def _marks_in(text: str) -> set[int]:
+    return {mark.start() for mark in _MARK.finditer(text)}
+
+
+def _spans_between(text: str, own_marks: set[int]) -> list[Span]:
     """The stretches of a text between the marks that are the template's own, if they hold other marks."""
-    if len(text) != len(masked):  # the template treats the marks in some special way, so none can be trusted
-        return [(0, len(text))] if _MARK.search(text) else []
-    own = [mark.start() for mark in _MARK.finditer(masked)]
+    own = sorted(own_marks)
     spans = []
     for before, after in zip([-1, *own], [*own, len(text)], strict=True):
         if first := _MARK.search(text, before + 1, after):

@@ -3,7 +3,7 @@
 import difflib
 import json
 from functools import lru_cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -14,6 +14,7 @@ from pydantic import (
     StrictStr,
     ValidationError,
     field_validator,
+    model_validator,
 )
 
 from ...engine.requests import Refusal, Request
@@ -103,7 +104,15 @@ class _Model(BaseModel):
 class JsonSchemaFormat(_Model):
     """Where OpenAI puts the schema of a response_format."""
 
+    model_config = ConfigDict(extra="allow")
+
     schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+    @model_validator(mode="after")
+    def _not_misplaced(self) -> Self:
+        if self.schema_ is None and (self.model_extra or {}).keys() - {"name", "description", "strict"}:
+            raise ValueError('should hold the schema under the key "schema"')
+        return self
 
 
 class ResponseFormat(_Model):
@@ -229,7 +238,8 @@ class Parameters(_Model):
             asked += [("choice", outputs.choice), ("json", outputs.json_), ("regex", outputs.regex)]
             asked.append(("json", {"type": "object"} if outputs.json_object else None))
         if (form := self.response_format) and form.type != "text":
-            schema = form.json_schema.schema_ if form.json_schema else form.schema_
+            schema = form.json_schema.schema_ if form.json_schema else None
+            schema = form.schema_ if schema is None else schema
             if schema is None and form.type == "json_schema" and not form.json_schema:
                 raise Refusal("response_format.json_schema is missing.", "response_format")
             asked.append(("json", {"type": "object"} if schema is None else schema))

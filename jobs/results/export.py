@@ -1,6 +1,7 @@
 """Writing a job's results to the user's file, in one of the output formats."""
 
 import gzip
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -43,44 +44,14 @@ FORMATS = {
     "jsonl": OutputFormat(_write_jsonl, needs_input=False),
     "csv": OutputFormat(tables.write_csv, ("csv",)),
     "tsv": OutputFormat(partial(tables.write_csv, separator="\t"), ("tsv", "tab")),
-    "parquet": OutputFormat(tables.write_parquet, ("parquet", "pq")),
+    "parquet": OutputFormat(tables.write_parquet, ("parquet", "parq", "pq")),
     "loom": OutputFormat(loom.write),
 }
 # A name that ends in one of these promises a format that we do not write.
-_OTHER_SUFFIXES = (
-    *(
-        "7z",
-        "arrow",
-        "avro",
-        "br",
-        "bz2",
-        "db",
-        "docx",
-        "duckdb",
-        "feather",
-        "h5",
-        "htm",
-        "html",
-        "lz4",
-        "npy",
-    ),
-    *(
-        "npz",
-        "ods",
-        "orc",
-        "pdf",
-        "pickle",
-        "pkl",
-        "sqlite",
-        "tar",
-        "tgz",
-        "xls",
-        "xlsb",
-        "xlsm",
-        "xlsx",
-        "xml",
-    ),
-    *("xz", "yaml", "yml", "zip", "zst"),
+_OTHER_SUFFIXES = re.compile(
+    r"7z|br|bz2|gzip|lz4|lzma|snappy|tar|tgz|xz|zip|zstd?|"
+    r"arrow|avro|db|duckdb|feather|h5|ipc|np[yz]|orc|pickle|pkl|psv|sqlite3?|"
+    r"docx|html?|ods|pdf|xls[bmx]?|xml|ya?ml"
 )
 
 
@@ -126,7 +97,7 @@ def _choose_format(location: str, name: str | None) -> OutputFormat:
             raise Refused(f"there is no format {name!r}. Use one of {', '.join(FORMATS)}.")
         return FORMATS[name]
     _, dot, suffix = location.lower().removesuffix(".gz").rpartition(".")
-    if dot and suffix in _OTHER_SUFFIXES:
+    if dot and _OTHER_SUFFIXES.fullmatch(suffix):
         advice = "Name it .jsonl, .csv, .tsv or .parquet, with .gz after that to compress it."
         raise Refused(
             f"{location} would not be what its name says: batchline writes no .{suffix} files. {advice}"

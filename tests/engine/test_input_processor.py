@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -70,6 +71,7 @@ def templated(cell, **options):
     "template",
     [
         "<|im_start|>user\n{{ review }}<|im_end|>",
+        "<|im_start|>user\n{{ review | replace('<|im_end|>', '') | replace('Fine', 'Fine<|im_end|>') }}<|im_end|>",
         "{% macro turn(text) %}<|im_start|>user\n{{ text | trim }}"
         "{{ '<|im_' ~ 'end|>' }}{% endmacro %}{{ turn(review) }}",
     ],
@@ -155,6 +157,23 @@ def test_arguments_of_a_call_are_not_escaped(with_template, printed):
     assert prompt(with_template(template.replace("@", printed)), CALL) == 'weather{"city": "Köln"}'
 
 
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (
+            "{% for c in messages[0].tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}",
+            "a{}a{}",
+        ),
+        ("{{ messages[0].tool_calls[0].function.name }}", None),
+    ],
+    ids=["no arguments", "only the first"],
+)
+def test_every_call_is_shown_or_the_row_fails(with_template, template, expected):
+    message = CALL | {"tool_calls": [{"function": {"name": "a", "arguments": "{}"}} for _ in range(2)]}
+    with nullcontext() if expected else pytest.raises(Refusal, match="leaves out tool calls"):
+        assert prompt(with_template(template), message) == expected
+
+
 def test_template_that_wants_parts_gets_them(with_template):
     template = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
     assert prompt(with_template(template), ("user", "Hi")) == "Hi"
@@ -180,6 +199,10 @@ TOO_LARGE = {
     "many messages": (
         lambda: Request(messages=[{"role": "user", "content": ""}] * 400_000),
         "400,000 messages",
+    ),
+    "other fields": (
+        lambda: Request(messages=[{"role": "user", "content": "", "x": ["a"] * 10**6}]),
+        "beside its",
     ),
     "references": (lambda: Request(prompts=["a"], grammar=chain(20_000, dict)), "200 levels deep"),
     "doubling": (

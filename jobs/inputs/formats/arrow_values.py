@@ -6,10 +6,13 @@ becomes text here, without passing through them.
 
 import math
 import re
+from contextlib import suppress
+from datetime import UTC, datetime, tzinfo
 from decimal import Decimal
 from itertools import islice
 from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow
@@ -91,32 +94,25 @@ def _times(column: Any) -> list[str | None]:
         return _each(counts, lambda count: _duration(count, per_second))
     if types.is_time(kind):
         return _each(counts, lambda count: _clock(count, per_second))
-    return [
-        None if count is None else _moment(count, per_second, offset)
-        for count, offset in zip(counts.to_pylist(), _zone_offsets(column), strict=True)
-    ]
+    zone = _zone(kind.tz) if kind.tz else None
+    return _each(counts, lambda count: _moment(count, per_second, zone))
 
 
-def _zone_offsets(column: Any) -> list[int | None]:
-    """In seconds. A zone that this machine does not know is written as UTC, which is the same moment."""
-    if not column.type.tz:
-        return [None] * len(column)
-    try:
-        local = _compute.local_timestamp(column).view("int64").to_pylist()
-    except pyarrow.ArrowException:
-        return [0] * len(column)
-    per_second = _PER_SECOND[column.type.unit]
-    utc = column.view("int64").to_pylist()
-    offsets = [
-        0 if own is None else (own - other) // per_second for own, other in zip(local, utc, strict=True)
-    ]
-    return [offset if abs(offset) < 86_400 else 0 for offset in offsets]  # or the sum has overflowed
+def _zone(name: str) -> tzinfo:
+    """One that this machine does not know is written as UTC, which is the same moment."""
+    with suppress(ValueError, LookupError, OSError):
+        return (name[0] in "+-" and datetime.strptime(name, "%z").tzinfo) or ZoneInfo(name)
+    return UTC
 
 
-def _moment(count: int, per_second: int, offset: int | None) -> str:
+def _moment(count: int, per_second: int, zone: tzinfo | None) -> str:
+    offset = None if zone is None else 0
+    with suppress(ValueError, OverflowError, OSError):  # beyond Python's years
+        if zone and (shift := datetime.fromtimestamp(count // per_second, zone).utcoffset()):
+            offset = int(shift.total_seconds())
     days, rest = divmod(count + (offset or 0) * per_second, 86_400 * per_second)
-    zone = "" if offset is None else "+-"[offset < 0] + re.sub(":00$", "", _clock(abs(offset), 1))
-    return f"{np.datetime64(days, 'D')} {_clock(rest, per_second)}{zone}"
+    suffix = "" if offset is None else "+-"[offset < 0] + re.sub(":00$", "", _clock(abs(offset), 1))
+    return f"{np.datetime64(days, 'D')} {_clock(rest, per_second)}{suffix}"
 
 
 def _duration(count: int, per_second: int) -> str:

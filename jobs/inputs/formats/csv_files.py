@@ -90,6 +90,7 @@ class _RowReader:
     def __init__(self, file: InputFile, header: Header, lines: Iterator[str]) -> None:
         """`lines` start with the header."""
         self._name = file.name
+        self._warnings = file.warnings
         self._quoting = file.options.quoting
         self._header = header
         self._lines = lines
@@ -120,12 +121,8 @@ class _RowReader:
                 return
             if self._line == header.line:
                 continue
-            if len(self._held) > 1 and self._quoting is None and self._lines_look_like_rows():
-                raise Refused(
-                    f"{self._name}:{self._line}: a quotation mark joins the {len(self._held):,} lines from here "
-                    f"into one row, though each looks like a row of its own. {_NO_QUOTING} "
-                    "If they are one row, pass --quoting."
-                )
+            if len(self._held) > 1 and self._quoting is None:
+                self._doubt_joined_lines()
             if is_filled(cells):
                 yield self._line, cells
 
@@ -138,27 +135,41 @@ class _RowReader:
                 raise Refused(f"{self._name}:{self._line}: {problem} {_NO_QUOTING}")
             yield line
 
-    def _split_plainly(self) -> list[list[str]] | None:
-        """The held lines with quotation marks as text, if each is then as wide as the header."""
-        header = self._header
-        rows = [line.rstrip("\r\n").split(header.separator) for line in self._held if line.strip("\r\n")]
-        return rows if all(len(row) == len(header.cells) for row in rows) else None
+    def _split_plainly(self) -> list[list[str]]:
+        """Those of the held lines that are as wide as the header, if quotation marks are taken as text."""
+        width = len(self._header.cells)
+        rows = [line.rstrip("\r\n").split(self._header.separator) for line in self._held]
+        return [row[:width] for row in rows if len(row) >= width and not is_filled(row[width:])]
 
-    def _lines_look_like_rows(self) -> bool:
-        """Text seldom holds tabs. It does hold commas, so there the lines must also have a column of like numbers."""
+    def _doubt_joined_lines(self) -> None:
+        """Text seldom holds tabs. It does hold commas, but with a space after them, and not as many in every line."""
+        separator = self._header.separator
         rows = self._split_plainly()
-        if not rows or self._header.separator == WHOLE_LINE or self._header_text.startswith('"'):
-            return False
-        if self._header.separator == "\t":
-            return all(row[0].strip('" ') for row in rows)
+        lines = sum(bool(line.strip()) for line in self._held)
+        if separator == WHOLE_LINE or self._header_text.startswith('"') or len(rows) < 2:
+            return
         patterns = ({re.sub(r"\d+", "0", cell) for cell in column} for column in zip(*rows, strict=True))
-        return any(len(pattern) == 1 and "0" in min(pattern) for pattern in patterns)
+        is_numbered = any(len(pattern) == 1 and "0" in min(pattern) for pattern in patterns)
+        is_unspaced = len(rows) >= lines and f"{separator} " not in "".join(self._held)
+        doubt = (
+            f"a quotation mark joins the {len(self._held):,} lines from here into one row, though they look like "
+            f"rows of their own. {_NO_QUOTING} If they are one row, pass --quoting."
+        )
+        if (2 * len(rows) > lines and (separator == "\t" or is_numbered)) or (is_unspaced and lines > 2):
+            raise Refused(f"{self._name}:{self._line}: {doubt}")
+        if is_unspaced or separator == "\t":
+            self._warnings.add(self._line, doubt, "joined lines")
 
     def _badly_quoted(self, error: csv.Error) -> list[str] | Refusal:
         problem = f"a quotation mark is not closed, or text follows the closing one ({error}). {_NO_QUOTING}"
         if len(self._held) > 1 or self._line == self._header.line:
             raise Refused(f"{self._name}:{self._line}: {problem}")  # it may have swallowed other rows
         # Most programs that write tabs never quote, and none that does would have written this.
-        if self._header.separator == "\t" and self._quoting is None and '"' not in self._header_text:
-            return (self._split_plainly() or [Refusal(problem)])[0]
-        return Refusal(problem)
+        may_be_text = (
+            self._header.separator == "\t" and self._quoting is None and '"' not in self._header_text
+        )
+        if not may_be_text or not (rows := self._split_plainly()):
+            return Refusal(problem)
+        note = "this row's quotation marks are taken as text, and those round a whole cell elsewhere are not."
+        self._warnings.add(self._line, f"{note} {_NO_QUOTING}")
+        return rows[0]

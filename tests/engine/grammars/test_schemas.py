@@ -122,6 +122,8 @@ AS_ZOD_WRITES = {
         "minItems": 2,
         "maxItems": 2,
     },
+    "int64": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+    "token": {"type": "string", "pattern": r"^\S{1,2048}$"},
     "safe integer": {"type": "integer", "minimum": -9007199254740991, "maximum": 9007199254740991},
     "any float": {"type": "number", "minimum": -1.7976931348623157e308, "maximum": 1.7976931348623157e308},
     "base64": {"type": "string", "format": "base64", "pattern": "^$|^(?:[0-9a-zA-Z+/]{4})*$"},
@@ -134,6 +136,12 @@ def test_what_zod_emits_runs(draw, name):
     assert len(kept) >= 8
     for text in kept:
         jsonschema.validate(json.loads(text), DRAFT_7 | AS_ZOD_WRITES[name])
+
+
+def test_anchors_in_a_group_and_comments_in_a_pattern_work(draw):
+    kept, _ = draw("json", {"type": "string", "maxLength": 9, "pattern": r"(^|\s)foo(\s|$)"})
+    assert len(set(kept)) > 4
+    assert set(draw("regex", "(?x) [ab]  # one letter")[0]) == {"a", "b"}
 
 
 def test_number_that_the_grammar_rounds_never_passes(draw):
@@ -170,6 +178,7 @@ PATTERNS = [
         r"(?!a)[ab]",
         r"([ab])\1?",
         r"(?i)ab",
+        r"\€\011",
         r"(^a$)|(^b$)",
         r"\<a\>{",
     ),

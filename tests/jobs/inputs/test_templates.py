@@ -32,6 +32,8 @@ def render(template, row=ROW):
 @pytest.mark.parametrize(
     ("template", "prompt"),
     [
+        ("{{ 'Call 18005551234 about %s' | format(text) }}", "Call 18005551234 about a b"),
+        ("{{ text | replace('a', empty) }}{{ order.items | join(empty) }}", " bteacups"),
         ("{{ order.items }}", '["tea", "cups"]'),
         ("{{ order | tojson }}", ORDER),
         ("{{ order.note | tojson + '&' }}", f'"{NOTE}"&'),
@@ -76,6 +78,7 @@ DOUBLING = "{% set t = text %}" + "{% set t = @ %}" * 40 + "{{ t }}"
     [
         "{{ text | center(300000000) }}",
         "{{ [text] | map('center', 300000000) | first }}",
+        "{{ (text * 1000) | wordwrap(80) }}",
         "{{ text.ljust(300000000) }}",
         "{{ '%300000000s' % text }}",
         "{{ '{:>{}}'.format(text, 300000000) }}",

@@ -107,6 +107,11 @@ def test_schema_may_come_as_text_or_be_left_out():
     ] * 3
 
 
+def test_a_schema_in_the_wrong_place_is_not_taken_for_none():
+    with pytest.raises(Refusal, match='under the key "schema"'):
+        asked("/v1/completions", response_format={"type": "json_schema", "json_schema": {"required": ["a"]}})
+
+
 def test_huge_stop_string_is_refused():
     with pytest.raises(Refusal, match=r"stop\.0: .*at most 4096 characters"):
         asked("/v1/completions", stop="x" * 1_000_000, n=4096)

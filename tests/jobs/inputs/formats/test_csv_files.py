@@ -26,6 +26,25 @@ def test_stray_quotation_marks_that_join_rows_are_refused(separator, order):
     assert len(read(text, template="{{ review }}", quoting=True)[0]) == 3
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id\treview\tl\n1\t"open\tx\n2\tshort\n3\tclose"\tz\n',
+        'id\treview\n\t"open\n\tmiddle\t\n\tclose"\n',
+        'label,review\npos,"open\nneg,middle\npos,5 inch"\n',
+    ],
+    ids=["a short line", "empty cells", "no numbers"],
+)
+def test_untidy_rows_are_not_swallowed_either(text):
+    with pytest.raises(Refused, match="a quotation mark joins the 3 lines"):
+        read(text, template="{{ review }}")
+
+
+def test_two_lines_that_may_be_two_rows_earn_a_warning():
+    _, [warning] = read('label,review\npos,"open\nneg,5 inch"\n', template="{{ review }}")
+    assert warning.startswith("input:2: a quotation mark joins the 2 lines")
+
+
 def test_text_with_commas_and_line_breaks_is_one_row():
     assert read('id,review\n1,"Dear all\nWell, no"\n', template="{{ review }}") == (
         ["Dear all\nWell, no"],
@@ -34,7 +53,7 @@ def test_text_with_commas_and_line_breaks_is_one_row():
 
 
 def test_tsv_cell_may_start_with_a_quoted_word():
-    assert read('id\treview\n1\t"Best" ever\n', template="{{ review }}") == (['"Best" ever'], [])
+    assert read('id\treview\n1\t"Best" ever\n', template="{{ review }}")[0] == ['"Best" ever']
     with pytest.raises(Refused, match=r"input:2: a quotation mark is not closed.*--no-quoting"):
         read('id\treview\n1\t"Best ever\n2\tGood\n', template="{{ review }}")
 

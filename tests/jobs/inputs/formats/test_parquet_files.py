@@ -76,7 +76,7 @@ def counts(kind, bits=64):
 
 # Each is a type, its values, and what a value should come back as, if Python can say.
 PARIS = ZoneInfo("Europe/Paris")
-moments = st.datetimes(datetime(1950, 1, 1), datetime(2030, 1, 1), timezones=st.just(UTC))
+moments = st.datetimes(datetime(1800, 1, 1), datetime(2200, 1, 1), timezones=st.just(UTC))
 leaves = st.sampled_from(
     [
         (pa.bool_(), st.booleans(), same),
