@@ -11,11 +11,27 @@ from ..engine.options import EngineOptions
 from ..jobs.protocol.options import JobOptions
 from ..jobs.results.export import FORMATS
 from .help import Option
-from .values import POSITIVE, layer_span, only_one, parameters, size, throughput
+from .values import POSITIVE, layer_span, parameters, size, throughput
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 Flags = Mapping[str, Any]  # as click passes them to a command
+
+
+class _OnlyOnce(Option):
+    """Refuses a second value, where click would keep the last without a word."""
+
+    def add_to_parser(self, parser: Any, ctx: click.Context) -> None:
+        parser.add_option(obj=self, opts=self.opts, dest=self.name, action="append")
+
+    def consume_value(self, ctx: click.Context, opts: Mapping[str, Any]) -> Any:
+        if isinstance(values := opts.get(self.name or ""), list):
+            if len(set(values)) > 1:
+                raise click.UsageError(
+                    f"{self.opts[0]} is given {len(values)} times, and a job has only one."
+                )
+            opts = {**opts, self.name or "": values[0]}
+        return super().consume_value(ctx, opts)
 
 
 def together(*options: Decorator) -> Decorator:
@@ -58,22 +74,19 @@ job_options = together(
     _prompt_option("--revision", metavar="R", help="A branch, tag or commit on the hub."),
     _prompt_option(
         "--template",
-        multiple=True,
-        callback=only_one,
+        cls=_OnlyOnce,
         metavar="TEXT",
         help="Make each prompt from your own columns: 'Classify: {{ review }}'.",
     ),
     _prompt_option(
         "--template-file",
-        multiple=True,
-        callback=only_one,
+        cls=_OnlyOnce,
         type=click.File(encoding="utf-8-sig"),
         help="The same, from a file.",
     ),
     _prompt_option(
         "--system",
-        multiple=True,
-        callback=only_one,
+        cls=_OnlyOnce,
         metavar="TEXT",
         help="Send the template as a chat, with this system message ('' for none).",
     ),

@@ -15,13 +15,6 @@ _PATH = re.compile(r"[\w~./ -]*[./][\w-]+")
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
-def only_one(_context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
-    """A callback for a flag of which click would otherwise keep the last, without a word."""
-    if len(set(values)) > 1:
-        raise click.UsageError(f"{option.opts[0]} is given {len(values)} times, and a job has only one.")
-    return values[0] if values else None
-
-
 def parameters(_context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
     """A callback for a repeated KEY=VALUE. A value is JSON if it can be, and otherwise text."""
     given = {}

@@ -39,7 +39,7 @@ from tests.support.reference import (
 from tests.support.tiny import PAGED
 
 GPU = torch.cuda.is_available()
-NARROW_TYPES = [{"dtype": "float16"}, {"quantize": "int8"}]
+NARROW_TYPES = [{"dtype": "float16"}, long_unless(GPU, {"quantize": "int8"})]
 NARROW_FAMILIES = ["llama3-rope"]
 if GPU:
     NARROW_TYPES.append({"dtype": "bfloat16"})
@@ -85,7 +85,8 @@ def smallest(tiny):
 
 @pytest.fixture(scope="module")
 def start(device):
-    manager = ModelManager(StageRunner(Ring(device)))
+    events = []
+    manager = ModelManager(StageRunner(Ring(device)), events.append)
 
     def start(folder, runner=PagedRunner, **options):
         """The model's engine, which must have got this runner."""
@@ -95,6 +96,7 @@ def start(device):
         manager.drop("tiny")
         engine = manager.open(Model("tiny", "tiny", str(folder), options))
         assert isinstance(engine.runner, runner)
+        assert not events[-1].kernel_faults  # or a wrong kernel would pass, on the plain one's results
         return engine
 
     return start

@@ -42,6 +42,7 @@ class Ranks:
         while len(results) < len(requests):
             assert time.monotonic() < deadline, "the ranks did not finish"
             results.update((result["id"], result) for result in group.poll(0.1))
+        assert not group.plain_because  # or a wrong kernel would pass, on the plain one's results
         return [results[request.id] for request in requests]
 
     def close(self):

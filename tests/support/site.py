@@ -128,7 +128,7 @@ class Site:
             **options,
         )
         assert done.returncode == code, done.stderr
-        assert "Traceback" not in done.stderr or faults
+        assert faults or not ("Traceback" in done.stderr or "kernel is replaced" in done.stderr)
         return done
 
     def start(self, *arguments, faults=None, env=None, prefix=()):

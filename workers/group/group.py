@@ -65,6 +65,7 @@ class Group(EngineClient):
     ) -> None:
         self.options = options
         self.path: str | None = None  # which runner the last model got, and why
+        self.plain_because: set[str] = set()  # each reason that a tuned kernel has been replaced
         self._rendezvous = rendezvous or Rendezvous(options)
         self._step_seconds = step_seconds
         self._compiler = KernelCompiler()
@@ -205,6 +206,7 @@ class Group(EngineClient):
             case Opened():
                 self._has_bfloat16 &= event.bfloat16
                 if event.why_plain:
+                    self.plain_because.add(event.why_plain)
                     log.warning("the tuned kernels cannot run, so slower plain ones do: %s", event.why_plain)
                 elif event.device == "cpu" and self.options.kernels != "plain":
                     self._compiler.start(self.options)
@@ -241,6 +243,7 @@ class Group(EngineClient):
             log.info("loaded %s on %s; layers %s", model.name, event.path, spans)
             for kernel, fault in event.kernel_faults.items():
                 log.warning("the %s kernel is replaced by the slower plain one, since %s", kernel, fault)
+            self.plain_because.update(event.kernel_faults.values())
             sent.state = "loaded"
         for preloaded in self._preloaded:
             if preloaded.fingerprint == model.fingerprint:
