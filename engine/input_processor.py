@@ -18,9 +18,7 @@ from .requests import OverWorkersLimit, Refusal, Request
 # A row's samples together may have this many tokens, counting the prompt in each, and list this many logprobs.
 MAX_ROW_TOKENS = 1 << 24
 MAX_ROW_LOGPROBS = 1 << 22
-BLOCK = (
-    1 << 16
-)  # characters. A row with more has its prompts measured a block at a time before it is tokenised.
+BLOCK = 1 << 16  # characters. A row with more is first measured, a block at a time.
 MAX_CHARACTERS_PER_TOKEN = 32  # on average, in a prompt of more than a block
 CUT_TOKENS = 16  # at most, that cutting a text in two adds
 

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from ..models.transfers import upload
 
-_TOKEN, _BIAS, _REPETITION, _DEDUCTION = range(
-    4
-)  # the fields of an entry. float32 holds any token's id exactly.
+# The fields of an entry. float32 holds any token's id exactly.
+_TOKEN, _BIAS, _REPETITION, _DEDUCTION = range(4)
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,9 +61,8 @@ class Plan:
     """One step."""
 
     chunks: list[Chunk] = field(default_factory=list)
-    table_edits: list[int] = field(
-        default_factory=list
-    )  # in threes: a row, a place in it, and the page there
+    # In threes: a row, a place in it, and the page there.
+    table_edits: list[int] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # slots whose keys start a page: from, to
 
 

@@ -117,9 +117,8 @@ class CheckKernels:
 
     key: str
     faults: dict[str, str] = field(default_factory=dict)  # the answer: what is wrong, by the kernel's name
-    fusing: list[bool] = field(
-        default_factory=list
-    )  # and for each rank with a stage, whether it fuses layers
+    # And for each rank with a stage, whether it fuses layers.
+    fusing: list[bool] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

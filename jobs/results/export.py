@@ -35,9 +35,8 @@ class OldResultsKept(Refused):
 
 
 def _write_jsonl(rows: Iterable[Outcome], options: JobOptions, file: IO[bytes]) -> None:
-    file.writelines(
-        as_one_line(row.json) + b"\n" for row in rows
-    )  # the first release stored some line ends raw
+    # The first release stored some line ends raw.
+    file.writelines(as_one_line(row.json) + b"\n" for row in rows)
 
 
 FORMATS = {

@@ -71,9 +71,8 @@ def assert_reuse_is_never_wrong(site, expected):
     *results, other = site.finish(job)
     assert answers(results) == answers(released)
     assert other["result"]["usage"]["completion_tokens"] == 1
-    assert (
-        site.client.status(job)["rows"]["reused"] == 0
-    )  # results have changed, and the key's version with them
+    # Results have changed, and the key's version with them.
+    assert site.client.status(job)["rows"]["reused"] == 0
 
 
 def assert_uploads_and_batches_open(site, expected):

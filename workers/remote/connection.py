@@ -14,9 +14,8 @@ from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 CONNECT_SECONDS = 10
-IDLE_SECONDS = (
-    2  # servers close a connection after five, and a request that met that would look like a failure
-)
+# Servers close a connection after five, and a request that met that would look like a failure.
+IDLE_SECONDS = 2
 MAX_ANSWER_BYTES = 256 << 20
 MAX_WAIT_SECONDS = 3600
 

@@ -20,9 +20,8 @@ from .responses import Response, error_message, parse
 from .rows import Row, RowQueue
 from .verdicts import KEY_IS_WRONG, OVERLOADED, ROW_IS_WRONG, STRIKES_TO_RUN_ALONE, strikes_to_fail
 
-FIRST_PAUSE_SECONDS = (
-    0.05  # after an overload, where the server names none. It doubles until a call succeeds.
-)
+# After an overload, where the server names no pause. It doubles until a call succeeds.
+FIRST_PAUSE_SECONDS = 0.05
 LONGEST_PAUSE_SECONDS = 10.0
 EXCUSED_WAITS = 3
 
@@ -66,9 +65,7 @@ class Dispatcher:
         self.trouble: Trouble | None = None
         self.heard_at = time.monotonic()  # when the server last answered anything, or had nothing to answer
         self.in_flight = 0
-        self.working_routes: set[tuple[str, str]] = (
-            set()
-        )  # each a model and a path that has given a good answer
+        self.working_routes: set[tuple[str, str]] = set()  # models and paths that have answered
         self.tokens = 0  # generated so far
         self._options = options
         self._concurrency = Concurrency(options.max_concurrency)
@@ -185,20 +182,11 @@ class Dispatcher:
             self.heard_at = now
         self.in_flight += 1
         self._running_alone = row.strikes >= STRIKES_TO_RUN_ALONE
-        is_held_back = (
-            len(self.queue.rows) > self._concurrency.limit
-            and max(self._requests.free_at, self._token_rate.free_at) <= now
-        )
+        concurrency = self._concurrency
+        is_paced = max(self._requests.free_at, self._token_rate.free_at) > now
+        is_held_back = len(self.queue.rows) > concurrency.limit and not is_paced
         self._flights.put(
-            _Flight(
-                row,
-                url,
-                now,
-                self._concurrency.round,
-                is_held_back,
-                likely_tokens,
-                self._running_alone,
-            )
+            _Flight(row, url, now, concurrency.round, is_held_back, likely_tokens, self._running_alone)
         )
         if self._senders < self.in_flight:
             self._senders += 1

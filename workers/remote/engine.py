@@ -23,9 +23,8 @@ LOOK_SECONDS = 0.25
 TRIAL_SECONDS = 1.0  # between trial calls to a server that fails them
 MAX_FALSE_STARTS = 3
 MAX_TURNED_AWAY = 4
-GATHER_SECONDS = (
-    0.02  # for more results, once one has come. Each turn of the worker's loop has a cost of its own.
-)
+# For more results, once one has come. Each turn of the worker's loop has a cost of its own.
+GATHER_SECONDS = 0.02
 
 log = logging.getLogger("batchline")
 

@@ -67,9 +67,8 @@ def generating_call(model: str, request: Request, prompt: int, drawn: int) -> Ca
     if request.grammar:
         body |= _structure(*request.grammar)
     if request.messages is None:
-        logprobs = (
-            {} if request.logprobs is None else {"logprobs": max(request.logprobs, 1)}
-        )  # to some, 0 is "none"
+        # To some, 0 is "none".
+        logprobs = {} if request.logprobs is None else {"logprobs": max(request.logprobs, 1)}
         return Call(path_of(request), body | {"prompt": request.prompts[prompt], **logprobs})
     return Call(path_of(request), body | _chat(request))
 

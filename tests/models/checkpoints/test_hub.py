@@ -77,9 +77,8 @@ def test_progress_has_the_true_total_from_the_start_and_is_silent_for_a_cached_m
     assert (progress[0], progress[-1]) == ([len(FILES["config.json"]), size], [size, size])
     assert find()["progress"] == []
 
-    mirror.push(
-        FILES | {"config.json": CONFIG.upper()}
-    )  # its other files are in the cache, under the first commit
+    # Its other files are in the cache, under the first commit.
+    mirror.push(FILES | {"config.json": CONFIG.upper()})
     assert find()["progress"][-1] == [size, size]
 
 
