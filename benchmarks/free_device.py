@@ -75,7 +75,7 @@ SCRIPT = Script()
 class FreeStage:
     """Stands in for `Stage`, and for its kernels."""
 
-    first = last = has_head = True
+    first = last = has_head = fuses = True
     vocabulary = VOCABULARY
     logit_rows = 1048
     page_bytes = 1
