@@ -29,6 +29,7 @@ class Sequence:
     priority: int = 0
     scoring: int | None = None  # the prompt's logprobs are still wanted, with this many alternatives
     job: int = 0
+    adapter: int = 0  # the number of its LoRA adapter. 0 is the model itself
     pages: list[Page] = field(default_factory=list)
     table_row: int = 0  # in the ranks' page tables, while it holds pages
     listed: int = 0  # of its pages, that planned steps have put in that row
@@ -325,7 +326,7 @@ def _shareable_tokens(sequence: Sequence) -> int:
 
 def _page_key(sequence: Sequence, pages: list[Page], index: int) -> Hashable:
     """A page is known by its parent and its tokens. A scored one holds the next token's logprob as well."""
-    parent = pages[index - 1].serial if index else 0
+    parent = pages[index - 1].serial if index else -sequence.adapter  # so adapters share no page
     end = (index + 1) * PAGE
     if sequence.scoring is not None:
         end += 1

@@ -21,6 +21,7 @@ class Step:
     page_starts: np.ndarray  # [chunks + 1]
     wanted: np.ndarray  # [outputs] the tokens whose logits somebody needs, in rising order
     copies: np.ndarray  # [copies, 2] slots to copy from and to, after the step's keys are written
+    adapters: np.ndarray | None = None  # [tokens] the number of each one's LoRA adapter, unless all are 0
 
     @classmethod
     def pack(
@@ -30,8 +31,9 @@ class Step:
         pages: ArrayLike,
         wanted: ArrayLike,
         copies: ArrayLike = (),
+        adapters: np.ndarray | None = None,
     ) -> "Step":
-        """Lay out chunks, each given as [first position, tokens]."""
+        """Lay out chunks, each given as [first position, tokens]. `adapters` has a number for each."""
         first, counts = np.asarray(chunks).T
         starts = np.concatenate([[0], counts.cumsum()])
         page_counts = (first + counts + PAGE - 1) // PAGE
@@ -48,6 +50,7 @@ class Step:
             page_starts=_int32(page_starts),
             wanted=_int32(wanted),
             copies=_int32(copies).reshape(-1, 2),
+            adapters=None if adapters is None else np.repeat(adapters, counts),
         )
 
 

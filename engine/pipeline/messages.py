@@ -158,6 +158,7 @@ class Batch:
     table_edits: np.ndarray  # [edits, 3] a row, a place in it, and the page that is there from now on
     wanted: np.ndarray  # [outputs] indices of the tokens whose logits are needed
     copies: np.ndarray  # [copies, 2] slots of the KV cache: from, to
+    adapters: np.ndarray | None = None  # [chunks] each one's `Sequence.adapter`, unless all are 0
 
 
 @dataclass(frozen=True, slots=True)

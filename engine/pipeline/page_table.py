@@ -21,7 +21,7 @@ class PageTable:
         # Where each chunk's row starts in the table, less where its pages start among the step's.
         shifts = batch.table_rows * self._table.shape[1] - (counts.cumsum() - counts)
         pages = self._table.ravel().take(np.repeat(shifts, counts) + np.arange(counts.sum()))
-        return Step.pack(batch.tokens, batch.chunks, pages, batch.wanted, batch.copies)
+        return Step.pack(batch.tokens, batch.chunks, pages, batch.wanted, batch.copies, batch.adapters)
 
     def _make_room(self, *needed: int) -> None:
         more = [

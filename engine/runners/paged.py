@@ -133,6 +133,7 @@ class PagedRunner:
                     sequence.tokens.append(-number)  # a stand-in: see `Step.token_ids`
 
         starts = _int32([chunk.start for chunk in chunks])
+        adapters = _int32([chunk.sequence.adapter for chunk in chunks])
         batch = Batch(
             tokens=_int32(tokens),
             chunks=np.stack([starts, _int32([chunk.end for chunk in chunks]) - starts], axis=1),
@@ -140,6 +141,7 @@ class PagedRunner:
             table_edits=_int32(plan.table_edits).reshape(-1, 3),
             wanted=_int32(wanted),
             copies=_int32(plan.copies).reshape(-1, 2),
+            adapters=adapters if adapters.any() else None,
         )
         sampled = [sequence.id for sequence in drawing]
         begun = [(id, self._settings.pop(id)) for id in sampled if id in self._settings]
