@@ -91,6 +91,7 @@ class Engine:
         self.runner = runner
         self.generated = 0  # tokens, since the caller last reset this
         self._input_processor = input_processor
+        self.input_processors = {0: input_processor}  # by `Request.adapter`: each may have its own tokenizer
         self._recorder = recorder
         self._rows: dict[int, _Row] = {}  # by request id
         self._row_of: dict[Sequence, _Row] = {}  # for each unfinished sequence
@@ -115,12 +116,16 @@ class Engine:
         return bool(self._rows or self._results or self._arriving)
 
     def add(self, requests: list[Request]) -> None:
+        for adapter, own in itertools.groupby(requests, lambda request: request.adapter):
+            self._add(list(own), self.input_processors[adapter])
+
+    def _add(self, requests: list[Request], input_processor: InputProcessor) -> None:
         if not self._tokenizing or len(requests) <= FEW_ROWS:
-            self._admit(zip(requests, self._input_processor.prepare(requests), strict=True))
+            self._admit(zip(requests, input_processor.prepare(requests), strict=True))
             return
         for start in range(0, len(requests), TOKENIZED_AT_ONCE):
             some = requests[start : start + TOKENIZED_AT_ONCE]
-            self._arriving.append((some, self._tokenizing.submit(self._input_processor.prepare, some)))
+            self._arriving.append((some, self._tokenizing.submit(input_processor.prepare, some)))
         self._arriving_ids.update(request.id for request in requests)
 
     def _admit(self, prepared: Iterable[tuple[Request, list[Prompt] | Refusal]]) -> None:
@@ -174,7 +179,7 @@ class Engine:
 
     def _open_row(self, request: Request, prompts: list[Prompt]) -> dict[Sequence, SamplingSettings]:
         row = _Row(request)
-        tokenizer = self._input_processor.tokenizer
+        tokenizer = self.input_processors[request.adapter].tokenizer
         opens_text = request.messages is not None or self._input_processor.config.is_encoder_decoder
         sequences = {}
         for prompt_index, prompt in enumerate(prompts):
@@ -188,6 +193,7 @@ class Engine:
                     max_tokens=prompt.max_tokens,
                     priority=request.priority,
                     job=request.job,
+                    adapter=request.adapter,
                     scoring=request.logprobs if request.echo else None,
                 )
                 sequences[sequence] = settings.for_sample(sample)

@@ -44,6 +44,7 @@ class Request:
     text_spans: list[list[Span]] | None = None
     priority: int = 0
     job: int = 0  # rows of different jobs take turns
+    adapter: int = 0  # the number that the model manager has given the row's LoRA adapter, if it has one
 
 
 class Token(TypedDict):
