@@ -45,7 +45,7 @@ class InputProcessor:
         with loading():
             self.config = files.config()
             self.tokenizer = files.tokenizer()
-            self.embedding = TextRules(folder) if embeds(folder) else None
+            self.embedding = TextRules(folder, self.config) if embeds(folder) else None
         self.vocabulary: int = self.config.get_text_config().vocab_size
         self.context = context_length(self.config)
         if self.embedding:

@@ -27,7 +27,7 @@ class EmbeddingRunner(WholeModelRunner):
         if not batch:
             return []
         filler = getattr(self._model.config, "pad_token_id", 0) or 0
-        vectors = self._embedder(**pad(batch, self._model.device, left=False, filler=filler))
+        vectors = self._embedder(pad(batch, self._model.device, left=False, filler=filler))
         return [
             Advance(sequence, embedding=vector)
             for sequence, vector in zip(batch, vectors.tolist(), strict=True)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ..checkpoints.files import read_json
+from ..checkpoints.files import embeds, read_json
 from ..errors import ModelError
 
 # Each takes the tokens' vectors [texts, tokens, width] and which of them are real [texts, tokens, 1].
@@ -26,8 +26,9 @@ _ACTIVATIONS = {"Identity": nn.Identity, "Tanh": nn.Tanh, "ReLU": nn.ReLU, "GELU
 class TextRules:
     """What sentence-transformers does to a text before it is tokenised, how long it may be, and how wide its vector."""
 
-    def __init__(self, folder: Path) -> None:
-        self.width = _width(folder)
+    def __init__(self, folder: Path, config: Any) -> None:
+        self.width = _width(folder) or config.get_text_config().hidden_size
+        self.normalises = any(kind == "Normalize" for kind, _, _ in _modules(folder))
         own = read_json(folder / "sentence_bert_config.json")
         self.longest: int | None = own.get("max_seq_length")
         self.prefix = _default_prompt(folder)
@@ -54,10 +55,10 @@ class Embedder:
                 self._after.append(nn.functional.normalize)
 
     @torch.inference_mode()
-    def __call__(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        """[texts, width], from tokens that are padded on the right."""
-        tokens = self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state.float()
-        real = attention_mask[..., None].float()
+    def __call__(self, inputs: dict[str, Tensor]) -> Tensor:
+        """[texts, width], from the transformer's arguments, which are padded on the right."""
+        tokens = self.model(**inputs).last_hidden_state.float()
+        real = inputs["attention_mask"][..., None].float()
         vectors = torch.cat([_POOLINGS[name](tokens, real) for name in self._poolings], 1)
         for module in self._after:
             vectors = module(vectors)
@@ -66,6 +67,8 @@ class Embedder:
 
 def _modules(folder: Path) -> list[tuple[str, Path, dict[str, Any]]]:
     """Each one's kind, folder and config. Refuses a checkpoint that has one which we do not compute."""
+    if not embeds(folder):  # a bare decoder, which is pooled as vLLM pools it
+        return [("Pooling", folder, {"pooling_mode": "lasttoken"}), ("Normalize", folder, {})]
     modules = []
     for module in read_json(folder / "modules.json"):
         kind = module["type"].rpartition(".")[2]

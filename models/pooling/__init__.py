@@ -1,0 +1,1 @@
+"""Models that give one vector for a text: embedding models, classifiers and cross-encoders."""

@@ -1,0 +1,32 @@
+"""Whether a checkpoint pools each text into one vector, and what that vector is."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from transformers.models.auto import modeling_auto
+
+from ..checkpoints.files import embeds
+
+Task = Literal["makes embeddings", "classifies"]  # worded to follow a model's name in a message
+
+
+def pooling_task(folder: Path, config: Any) -> Task | None:
+    """None for a model that generates text."""
+    if is_classifier(config):  # a cross-encoder may be a sentence-transformers checkpoint, too
+        return "classifies"
+    return "makes embeddings" if embeds(folder) or _is_headless_decoder(config) else None
+
+
+def is_classifier(config: Any) -> bool:
+    return "ForSequenceClassification" in str(config.architectures)
+
+
+def _is_headless_decoder(config: Any) -> bool:
+    """Such as a MistralModel. One whose head is tied to its embeddings can still generate, and so it does."""
+    kind = config.model_type
+    return (
+        config.architectures == [modeling_auto.MODEL_MAPPING_NAMES.get(kind)]
+        and kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        and kind not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        and not getattr(config, "tie_word_embeddings", False)
+    )
