@@ -23,7 +23,7 @@ _HERE = Path(__file__).parent
 class Variant:
     """One kernel, compiled for one format of numbers."""
 
-    kernel: Literal["attention", "matmul", "sampling"]
+    kernel: Literal["attention", "low_rank", "matmul", "sampling"]
     numbers: str  # "float32", "bfloat16" or "int8"
 
     @property

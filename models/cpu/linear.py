@@ -59,13 +59,17 @@ class PackedLinear(nn.Module):
         add: bool = False,
         norm: np.ndarray = _NO_NORM,
         epsilon: float = 0.0,
+        gated: bool = True,
     ) -> np.ndarray:
-        """Write or add the product of x [rows, inputs] to out [rows, outputs]. `norm` is an RMS norm's weight."""
+        """Write or add the product of x [rows, inputs] to out [rows, outputs]. `norm` is an RMS norm's weight.
+
+        Unless `gated`, a gate's two factors are left apart: `out` then has whole panels, each half the gate's.
+        """
         threads = torch.get_num_threads()
         left = scratch("left", len(x), self._left_floats)
         sums = scratch("sums", threads, BLOCK_ROWS * TILE_COLUMNS)
         tickets = np.zeros((threads, LINE // 8), np.int64)  # counters, a cache line apart
-        mode = ADD if add else self._mode
+        mode = ADD if add else self._mode if gated else STORE
         multiply = load_kernel(self._variant)
         multiply(x, norm, epsilon, self.packed, self._affine, out, mode, left, sums, tickets)
         return out

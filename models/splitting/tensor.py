@@ -126,6 +126,16 @@ def _spans(parts: str, width: int, config: Any, share: Share) -> list[slice]:
     return spans
 
 
+def own_features(
+    name: str, outputs: int, inputs: int, config: Any, share: Share
+) -> tuple[list[slice], slice]:
+    """Which of a linear layer's outputs and inputs this rank keeps. `name` is within its decoder layer."""
+    if parts := _OPENING.get(name.rpartition(".")[2]):
+        return _spans(parts, outputs, config, share), slice(None)
+    [span] = _spans("q" if "att" in name else "u", inputs, config, share)
+    return [slice(None)], span
+
+
 def _rows(tensor: Tensor, spans: list[slice]) -> Tensor:
     return torch.cat([tensor[span] for span in spans])
 
