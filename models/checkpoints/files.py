@@ -20,6 +20,7 @@ DESCRIPTIONS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*vocab*.txt", "me
 WEIGHTS = ["model*.safetensors", "[0-9]*/model.safetensors"]
 CODE = ["*.py"]
 PICKLES = ["pytorch_model*.bin"]
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 REMEMBERED_BYTES = 16 << 20  # a smaller file is hashed every time
 

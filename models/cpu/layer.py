@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..adapters import FusedUpdates
 from ..families.llama import stacked
 from ..splitting.tensor import Share
 from ..step import Step
 from .attention import PagedAttention
 from .linear import PackedLinear
+from .low_rank import room_for_factors
 from .memory import scratch
 
 
@@ -31,6 +33,7 @@ class FusedLayer(nn.Module):
         self.attention = attention
         self.last = last
         self.share = share
+        self.updates = FusedUpdates()
         self.epsilon = float(layer.input_layernorm.variance_epsilon)
         self.first_norm = _weight(layer.input_layernorm)
         self.second_norm = _weight(layer.post_attention_layernorm)
@@ -52,25 +55,39 @@ class FusedLayer(nn.Module):
         qkv, output, gate_up, down = self.linears
         cos, sin = (table.contiguous().numpy()[0] for table in position_embeddings)
         x = whole = hidden.numpy()[0]
+        tiles = self.updates.selection.tiles
 
         heads = scratch("wide", len(x), qkv.out_features)
         qkv.into(x, heads, norm=self.first_norm, epsilon=self.epsilon)
+        if update := self.updates.due("qkv"):
+            update.add_to(heads, x, tiles, self.first_norm, self.epsilon)
         mixed = scratch("mixed", len(x), output.in_features)
         self.attention.into(heads, step, mixed, (cos, sin, self.head_norms, self.epsilon))
         if self.last:  # the other tokens were needed only for their keys and values
             x = x[step.wanted]
             mixed = mixed[step.wanted]
-        self._add_residual(output, mixed, x)
+            if tiles is not None:
+                tiles = self.updates.selection.wanted_tiles
+        self._add_residual(output, "output", mixed, x, tiles)
 
         units = scratch("wide", len(x), gate_up.out_features)
-        gate_up.into(x, units, norm=self.second_norm, epsilon=self.epsilon)
-        self._add_residual(down, units, x)
+        if update := self.updates.due("gate_up"):
+            factors = room_for_factors(*units.shape)
+            gate_up.into(x, factors, norm=self.second_norm, epsilon=self.epsilon, gated=False)
+            update.add_to(factors, x, tiles, self.second_norm, self.epsilon, units)
+        else:
+            gate_up.into(x, units, norm=self.second_norm, epsilon=self.epsilon)
+        self._add_residual(down, "down", units, x, tiles)
         if self.last:
             whole[step.wanted] = x
         return hidden
 
-    def _add_residual(self, linear: PackedLinear, inputs: np.ndarray, x: np.ndarray) -> None:
+    def _add_residual(
+        self, linear: PackedLinear, call: str, inputs: np.ndarray, x: np.ndarray, tiles: Any
+    ) -> None:
         """x += linear(inputs), summed over the stage's ranks. Only the first carries what x held."""
         linear.into(inputs, x, add=self.share.index == 0)
+        if update := self.updates.due(call):
+            update.add_to(x, inputs, tiles)
         if self.share.count > 1:
             self.share.add_up(torch.from_numpy(x))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..adapters import FusedUpdates
 from ..families.llama import stacked
 from ..splitting.tensor import Share
 from .attention import PagedAttention
@@ -29,6 +30,7 @@ class FusedLayer(nn.Module):
         self.attention = attention
         self.epsilon = float(layer.input_layernorm.variance_epsilon)
         self.share = share
+        self.updates = FusedUpdates()
         self.qkv = Linear(*stacked(source.q_proj, source.k_proj, source.v_proj), dtype, quantize)
         self.output = Linear(source.o_proj.weight, source.o_proj.bias, dtype, quantize)
         self.gate_up = Linear(*stacked(mlp.gate_proj, mlp.up_proj), dtype, quantize)
@@ -47,15 +49,26 @@ class FusedLayer(nn.Module):
         x = hidden[0]
         cos, sin = position_embeddings
         rotary = (cos.contiguous(), sin.contiguous(), self.head_norms, self.epsilon)
-        heads = self.qkv(rms_norm(x, self.first_norm, self.epsilon))
-        self._add_residual(self.output, self.attention(heads, step, rotary), x)
-        units = gate(self.gate_up(rms_norm(x, self.second_norm, self.epsilon)))
-        self._add_residual(self.down, units, x)
+        heads = self._project("qkv", rms_norm(x, self.first_norm, self.epsilon))
+        self._add_residual("output", self.attention(heads, step, rotary), x)
+        units = gate(self._project("gate_up", rms_norm(x, self.second_norm, self.epsilon)))
+        self._add_residual("down", units, x)
         return hidden
 
-    def _add_residual(self, linear: Linear, inputs: Tensor, x: Tensor) -> None:
+    def _project(self, call: str, inputs: Tensor) -> Tensor:
+        """`call` names one of its linear layers."""
+        out = getattr(self, call)(inputs)
+        self._add_update(call, out, inputs)
+        return out
+
+    def _add_update(self, call: str, out: Tensor, inputs: Tensor) -> None:
+        if update := self.updates.due(call):
+            update.add_to(out, inputs, self.updates.selection.tiles)
+
+    def _add_residual(self, call: str, inputs: Tensor, x: Tensor) -> None:
         """x += linear(inputs), summed over the stage's ranks. Only the first carries what x held."""
         if self.share.index > 0:
             x.zero_()
-        linear.add_to(x, inputs)
+        getattr(self, call).add_to(x, inputs)
+        self._add_update(call, x, inputs)
         self.share.add_up(x)

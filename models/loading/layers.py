@@ -7,18 +7,11 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import (
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
-    AutoModelForSequenceClassification,
-    AutoModelForTextEncoding,
-)
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForTextEncoding
 
 from ..checkpoints.config import sliding_window
 from ..errors import ModelError, NotPageable
 from ..families.bloom import is_bloom
-from ..pooling.tasks import is_classifier
 
 
 class Absent(nn.Module):
@@ -131,6 +124,4 @@ def load_whole(folder: Path, config: Any, embeds: bool, dtype: str, trust_remote
     kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     if embeds:
         kind = AutoModelForTextEncoding if "Encoder" in str(config.architectures) else AutoModel
-    if is_classifier(config):
-        kind = AutoModelForSequenceClassification
     return _load(kind, folder, trust_remote_code, config=config, dtype=getattr(torch, dtype))

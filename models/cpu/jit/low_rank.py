@@ -154,7 +154,7 @@ def kernel(
     work: np.ndarray,
     tickets: np.ndarray,
 ) -> None:
-    """See `LowRank` for `tiles` and `table`. If there are `units`, `out` holds a gate's factors, and they its result."""
+    """See `LowRank` for `tiles` and `table`. Given `units`, `out` has a gate's factors, and they get its result."""
     for thread in prange(len(work)):
         _share(x, norm, epsilon, out, units, tiles, table, work[thread], tickets)
 
