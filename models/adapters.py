@@ -110,9 +110,9 @@ class Adapters:
         by_place = {(target.layer, target.name): target for target in targets}
         return sum(self._hold(slot, update, by_place) for update in updates)
 
-    def drop(self, number: int) -> None:
-        """It may have been added only in part, or not at all."""
-        if slot := self._slots.pop(number, None):
+    def drop(self, numbers: Iterable[int]) -> None:
+        """One may have been added only in part, or not at all."""
+        for slot in [self._slots.pop(number) for number in numbers if number in self._slots]:
             for low_rank in self._low_ranks.values():
                 low_rank.drop(slot)
 

@@ -5,12 +5,15 @@ import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+from ...models.adapters import choose_kernel
 from ...models.checking import check_kernels
 from ...models.devices import Device
 from ...models.errors import loading
+from ...models.loading.adapter import Target, find_targets, read_updates
 from ...models.splitting.placement import Seat
 from ...models.splitting.tensor import Share
 from ...models.stage import Stage
@@ -47,10 +50,18 @@ class LoadedStage:
     sampler: Sampler
     options: EngineOptions  # with the host's own settings
     device: Device  # with the kernels that it uses
+    targets: Callable[[], dict[str, Target]]  # that an adapter may update; found when first asked for
     page_table: PageTable = field(default_factory=PageTable)
 
     def check_kernels(self) -> dict[str, str]:
         return check_kernels(self.device, self.options.dtype, self.options.quantize, self.stage.shapes)
+
+    def load_adapter(self, number: int, folder: str) -> int:
+        """Returns the bytes that it takes on this rank."""
+        with loading():
+            updates = read_updates(Path(folder), self.targets(), self.stage.layers)
+            kernel = choose_kernel(self.device, self.stage.kernels.dtype)
+            return self.stage.adapters.add(number, updates, self.targets().values(), kernel)
 
     def count_pages(self) -> int:
         """How many its KV cache may have. Ask once all ranks have loaded, since they may share their memory."""
@@ -130,7 +141,10 @@ class StageCache:
             config = files.config()
             kernels = device.kernels(options.dtype, options.quantize, graphs)
             stage = Stage(files.folder, config, layers, kernels, options.trust_remote_code, self._share)
-        return LoadedStage(stage, Sampler(device, files.tokenizer, stage.vocabulary), options, device)
+        targets = cache(lambda: find_targets(files.config(), options.trust_remote_code))
+        return LoadedStage(
+            stage, Sampler(device, files.tokenizer, stage.vocabulary), options, device, targets
+        )
 
     def drop(self, key: str) -> None:
         self._folders.pop(key, None)
