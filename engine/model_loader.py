@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..models.checking import Shapes, check_kernels
-from ..models.checkpoints.files import embeds
 from ..models.errors import NotPageable, WorkerLacks, loading
-from ..models.families.sentence_transformers import Embedder
 from ..models.loading.layers import load_whole
+from ..models.pooling.pooler import Pooler
+from ..models.pooling.tasks import pooling_task
 from ..models.splitting.placement import Footprint, Seat, place_layers, slowest
 from ..models.splitting.sizing import WIDTHS, footprint
 from ..models.splitting.tensor import check_split
@@ -28,9 +28,9 @@ from .pipeline.messages import (
     ProveStage,
 )
 from .pipeline.stage_runner import StageRunner
-from .runners.embedding import EmbeddingRunner
 from .runners.general import GeneralRunner
 from .runners.paged import PagedRunner
+from .runners.pooling import PoolingRunner
 from .runners.runner import Runner
 from .sampler import Sampler
 
@@ -74,8 +74,8 @@ class ModelLoader:
         device = self._stage_runner.ring.device.kind
         tensor = self._stage_runner.share.count
         with loading():
-            if embeds(self._files.folder):
-                raise NotPageable("it makes embeddings")
+            if task := pooling_task(self._files.folder, self._config):
+                raise NotPageable(f"it {task}")
             return footprint(
                 self._config, device, options.dtype, options.quantize, tensor, options.trust_remote_code
             )
@@ -165,7 +165,8 @@ class ModelLoader:
         options = self._model.options
         folder = self._files.folder
         with loading():
-            return load_whole(folder, self._config, embeds(folder), options.dtype, options.trust_remote_code)
+            pools = bool(pooling_task(folder, self._config))
+            return load_whole(folder, self._config, pools, options.dtype, options.trust_remote_code)
 
     def _whole_model_runner(self, input_processor: InputProcessor) -> Runner:
         options = self._model.options
@@ -176,8 +177,10 @@ class ModelLoader:
         self._stage_runner.tell(ClearDevice())
         with loading():
             whole.to(device.place)
-            if input_processor.embedding:
-                return EmbeddingRunner(Embedder(self._files.folder, whole), options)
+            if pooling_task(self._files.folder, self._config):
+                runner = PoolingRunner(Pooler(self._files.folder, whole, device), options)
+                self.path += f", in {runner.describe()}"
+                return runner
         self.kernel_faults |= check_kernels(device, options.dtype, None, Shapes(input_processor.vocabulary))
         sampler = Sampler(
             device.with_plain(self.kernel_faults), self._files.tokenizer, input_processor.vocabulary

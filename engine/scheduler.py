@@ -29,6 +29,7 @@ class Sequence:
     priority: int = 0
     scoring: int | None = None  # the prompt's logprobs are still wanted, with this many alternatives
     job: int = 0
+    token_types: list[int] | None = None  # for a cross-encoder, which text of its pair each token is of
     adapter: int = 0  # the number of its LoRA adapter. 0 is the model itself
     pages: list[Page] = field(default_factory=list)
     table_row: int = 0  # in the ranks' page tables, while it holds pages

@@ -8,7 +8,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from ..errors import ModelError, NotPageable, WorkerLacks
-from .files import embeds, read_json
+from ..pooling.tasks import pooling_task
+from .files import read_json
 from .quantisation import refuse_quantised
 
 DEFAULT_CONTEXT = 2048  # for models that state no limit, such as those with ALiBi
@@ -36,14 +37,14 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
     if not own_code:
         vars(config).pop("auto_map", None)  # or a worker that trusts it would prefer it to transformers' own
-    if embeds(folder):
+    if pooling_task(folder, config):
         return config
     if config.model_type in WRAPPERS:
         config = _text_model_of(config)
     if _OTHER_TASKS.search(str(config.architectures)) or not (own_code or _generates_text(config)):
         name = (config.architectures or [config.model_type])[0]
         raise ModelError(
-            f"it is a {name}, which neither continues text nor is a sentence-transformers checkpoint"
+            f"it is a {name}, which neither continues nor classifies text, and is no sentence-transformers checkpoint"
         )
     return config
 
