@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from ..models.step import PAGE
 from .pages import Child, Page, Pages
@@ -121,6 +122,8 @@ class Scheduler:
                 may_start = False
             if may_start:
                 self._start_waiting(draft, priority)
+        # An adapter's tokens are multiplied together, and only neighbours share their passes over a prefix.
+        draft.plan.chunks.sort(key=attrgetter("sequence.adapter"))
         return draft.plan
 
     def returned(self, chunks: list[Chunk]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .adapters import Adapters
 from .attention_interface import ATTENTION, attend
 from .checking import Shapes
 from .errors import ModelError, NotPageable, WorkerLacks
@@ -86,6 +87,7 @@ class Stage:
         self.shapes = Shapes.of(text, modules, layers, share)
         self._attentions = swap_modules(self._model, modules, kernels, share)
         self._model.set_submodule(name, _GivenHidden())
+        self.adapters = Adapters(modules, text, kernels, share)
 
         # Activations enter at the layer itself: `inputs_embeds` would be scaled or given positions again.
         # The hook holds the list and not the stage, so that dropping a stage frees it at once.
@@ -111,6 +113,7 @@ class Stage:
 
         `hidden` is the previous stage's output, and `drawn` the tokens that the previous step sampled.
         """
+        self.adapters.select(step)
         output = self.kernels.run(self._forward, step, hidden, drawn)
         return output[: len(step.wanted)] if self.last else output
 
@@ -143,7 +146,8 @@ class Stage:
 
     def prove(self, step_tokens: int) -> None:
         """Check that the model takes packed steps, and size the largest. Call it on the thread that runs steps."""
-        self._check_packing()
+        with self.adapters.watching():
+            self._check_packing()
 
         def largest_step() -> None:
             chunks = ceil(step_tokens / PAGE)

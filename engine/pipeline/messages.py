@@ -60,7 +60,15 @@ class ClearDevice:
     """Give back the device's memory that stages take turns in."""
 
 
-Order = SetLoading | LoadStage | DropStage | AllocateCache | VacateCache | ClearDevice
+@dataclass(frozen=True)
+class DropAdapters:
+    """Free the memory of the model's adapters with these numbers."""
+
+    key: str
+    numbers: list[int]
+
+
+Order = SetLoading | LoadStage | DropStage | DropAdapters | AllocateCache | VacateCache | ClearDevice
 
 
 @dataclass(frozen=True)
@@ -137,7 +145,18 @@ class CountPages:
     pages: list[int] = field(default_factory=list)  # the answer: one for each rank that holds a stage
 
 
-Question = Survey | IsLoaded | AwaitStage | CheckKernels | ProveStage | CountPages
+@dataclass(frozen=True)
+class LoadAdapter:
+    """Add a LoRA adapter to the stage, under this number. Did any rank fail?"""
+
+    key: str
+    number: int
+    adapter: Model
+    failure: Failure | None = None  # the answer: the first that any rank met
+    bytes: int = 0  # and the most that it takes on any rank
+
+
+Question = LoadAdapter | Survey | IsLoaded | AwaitStage | CheckKernels | ProveStage | CountPages
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,9 +19,11 @@ from .messages import (
     CheckKernels,
     ClearDevice,
     CountPages,
+    DropAdapters,
     DropStage,
     Failure,
     IsLoaded,
+    LoadAdapter,
     LoadStage,
     Message,
     Offer,
@@ -84,7 +86,7 @@ class StageRunner:
                 # Ranks that sum with each other must all start before any can end. The last answers for them.
                 self.ring.send(message)
                 self._answer(message)
-            case Survey() | IsLoaded() | AwaitStage() | CheckKernels() | ProveStage() | CountPages():
+            case _ if isinstance(message, Question):
                 self.ring.send(self._answer(message))
             case _:
                 self.ring.send(message)
@@ -100,6 +102,9 @@ class StageRunner:
                     self.stages.load(order.model, range(*order.layers[stage]))
             case DropStage():
                 self.stages.drop(order.key)
+            case DropAdapters():
+                if order.key in self.stages:
+                    self.stages.get(order.key).stage.adapters.drop(order.numbers)
             case AllocateCache():
                 if order.key in self.stages:
                     self.stages.get(order.key).stage.kernels.allocate(order.pages)
@@ -134,6 +139,17 @@ class StageRunner:
                 return ProveStage(key, earlier or own)
             case CountPages(key, pages):
                 return CountPages(key, [*pages, self.stages.get(key).count_pages()])
+            case LoadAdapter():
+                return question if question.failure else self._load_adapter(question)
+
+    def _load_adapter(self, question: LoadAdapter) -> LoadAdapter:
+        try:
+            with self.ring.watchdog.resting():  # this host may have to download it
+                folder = self._host.locate(question.adapter)
+            size = self.stages.get(question.key).load_adapter(question.number, folder)
+        except ModelError as error:
+            return replace(question, failure=Failure.of(error))
+        return replace(question, bytes=max(question.bytes, size))
 
     def _await_stage(self, key: str) -> None:
         with self.ring.watchdog.resting():  # a download may take any time, and is no hang
