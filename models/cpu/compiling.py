@@ -17,12 +17,18 @@ import numba
 from numba.core import caching
 
 from . import kernel_cache
-from .jit import attention, low_rank, matmul, sampling
+from .jit import attention, grouped, low_rank, matmul, sampling
 from .jit.formats import KINDS
 from .jit.simd import njit
 from .kernel_cache import Variant
 
-_MODULES = {"attention": attention, "low_rank": low_rank, "matmul": matmul, "sampling": sampling}
+_MODULES = {
+    "attention": attention,
+    "grouped": grouped,
+    "low_rank": low_rank,
+    "matmul": matmul,
+    "sampling": sampling,
+}
 
 
 class Locator(caching.UserProvidedCacheLocator):

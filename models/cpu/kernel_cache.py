@@ -23,7 +23,7 @@ _HERE = Path(__file__).parent
 class Variant:
     """One kernel, compiled for one format of numbers."""
 
-    kernel: Literal["attention", "low_rank", "matmul", "sampling"]
+    kernel: Literal["attention", "grouped", "low_rank", "matmul", "sampling"]
     numbers: str  # "float32", "bfloat16" or "int8"
 
     @property
@@ -35,7 +35,7 @@ SAMPLING = Variant("sampling", "float32")
 
 
 def variants(weights: str) -> list[Variant]:
-    """All that a model with these weights runs on. With int8 weights, the KV cache is bfloat16."""
+    """All that a dense, unquantised model runs on. With int8 weights, the KV cache is bfloat16."""
     kv_cache = "float32" if weights == "float32" else "bfloat16"
     return [Variant("attention", kv_cache), Variant("matmul", weights), SAMPLING]
 

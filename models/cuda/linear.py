@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..plain import linear as plain
+from .matmul import multiply
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -31,9 +32,11 @@ def _multiply_int8(
 
 
 class Linear(plain.Linear):
-    """The plain layer, with that kernel for int8."""
+    """The plain layer, with that kernel for int8, and another for a checkpoint's quantised weights."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.quantised:
+            return multiply(self.quantised, x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
         if self.scales is None:
             return super().forward(x)
         outputs, inputs = self.weight.shape

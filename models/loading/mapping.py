@@ -14,7 +14,7 @@ _BLOCK_NUMBERS = 1 << 19  # few enough that the copies made of a block weigh lit
 
 
 def _is_large(tensor: Tensor) -> bool:
-    return tensor.ndim == 2 and tensor.nbytes > 1 << 18
+    return tensor.ndim >= 2 and tensor.nbytes > 1 << 18
 
 
 def _mapped_files() -> list[range]:

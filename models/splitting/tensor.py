@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import WorkerLacks
+from ..quantised import Matrix, QuantisedWeight, join
 
 # Between their linear layers, nothing in these mixes one head or unit with another.
 FAMILIES = (
@@ -106,9 +107,10 @@ class _Gather(nn.Module):
         return self.share.add_up(self.inner(x[..., self.span]))
 
 
-def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
-    linear = nn.Linear(1, 1, bias=False, device="meta")
-    linear.weight = nn.Parameter(weight, requires_grad=False)
+def _linear(weight: Matrix, bias: Tensor | None) -> nn.Linear:
+    linear: Any = nn.Linear(1, 1, bias=False, device="meta")
+    del linear.weight
+    linear.weight = nn.Parameter(weight, requires_grad=False) if isinstance(weight, Tensor) else weight
     linear.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
     return linear
 
@@ -140,6 +142,21 @@ def _rows(tensor: Tensor, spans: list[slice]) -> Tensor:
     return torch.cat([tensor[span] for span in spans])
 
 
+def _columns(weight: Matrix, span: slice, share: Share) -> Matrix:
+    if not isinstance(weight, QuantisedWeight):
+        return weight[:, span].clone()
+    # Every rank's part is tried, so that all of them refuse together.
+    if not all(weight.can_cut(Share(index, share.count).of(weight.inputs)) for index in range(share.count)):
+        why = (
+            "were reordered (act-order)" if weight.order is not None else f"come in groups of {weight.group}"
+        )
+        raise WorkerLacks(
+            f"--tensor {share.count} cannot split its quantised layers, whose {weight.inputs} inputs {why}. "
+            "Use --pipeline to spread it over ranks"
+        )
+    return weight.cut(span)
+
+
 def shard_layer(layer: nn.Module, config: Any, share: Share, fused: bool) -> None:
     """Cut each linear layer down to this rank's share.
 
@@ -155,11 +172,13 @@ def shard_layer(layer: nn.Module, config: Any, share: Share, fused: bool) -> Non
         bias = source.bias
         if parts := _OPENING.get(name.rpartition(".")[2]):
             spans = _spans(parts, len(weight), config, share)
-            inner = _linear(_rows(weight, spans), None if bias is None else _rows(bias, spans))
+            inner = _linear(
+                join([weight[span] for span in spans]), None if bias is None else _rows(bias, spans)
+            )
             wrapped = _Spread(inner, spans, len(weight))
         else:  # it closes the attention or the MLP, and one rank adds its bias
             [span] = _spans("q" if "att" in name else "u", weight.shape[1], config, share)
-            inner = _linear(weight[:, span].clone(), bias if share.index == 0 else None)
+            inner = _linear(_columns(weight, span, share), bias if share.index == 0 else None)
             wrapped = _Gather(inner, span, share)
         layer.set_submodule(name, inner if fused else wrapped)
 

@@ -67,6 +67,12 @@ def _to_halves(builder: Any, value: Any) -> Any:
     return builder.trunc(builder.lshr(builder.add(builder.add(bits, _ints(0x7FFF)), odd), _ints(16)), _SHORTS)
 
 
+def emit_pairs(builder: Any, first: Any, second: Any) -> Any:
+    """One step of a PAIR strip, from the floats of its two inputs."""
+    low, high = (builder.zext(_to_halves(builder, value), INTS) for value in (first, second))
+    return builder.or_(low, builder.shl(high, _ints(16)))
+
+
 def emit_read(builder: Any, kind: Any, address: Any) -> Any:
     return emit_load(builder, address, FLOATS if kind is FLOAT else INTS)
 

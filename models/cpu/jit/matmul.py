@@ -22,6 +22,7 @@ from .simd import (
     take_tickets,
 )
 from .tile import STRIPS, TILE_ROWS, tile
+from .widening import UNQUANTISED, Layout, depth_of, widen
 
 STORE, ADD, GATE = 0, 1, 2  # what becomes of the product: out = y, out += y, out = silu(gate) * up
 PANEL_BYTES = 192 * 1024  # of weights in use; as much again is prefetched, and both stay in L2
@@ -44,7 +45,7 @@ def _scaled(source: int, norm: int, factor: float, at: int, size: int) -> Any:
 
 
 @serial
-def _prepare(weights: np.ndarray, source: int, size: int, norm: int, epsilon: float, target: int) -> None:
+def prepare(weights: np.ndarray, source: int, size: int, norm: int, epsilon: float, target: int) -> None:
     """Put one row into the format that the weights need, after an RMS norm if there is one."""
     factor = rms_factor(source, size, epsilon) if norm else 1.0
     for at in range(0, size, GROUP):
@@ -81,7 +82,7 @@ def _finish(
 
 
 @serial
-def _multiply_panel(
+def multiply_panel(
     x: np.ndarray,
     weights: np.ndarray,
     affine: np.ndarray,
@@ -90,13 +91,18 @@ def _multiply_panel(
     sums: int,
     panels: tuple[int, int],
     span: tuple[int, int, int],
+    layout: Layout | None,
+    widened: int,
 ) -> None:
-    """`panels` is this one and the next. `span` is the first tile, how many, and how many x has in all."""
+    """`panels` is this one and the next. `span` is the first tile, how many, and how many x has in all.
+
+    Quantised weights pass through PANEL_BYTES at `widened`. With no `layout`, that is not even compiled.
+    """
     panel, next_panel = panels
     first, count, tiles = span
-    depth = weights.shape[2]
-    strip_bytes = depth * LINE
-    cuts = -(-STRIPS * strip_bytes // PANEL_BYTES)
+    depth = weights.shape[2] if layout is None else depth_of(weights, layout)
+    strip_bytes = weights.shape[2] * LINE
+    cuts = -(-STRIPS * depth * LINE // PANEL_BYTES)
     cut_depth = -(-depth // (cuts * LANES)) * LANES
     # Each tile fetches its part of the next weights, so that memory and arithmetic overlap.
     pace = -(-LINE // max(count // STRIPS, 1))
@@ -106,6 +112,11 @@ def _multiply_panel(
         strips = (here, here + strip_bytes, here + 2 * strip_bytes, here + 3 * strip_bytes)
         done = start + steps == depth
         following = address(weights) + next_panel * STRIPS * strip_bytes if done else here + steps * LINE
+        if layout is not None and layout[0] != UNQUANTISED:
+            room = PANEL_BYTES // STRIPS
+            widen(weights, layout, here - start * LINE, start, steps, widened, room)
+            strips = (widened, widened + room, widened + 2 * room, widened + 3 * room)
+            following, pace = here - start * LINE, 0  # they are few, and read in order
         for turn in range(count):
             row = len(x) * (first + turn) // tiles
             rows = len(x) * (first + turn + 1) // tiles - row
@@ -156,7 +167,7 @@ def _multiply_share(
         block, panel = divmod(first // tiles, panels)
         order = (panel, panel - 1 if backwards else panel + 1)
         span = (block * tiles + first % tiles, count, blocks * tiles)
-        _multiply_panel(x, weights, affine, out, mode, address(sums[thread]), order, span)
+        multiply_panel(x, weights, affine, out, mode, address(sums[thread]), order, span, None, 0)
 
 
 def kernel(
@@ -173,7 +184,7 @@ def kernel(
 ) -> None:
     """`affine` is each column's scale and bias. `left`, `sums` and the zeroed `tickets` are room to work in."""
     for row in prange(len(x)):
-        _prepare(
+        prepare(
             weights,
             address(x[row]),
             x.shape[1],
