@@ -21,7 +21,7 @@ def attend(
 
     `options` holds what `Stage._forward` passed to the trunk. A layer's KV cache is made on its first step.
     """
-    if "step" not in options or options.get("s_aux") is not None or key.shape != value.shape:
+    if "step" not in options or key.shape != value.shape:
         raise NotPageable("its attention is not plain causal attention")
     query_heads, tokens, size = query.shape[1:]
     key_heads = key.shape[1]
@@ -31,6 +31,7 @@ def attend(
     own_keys = share.of(key_heads)
     layer = module.layer_idx
     if layer not in attentions:
+        sinks = options.get("s_aux")
         heads = Heads(
             queries=share.size(query_heads),
             keys=share.size(key_heads),
@@ -39,6 +40,7 @@ def attend(
             window=sliding_window(module.config, layer),
             softcap=options.get("softcap"),
             slopes=options.get("slopes", ())[own_queries],
+            sinks=() if sinks is None else tuple(sinks[own_queries].tolist()),
         )
         attentions[layer] = options["kernels"].attention(heads)
     parts = (query[0, own_queries], key[0, own_keys], value[0, own_keys])

@@ -16,14 +16,19 @@ from .attention_interface import ATTENTION
 from .checkpoints.config import sliding_window
 from .devices import Device
 from .errors import out_of_memory
+from .experts import ExpertWeights, is_experts
 from .families.llama import heads_of, is_llama_shaped
+from .forms import ExpertsForm, QuantisedForm, made_up
 from .kernels import TUNED, Heads, Kernels
+from .quantised import Encoding, Matrix, QuantisedWeight
 from .splitting.tensor import WHOLE, Share
 from .step import PAGE, Step
 
 # The CPU's kernels are not compiled for each shape, and packing a matrix is slow, so there the outputs are cut to this.
 CPU_OUTPUTS = 512
 ROWS = (1, 19, 83)  # of a matmul: one for each size of tile
+EXPERTS = 3  # in a made-up mixture, of which a token takes two
+EXPERT_ROWS = (1, 83, 250)
 LONG_CONTEXT = 300  # enough for a GPU to split a row's keys
 MANY_DECODES = 512  # rows times KV heads, beyond which it does not
 _PAGES = LONG_CONTEXT // PAGE + 2
@@ -38,6 +43,8 @@ class Shapes:
     matrices: frozenset[tuple[int, int]] = frozenset()  # outputs and inputs
     fused: type | None = None  # the class of its layers, if they can be fused
     config: Any = field(default=None, compare=False)
+    quantised: frozenset[QuantisedForm] = frozenset()
+    experts: frozenset[ExpertsForm] = frozenset()
 
     @classmethod
     def of(cls, config: Any, modules: nn.ModuleList, layers: range, share: Share) -> "Shapes":
@@ -53,14 +60,21 @@ class Shapes:
             softcap=getattr(config, "attn_logit_softcapping", None),
             slopes=(0.1,) * share.size(queries) if config.model_type == "bloom" else (),
         )
+        if any(hasattr(module, "sinks") for module in modules.modules()):
+            heads = replace(heads, sinks=tuple(float(head % 5) for head in range(heads.queries)))
         matrices = {(config.vocab_size, config.hidden_size)}
         for module in first.modules():
-            if isinstance(module, nn.Linear | Conv1D):
+            if isinstance(module, nn.Linear | Conv1D) and isinstance(module.weight, Tensor):
                 outputs, inputs = module.weight.shape[:: 1 if isinstance(module, nn.Linear) else -1]
                 matrices.add((outputs, inputs))
         every_heads = frozenset(replace(heads, window=sliding_window(config, layer)) for layer in layers)
         fused = type(first) if is_llama_shaped(first) else None
-        return cls(config.vocab_size, every_heads, frozenset(matrices), fused, config)
+        weights = [getattr(module, "weight", None) for module in modules.modules()]
+        quantised = frozenset(
+            QuantisedForm(*one.shape, one.encoding) for one in weights if isinstance(one, QuantisedWeight)
+        )
+        experts = frozenset(ExpertsForm.of(module) for module in modules.modules() if is_experts(module))
+        return cls(config.vocab_size, every_heads, frozenset(matrices), fused, config, quantised, experts)
 
 
 def check_kernels(device: Device, dtype: str, quantize: str | None, shapes: Shapes) -> dict[str, str]:
@@ -116,14 +130,34 @@ class _Trial:
     def linear(self) -> None:
         tuned, plain = self._kernels()
         on_cpu = self._devices[0].kind == "cpu"
-        if not on_cpu and not self._precision[1]:
-            return  # a GPU multiplies floats with torch's own kernel
-        for outputs, inputs in self._shapes.matrices:
-            weight = self._noise(self._cut(outputs), inputs) * inputs**-0.5
-            linears = [one.linear(weight, weight[:, 0], False).to(one.device) for one in (tuned, plain)]
+        forms = [(form.outputs, form.inputs, form.encoding) for form in self._shapes.quantised]
+        if on_cpu or self._precision[1]:  # a GPU multiplies floats with torch's own kernel
+            forms = [*forms, *((outputs, inputs, None) for outputs, inputs in self._shapes.matrices)]
+        for outputs, inputs, encoding in forms:
+            weight = self._matrix(self._cut(outputs), inputs, encoding)
+            bias = self._noise(len(weight)) * inputs**-0.5
+            linears = [one.linear(weight, bias, False).to(one.device) for one in (tuned, plain)]
             for rows in ROWS:
                 x = self._noise(rows, inputs).to(tuned.dtype)
                 self._compare(*(linear(x) for linear in linears))
+
+    def experts(self) -> None:
+        both = self._kernels()
+        for form in self._shapes.experts:
+            width, units = form.width, self._cut(form.units)
+            opened = units * (2 if form.gated else 1)
+            weights = ExpertWeights(
+                opening=[self._matrix(opened, width, form.opening, seed) for seed in range(EXPERTS)],
+                closing=[self._matrix(width, units, form.closing, seed) for seed in range(EXPERTS)],
+                opening_bias=self._noise(EXPERTS, opened) / 4,
+                closing_bias=self._noise(EXPERTS, width) / 4,
+                activation=None if form.gated else nn.Tanh(),
+            )
+            mixtures = [kernels.experts(weights).to(kernels.device) for kernels in both]
+            for rows in EXPERT_ROWS:
+                x = self._noise(rows, width).to(both[0].dtype)
+                scores, chosen = self._noise(rows, EXPERTS).topk(2)
+                self._compare(*(mixture(x, chosen, scores.softmax(1)) for mixture in mixtures))
 
     def layer(self) -> None:
         tuned, plain = self._kernels()
@@ -134,7 +168,7 @@ class _Trial:
         attentions = [kernels.attention(heads) for kernels in (tuned, plain)]
         for attention in attentions:
             attention.allocate(_PAGES)
-        fused = tuned.fused_layer(layer, attentions[0], False, WHOLE).to(tuned.device)
+        fused = tuned.fused_layer(self._as_quantised(layer), attentions[0], False, WHOLE).to(tuned.device)
         layer.to(tuned.dtype)
         step = Step.pack([0] * 21, [[0, 20], [0, 1]], [2, 0, 1], [])
         hidden = self._noise(21, config.hidden_size).to(tuned.dtype)[None]
@@ -183,6 +217,28 @@ class _Trial:
             weights[name] = noise * parameter.shape[1] ** -0.5 if parameter.ndim == 2 else 1 + noise / 4
         layer.load_state_dict(weights, assign=True)
         return layer.requires_grad_(False), config
+
+    def _as_quantised(self, layer: Any) -> Any:
+        """If the stage is quantised, a copy that is too. The layer itself then gets the same weights, widened."""
+        encodings = {form.inputs: form.encoding for form in self._shapes.quantised}
+        if not encodings:
+            return layer
+        copy = deepcopy(layer)
+        for name, linear in layer.named_modules():
+            if isinstance(linear, nn.Linear):
+                encoding = encodings.get(linear.in_features) or encodings[max(encodings)]
+                weight = made_up(linear.out_features, linear.in_features, encoding)
+                linear.weight.copy_(weight.widened())
+                del copy.get_submodule(name).weight
+                copy.get_submodule(name).weight = weight
+        return copy
+
+    def _matrix(self, outputs: int, inputs: int, encoding: Encoding | None, seed: int = 0) -> Matrix:
+        return (
+            made_up(outputs, inputs, encoding, seed)
+            if encoding
+            else self._noise(outputs, inputs) * inputs**-0.5
+        )
 
     def _noise(self, *shape: int) -> Tensor:
         """A large tensor repeats a prime number of values, since making each afresh would take seconds."""

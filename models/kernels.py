@@ -7,11 +7,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from .experts import ExpertWeights
+from .quantised import Matrix
 from .splitting.tensor import Share
 from .step import Step
 
 # The kernels that have a tuned version. "layer" is a Llama-shaped layer with its norms, rotary and gate fused.
-TUNED = ("attention", "linear", "layer", "sampling")
+TUNED = ("attention", "linear", "experts", "layer", "sampling")
 
 # A stage's layers, from a step in the kernels' own form and the activations that came with it.
 Forward = Callable[[Any, Tensor | None], Tensor]
@@ -28,6 +30,7 @@ class Heads:
     window: int | None = None
     softcap: float | None = None
     slopes: tuple[float, ...] = ()  # of ALiBi, for each query head
+    sinks: tuple[float, ...] = ()  # for each query head, the score of a key that has no value
 
 
 class Attention(Protocol):
@@ -46,7 +49,7 @@ class Attention(Protocol):
 class Kernels(Protocol):
     """Makes a stage's fast modules, owns their memory on the device, and runs its steps.
 
-    Each stage has its own. Loading calls `attention`, `fused_layer` and `linear`, and then `adopt` once.
+    Each stage has its own. Loading calls `attention`, `fused_layer`, `linear` and `experts`, and then `adopt` once.
     """
 
     device: torch.device
@@ -60,8 +63,12 @@ class Kernels(Protocol):
         """What replaces a Llama-shaped decoder layer. `last` is for the model's last."""
         ...
 
-    def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module:
+    def linear(self, weight: Matrix, bias: Tensor | None, head: bool) -> nn.Module:
         """What replaces a linear layer whose weight is [outputs, inputs]. `head` is for the output head."""
+        ...
+
+    def experts(self, weights: ExpertWeights) -> nn.Module:
+        """What replaces transformers' experts, and is called as they are."""
         ...
 
     def adopt(self, model: Any, layers: nn.ModuleList) -> None:

@@ -1,6 +1,7 @@
 """What a checkpoint's configuration says about the model."""
 
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from transformers.models.auto import modeling_auto
 from ..errors import ModelError, NotPageable, WorkerLacks
 from ..pooling.tasks import pooling_task
 from .files import read_json
-from .quantisation import refuse_quantised
+from .quantisation import read_scheme
 
 DEFAULT_CONTEXT = 2048  # for models that state no limit, such as those with ALiBi
 # Models that also see, and whose text model is whole without the rest.
@@ -21,7 +22,7 @@ _OTHER_TASKS = re.compile("MaskedLM|Classification|Answering|PreTraining|Reward"
 def load_config(folder: Path, trust_remote_code: bool) -> Any:
     """The config of the model that we run. Raises ModelError for one that we cannot, and reads no weights."""
     stated = read_json(folder / "config.json")
-    refuse_quantised(folder, stated)
+    scheme = read_scheme(folder)
     own_code = _needs_own_code(stated)
     if own_code and not trust_remote_code:
         raise WorkerLacks(
@@ -37,6 +38,7 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
     if not own_code:
         vars(config).pop("auto_map", None)  # or a worker that trusts it would prefer it to transformers' own
+    config.quantisation = config.get_text_config().quantisation = scheme and asdict(scheme)  # for sizing
     if pooling_task(folder, config):
         return config
     if config.model_type in WRAPPERS:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import ModelError, WorkerLacks, loading
 from .files import read_json
-from .quantisation import refuse_quantised
+from .quantisation import read_scheme
 
 _EXIT_CODES = {ModelError: 10, WorkerLacks: 11}
 
@@ -20,7 +20,7 @@ def vet(folder: Path, trusted: bool) -> None:
     """Raises what loading its config would. If the process itself fails, the model gets the benefit of the doubt."""
     with loading():
         stated = read_json(folder / "config.json")
-        refuse_quantised(folder, stated)
+        read_scheme(folder)
         if _is_plainly_fine(stated):
             return
     command = [sys.executable, "-P", "-m", __name__, str(folder), str(int(trusted))]

@@ -27,9 +27,10 @@ class PagedAttention:
         self.heads = heads
         self._narrow = narrow
         self._variant = Variant("attention", "bfloat16" if narrow else "float32")
-        # The scale, the soft cap, and each query head's ALiBi slope.
+        # The scale, the soft cap, each query head's ALiBi slope, and then each one's sink.
         slopes = heads.slopes or [0] * heads.queries
-        self._scoring = np.array([heads.scale, heads.softcap or 0, *slopes], float)
+        sinks = heads.sinks or [-np.inf] * heads.queries
+        self._scoring = np.array([heads.scale, heads.softcap or 0, *slopes, *sinks], float)
         group = heads.queries // heads.keys
         self._shape = (group, heads.size, heads.window or NO_WINDOW)
         self._work_floats = work_floats(group, heads.size)

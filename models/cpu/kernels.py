@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..experts import ExpertWeights
 from ..kernels import Attention, Heads
 from ..plain.kernels import PlainKernels
+from ..quantised import Matrix
 from ..splitting.tensor import Share
 from .attention import PagedAttention
+from .experts import PackedExperts
 from .layer import FusedLayer
 from .linear import PackedHead, PackedLinear
 
@@ -31,8 +34,13 @@ class CpuKernels(PlainKernels):
     def fused_layer(self, layer: Any, attention: Any, last: bool, share: Share) -> nn.Module:
         return FusedLayer(layer, attention, self._weights, last, share)
 
-    def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module:
+    def linear(self, weight: Matrix, bias: Tensor | None, head: bool) -> nn.Module:
         if "linear" in self._plain:
             return super().linear(weight, bias, head)
         kind = PackedHead if head else PackedLinear
         return kind(weight, bias, self._weights)
+
+    def experts(self, weights: ExpertWeights) -> nn.Module:
+        if "experts" in self._plain:
+            return super().experts(weights)
+        return PackedExperts(weights, self._weights)

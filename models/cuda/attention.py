@@ -58,7 +58,7 @@ def _write(
 @triton.jit
 def _attend(
     queries: tl.tensor, out: tl.tensor, cache: tl.tensor, spans: tl.tensor, pages: tl.tensor,
-    slopes: tl.tensor, partial: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
+    slopes: tl.tensor, sinks: tl.tensor, partial: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, WINDOW: tl.constexpr,
     PAGE: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
     SPLIT_KEYS: tl.constexpr,
@@ -92,6 +92,10 @@ def _attend(
 
     peak = tl.full([TOKENS * HEADS], -1e30, tl.float32)
     total = tl.zeros([TOKENS * HEADS], tl.float32)
+    if sinks is not None:  # a sink is a key with no value, which only the first split counts
+        counted = real & (tl.program_id(1) == 0)
+        peak = tl.load(sinks + kv_head * GROUP + member, counted, -1e30)
+        total = counted.to(tl.float32)
     sums = tl.zeros([TOKENS * HEADS, WIDTH], tl.float32)
     for block in range(begin, end, BLOCK):
         key = block + tl.arange(0, BLOCK)
@@ -157,6 +161,7 @@ class PagedAttention:
         self.page_bytes = PAGE * 2 * heads.keys * heads.size * dtype.itemsize
         self._cache: Tensor | None = None
         self._slopes: Tensor | None = None
+        self._sinks: Tensor | None = None
         self._width = max(triton.next_power_of_2(heads.size), 16)
 
     def allocate(self, pages: int) -> None:
@@ -175,6 +180,8 @@ class PagedAttention:
             self.allocate(1)
         if heads.slopes and self._slopes is None:
             self._slopes = upload(np.array(heads.slopes, np.float32), self._device)
+        if heads.sinks and self._sinks is None:
+            self._sinks = upload(np.array(heads.sinks, np.float32), self._device)
         cache = self._cache
         assert cache is not None
         queries = cache.new_empty(len(qkv), heads.queries * heads.size)
@@ -225,7 +232,7 @@ class PagedAttention:
         # The blocks of keys and values must fit the shared memory of the smaller cards too.
         block = max(min((16 << 10) // row_bytes, 64), 16)
         _attend[(programs, 1 if partial is None else partial.shape[1])](
-            queries, queries, self._cache, spans, step.pages, self._slopes, partial,
+            queries, queries, self._cache, spans, step.pages, self._slopes, self._sinks, partial,
             float(heads.scale), float(heads.softcap) if heads.softcap else None,
             heads.queries, heads.keys, heads.size, self._width, heads.window, PAGE, tokens, members, block, SPLIT_KEYS,
             num_warps=8 if self._width > 128 else 4, num_stages=2 if row_bytes <= 512 else 1,

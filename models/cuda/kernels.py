@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..experts import ExpertWeights
 from ..kernels import Forward, Heads
 from ..plain import attention as plain_attention
+from ..plain import experts as plain_experts
 from ..plain import linear as plain_linear
+from ..quantised import Matrix
 from ..splitting.tensor import Share
 from ..step import Step
 from ..transfers import upload
@@ -43,7 +46,8 @@ class CudaKernels:
         self._quantize = bool(quantize)
         self._plain = plain
         self.fuses = {"attention", "linear", "layer"}.isdisjoint(plain)
-        self._use_graphs = graphs and "attention" not in plain  # whose shapes follow the rows' lengths
+        # The plain ones' shapes follow the rows' lengths, and the tokens' experts.
+        self._use_graphs = graphs and {"attention", "experts"}.isdisjoint(plain)
         self._plain_layout = plain_attention.StepLayout(device)
         self._attentions: list[Any] = []
         self._head_address = 0  # in the checkpoint, to tell whether the head is the embedding table
@@ -65,14 +69,21 @@ class CudaKernels:
 
         return spill_if_short(FusedLayer(layer, attention, self.dtype, self._quantize, share))
 
-    def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module:
-        if head:
+    def linear(self, weight: Matrix, bias: Tensor | None, head: bool) -> nn.Module:
+        if head and isinstance(weight, Tensor):
             self._head_address = weight.data_ptr()
-        if "linear" in self._plain or not self._quantize:
+        if "linear" in self._plain or (isinstance(weight, Tensor) and not self._quantize):
             return spill_if_short(plain_linear.Linear(weight, bias, self.dtype, self._quantize))
         from .linear import Linear
 
         return spill_if_short(Linear(weight, bias, self.dtype, self._quantize))
+
+    def experts(self, weights: ExpertWeights) -> nn.Module:
+        if "experts" in self._plain:
+            return spill_if_short(plain_experts.Experts(weights, self.dtype, self._quantize))
+        from .experts import Experts
+
+        return spill_if_short(Experts(weights, self.dtype, self._quantize))
 
     def adopt(self, model: Any, layers: nn.ModuleList) -> None:
         table = getattr(model.get_input_embeddings(), "weight", None)

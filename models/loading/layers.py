@@ -1,17 +1,27 @@
 """Loading a transformers model with only one stage's weights."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForTextEncoding
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTextEncoding,
+)
 
 from ..checkpoints.config import sliding_window
+from ..checkpoints.quantisation import FLOATS, KEYS, read_header, read_scheme
 from ..errors import ModelError, NotPageable
+from ..experts import is_experts, matrix_names
 from ..families.bloom import is_bloom
+from ..pooling.tasks import is_classifier
+from .withheld import Withheld
 
 
 class Absent(nn.Module):
@@ -51,13 +61,41 @@ def _load(kind: Any, folder: Path, trusted: bool, **options: Any) -> Any:
     return model.eval().requires_grad_(False)
 
 
+def _load_with_ours(
+    family: Any,
+    prepare: Callable[[Any], None],
+    withheld: Withheld,
+    folder: Path,
+    trusted: bool,
+    **options: Any,
+) -> Any:
+    """`_load`, with `prepare` called on the model before it has weights, and the `withheld` matrices read by us."""
+    config = options["config"] = deepcopy(options["config"])
+    for part in (config, config.get_text_config()):
+        for key in KEYS:
+            vars(part).pop(key, None)  # or transformers would bring in the scheme's own library
+
+    def build(self: Any, config: Any) -> None:
+        family.__init__(self, config)
+        prepare(self)
+        withheld.take_from(self, getattr(config, "wrapped_names", None))
+
+    # transformers converts a checkpoint's key names only for classes that look like its own.
+    kind: Any = type(family.__name__, (family,), {"__init__": build, "__module__": family.__module__})
+    model = _load(kind, folder, trusted, **options)
+    withheld.give_to(model, options["dtype"])
+    return model
+
+
 def _stored_dtype(folder: Path) -> torch.dtype:
     """The type of the checkpoint's matrices. Its config may name another."""
     found = set()
     for path in folder.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            slices = [file.get_slice(key) for key in file.keys()]  # noqa: SIM118
-            found |= {part.get_dtype() for part in slices if len(part.get_shape()) == 2}
+        for name, tensor in read_header(path).items():
+            shape = tensor["shape"]
+            is_matrix = len(shape) == 2 or (len(shape) == 3 and shape[1] > 1)  # experts, and no convolution
+            if is_matrix and tensor["dtype"] in FLOATS and "scale" not in name.rpartition(".")[2]:
+                found.add(tensor["dtype"])
     if found == {"BF16"}:
         return torch.bfloat16
     if found == {"F16"}:
@@ -88,18 +126,17 @@ def load_layers(folder: Path, config: Any, keep: range, attention: str, trust_re
     family: Any = type(skeleton(config, trust_remote_code))
     stored = _stored_dtype(folder)
 
-    def build(self: Any, config: Any) -> None:
-        family.__init__(self, config)
-        _prune(self, keep)
-        for parameter in self.parameters():
-            if parameter.ndim == 2:
-                parameter.data = parameter.data.to(stored)
+    def prepare(model: Any) -> None:
+        _prune(model, keep)
+        matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2]
+        for experts in filter(is_experts, model.modules()):
+            matrices += [getattr(experts, name) for name in matrix_names(experts)]
+        for matrix in matrices:
+            matrix.data = matrix.data.to(stored)
 
-    # transformers converts a checkpoint's key names only for classes that look like its own.
-    pruned: Any = type(family.__name__, (family,), {"__init__": build, "__module__": family.__module__})
-    return _load(
-        pruned, folder, trust_remote_code, config=config, dtype=torch.float32, attn_implementation=attention
-    )
+    withheld = Withheld(folder, read_scheme(folder), packed=True)
+    options = {"config": config, "dtype": torch.float32, "attn_implementation": attention}
+    return _load_with_ours(family, prepare, withheld, folder, trust_remote_code, **options)
 
 
 def _prune(model: Any, keep: range) -> None:
@@ -120,8 +157,17 @@ def _prune(model: Any, keep: range) -> None:
 
 
 def load_whole(folder: Path, config: Any, embeds: bool, dtype: str, trust_remote_code: bool) -> Any:
-    """The model as transformers runs it."""
+    """The model as transformers runs it. A quantised one is widened to `dtype`."""
     kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     if embeds:
         kind = AutoModelForTextEncoding if "Encoder" in str(config.architectures) else AutoModel
-    return _load(kind, folder, trust_remote_code, config=config, dtype=getattr(torch, dtype))
+    if is_classifier(config):
+        kind = AutoModelForSequenceClassification
+    options = {"config": config, "dtype": getattr(torch, dtype)}
+    scheme = read_scheme(folder)
+    if not scheme and not any(hasattr(config, key) for key in KEYS):
+        return _load(kind, folder, trust_remote_code, **options)
+    with torch.device("meta"):
+        family = type(kind.from_config(deepcopy(config), trust_remote_code=trust_remote_code))
+    withheld = Withheld(folder, scheme, packed=False)
+    return _load_with_ours(family, lambda _: None, withheld, folder, trust_remote_code, **options)

@@ -131,5 +131,9 @@ class PagedAttention:
             slopes = upload(np.array(heads.slopes, np.float32), scores.device)
             scores = scores - slopes.view(heads.keys, -1, 1, 1) * distance
         unseen = (distance < 0) | (distance >= heads.window) if heads.window else distance < 0
-        weights = scores.masked_fill(unseen, -torch.inf).softmax(-1)
+        scores = scores.masked_fill(unseen, -torch.inf)
+        weights = scores.softmax(-1)
+        if heads.sinks:  # the share that the keys are left with
+            sinks = upload(np.array(heads.sinks, np.float32), scores.device)
+            weights *= torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.view(heads.keys, -1, 1, 1))
         return torch.einsum("shgqk,skhd->sqhgd", weights, values)

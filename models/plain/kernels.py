@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import WorkerLacks
+from ..experts import ExpertWeights
 from ..host_memory import free_memory, keep_freed_memory
 from ..kernels import Attention, Forward, Heads
 from ..loading.mapping import copied
+from ..quantised import Matrix
 from ..splitting.tensor import Share
 from ..step import Step
 from .attention import PagedAttention, StepLayout
+from .experts import Experts
 from .linear import Linear
 
 KV_MEMORY_SHARE = 0.3  # of the free memory, for all of a machine's ranks together
@@ -49,8 +52,11 @@ class PlainKernels:
     def fused_layer(self, layer: Any, attention: Any, last: bool, share: Share) -> nn.Module:
         raise NotImplementedError("the plain version of a layer is transformers' own")
 
-    def linear(self, weight: Tensor, bias: Tensor | None, head: bool) -> nn.Module:
+    def linear(self, weight: Matrix, bias: Tensor | None, head: bool) -> nn.Module:
         return Linear(weight, bias, self._stored_dtype, bool(self._quantize))
+
+    def experts(self, weights: ExpertWeights) -> nn.Module:
+        return Experts(weights, self._stored_dtype, bool(self._quantize))
 
     def adopt(self, model: Any, layers: nn.ModuleList) -> None:
         dtype = self.dtype

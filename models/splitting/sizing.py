@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..checking import Shapes, check_kernels
+from ..checkpoints.quantisation import quantised_width
 from ..devices import Device
 from ..errors import NotPageable
 from ..loading.layers import find_trunk, skeleton
@@ -29,8 +30,11 @@ def footprint(
     table_width = 2 if str(config.dtype).endswith("16") else other_width
     experts_used = getattr(config.get_text_config(), "num_experts_per_tok", 1)
     size = work = 0.0
-    for parameter in layers.parameters():
-        size += parameter.numel() * (matrix_width if parameter.ndim == 2 else other_width)
+    for name, parameter in layers.named_parameters():
+        is_matrix = parameter.ndim == 2 or name.endswith("_proj")  # as stacks of experts are named
+        size += parameter.numel() * (
+            (quantised_width(config, name) or matrix_width) if is_matrix else other_width
+        )
         # Of a stack of experts, a token meets only a few.
         used = experts_used / len(parameter) if parameter.ndim == 3 else 1
         work += parameter.numel() * used

@@ -257,7 +257,8 @@ def _attend(
         result = (
             address(out) + ((token + row // group) * out.shape[1] + (head * group + row % group) * size) * 4
         )
-        share = splat(1 / state[TOTAL, row])
+        sink = scoring[2 + (cache.shape[1] + head) * group + row % group]
+        share = splat(1 / (state[TOTAL, row] + max_lane(exp(splat(sink - state[PEAK, row])))))
         for d in range(0, size, LANES):
             store_first(result + d * 4, load(sums + (row * width + d) * 4) * share, size - d)
 
