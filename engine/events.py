@@ -50,4 +50,29 @@ class ModelUnloadable:
     worker_lacks: bool  # the cause is a WorkerLacks
 
 
-ModelEvent = ModelHeld | ModelLoading | ModelRunning | ModelUnbalanced | ModelDropped | ModelUnloadable
+@dataclass(frozen=True)
+class AdapterLoaded:
+    """Every rank has read its part of this adapter's files."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class AdapterUnloadable:
+    """It cannot load, and its rows are dropped. Those of its base and of other adapters go on."""
+
+    key: str
+    cause: str
+    worker_lacks: bool
+
+
+ModelEvent = (
+    AdapterLoaded
+    | AdapterUnloadable
+    | ModelHeld
+    | ModelLoading
+    | ModelRunning
+    | ModelUnbalanced
+    | ModelDropped
+    | ModelUnloadable
+)

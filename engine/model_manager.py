@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ..models.errors import ModelError, WorkerLacks
 from ..models.splitting.placement import Seat
+from .adapters import Adapters, RunningBase
 from .engine import Engine
 from .events import (
     ModelDropped,
@@ -28,9 +29,10 @@ class _Entry:
     """One model and its rows. It has a loader while memory is set aside for it, and an engine once it has loaded."""
 
     model: Model
+    rows: dict[int, Request]  # unfinished, by id. Those of its adapters are among them.
+    adapters: Adapters
     loader: ModelLoader | None = None
     engine: Engine | None = None
-    rows: dict[int, Request] = field(default_factory=dict)  # unfinished, by id
     unsent: list[int] = field(default_factory=list)  # ids of those that the engine has not been given
     speeds: list[float] = field(default_factory=list)  # of the stages, as its own steps showed them
 
@@ -65,8 +67,11 @@ class ModelManager:
     def preparing(self) -> bool:
         return any(entry.loader and not entry.engine for entry in self._entries.values())
 
-    def add(self, model: Model, requests: list[Request]) -> None:
+    def add(self, model: Model, requests: list[Request], adapter: Model | None = None) -> None:
         entry = self._entry(model)
+        if adapter:
+            number = entry.adapters.number_of(adapter)
+            requests = [replace(request, adapter=number) for request in requests]
         entry.rows.update((request.id, request) for request in requests)
         entry.unsent += [request.id for request in requests]
 
@@ -84,8 +89,7 @@ class ModelManager:
             with self._dropping_if_unloadable(entry):
                 self._switch_to(entry)
         if entry and entry.engine:
-            if unsent := entry.take_unsent():
-                entry.engine.add(unsent)
+            self._feed(entry, entry.engine)
             self._collect(entry, entry.engine, entry.engine.step())
         results = self._results
         self._results = []
@@ -140,7 +144,10 @@ class ModelManager:
             self._unload(entry)
 
     def _entry(self, model: Model) -> _Entry:
-        entry = self._entries.setdefault(model.key, _Entry(model))
+        if model.key not in self._entries:
+            rows: dict[int, Request] = {}
+            self._entries[model.key] = _Entry(model, rows, Adapters(self._stage_runner, rows, self._report))
+        entry = self._entries[model.key]
         entry.model = model  # the same files may since have moved
         return entry
 
@@ -167,6 +174,15 @@ class ModelManager:
             self.drop(entry.model.key)
             self._report(ModelUnloadable(entry.model.key, str(error), isinstance(error, WorkerLacks)))
 
+    def _feed(self, entry: _Entry, engine: Engine) -> None:
+        """Give the engine its new rows, but for those whose adapters must wait for room."""
+        assert entry.loader
+        base = RunningBase(entry.model, engine, entry.loader.path, self._settle)
+        ready, waiting = entry.adapters.admit(base, entry.take_unsent())
+        entry.unsent = [request.id for request in waiting]
+        if ready:
+            engine.add(ready)
+
     def _collect(self, entry: _Entry, engine: Engine, results: list[Result]) -> None:
         for result in results:
             if entry.rows.pop(result["id"], None):  # or it has been aborted
@@ -184,6 +200,7 @@ class ModelManager:
         self._settle()
         entry = self._current
         if entry and entry.engine:
+            entry.adapters.vacate(entry.model.key)
             entry.engine.runner.leave(for_now=bool(entry.rows))
         self._current = None
 
@@ -262,6 +279,7 @@ class ModelManager:
         """Its unfinished rows stay, and start again when it is next loaded."""
         self._settle()
         if entry.engine:
+            entry.adapters.vacate(entry.model.key)
             entry.engine.runner.close()
         entry.loader = None
         entry.engine = None

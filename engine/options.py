@@ -48,7 +48,7 @@ class EngineOptions:
 
 @dataclass(frozen=True)
 class Model:
-    """A checkpoint, and how to run it."""
+    """A checkpoint or an adapter, and how to run it."""
 
     key: str  # two with the same key are the same
     name: str

@@ -144,7 +144,7 @@ class Claimer:
         self._fetcher.keep_only(
             {offer.id for offer in offers} | self._shards.count_by_offer.keys(), downloading
         )
-        return {offer.id: Candidate(offer) for offer in offers}
+        return {offer.id: Candidate(offer, base=self._fetcher.base_of(offer.model)) for offer in offers}
 
     def _claim_from(self, candidates: dict[int, Candidate]) -> Iterator[tuple[LeasedShard, Checkpoint]]:
         loaded = {model.name for model in self._engine.status.loaded}
@@ -185,16 +185,15 @@ class Claimer:
             wait([fetch.checkpoint], QUICK_FETCH_SECONDS)
         # A job is pinned to a precision, which is not known until the engine has its device.
         if not fetch.checkpoint.done() or not self._engine.status.device:
-            return Candidate(offer, fetching=True)
+            return Candidate(offer, fetching=True, base=self._fetcher.base_of(offer.model))
         try:
             model = fetch.checkpoint.result()
         except ModelError as error:
             self._setbacks.cannot_fetch(offer, error)
             self.news.set()
             return None
-        return Candidate(
-            offer, model, sharing=self._offers.sharing(offer) if self._other_workers() else Sharing()
-        )
+        sharing = self._offers.sharing(offer) if self._other_workers() else Sharing()
+        return Candidate(offer, model, sharing=sharing, base=model.base.name if model.base else None)
 
     def _claim_one(self, offer: Offer, model: Checkpoint) -> LeasedShard | None:
         claimed = self._queue.claim(

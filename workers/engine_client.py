@@ -66,7 +66,8 @@ class EngineStatus:
         return bool(self.model and self.has_loaded(self.model))
 
     def has_loaded(self, model: Checkpoint) -> bool:
-        return any(loaded.fingerprint == model.fingerprint for loaded in self.loaded)
+        """An adapter counts as loaded with its base."""
+        return any(loaded.fingerprint == model.runs_on.fingerprint for loaded in self.loaded)
 
 
 class EngineClient(Protocol):

@@ -11,7 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..models.checkpoints.files import Checkpoint, Progress, find_checkpoint, find_description, is_folder
+from ..models.checkpoints.files import (
+    Checkpoint,
+    Progress,
+    find_checkpoint,
+    find_description,
+    is_folder,
+    refuse_base,
+)
 from ..models.checkpoints.vetting import vet
 from ..models.errors import ModelError, WorkerLacks
 
@@ -21,6 +28,8 @@ if TYPE_CHECKING:  # a group of ranks must load without the database's libraries
 HUB_SECONDS = 300  # for which a branch on the hub is taken not to have moved
 SLOW_SECONDS = 3  # after which later jobs may go ahead of one whose model is still on its way
 MAX_SLOW = 3  # models, so that a long queue does not start downloading all of its own at once
+
+_Find = Callable[[str, str | None, Progress], Checkpoint]  # by name and revision
 
 log = logging.getLogger("batchline")
 
@@ -66,8 +75,11 @@ class Fetcher:
         self._trusted = trusted
         self._hashes = home / "hashes"
         self._allowed = allowed
+        self._vet = partial(vet, trusted=trusted)
         self._by_offer: dict[int, Fetch] = {}
-        self._latest: dict[tuple[str, str | None], Fetch] = {}
+        self._latest: dict[tuple[str, str | None, _Find], Fetch] = {}
+        self._latest_lock = threading.Lock()  # an adapter's fetch asks for its base's
+        self._bases: dict[str, str] = {}  # by the name of each adapter that has been found
 
     @property
     def pending(self) -> list[Fetch]:
@@ -77,14 +89,36 @@ class Fetcher:
         return not self._allowed or any(fnmatchcase(name, pattern) for pattern in self._allowed)
 
     def named(self, name: str, revision: str | None) -> Fetch:
-        self._latest = {key: fetch for key, fetch in self._latest.items() if fetch.fresh}
-        if (name, revision) not in self._latest:
-            self._latest[name, revision] = Fetch(name, partial(self._find, name, revision))
-        return self._latest[name, revision]
+        return self._shared(name, revision, self._find)
+
+    def _shared(self, name: str, revision: str | None, find: _Find) -> Fetch:
+        with self._latest_lock:
+            self._latest = {key: fetch for key, fetch in self._latest.items() if fetch.fresh}
+            if (name, revision, find) not in self._latest:
+                self._latest[name, revision, find] = Fetch(name, partial(find, name, revision))
+            return self._latest[name, revision, find]
+
+    def base_of(self, name: str) -> str | None:
+        """What an adapter ran on when it was last fetched. It only decides which job is looked at first."""
+        return self._bases.get(name)
 
     def _find(self, name: str, revision: str | None, progress: Progress) -> Checkpoint:
-        vetting = partial(vet, trusted=self._trusted)
-        return find_checkpoint(name, revision, self._trusted, self._hashes, progress, vetting)
+        found = find_checkpoint(
+            name, revision, self._trusted, self._hashes, progress, self._vet, self._find_base
+        )
+        if found.base:
+            self._bases[name] = found.base.name
+        return found
+
+    def _find_base(self, name: str, revision: str | None) -> Checkpoint:
+        """Many adapters share one fetch of their base."""
+        if not self.allows(name):
+            raise WorkerLacks("this worker's --allow-model does not cover it")
+        return self._shared(name, revision, self._find_whole).checkpoint.result()
+
+    def _find_whole(self, name: str, revision: str | None, progress: Progress) -> Checkpoint:
+        """It refuses an adapter, so no two fetches can wait for each other."""
+        return find_checkpoint(name, revision, self._trusted, self._hashes, progress, self._vet, refuse_base)
 
     def _revision_for(self, offer: "Offer") -> str | None:
         return offer.commit or offer.options.revision

@@ -52,6 +52,11 @@ class Candidate:
     model: Checkpoint | None = None  # once its files are here
     fetching: bool = False
     sharing: Sharing = field(default_factory=Sharing)  # looked up only if there are other workers
+    base: str | None = None  # the name of its base, if its model is known to be an adapter
+
+    @property
+    def runs_on(self) -> str:
+        return self.base or self.offer.model
 
 
 @dataclass(frozen=True)
@@ -90,16 +95,17 @@ def in_order(candidates: Collection[Candidate], loaded: Collection[str]) -> list
     """By priority, then by model, and the jobs of one model in turn.
 
     Models go by their oldest jobs, so that turns never cost a switch. One that is loaded goes ahead of any other
-    whose jobs have not waited long.
+    whose jobs have not waited long. An adapter counts as its base.
     """
     waited: dict[tuple[int, str], float] = {}
-    for offer in (candidate.offer for candidate in candidates):
-        waited[offer.priority, offer.model] = max(offer.waited, waited.get((offer.priority, offer.model), 0))
+    for candidate in candidates:
+        key = candidate.offer.priority, candidate.runs_on
+        waited[key] = max(candidate.offer.waited, waited.get(key, 0))
 
     def place(candidate: Candidate) -> tuple[float, ...]:
         offer = candidate.offer
-        longest_wait = waited[offer.priority, offer.model]
-        can_wait = offer.model not in loaded and longest_wait < PATIENCE_SECONDS
+        longest_wait = waited[offer.priority, candidate.runs_on]
+        can_wait = candidate.runs_on not in loaded and longest_wait < PATIENCE_SECONDS
         return -offer.priority, can_wait, -longest_wait, offer.turn_at
 
     return sorted(candidates, key=place)
@@ -115,11 +121,11 @@ def next_action(
     for candidate in candidates:
         offer = candidate.offer
         model = candidate.model
-        if running and offer.model == running.model.name and not _has_room(offer, load):
+        if running and candidate.runs_on == running.model.runs_on.name and not _has_room(offer, load):
             continue
         if model is None:
             return None if candidate.fetching else Fetch(offer)
-        switches = running is not None and model.fingerprint != running.model.fingerprint
+        switches = running is not None and model.runs_on.fingerprint != running.model.runs_on.fingerprint
         if running and switches and offer.priority <= running.priority:
             return Prepare(offer, model)
         if _has_room(offer, load) and not _is_for_others(candidate, load, peers, switches):

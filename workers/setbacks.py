@@ -42,7 +42,10 @@ class Setbacks:
         if not shards:
             log.warning("cannot load %s: %s", error.model.name, error)
         for offer in self._let_go(shards):
-            self.step_aside(offer, _cannot_load(offer.model, error, error.blames))
+            name = offer.model
+            if name != error.model.name and not error.model.base:
+                name += f", which runs on {error.model.name}"
+            self.step_aside(offer, _cannot_load(name, error, error.blames))
 
     def crashed(self, crash: Crash) -> None:
         verdict = self._rows.judge(crash)

@@ -7,32 +7,37 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ..errors import ModelError, WorkerLacks
+from .adapter_config import ADAPTER_CONFIG, read_adapter_config
 
 DESCRIPTIONS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*vocab*.txt", "merges.txt"]
 WEIGHTS = ["model*.safetensors", "[0-9]*/model.safetensors"]
 CODE = ["*.py"]
 PICKLES = ["pytorch_model*.bin"]
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+CONFIGS = ["config.json", ADAPTER_CONFIG]  # a checkpoint has at least one
+_BOTH_COMMITS = re.compile(r"([0-9a-f]{40})?\+([0-9a-f]{40})?")
 
 REMEMBERED_BYTES = 16 << 20  # a smaller file is hashed every time
 
 Progress = Callable[[int, int], None]  # bytes downloaded so far, and in all
 Vet = Callable[[Path], None]  # given a folder with all but the weights, it may refuse the model
+FindBase = Callable[[str, str | None], "Checkpoint"]  # by name and revision
 
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     """A model's files on this machine, as they were when they were found.
 
-    Two with the same fingerprint have the same contents, wherever they lie.
+    Two with the same fingerprint have the same contents, wherever they lie. A LoRA adapter's fingerprint covers its
+    base, and its commit is its own and its base's with a + between, so a job that is pinned to it is pinned to both.
     """
 
     name: str
@@ -42,6 +47,12 @@ class Checkpoint:
     stamps: dict[Path, str]  # what `stat` said of each file
     stated_dtype: str | None
     dated: bool  # its chat template writes today's date into prompts
+    base: "Checkpoint | None" = None  # if it is an adapter
+
+    @property
+    def runs_on(self) -> "Checkpoint":
+        """The model that the ranks load for it."""
+        return self.base or self
 
     def unchanged(self) -> bool:
         return all(path.exists() and _stamp(path) == stamp for path, stamp in self.stamps.items())
@@ -79,10 +90,29 @@ def is_folder(name: str) -> bool:
 
 
 def find_description(name: str, revision: str | None, trusted: bool = False) -> Path:
-    """A folder with the model's config and tokenizer, and perhaps no weights. Refuses one that has none to be had."""
-    folder = _locate(name, revision, DESCRIPTIONS + CODE if trusted else DESCRIPTIONS)
-    _weight_patterns(name, folder, trusted)
+    """A folder with the model's config and tokenizer, and perhaps no weights. Refuses one that has none to be had.
+
+    For an adapter, it is the base's.
+    """
+    patterns = DESCRIPTIONS + CODE if trusted else DESCRIPTIONS
+    folder = _locate(name, revision, patterns)
+    if not _is_adapter(name, folder):
+        _weight_patterns(name, folder, trusted)
+        return folder
+    base, base_revision = _base_of(name, folder)
+    with _blaming(base):
+        folder = _locate(base, base_revision, patterns)
+        if _is_adapter(base, folder):
+            refuse_base(base, base_revision)
+        _weight_patterns(base, folder, trusted)
     return folder
+
+
+def find_adapter(name: str, revision: str | None, trusted: bool) -> Path | None:
+    """The folder with all of an adapter's own files, or None for any other model."""
+    patterns = DESCRIPTIONS + CODE if trusted else DESCRIPTIONS
+    folder = _locate(name, revision, patterns)
+    return _locate(name, folder.name, [*patterns, ADAPTER_WEIGHTS]) if _is_adapter(name, folder) else None
 
 
 def find_checkpoint(
@@ -92,19 +122,55 @@ def find_checkpoint(
     hashes: Path,
     progress: Progress | None = None,
     vet: Vet | None = None,
+    find_base: FindBase | None = None,
 ) -> Checkpoint:
     """`hashes` is the folder where the hashes of large files are remembered. `vet` is asked before any are downloaded.
 
     Code and pickled weights are fetched and counted only for a worker that trusts them.
     """
+    pinned = _BOTH_COMMITS.fullmatch(revision or "")
+    revision, base_commit = pinned.groups() if pinned else (revision, None)
     patterns = DESCRIPTIONS + WEIGHTS
     if trusted:
         patterns += CODE
     folder = _locate(name, revision, patterns, progress, vet)
     commit = None if is_folder(name) else folder.name
-    if _weight_patterns(name, folder, trusted) == PICKLES:
-        patterns += PICKLES
-        folder = _locate(name, commit, patterns, progress, vet)
+    if not _is_adapter(name, folder):
+        if _weight_patterns(name, folder, trusted) == PICKLES:
+            patterns += PICKLES
+            folder = _locate(name, commit, patterns, progress, vet)
+        return _checkpoint_in(folder, name, commit, patterns, hashes)
+
+    base_name, base_revision = _base_of(name, folder)
+    patterns.append(ADAPTER_WEIGHTS)
+    own = _checkpoint_in(_locate(name, commit, patterns, progress), name, commit, patterns, hashes)
+    find_base = find_base or (
+        lambda *base: find_checkpoint(*base, trusted, hashes, progress, vet, refuse_base)
+    )
+    with _blaming(base_name):
+        base = find_base(base_name, base_commit or base_revision)
+    return replace(
+        own,
+        commit=join_commits(commit, base.commit),
+        fingerprint=hashlib.sha256(f"{own.fingerprint} {base.fingerprint}".encode()).hexdigest(),
+        stated_dtype=base.stated_dtype,
+        dated=own.dated or base.dated,
+        base=base,
+    )
+
+
+def join_commits(adapter: str | None, base: str | None) -> str | None:
+    return f"{adapter or ''}+{base or ''}" if adapter or base else None
+
+
+def refuse_base(_name: str, _revision: str | None) -> NoReturn:
+    """The `FindBase` for a model that is itself a base."""
+    raise ModelError("it is an adapter too")
+
+
+def _checkpoint_in(
+    folder: Path, name: str, commit: str | None, patterns: list[str], hashes: Path
+) -> Checkpoint:
     try:
         stamps = {path: _stamp(path) for path in _files(folder, patterns)}
         listing = [
@@ -123,16 +189,49 @@ def find_checkpoint(
         raise WorkerLacks(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def _weight_patterns(name: str, folder: Path, trusted: bool) -> list[str]:
-    """Which kind of weights the model has, here or on the hub."""
-    names = [str(path.relative_to(folder)) for path in _files(folder, WEIGHTS + PICKLES)]
+def _is_adapter(name: str, folder: Path) -> bool:
+    """One with a config and weights of a model's own has been merged, and its adapter's files are only left over."""
+    if not (folder / ADAPTER_CONFIG).exists():
+        return False
+    return not ((folder / "config.json").exists() and _has(name, folder, WEIGHTS + PICKLES))
+
+
+def _base_of(name: str, folder: Path) -> tuple[str, str | None]:
+    """The name and revision of an adapter's base. Refuses an adapter whose config or list of files rules it out."""
+    config = read_adapter_config(folder)
+    if not _has(name, folder, [ADAPTER_WEIGHTS]):
+        raise ModelError(f"it has no {ADAPTER_WEIGHTS}, and an adapter's pickled weights are never loaded")
+    base = config.base
+    if is_folder(name) and (base.startswith(".") or os.path.isdir(folder / base)):
+        return os.path.normpath(folder / base), None
+    if is_folder(base) and not is_folder(name):  # or a stranger's file could choose among a worker's folders
+        raise ModelError(f"its base, {base[:200]}, is a folder, which only an adapter in a folder may name")
+    return base, config.base_revision
+
+
+@contextmanager
+def _blaming(base: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise type(error)(f"its base, {base[:200]}, does not load: {error}") from error
+
+
+def _has(name: str, folder: Path, patterns: list[str]) -> bool:
+    """Whether any of the model's files matches, here or on the hub."""
+    names = [str(path.relative_to(folder)) for path in _files(folder, patterns)]
     if not is_folder(name):
         from .hub import listed_files
 
         names += listed_files(folder)
-    if any(fnmatch(file, pattern) for file in names for pattern in WEIGHTS):
+    return any(fnmatch(file, pattern) for file in names for pattern in patterns)
+
+
+def _weight_patterns(name: str, folder: Path, trusted: bool) -> list[str]:
+    """Which kind of weights the model has."""
+    if _has(name, folder, WEIGHTS):
         return WEIGHTS
-    if trusted and any(fnmatch(file, pattern) for file in names for pattern in PICKLES):
+    if trusted and _has(name, folder, PICKLES):
         return PICKLES
     raise WorkerLacks(
         "it has no safetensors weights. Pickled ones load only with --trust-remote-code on the worker"
@@ -153,7 +252,7 @@ def _locate(
         return download(name, revision, patterns, progress, vet)
     if not os.path.isdir(name):
         raise WorkerLacks("there is no such folder")
-    if not os.path.isfile(os.path.join(name, "config.json")):
+    if not any(os.path.isfile(os.path.join(name, config)) for config in CONFIGS):
         raise WorkerLacks("that folder has no config.json")
     return Path(name)
 

@@ -24,7 +24,8 @@ from huggingface_hub.utils import filter_repo_objects
 from tqdm import tqdm
 
 from ..errors import ModelError, WorkerLacks
-from .files import PICKLES, WEIGHTS, Progress, Vet, read_json
+from .adapter_config import ADAPTER_CONFIG
+from .files import CONFIGS, PICKLES, WEIGHTS, Progress, Vet, read_json
 
 TRIES = 3
 ANSWER_SECONDS = 5  # after which the hub counts as down, and a cached copy runs
@@ -101,7 +102,8 @@ def _fetch(
     tree = api.list_repo_tree(name, recursive=True, revision=None if revision == latest else revision)
     sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
     commit = api.resolve_revision(name, revision=revision).resolved
-    if "config.json" not in sizes:
+    config = next((file for file in CONFIGS if file in sizes), None)
+    if not config:
         raise ModelError("it has no config.json")
     wanted = list(filter_repo_objects(sizes, allow_patterns=patterns))
     missing = [
@@ -117,7 +119,7 @@ def _fetch(
         meter.reached(file, sizes[file])  # a file that another commit shares moves no bar
         return Path(path)
 
-    folder = get("config.json").parent
+    folder = get(config).parent
     with suppress(OSError):  # a cache may be read-only
         _listing(folder).parent.mkdir(exist_ok=True)
         _listing(folder).write_text(json.dumps(list(sizes)))
@@ -136,7 +138,8 @@ def _cached(name: str, revision: str | None, patterns: list[str]) -> Path | None
         folder = Path(
             snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=True)
         )
-        files = listed_files(folder) or ["config.json"]
+        is_adapter = (folder / ADAPTER_CONFIG).exists()
+        files = listed_files(folder) or [ADAPTER_CONFIG if is_adapter else "config.json"]
     except (OSError, ValueError, ModelError):
         return None
     wanted = filter_repo_objects(files, allow_patterns=patterns)

@@ -68,11 +68,12 @@ class CrashIsolation:
             self._engine.abort(running)
 
     def rows_of(self, model: Checkpoint) -> list[int]:
+        """A base's include those of its adapters."""
         return [
             row
             for rows in self._models.values()
             for row, own in rows.items()
-            if own.fingerprint == model.fingerprint
+            if model.fingerprint in (own.fingerprint, own.runs_on.fingerprint)
         ]
 
     def feed(self) -> None:
@@ -100,7 +101,7 @@ class CrashIsolation:
     def judge(self, crash: Crash) -> Verdict:
         """Take the running rows back, and decide how they are tried next."""
         # The engine runs the model of its most urgent row, so other models' rows were only waiting in it.
-        models = {row.id: self._models[row.priority][row.id] for row in self._running.values()}
+        models = {row.id: self._models[row.priority][row.id].runs_on for row in self._running.values()}
         urgent = max(self._running.values(), key=lambda row: row.priority, default=Request())
         priority = urgent.priority
         suspects = [

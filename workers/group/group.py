@@ -1,13 +1,17 @@
 """A group of ranks as its worker's engine."""
 
+import hashlib
 import logging
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 from ...engine.events import (
+    AdapterLoaded,
+    AdapterUnloadable,
     ModelDropped,
     ModelHeld,
     ModelLoading,
@@ -42,6 +46,7 @@ from .rendezvous import Fault, Rendezvous
 MAX_FALSE_STARTS = 6
 MAX_HALVINGS = 5
 MAX_RECORDED = 10_000
+_FILES_CHANGED = "its files changed while the job was running"
 
 log = logging.getLogger("batchline")
 
@@ -87,6 +92,7 @@ class Group(EngineClient):
     def _forget_models(self) -> None:
         self._generation += 1
         self._models: dict[str, _SentModel] = {}  # by key
+        self._adapter_keys = WeakKeyDictionary[Checkpoint, str]()  # for as long as a row may hold the adapter
         self._current: Checkpoint | None = None
         self._layers: list[list[int]] | None = None
 
@@ -117,18 +123,22 @@ class Group(EngineClient):
         if self._profile != self._profile_sent:
             self._profile_sent = self._profile
             self._ranks.send(SetProfile(self._profile))
-        self._ranks.send(AddRows(self._introduce(model), requests))
+        base = self._introduce(model.runs_on)
+        self._ranks.send(
+            AddRows(base, requests, self._introduce_adapter(model, base) if model.base else None)
+        )
 
     def abort(self, ids: Iterable[int]) -> None:
         self._ranks.send(AbortRows(list(ids)))
 
     def prepare(self, model: Checkpoint) -> None:
+        model = model.runs_on
         sent = self._models.get(self._key(model))
         if not sent or sent.state == "absent":
             self._ranks.send(PrepareModel(self._introduce(model)))
 
     def preload(self, model: Checkpoint) -> None:
-        self._preloaded[model] = False
+        self._preloaded[model.runs_on] = False
         self._prepare_preloaded()
 
     def rebalance(self) -> None:
@@ -192,6 +202,17 @@ class Group(EngineClient):
         options = replace(self.options, device=self._ranks.device, dtype=dtype, halvings=self._halvings)
         return Model(key, model.name, str(model.folder), options, model.commit, model.fingerprint)
 
+    def _introduce_adapter(self, adapter: Checkpoint, base: Model) -> Model:
+        """Its key covers its files' stamps, so what the ranks read while those were changing is never used again."""
+        stamps = hashlib.sha256(" ".join(adapter.stamps.values()).encode()).hexdigest()
+        key = self._adapter_keys[adapter] = f"{self._key(adapter)}:{stamps[:16]}"
+        return Model(
+            key, adapter.name, str(adapter.folder), base.options, adapter.commit, adapter.fingerprint
+        )
+
+    def _adapter_with(self, key: str) -> Checkpoint | None:
+        return next((adapter for adapter, own in self._adapter_keys.items() if own == key), None)
+
     def _prepare_preloaded(self) -> None:
         if self._takes_commands:
             for model in self._preloaded:
@@ -232,13 +253,19 @@ class Group(EngineClient):
                 raise Unloadable(
                     event.cause, self._models[key].checkpoint, "worker" if event.worker_lacks else "work"
                 )
+            case AdapterLoaded(key) if adapter := self._adapter_with(key):
+                if not adapter.unchanged():
+                    raise Unloadable(_FILES_CHANGED, adapter)
+                log.info("loaded %s, an adapter of %s", adapter.name, adapter.runs_on.name)
+            case AdapterUnloadable(key) if adapter := self._adapter_with(key):
+                raise Unloadable(event.cause, adapter, "worker" if event.worker_lacks else "work")
 
     def _note_running(self, sent: _SentModel, event: ModelRunning) -> None:
         model = sent.checkpoint
         if sent.state != "loaded":
             if not model.unchanged():
                 self._ranks.send(DropModel(event.key))
-                raise Unloadable("its files changed while the job was running", model)
+                raise Unloadable(_FILES_CHANGED, model)
             spans = ", ".join(f"{first}:{end}" for first, end in event.layers)
             log.info("loaded %s on %s; layers %s", model.name, event.path, spans)
             for kernel, fault in event.kernel_faults.items():

@@ -72,8 +72,8 @@ def _lead(channel: Channel, stage_runner: StageRunner) -> None:
         with stage_runner.ring.watchdog.resting():
             command = channel.receive(_time_to_wait(models))
         match command:
-            case AddRows(model, requests):
-                models.add(model, requests)
+            case AddRows(model, requests, adapter):
+                models.add(model, requests, adapter)
             case AbortRows(ids):
                 models.abort(ids)
             case PrepareModel(model):

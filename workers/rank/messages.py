@@ -56,6 +56,7 @@ class AddRows:
 
     model: Model
     requests: list[Request]
+    adapter: Model | None = None  # of that model, which all these rows take
 
 
 @dataclass(frozen=True)

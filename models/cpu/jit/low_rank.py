@@ -117,8 +117,11 @@ def _share(
     pitch = work.strides[0]
     sums = left + -(-x.shape[1] // LANES) * LINE
     narrow = sums + LINE
-    while (ticket := take_tickets(address(tickets), 1)) < len(tiles):
-        first, rows, slot = tiles[ticket, 0], tiles[ticket, 1], tiles[ticket, 2]
+    while True:
+        ticket = take_tickets(address(tickets), 1)
+        if ticket >= len(tiles):
+            return
+        first, rows, slot = tiles[ticket]
         gathered = False
         for part in range(table.shape[1]):
             a, b, rank, column, outputs = table[slot, part]
@@ -137,10 +140,9 @@ def _share(
                     _store(
                         target, load_first(target, outputs - at, 0) + load(sums + row * pitch), outputs - at
                     )
-        for row in range(first, first + rows if gated else first):
-            _gate(
-                address(out) + row * out.strides[0], address(units) + row * units.strides[0], units.shape[1]
-            )
+        if gated:
+            for row in range(first, first + rows):
+                _gate(address(out[row]), address(units[row]), units.shape[1])
 
 
 def kernel(
