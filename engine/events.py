@@ -67,12 +67,12 @@ class AdapterUnloadable:
 
 
 ModelEvent = (
-    AdapterLoaded
-    | AdapterUnloadable
-    | ModelHeld
+    ModelHeld
     | ModelLoading
     | ModelRunning
     | ModelUnbalanced
     | ModelDropped
     | ModelUnloadable
+    | AdapterLoaded
+    | AdapterUnloadable
 )

@@ -73,9 +73,9 @@ def embeds(folder: Path) -> bool:
 
 def _stated_dtype(folder: Path) -> str | None:
     try:
-        config = json.loads((folder / "config.json").read_bytes())
+        config = read_json(folder / "config.json")
         return config.get("dtype") or config.get("torch_dtype")
-    except (ValueError, AttributeError):
+    except (ModelError, AttributeError):
         return None  # loading it will say what is wrong
 
 
