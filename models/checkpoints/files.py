@@ -145,7 +145,7 @@ def find_checkpoint(
     patterns.append(ADAPTER_WEIGHTS)
     own = _checkpoint_in(_locate(name, commit, patterns, progress), name, commit, patterns, hashes)
     find_base = find_base or (
-        lambda *base: find_checkpoint(*base, trusted, hashes, progress, vet, refuse_base)
+        lambda base, at: find_checkpoint(base, at, trusted, hashes, progress, vet, refuse_base)
     )
     with _blaming(base_name):
         base = find_base(base_name, base_commit or base_revision)

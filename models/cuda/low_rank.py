@@ -21,7 +21,7 @@ FEATURES = 128  # inputs or outputs, likewise
 
 
 @triton.jit
-def _read_tile(tiles: tl.tensor, table: tl.tensor, PARTS: tl.constexpr, TOKENS: tl.constexpr) -> tl.tensor:
+def _read_tile(tiles: tl.tensor, table: tl.tensor, PARTS: tl.constexpr, TOKENS: tl.constexpr) -> tuple:
     """This program's rows, which of them are real, and its entry in the table."""
     tile = tiles + tl.program_id(0) * 3
     index = tl.arange(0, TOKENS)[:, None]
