@@ -20,7 +20,7 @@ class Description:
 
     folder: Path  # with the config. For an adapter, its base's
     input_processor: InputProcessor
-    commit: str | None  # as a job would be pinned to it, if it is on the hub
+    commit: str  # as a job would be pinned to it, if it is on the hub
     dated: bool  # its chat template writes today's date into prompts
 
 
@@ -66,4 +66,4 @@ class Describer:
                 name, adapter, base.input_processor, folder, self._trusted
             )
         dated = reads_the_clock(folder) or reads_the_clock(adapter)
-        return Description(folder, processor, join_commits(adapter.name, folder.name), dated)
+        return Description(folder, processor, join_commits(adapter.name, folder.name) or "", dated)
