@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypedDict
 
 import transformers
@@ -22,10 +21,11 @@ from ..jobs.protocol.rows import Row
 from ..jobs.queue.history import earlier_paces, latest_pin
 from ..jobs.queue.shards import cause_of
 from ..jobs.results.reuse import answer_key, describe_weights, look_up
-from ..models.checkpoints.files import find_checkpoint, find_description, is_folder, reads_the_clock
+from ..models.checkpoints.files import find_checkpoint, is_folder
 from ..models.errors import ModelError
 from ..models.step import PAGE
 from ..storage.errors import Refused
+from .describing import Describer, Description
 
 BATCH_ROWS = 256  # that are tokenized together
 REMEMBERED_PAGES = 1_000_000
@@ -111,6 +111,7 @@ class _JobCheck:
         self._backend = backend
         self._options = options
         self._engine = engine
+        self._describer = Describer(engine)
         self._total = 0
         self._models: dict[str, _ModelCheck] = {}
         self._pending: dict[str, list[tuple[int, Row]]] = defaultdict(list)  # by model, each with its line
@@ -160,7 +161,9 @@ class _JobCheck:
             name, rows = self._pending.popitem()
             if name not in self._models:
                 model = resolve_model(name, self._backend.settings.aliases)
-                self._models[name] = _ModelCheck(self._backend, model, self._options, self._engine)
+                self._models[name] = _ModelCheck(
+                    self._backend, model, self._options, self._engine, self._describer
+                )
             for line, refusal in self._models[name].check(rows):
                 self._add_problem(line, refusal)
 
@@ -185,7 +188,9 @@ class _JobCheck:
 class _ModelCheck:
     """One model's tokenizer, and what its rows add up to. If the model cannot be read, every row is refused."""
 
-    def __init__(self, backend: Backend, name: str, options: JobOptions, engine: EngineOptions) -> None:
+    def __init__(
+        self, backend: Backend, name: str, options: JobOptions, engine: EngineOptions, describer: Describer
+    ) -> None:
         self.counts = _Counts()
         self.first_prompt: FirstPrompt | None = None
         self.notes: list[str] = []
@@ -194,13 +199,13 @@ class _ModelCheck:
         self._seen_pages: set[int] = set()  # a hash of each, and of all that comes before it
         self._weights: str | None = None  # known only if earlier answers could be reused
         try:
-            folder = find_description(name, options.revision, engine.trust_remote_code)
-            self._input_processor: InputProcessor | Refusal = InputProcessor(name, folder, engine)
+            described = describer.describe(name, options.revision)
+            self._input_processor: InputProcessor | Refusal = described.input_processor
         except ModelError as error:
             self._input_processor = Refusal(f"cannot load {name}: {error}.", "model", "model_not_available")
             return
         if options.reuse:
-            self._weights = self._describe_last_weights(folder, engine)
+            self._weights = self._describe_last_weights(described, engine)
 
     def check(self, rows: list[tuple[int, Row]]) -> Iterator[tuple[int, Refusal]]:
         """Counts the rows that can run, and yields the others. Each row comes with its line."""
@@ -233,7 +238,7 @@ class _ModelCheck:
         worst = WORST_CASE_FACTOR * (counts.computed_tokens + counts.most_generated) / min(rates)
         return best, worst
 
-    def _describe_last_weights(self, folder: Path, engine: EngineOptions) -> str | None:
+    def _describe_last_weights(self, described: Description, engine: EngineOptions) -> str | None:
         """As the latest job ran this model. A commit names the hub's weights unfetched, and a folder's are hashed."""
         database = self._backend.database
         if is_folder(self._name):
@@ -245,8 +250,8 @@ class _ModelCheck:
                 return None
             pin = latest_pin(database, fingerprint=checkpoint.fingerprint)
         else:
-            pin = latest_pin(database, model=self._name, commit=folder.name)
-        return describe_weights(pin.fingerprint, pin.precision, reads_the_clock(folder)) if pin else None
+            pin = latest_pin(database, model=self._name, commit=described.commit)
+        return describe_weights(pin.fingerprint, pin.precision, described.dated) if pin else None
 
     def _count(self, request: Request, prompts: list[Prompt], reused: bool) -> None:
         counts = self.counts
