@@ -83,6 +83,9 @@ def read_scheme(folder: Path) -> Scheme | None:
             ).lower()
             if method not in _READERS:
                 refuse(method, settings.get("quant_algo") or settings.get("format"))
+            for extra in ("rotation", "rotation_config", "transform_config", "adapter"):
+                if settings.get(extra):  # each is more to compute at run time
+                    refuse(method, f"with its own {extra.removesuffix('_config')}")
             try:
                 return _READERS[method](settings)
             except (AttributeError, KeyError, TypeError, ValueError):
@@ -149,9 +152,6 @@ def _gptq(settings: Settings) -> Scheme:
         layout = "marlin"
     if layout not in ("gptq", "gptq_v2"):
         refuse("gptq", layout)
-    for extra in ("rotation", "adapter"):
-        if settings.get(extra):
-            refuse("gptq", f"with its own {extra}")
     if settings.get("pack_dtype", "int32") != "int32":
         refuse("gptq", f"packed in {settings['pack_dtype']}")
     parts = [settings, *(one for one in (settings.get("dynamic") or {}).values() if isinstance(one, dict))]
@@ -166,8 +166,6 @@ def _compressed_tensors(settings: Settings) -> Scheme | None:
     method = "compressed-tensors"
     if (sparse := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         refuse(method, sparse)
-    if settings.get("transform_config"):
-        refuse(method, "with transforms")
     every = []
     for group in (settings.get("config_groups") or {}).values():
         if weights := group.get("weights"):

@@ -93,7 +93,7 @@ def _attend(
     peak = tl.full([TOKENS * HEADS], -1e30, tl.float32)
     total = tl.zeros([TOKENS * HEADS], tl.float32)
     if sinks is not None:  # a sink is a key with no value, which only the first split counts
-        counted = real & (tl.program_id(1) == 0)
+        counted = real & (tl.zeros_like(rows) + tl.program_id(1) == 0)
         peak = tl.load(sinks + kv_head * GROUP + member, counted, -1e30)
         total = counted.to(tl.float32)
     sums = tl.zeros([TOKENS * HEADS, WIDTH], tl.float32)

@@ -141,10 +141,8 @@ class Withheld:
             outputs, inputs = shape[::-1] if module.is_transposed else shape
             names = [[f"{name}.{index}.{one}.weight" for one in _SOURCES[matrix]] for index in range(count)]
             apart = [stored[one] for own in names for one in own if one in stored]
-            is_apart = (
-                len(apart) == count * len(_SOURCES[matrix])
-                and f"{name}.{count}.down_proj.weight" not in stored
-            )
+            # Some families share out one numbered list among several mixtures, which transformers knows how to do.
+            is_apart = bool(apart) and f"{name}.{count}.down_proj.weight" not in stored
             if target in stored and stored[target].is_quantised:
                 if module.is_transposed and outputs == inputs and "weight" in stored[target].parts:
                     continue  # which way its scales lie cannot be told, so it is refused
@@ -152,6 +150,10 @@ class Withheld:
             elif (
                 is_apart and not module.has_bias and (self._packed or any(one.is_quantised for one in apart))
             ):
+                if missing := [one for own in names for one in own if one not in stored]:
+                    raise ModelError(
+                        f"its checkpoint lacks {len(missing)} of the weights, such as {missing[0]}"
+                    )
                 sources = [[stored.pop(one) for one in own] for own in names]
                 read = partial(_read_joined, sources, self._scheme, outputs, inputs)
             else:

@@ -82,6 +82,18 @@ def test_attention_without_splits(device, dtype, monkeypatch):
     assert_near(torch.cat(found), plain_attention(qkv, heads))
 
 
+def test_a_sink_is_counted_once_among_the_splits_of_a_row(device, dtype):
+    heads = Heads(2, 1, 16, 0.25, sinks=(7.0, -3.0))
+    qkv = noise(600, 4 * 16, dtype=dtype)
+    attention = PagedAttention(heads, device.place, dtype)
+    cache = torch.cat([qkv[:, 32:], qkv.new_zeros(8, 32)])
+    attention.use(cache.to(device.place).view(torch.uint8).flatten())
+    found = attention(qkv[-1:].to(device.place), place(Step.pack([0], [[599, 1]], range(38), []), device))
+    queries, keys, values = qkv.float().split([32, 16, 16], 1)
+    scores = torch.cat([queries[-1].view(2, 16) @ keys.T * 0.25, torch.tensor(heads.sinks)[:, None]], 1)
+    assert_near(found, (scores.softmax(1)[:, :-1] @ values).view(1, 32))
+
+
 @pytest.mark.parametrize("normed", [False, True])
 def test_keys_are_normed_and_rotated_on_their_way_to_the_cache(device, dtype, normed):
     heads, qkv = Heads(6, 2, 24, 0.2), noise(9, 10 * 24, dtype=dtype)
@@ -169,7 +181,17 @@ def test_every_kernel_compiles_for_a100_and_h100(name):
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    kernels = ("_write", "_attend", "_merge", "_rms_norm", "_gate", "_multiply_int8", "_choose", "_mask")
+    kernels = (
+        "_write",
+        "_attend",
+        "_merge",
+        "_rms_norm",
+        "_gate",
+        "_multiply_int8",
+        "_multiply_grouped",
+        "_choose",
+        "_mask",
+    )
     compiled = [line.split() for line in done.stdout.splitlines()]
     assert {(name, card) for name, card, _ in compiled} == {
         (name, card) for name in kernels for card in ("80", "90")

@@ -11,10 +11,15 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from batchline.models.cuda.attention import PagedAttention
 from batchline.models.cuda.linear import Linear
+from batchline.models.cuda.matmul import Routing, multiply
 from batchline.models.cuda.pointwise import gate, rms_norm
 from batchline.models.cuda.sampling import choose_tokens, mask_logits
 from batchline.models.cuda.step import flatten, lay_out, unflatten
+from batchline.models.experts import group_by_expert
+from batchline.models.forms import made_up
 from batchline.models.kernels import Heads
+from batchline.models.plain.matrices import Matrices
+from batchline.models.quantised import Code, Encoding
 from batchline.models.step import Step
 
 
@@ -37,7 +42,7 @@ JITFunction.run = compile_instead
 dtype = getattr(torch, sys.argv[1])
 for heads, decodes, rotated in (
     (Heads(32, 8, 128, 0.1), 200, True),
-    (Heads(8, 4, 256, 0.1, window=4096, softcap=50.0, slopes=(0.5,) * 8), 1, False),
+    (Heads(8, 4, 256, 0.1, window=4096, softcap=50.0, slopes=(0.5,) * 8, sinks=(1.0,) * 8), 1, False),
 ):
     fields = lay_out(Step.pack([0] * (decodes + 2), [[0, 1]] * decodes + [[0, 2]], [0] * (decodes + 1), []))
     x = torch.zeros(decodes + 2, 4096, dtype=dtype)
@@ -47,6 +52,23 @@ rms_norm(x, x[0].float(), 1e-6)
 gate(x)
 for rows in (1, 64, 1000):
     Linear(torch.ones(64, 4096), None, dtype, quantize=True)(x.new_zeros(rows, 4096))
+for encoding in (
+    Encoding(Code.INT4, 128, torch.float16, reordered=True),
+    Encoding(Code.FP4, 32, torch.bfloat16, reordered=False),
+    Encoding(Code.FP8, 128, torch.float32, reordered=False),
+):
+    Linear(made_up(64, 4096, encoding), torch.ones(64), dtype, quantize=False)(
+        x.new_zeros(1 if encoding.reordered else 1000, 4096)
+    )
+for quantize, rows in ((False, 1000), (True, 200)):
+    stack = torch.ones(8, 64, 4096)
+    chosen = torch.zeros(rows, 2, dtype=torch.int64)
+    multiply(
+        Matrices(stack, None, dtype, quantize),
+        x.new_zeros(rows, 4096),
+        Routing(*group_by_expert(chosen, 8)),
+        chosen.float(),
+    )
 choose_tokens(torch.zeros(1, 128_256), np.zeros((1, 4)), np.zeros(1, np.uint64))
 mask_logits(
     torch.zeros(1, 128_256), torch.zeros(1, dtype=torch.int64), torch.zeros(1, 4008, dtype=torch.int32)

@@ -18,7 +18,14 @@ MIXTURES = {
     "mixtral": _SHAPE | {"num_local_experts": 4},
     "qwen3_moe": _QWEN | {"norm_topk_prob": True, "num_hidden_layers": 3, "mlp_only_layers": [1]},
     "qwen2_moe": _QWEN | {"shared_expert_intermediate_size": 32},
-    "gpt_oss": _SHAPE | {"num_local_experts": 4, "head_dim": 16, "sliding_window": 20, "swiglu_limit": 1.5},
+    "gpt_oss": _SHAPE
+    | {
+        "num_local_experts": 4,
+        "head_dim": 16,
+        "sliding_window": 20,
+        "swiglu_limit": 1.5,
+        "max_position_embeddings": 131072,
+    },
     "granitemoe": _SHAPE | {"num_local_experts": 6, "residual_multiplier": 0.5, "attention_multiplier": 0.2},
     "olmoe": _QWEN | {"hidden_act": "gelu"},  # a gate that the kernels do not fuse
 }
