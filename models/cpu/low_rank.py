@@ -51,7 +51,8 @@ class LowRank(plain.LowRank):
 
 def room_for_factors(tokens: int, units: int) -> np.ndarray:
     """For a gated layer's outputs before the gate, which come in whole panels."""
-    return scratch("factors", tokens, -(-2 * units // TILE_COLUMNS) * TILE_COLUMNS)
+    # One line more, since rows a power of two apart would compete for the same sets of the cache.
+    return scratch("factors", tokens, -(-2 * units // TILE_COLUMNS) * TILE_COLUMNS + LANES)
 
 
 def _strips(weight: Tensor) -> Tensor:

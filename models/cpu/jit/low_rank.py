@@ -53,9 +53,12 @@ def _store(target: int, value: Any, count: int) -> None:
 
 
 @serial
-def _multiply(left: int, pitch: int, strip: int, steps: int, sums: int, sums_pitch: int) -> None:
-    """sums [ROWS, 16] = left [ROWS, steps] @ strip. The pitches are the bytes between rows."""
+def _multiply(left: int, pitch: int, strip: int, steps: int, sums: int, sums_pitch: int, add: bool) -> None:
+    """sums [ROWS, 16] (+)= left [ROWS, steps] @ strip. The pitches are the bytes between rows."""
     s0 = s1 = s2 = s3 = s4 = s5 = splat(0)
+    if add:
+        s0, s1, s2 = load(sums), load(sums + sums_pitch), load(sums + 2 * sums_pitch)
+        s3, s4, s5 = load(sums + 3 * sums_pitch), load(sums + 4 * sums_pitch), load(sums + 5 * sums_pitch)
     for step in range(steps):
         prefetch(strip + step * LINE + AHEAD)
         right = load(strip + step * LINE)
@@ -129,17 +132,20 @@ def _share(
                 _gather(x, first, rows, norm, epsilon, work)
                 gathered = True
             for at in range(0, rank, LANES):
-                _multiply(left, pitch, a + at * x.shape[1] * 4, x.shape[1], narrow + at * 4, pitch)
+                _multiply(left, pitch, a + at * x.shape[1] * 4, x.shape[1], narrow + at * 4, pitch, False)
             for at in range(0, outputs, LANES):
-                _multiply(narrow, pitch, b + at * rank * 4, rank, sums, pitch)
                 place = column + at
                 if gated:
                     place = at // HALF_PANEL * TILE_COLUMNS + part * HALF_PANEL + at % HALF_PANEL
+                target = address(out) + first * out.strides[0] + place * 4
+                count = outputs - at
+                if rows == ROWS and count >= LANES:
+                    _multiply(narrow, pitch, b + at * rank * 4, rank, target, out.strides[0], True)
+                    continue
+                _multiply(narrow, pitch, b + at * rank * 4, rank, sums, pitch, False)
                 for row in range(rows):
-                    target = address(out) + (first + row) * out.strides[0] + place * 4
-                    _store(
-                        target, load_first(target, outputs - at, 0) + load(sums + row * pitch), outputs - at
-                    )
+                    _store(target, load_first(target, count, 0) + load(sums + row * pitch), count)
+                    target += out.strides[0]
         if gated:
             for row in range(first, first + rows):
                 _gate(address(out[row]), address(units[row]), units.shape[1])
