@@ -19,6 +19,9 @@ from batchline.models.kernels import TUNED
 from batchline.models.step import PAGE
 from batchline.workers.engine_client import Unloadable
 from tests.support.adapters import run_together, train_adapter, write_adapter
+from tests.support.mixtures import make_mixture
+from tests.support.published import make_wrapped
+from tests.support.quantising import AWQ, FP8_BLOCK, gptq, quantise
 from tests.support.ranks import PAGED_PATH, SMOL, checkpoint
 from tests.support.reference import assert_all_greedy, long_unless, tokens_of, varied_requests
 from tests.support.tiny import PAGED, make_tokenizer, save_sentencepiece
@@ -85,6 +88,40 @@ def test_a_tensor_split_cuts_an_adapter_as_it_cuts_its_base(ranks, tiny, tmp_pat
 def test_a_real_model_gives_pefts_logprobs(ranks, tmp_path):
     folders = [train_adapter(tmp_path / str(seed), SMOL, seed, size=0.02, r=16) for seed in range(2)]
     assert_like_peft(ranks(1), SMOL, folders)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "started"),
+    [(AWQ, {}), long_unless(False, FP8_BLOCK, {}), long_unless(False, gptq(desc_act=True), {"tensor": 2})],
+)
+def test_a_quantised_base_takes_adapters(ranks, tiny, tmp_path, scheme, started):
+    source = tiny("llama", hidden_size=64, intermediate_size=192, num_hidden_layers=2)
+    packed, widened = quantise(source, tmp_path, scheme)
+    ours, reference = (write_adapter(tmp_path / f"on-{base.name}", base) for base in (packed, widened))
+    requests = varied_requests(4, max_tokens=6)
+    assert_all_greedy(reference, requests, ranks(1, **started).run(ours, requests))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantize": "int8"}], ids=str)
+def test_narrow_bases_stay_near_peft(ranks, tiny, varied, options):
+    assert_like_peft(ranks(1), tiny(), varied, tolerance=0.4, **options)
+
+
+@pytest.mark.long
+def test_a_mixture_of_experts_takes_adapters_of_its_attention(ranks, tmp_path):
+    base = make_mixture(tmp_path / "base", "mixtral")
+    assert_like_peft(
+        ranks(2), base, [train_adapter(tmp_path / "a", base, target_modules=["q_proj", "o_proj"])]
+    )
+
+
+@pytest.mark.long
+def test_the_text_model_of_a_wrapper_takes_adapters(ranks, tmp_path):
+    base = make_wrapped(tmp_path / "base", "gemma3")
+    assert_like_peft(
+        ranks(1), base, [train_adapter(tmp_path / "a", base, target_modules=".*language.*_proj")]
+    )
 
 
 def test_only_the_layers_that_its_config_names_are_adapted(ranks, tiny, tmp_path):

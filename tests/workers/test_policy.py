@@ -154,3 +154,21 @@ def test_a_job_that_was_displaced_is_handed_back_whole():
         policy.shards_to_hand_back(offer(), Sharing(2), 0, running("b", priority=1, shards={1: 2}), [IDLE])
         == 2
     )
+
+
+def adapter_of(base, one):
+    model = Checkpoint(one.model, Path(one.model), None, one.model, {}, None, False, MODELS[base])
+    return Candidate(one, model, base=base)
+
+
+def test_an_adapter_joins_the_rows_of_its_base_and_no_others():
+    candidate = adapter_of("a", offer(model="tuned"))
+    sibling = Load(RunningWork(0, adapter_of("a", offer(model="sibling")).model), {0: 10})
+    for load in (running("a"), sibling):
+        assert policy.next_action([candidate], load, []) == Claim(candidate.offer, candidate.model)
+    assert policy.next_action([candidate], running("b"), []) == Prepare(candidate.offer, candidate.model)
+
+
+def test_an_adapter_of_a_loaded_base_goes_ahead_of_an_older_job():
+    older, adapted = ready(offer(1, "b", waited=9)), adapter_of("a", offer(2, "tuned"))
+    assert policy.in_order([older, adapted], {"a"}) == [adapted, older]

@@ -27,11 +27,12 @@ name, revision, weights = json.loads(sys.argv[1])
 seen = []
 try:
     if weights:
-        folder = find_checkpoint(name, revision, False, pathlib.Path(), lambda *now: seen.append(now)).folder
+        found = find_checkpoint(name, revision, False, pathlib.Path(), lambda *now: seen.append(now))
+        folder, pin = found.folder, [found.commit, found.fingerprint]
     else:
-        folder = find_description(name, revision)
+        folder, pin = find_description(name, revision), None
     files = sorted(path.name for path in folder.iterdir())
-    print(json.dumps({"commit": folder.name, "files": files, "progress": sorted(seen)}))
+    print(json.dumps({"commit": folder.name, "files": files, "progress": sorted(seen), "pin": pin}))
 except ModelError as error:
     print(json.dumps({"error": str(error)}))
 assert not {"torch", "transformers"} & sys.modules.keys()
@@ -68,6 +69,30 @@ def test_weights_are_downloaded_once_and_code_and_pickles_never(mirror, find):
     for found in (find(), find()):
         assert (found["commit"], found["files"]) == (mirror.branches["main"], sorted(FILES))
     assert sorted(mirror.sent) == sorted(FILES)
+
+
+ADAPTER = {
+    "adapter_config.json": json.dumps({"base_model_name_or_path": MODEL, "revision": "base"}).encode(),
+    "adapter_model.safetensors": b"updates",
+}
+
+
+def test_an_adapter_is_pinned_with_its_base_and_its_pickle_is_never_fetched(mirror, find):
+    own = mirror.push(ADAPTER | {"adapter_model.bin": b"pickle"})
+    base = mirror.push(FILES, "base")
+    assert find(weights=False)["commit"] == base
+    assert not any(name.endswith(".safetensors") for name in mirror.sent)
+    first = find()
+    assert (first["pin"][0], first["files"]) == (f"{own}+{base}", sorted(ADAPTER))
+    mirror.push(FILES | {"tokenizer.json": b"{}"}, "base")
+    assert find()["pin"][1] != first["pin"][1]
+    assert find(first["pin"][0], offline=True)["pin"] == first["pin"]
+
+
+def test_an_adapter_on_the_hub_cannot_name_a_folder_as_its_base(mirror, find, fake_model):
+    config = json.dumps({"base_model_name_or_path": str(fake_model())}).encode()
+    mirror.push(ADAPTER | {"adapter_config.json": config})
+    assert "is a folder, which only an adapter in a folder may name" in find()["error"]
 
 
 def test_progress_has_the_true_total_from_the_start_and_is_silent_for_a_cached_model(mirror, find):

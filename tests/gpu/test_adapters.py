@@ -1,0 +1,79 @@
+"""LoRA adapters on the GPU path. The reference has each adapter merged into its base, so PEFT is not needed."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from batchline.engine.model_manager import ModelManager
+from batchline.engine.options import EngineOptions, Model
+from batchline.engine.pipeline.ring import Ring
+from batchline.engine.pipeline.stage_runner import StageRunner
+from batchline.engine.requests import Request
+from batchline.models.adapters import choose_kernel
+from batchline.models.errors import WorkerLacks
+from batchline.models.kernels import TUNED
+from tests.gpu.test_engine import GPU, Waits
+from tests.support.adapters import write_adapter
+from tests.support.reference import assert_greedy, long_unless
+
+ROW = Request(prompts=[list(range(5, 45 if GPU else 10))], max_tokens=2, logprobs=0, ignore_eos=True)
+
+
+def merged(base, adapter):
+    folder = shutil.copytree(base, adapter.with_suffix(".merged"))
+    weights, updates = load_file(base / "model.safetensors"), load_file(adapter / "adapter_model.safetensors")
+    for name, weight in weights.items():
+        key = f"base_model.model.{name.removesuffix('.weight')}"
+        if f"{key}.lora_A.weight" in updates:
+            weight += updates[f"{key}.lora_B.weight"] @ updates[f"{key}.lora_A.weight"]
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"graphs": True},
+        long_unless(GPU, {"plain_kernels": ("layer",)}),
+        long_unless(GPU, {"plain_kernels": TUNED}),
+        long_unless(GPU, {"dtype": "float16"}),
+    ],
+    ids=str,
+)
+def test_adapters_share_steps_that_never_wait_for_the_device(device, tiny, tmp_path, options):
+    base = tiny() if GPU else tiny("llama", num_hidden_layers=1, num_key_value_heads=1)
+    adapters = [write_adapter(tmp_path / str(rank), base, rank, rank) for rank in (3, 20)]
+    usual = {"device": "cuda", "dtype": "float32", "kv_cache": 8 << 20, "graphs": GPU}
+    options = EngineOptions(**usual | options)
+    manager = ModelManager(StageRunner(Ring(device)))
+
+    def run(folders):
+        for id, folder in enumerate(folders):
+            adapter = folder and Model(str(folder), "adapter", str(folder), options)
+            manager.add(Model("base", "base", str(base), options), [replace(ROW, id=id)], adapter)
+        results = []
+        while manager.busy:
+            results += manager.step()
+        return sorted(results, key=lambda result: result["id"])
+
+    run(adapters)  # loading them does wait
+    with Waits() as waits:
+        results = run([*adapters, None])
+    assert waits.seen
+    assert not waits.found
+    assert [result["batch_size"] for result in results] == [3] * 3
+    results += run([None])  # which a graph may run again
+    references = [*(merged(base, adapter) for adapter in adapters), base, base]
+    for reference, result in zip(references, results, strict=True):
+        assert_greedy(reference, ROW, result, tolerance=1e-3 if options.dtype == "float32" else 0.05)
+
+
+def test_the_kernel_is_checked_against_the_plain_one(device, dtype, monkeypatch):
+    from batchline.models.cuda.low_rank import LowRank
+
+    assert choose_kernel.__wrapped__(device, dtype) is LowRank
+    monkeypatch.setattr(LowRank, "tile_tokens", 64)  # more than a program takes
+    with pytest.raises(WorkerLacks, match="wrong results"):
+        choose_kernel.__wrapped__(device, dtype)
