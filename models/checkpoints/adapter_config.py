@@ -9,7 +9,7 @@ from typing import Any
 
 import regex
 
-from ..errors import ModelError
+from ..errors import ModelError, WorkerLacks
 
 ADAPTER_CONFIG = "adapter_config.json"
 MAX_RANK = 1024
@@ -70,13 +70,15 @@ def read_adapter_config(folder: Path) -> AdapterConfig:
     """Raises ModelError for anything but plain LoRA. A setting that we do not know might change every result."""
     try:
         stated = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    except OSError as error:
+        raise WorkerLacks(f"cannot read {error.filename}: {error.strerror}") from error
     except (ValueError, RecursionError):
         stated = None
     if not isinstance(stated, dict):
         raise ModelError(f"its {ADAPTER_CONFIG} is not a JSON object")
     for name in sorted(stated.keys() - _READ - _IDLE, key=lambda name: (name != "peft_type", name)):
         if stated[name] and stated[name] not in _ALLOWED.get(name, ()):
-            setting = f"{name[:60]} to {json.dumps(stated[name])[:80]}"
+            setting = f"{shown(name)} to {json.dumps(stated[name])[:80]}"
             raise ModelError(
                 f"it sets {setting}, and only plain LoRA runs as an adapter, so merge it into its base first"
             )
@@ -105,6 +107,11 @@ def read_adapter_config(folder: Path) -> AdapterConfig:
         excluded=read("exclude_modules", [], _is_names, "a pattern or a list of names"),
         layers=read("layers_to_transform", [], _all_in(list, _is_number), "a list of layers' numbers"),
     )
+
+
+def shown(name: str) -> str:
+    """A name from an adapter's files, made fit for a message that is stored."""
+    return ascii(name[:100])[1:-1]
 
 
 def _is_text(value: Any) -> bool:
@@ -142,4 +149,6 @@ def _matches(pattern: str, module: str) -> bool:
     try:
         return bool(regex.fullmatch(pattern, module, timeout=PATTERN_SECONDS))
     except (regex.error, TimeoutError) as error:
-        raise ModelError(f"the pattern {pattern[:80]!r} in its {ADAPTER_CONFIG} fails: {error}") from None
+        raise ModelError(
+            f"the pattern {shown(pattern)} in its {ADAPTER_CONFIG} fails: {shown(str(error))}"
+        ) from None

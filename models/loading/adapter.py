@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..checkpoints.adapter_config import AdapterConfig, read_adapter_config
+from ..checkpoints.adapter_config import AdapterConfig, read_adapter_config, shown
 from ..checkpoints.files import ADAPTER_WEIGHTS
 from ..errors import ModelError
 from .layers import find_trunk, skeleton
@@ -68,7 +68,7 @@ def read_updates(
                 # Training on text alone leaves a vision tower's updates at zero.
                 if file.get_tensor(b_key).any():
                     raise ModelError(
-                        f"it adapts {module[:100]}, which is not a linear layer in its base's decoder layers"
+                        f"it adapts {shown(module)}, which is not a linear layer in its base's decoder layers"
                     )
             elif config.adapts(module, target.layer):
                 adapts_any = True
@@ -89,13 +89,13 @@ def _pair_up(keys: list[str]) -> dict[str, tuple[str, str]]:
         name = key.removeprefix(_PREFIX)
         if not (match := _FACTOR.fullmatch(name)):
             raise ModelError(
-                f"it holds {name[:100]}, and only LoRA's updates of linear layers run as an adapter, "
+                f"it holds {shown(name)}, and only LoRA's updates of linear layers run as an adapter, "
                 "so merge it into its base first"
             )
         factors.setdefault(match[1], {})[match[2]] = key
     for module, pair in factors.items():
         if len(pair) < 2:
-            raise ModelError(f"it has only one of the two matrices for {module[:100]}")
+            raise ModelError(f"it has only one of the two matrices for {shown(module)}")
     return {module: (pair["A"], pair["B"]) for module, pair in factors.items()}
 
 

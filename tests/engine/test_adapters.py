@@ -92,7 +92,7 @@ def test_a_real_model_gives_pefts_logprobs(ranks, tmp_path):
 
 @pytest.mark.parametrize(
     ("scheme", "started"),
-    [(AWQ, {}), long_unless(False, FP8_BLOCK, {}), long_unless(False, gptq(desc_act=True), {"tensor": 2})],
+    [(AWQ, {}), long_unless(False, FP8_BLOCK, {}), long_unless(False, gptq(), {"tensor": 2})],
 )
 def test_a_quantised_base_takes_adapters(ranks, tiny, tmp_path, scheme, started):
     source = tiny("llama", hidden_size=64, intermediate_size=192, num_hidden_layers=2)
