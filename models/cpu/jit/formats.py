@@ -3,6 +3,7 @@
 An array's dtype names its format, so Numba compiles a kernel for a format only when it is used.
 """
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -82,8 +83,22 @@ def emit_factor(builder: Any, kind: Any, address: Any) -> Any:
     return emit_splat(builder, emit_load(builder, address, F32 if kind is FLOAT else I32))
 
 
+def emit_turns(builder: Any, kind: Any) -> Iterator[Callable[[Any], Any]]:
+    """For each turn that a step takes, what makes a factor of what was read.
+
+    A processor with no instruction for pairs multiplies their halves as floats, one after the other.
+    """
+    if kind is not PAIR or "avx512bf16" in FEATURES:
+        yield lambda read: read
+        return
+    yield lambda read: builder.bitcast(builder.shl(read, _ints(16)), FLOATS)
+    # This makes LLVM read the pairs again. Keeping them would push the sums out of the registers.
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+    yield lambda read: builder.bitcast(builder.and_(read, _ints(-0x10000)), FLOATS)
+
+
 def emit_multiply_add(builder: Any, kind: Any, left: Any, right: Any, sums: Any) -> Any:
-    """sums + left * right for one step, with the processor's own instruction for the format if it has one."""
+    """sums + left * right for one turn, with the processor's own instruction for the format if it has one."""
     if kind is PAIR and "avx512bf16" in FEATURES:
         pairs = ir.VectorType(_BFLOAT, 2 * LANES)
         return call(
@@ -94,12 +109,6 @@ def emit_multiply_add(builder: Any, kind: Any, left: Any, right: Any, sums: Any)
             builder.bitcast(right, pairs),
             builder.bitcast(left, pairs),
         )
-    if kind is PAIR:
-        for half in (lambda x: builder.shl(x, _ints(16)), lambda x: builder.and_(x, _ints(-0x10000))):
-            sums = emit_fma(
-                builder, builder.bitcast(half(left), FLOATS), builder.bitcast(half(right), FLOATS), sums
-            )
-        return sums
     if kind is QUAD and "avx512vnni" in FEATURES:
         return call(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, sums, right, left)
     if kind is QUAD:  # written so that LLVM finds pmaddwd, which cannot saturate as pmaddubsw would

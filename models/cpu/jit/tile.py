@@ -10,7 +10,7 @@ from typing import Any
 
 from numba.core import cgutils, types
 
-from .formats import FLOAT, GROUP, GROUP_BYTES, QUAD, emit_factor, emit_multiply_add, emit_read
+from .formats import FLOAT, GROUP, GROUP_BYTES, QUAD, emit_factor, emit_multiply_add, emit_read, emit_turns
 from .simd import (
     FEATURES,
     FLOATS,
@@ -77,16 +77,15 @@ class _Sums:
         with cgutils.for_range(builder, steps) as loop:
             if self.strips.start == 0 and ahead:
                 emit_prefetch(builder, builder.add(ahead[0], builder.mul(loop.index, ahead[1])))
-            right = {
-                s: emit_read(builder, kind, self.offset(strips[s], loop.index, LINE)) for s in self.strips
-            }
-            for r in self.rows:
-                factor = emit_factor(builder, kind, self.offset(left[r], loop.index, 4))
-                for s in self.strips:
-                    cell = self.cells[r, s]
-                    builder.store(
-                        emit_multiply_add(builder, kind, factor, right[s], builder.load(cell)), cell
-                    )
+            for as_factor in emit_turns(builder, kind):
+                places = {s: self.offset(strips[s], loop.index, LINE) for s in self.strips}
+                right = {s: as_factor(emit_read(builder, kind, place)) for s, place in places.items()}
+                for r in self.rows:
+                    factor = as_factor(emit_factor(builder, kind, self.offset(left[r], loop.index, 4)))
+                    for s in self.strips:
+                        cell = self.cells[r, s]
+                        total = emit_multiply_add(builder, kind, factor, right[s], builder.load(cell))
+                        builder.store(total, cell)
 
     def multiply_groups(
         self, left: list[Any], strips: list[Any], steps: Any, ahead: list[Any], accumulate: Any
