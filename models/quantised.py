@@ -90,7 +90,8 @@ class QuantisedWeight:
         outputs, groups = self.scales.shape
         codes = unpack(self.codes, self.code.bits)[:, : self.inputs]
         if self.code is Code.FP8:
-            values = codes.view(torch.float8_e4m3fn).float()
+            # By way of float16, since not every device has float8. The sign is extended, and so comes twice.
+            values = (codes.view(torch.int8).to(torch.int16) << 7 & ~0x4000).view(torch.float16).float() * 256
         elif self.code is Code.FP4:
             # Steps of a half up to 2, of one up to 4, and then of two.
             steps = (codes & 7).float()

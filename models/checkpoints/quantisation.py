@@ -125,7 +125,7 @@ def _fp8(settings: Settings) -> Scheme:
         refuse("fp8", settings["fmt"])
     if settings.get("expert_dtype", "fp8") != "fp8":
         refuse("fp8", f"with {settings['expert_dtype']} experts")
-    rows, columns = settings.get("weight_block_size") or (None, None)
+    rows, columns = settings.get("weight_block_size") or (128, 128)
     return Scheme("fp8", 8, _sizes(columns), _sizes(rows), skipped=_skipped(settings))
 
 
@@ -154,7 +154,9 @@ def _gptq(settings: Settings) -> Scheme:
         refuse("gptq", layout)
     if settings.get("pack_dtype", "int32") != "int32":
         refuse("gptq", f"packed in {settings['pack_dtype']}")
-    parts = [settings, *(one for one in (settings.get("dynamic") or {}).values() if isinstance(one, dict))]
+    # GPTQModel and AutoRound each have a key for the modules that have settings of their own.
+    own = [one for key in ("dynamic", "extra_config") for one in (settings.get(key) or {}).values()]
+    parts = [settings, *(one for one in own if isinstance(one, dict) and one.get("bits") != 16)]
     for part in parts:
         if part.get("bits", settings["bits"]) not in (4, 8):
             refuse("gptq", f"{part['bits']} bits")
@@ -179,6 +181,7 @@ def _compressed_tensors(settings: Settings) -> Scheme | None:
     if not every:  # only the KV cache is, and ours keeps its own precision
         return None
     blocks = [weights["block_structure"] for weights in every if weights.get("block_structure")]
+    blocks = [block.split("x") if isinstance(block, str) else block for block in blocks]
     return Scheme(
         method,
         bits=max(weights["num_bits"] for weights in every),

@@ -23,6 +23,8 @@ from ..families.bloom import is_bloom
 from ..pooling.tasks import is_classifier
 from .withheld import Withheld
 
+_SCALES = ("weight_scale", "_proj_scale", "_scale_inv", "scales")  # how quantised matrices' scales are named
+
 
 class Absent(nn.Module):
     """Stands where another stage's module would."""
@@ -94,7 +96,7 @@ def _stored_dtype(folder: Path) -> torch.dtype:
         for name, tensor in read_header(path).items():
             shape = tensor["shape"]
             is_matrix = len(shape) == 2 or (len(shape) == 3 and shape[1] > 1)  # experts, and no convolution
-            if is_matrix and tensor["dtype"] in FLOATS and "scale" not in name.rpartition(".")[2]:
+            if is_matrix and tensor["dtype"] in FLOATS and not name.endswith(_SCALES):
                 found.add(tensor["dtype"])
     if found == {"BF16"}:
         return torch.bfloat16

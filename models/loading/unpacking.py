@@ -3,20 +3,25 @@
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..checkpoints.quantisation import Scheme, refuse
 from ..quantised import Code, QuantisedWeight, pack, unpack
 
 Parts = Mapping[str, Tensor]  # by the last word of their names
 
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs lies
-_BLOCK_ROWS = 512  # of an AWQ matrix that are transposed at a time
-# Activations and the KV cache keep the model's precision, so their scales have no use.
-_UNUSED = {"input_scale", "input_zero_point", "output_scale", "output_zero_point", "activation_scale", "bias"}
-_KNOWN = _UNUSED | {
-    *("weight", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx"),
-    *("weight_packed", "weight_shape", "qweight", "qzeros", "scales", "g_idx", "blocks"),
+# Which of a word's eight outputs lie in the low halves of its four bytes, and which in the high ones.
+_AWQ_LOW = [0, 4, 1, 5]
+_AWQ_HIGH = [2, 6, 3, 7]
+# The tensors that may lie beside a matrix and are no part of it. Activations and the KV cache keep the model's
+# precision, so their scales have no use.
+UNUSED = {
+    *("bias", "weight_shape", "input_scale", "input_zero_point", "output_scale", "output_zero_point"),
+    *("activation_scale", "act_scale", "k_scale", "v_scale", "kv_scale"),
+}
+_KNOWN = {
+    *("weight", "weight_packed", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx"),
+    *("qweight", "qzeros", "scales", "g_idx", "blocks"),
 }
 
 
@@ -170,10 +175,16 @@ def _gptq(parts: Parts, scheme: Scheme, shape: tuple[int, int]) -> QuantisedWeig
 def _awq(parts: Parts, scheme: Scheme, shape: tuple[int, int]) -> QuantisedWeight:
     """Everything is transposed, and packed along the outputs in an order of its own."""
     outputs, inputs = shape
+    codes = _awq_by_output(_expect(parts["qweight"], inputs, outputs // 8))
+    zeros = unpack(_awq_by_output(parts["qzeros"]), 4)[:, : len(parts["qzeros"])]
+    return _weight(Code.INT4, codes, parts["scales"].T, zeros, None, scheme, shape)
 
-    def by_output(words: Tensor) -> Tensor:
-        return unpack(_bytes_of(words), 4).view(len(words), -1, 8)[:, :, _AWQ_PLACES].flatten(1).T
 
-    words = _expect(parts["qweight"], inputs, outputs // 8)
-    codes = torch.cat([pack(by_output(block), 4) for block in words.split(_BLOCK_ROWS // 8, dim=1)])
-    return _weight(Code.INT4, codes, parts["scales"].T, by_output(parts["qzeros"]), None, scheme, shape)
+def _awq_by_output(words: Tensor) -> Tensor:
+    """int32 [count, outputs / 8] as packed codes [outputs, count / 2]. Pairing them first halves the transposing."""
+    rows = _bytes_of(words)
+    even, odd = nn.functional.pad(rows, (0, 0, 0, len(rows) % 2)).unflatten(0, (-1, 2)).unbind(1)
+    codes = rows.new_empty(words.shape[1], 8, len(even))
+    for outputs, pairs in ((_AWQ_LOW, even & 15 | odd << 4), (_AWQ_HIGH, even >> 4 | odd & 240)):
+        codes[:, outputs] = pairs.T.contiguous().view(len(codes), 4, -1)
+    return codes.flatten(0, 1)

@@ -21,9 +21,9 @@ from ..checkpoints.files import read_json
 from ..checkpoints.quantisation import FLOATS, Scheme, read_header, refuse
 from ..errors import ModelError
 from ..experts import is_experts, matrix_names
-from ..quantised import Matrix, QuantisedWeight, can_join, join, stored_in
+from ..quantised import Matrix, QuantisedWeight, can_join, join
 from .mapping import consuming
-from .unpacking import Misfit, read_quantised
+from .unpacking import UNUSED, Misfit, read_quantised
 
 # All of a layer's experts in one tensor, and the ending that names one of its parts.
 _FUSED = re.compile(r"(.*\.experts\.(?:gate_up|up|down)_proj)(?:_(blocks|scales|scale_inv|scale))?")
@@ -42,10 +42,13 @@ class _Stored:
     parts: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
     is_quantised: bool = False
 
+    def tensors(self) -> list[Tensor]:
+        return [part() for part in self.parts.values()]
+
     def read(self, scheme: Scheme | None, shape: Sequence[int], expert: int | None = None) -> Matrix:
         """`shape` is the outputs and inputs. With `expert`, that one of a stack."""
         outputs, inputs = shape
-        parts = {name: part() for name, part in self.parts.items()}
+        parts = {name: part() for name, part in self.parts.items() if name not in UNUSED}
         if expert is not None:
             parts = {name: part[expert] if part.ndim else part for name, part in parts.items()}
         try:
@@ -55,8 +58,7 @@ class _Stored:
                 return parts["weight"]
             if "weight" in parts and parts["weight"].shape == (inputs, outputs) != (outputs, inputs):
                 parts = {name: part.T if part.ndim == 2 else part for name, part in parts.items()}
-            with consuming(parts.values()):
-                return read_quantised(parts, scheme, (outputs, inputs))
+            return read_quantised(parts, scheme, (outputs, inputs))
         except Misfit as error:
             raise ModelError(f"its {self.name} does not fit its config: {error}") from None
 
@@ -64,7 +66,8 @@ class _Stored:
 class _EachExpert(Sequence[Matrix]):
     """One matrix of each of a layer's experts, read when it is asked for."""
 
-    def __init__(self, count: int, read: Callable[[int], Matrix]) -> None:
+    def __init__(self, count: int, read: Callable[[int], Matrix], sources: list[_Stored]) -> None:
+        self._sources = sources
         self._count = count
         self._read = read
 
@@ -75,9 +78,8 @@ class _EachExpert(Sequence[Matrix]):
         return self._read(range(self._count)[index])
 
     def __iter__(self) -> Iterator[Matrix]:
-        for matrix in map(self._read, range(self._count)):
-            with consuming([stored_in(matrix)]):
-                yield matrix
+        with consuming(tensor for stored in self._sources for tensor in stored.tensors()):
+            yield from map(self._read, range(self._count))
 
 
 class _DividedActivation(nn.Module):
@@ -121,7 +123,7 @@ class Withheld:
             owner = name.rpartition(".")[0]
             if one.is_quantised and name in parameters and parameters[name].ndim == 2:
                 order = -1 if isinstance(model.get_submodule(owner), Conv1D) else 1
-                self._readers[name] = partial(one.read, self._scheme, parameters[name].shape[::order])
+                self._readers[name] = partial(_read_once, one, self._scheme, parameters[name].shape[::order])
             elif self._scheme and one.is_quantised and _is_in_a_layer(model, name):
                 refuse(self._scheme.method, f"in {one.name}")
             elif one.parts.keys() == {"scales"} and _is_in_a_layer(model, name):
@@ -146,7 +148,8 @@ class Withheld:
             if target in stored and stored[target].is_quantised:
                 if module.is_transposed and outputs == inputs and "weight" in stored[target].parts:
                     continue  # which way its scales lie cannot be told, so it is refused
-                read = partial(stored.pop(target).read, self._scheme, (outputs, inputs))
+                taken = [stored.pop(target)]
+                read = partial(taken[0].read, self._scheme, (outputs, inputs))
             elif (
                 is_apart and not module.has_bias and (self._packed or any(one.is_quantised for one in apart))
             ):
@@ -155,10 +158,11 @@ class Withheld:
                         f"its checkpoint lacks {len(missing)} of the weights, such as {missing[0]}"
                     )
                 sources = [[stored.pop(one) for one in own] for own in names]
+                taken = apart
                 read = partial(_read_joined, sources, self._scheme, outputs, inputs)
             else:
                 continue
-            self._readers[target] = partial(_EachExpert, count, read)
+            self._readers[target] = partial(_EachExpert, count, read, taken)
 
     def give_to(self, model: Any, dtype: torch.dtype) -> None:
         """Call this once transformers has loaded the rest. What is widened gets this type."""
@@ -196,6 +200,11 @@ def _widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     return matrix.widened(dtype) if isinstance(matrix, QuantisedWeight) else matrix.to(dtype)
 
 
+def _read_once(stored: _Stored, scheme: Scheme | None, shape: Sequence[int]) -> Matrix:
+    with consuming(stored.tensors()):
+        return stored.read(scheme, shape)
+
+
 def _read_joined(
     sources: list[list[_Stored]], scheme: Scheme | None, outputs: int, inputs: int, expert: int
 ) -> Matrix:
@@ -204,8 +213,7 @@ def _read_joined(
     matrices = [one.read(scheme, (outputs // len(own), inputs)) for one in own]
     if not can_join(matrices):
         raise ModelError(f"its {own[0].name} and {own[1].name} are not quantised in the same way")
-    with consuming(map(stored_in, matrices)):
-        return join(matrices) if len(own) > 1 else matrices[0]
+    return join(matrices) if len(own) > 1 else matrices[0]
 
 
 def _is_in_a_layer(model: nn.Module, name: str) -> bool:

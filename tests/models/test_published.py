@@ -81,7 +81,7 @@ REFUSED = {
     "quantised with F8_E4M3 weights": as_float8,
     "does not know its type, 'llama9'": stating(model_type="llama9"),
     "has no model_type": stating(model_type=None),
-    "is a LlamaForSequenceClassification": stating(architectures=["LlamaForSequenceClassification"]),
+    "is a LlamaForTokenClassification": stating(architectures=["LlamaForTokenClassification"]),
     "is a ViTModel": beside("config.json", '{"model_type": "vit", "architectures": ["ViTModel"]}'),
     "is a BertModel": beside("config.json", '{"model_type": "bert", "architectures": ["BertModel"]}'),
     "is a whisper": beside("config.json", '{"model_type": "whisper"}'),

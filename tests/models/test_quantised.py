@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers
@@ -163,6 +164,16 @@ def test_the_text_model_of_one_that_sees(ranks, tmp_path):
     )
     assert [one["logprob"] for one in found] == pytest.approx([one["logprob"] for one in expected], abs=1e-3)
     assert ranks(2).path == PAGED_PATH
+
+
+def test_an_adapter_runs_on_a_quantised_base(ranks, llama, tmp_path):
+    packed, plain = quantise(llama, tmp_path, gptq(desc_act=True))
+    settings = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(plain), settings)
+    adapted.peft_config["default"].base_model_name_or_path = str(packed)
+    adapted.save_pretrained(tmp_path / "adapter")
+    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert_runs_as(ranks(2), tmp_path / "adapter", tmp_path / "merged")
 
 
 def test_the_general_path_widens_the_weights(ranks, tiny, tmp_path):
