@@ -16,6 +16,7 @@ import transformers
 from torch import Tensor
 
 from batchline.engine.pipeline import stage_cache
+from batchline.models.cache_sizes import CacheCosts, CacheSizes
 from batchline.models.checking import Shapes
 from batchline.models.checkpoints.files import find_description
 from batchline.models.cuda.graphs import Graphs
@@ -78,7 +79,7 @@ class FreeStage:
     first = last = has_head = fuses = True
     vocabulary = VOCABULARY
     logit_rows = 1048
-    page_bytes = 1
+    cache_costs = CacheCosts(page=1)
     shapes = Shapes(VOCABULARY)
 
     def __init__(self, *_: Any) -> None:
@@ -99,7 +100,7 @@ class FreeStage:
 
     def prove(self, step_tokens: int) -> None: ...
 
-    def allocate(self, pages: int) -> None: ...
+    def allocate(self, sizes: CacheSizes) -> None: ...
 
     def vacate(self) -> None: ...
 

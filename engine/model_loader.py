@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..models.checking import Shapes, check_kernels
-from ..models.errors import NotPageable, WorkerLacks, loading
+from ..models.errors import NotPageable, loading
 from ..models.loading.layers import load_whole
 from ..models.pooling.pooler import Pooler
 from ..models.pooling.tasks import pooling_task
@@ -21,10 +21,10 @@ from .pipeline.messages import (
     AwaitStage,
     CheckKernels,
     ClearDevice,
-    CountPages,
     DropStage,
     IsLoaded,
     LoadStage,
+    MeasureRoom,
     ProveStage,
 )
 from .pipeline.stage_runner import StageRunner
@@ -154,10 +154,8 @@ class ModelLoader:
 
     def _paged_runner(self, input_processor: InputProcessor) -> Runner:
         key = self._model.key
-        pages = min(self._stage_runner.ask(CountPages(key)).pages)
-        if not pages:
-            raise WorkerLacks("--kv-cache is too small for a single page of it")
-        runner = PagedRunner(self._stage_runner, key, pages, len(self._stages), self._model.options)
+        rooms = self._stage_runner.ask(MeasureRoom(key)).rooms
+        runner = PagedRunner(self._stage_runner, key, rooms, len(self._stages), self._model.options)
         input_processor.restrict(runner.capacity, "the KV cache", "--kv-cache")
         return runner
 

@@ -4,69 +4,16 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from ..models.cache_sizes import CacheSizes
 from ..models.step import PAGE
-from .pages import Child, Page, Pages
+from .cache.pages import Child, Page, Pages
+from .cache.side_pools import Prefix, SidePools
+from .plans import RESERVED_TOKENS as RESERVED_TOKENS
+from .plans import Chunk, Plan, Sequence, pages_for
 from .waiting import WaitingQueue
 
-# A sequence is admitted with room for this many more tokens. Most stop long before their max_tokens, so
-# reserving all of it would leave the cache empty; those that outgrow it may be preempted.
-RESERVED_TOKENS = 128
 LONG_PROMPT = 1024  # from here on, staying next to the rows that share it matters more than starting early
 LONGEST_OUTPUT_SIZE = 64  # more bits than any max_tokens has
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
-
-
-@dataclass(eq=False, slots=True)
-class Sequence:
-    """One sample of one prompt. The engine appends its tokens, and the scheduler keeps the rest up to date."""
-
-    id: int
-    tokens: list[int]  # the prompt's, and then those generated
-    prompt_length: int
-    max_tokens: int
-    priority: int = 0
-    scoring: int | None = None  # the prompt's logprobs are still wanted, with this many alternatives
-    job: int = 0
-    token_types: list[int] | None = None  # for a cross-encoder, which text of its pair each token is of
-    adapter: int = 0  # the number of its LoRA adapter. 0 is the model itself
-    pages: list[Page] = field(default_factory=list)
-    table_row: int = 0  # in the ranks' page tables, while it holds pages
-    listed: int = 0  # of its pages, that planned steps have put in that row
-    computed: int = 0  # tokens whose keys are in the cache, or will be when the planned steps have run
-    in_flight: int = 0  # planned steps that hold a chunk of it
-    cached: int | None = None  # prompt tokens that it did not have to compute
-    done: bool = False
-
-    @property
-    def reserved_pages(self) -> int:
-        longest = self.prompt_length + (self.max_tokens or 1) - 1  # the last token is never fed back
-        soon = len(self.tokens) + RESERVED_TOKENS
-        return -(-(soon if soon < longest else longest) // PAGE)
-
-
-@dataclass(slots=True)
-class Chunk:
-    """The tokens from `start` up to `end` of one sequence, in one step. Its size does not grow with the context."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    last: bool  # it reaches the end of the sequence, so the next token follows from it
-    scoring: int | None = None  # the sequence's, when this was planned
-    scored_pages: list[Page] | None = None  # if it is scored: the sequence's, as far as `end`
-
-
-@dataclass(slots=True)
-class Plan:
-    """One step."""
-
-    chunks: list[Chunk] = field(default_factory=list)
-    # In threes: a row, a place in it, and the page there.
-    table_edits: list[int] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)  # slots whose keys start a page: from, to
 
 
 @dataclass(slots=True)
@@ -87,14 +34,19 @@ class Scheduler:
 
     def __init__(
         self,
-        pages: int,
+        sizes: CacheSizes,
         max_tokens: int,
         max_sequences: int,
         micro_batches: int = 1,
         remembered: int | None = None,
+        window: int = 0,
     ) -> None:
         """`max_tokens` is for one step, and `max_sequences` for all the micro-batches together."""
-        self.pages = Pages(pages, remembered)
+        self.sizes = sizes
+        self.pages = Pages(sizes.pages, remembered)
+        self._remembered = remembered
+        self._window = window
+        self._sides = SidePools(sizes, window, frugal=remembered is not None)
         self.running: dict[Sequence, None] = {}  # oldest first
         self._max_tokens = max_tokens
         self._max_sequences = max_sequences
@@ -110,11 +62,13 @@ class Scheduler:
 
     def finish(self, sequence: Sequence) -> None:
         sequence.done = True
+        self._sides.stop_expecting(sequence)
         self._release(sequence)
 
     def plan(self) -> Plan:
         """The next step, which may have no chunks. Pass those to `returned` before appending their tokens."""
         draft = _Draft(self._max_tokens)
+        self._sides.begin_step()
         # The most urgent sequences fill the step first, and the others have what room is left.
         may_start = True
         for priority in self._priorities():
@@ -130,11 +84,15 @@ class Scheduler:
         for chunk in chunks:
             chunk.sequence.in_flight -= 1
 
-    def restart(self) -> None:
+    def restart(self, sizes: CacheSizes) -> None:
         """The cache is gone. With nothing in flight, have every sequence compute its keys again."""
         for sequence in list(self.running):
             self._preempt(sequence)
-        self.pages = Pages(self.pages.count, self.pages.remembered)
+        self.sizes = sizes
+        self.pages = Pages(sizes.pages, self._remembered)
+        self._sides = SidePools(sizes, self._window, frugal=self._remembered is not None)
+        for sequence in self._waiting:
+            self._sides.expect(sequence)
 
     def _priorities(self) -> list[int]:
         """The highest first."""
@@ -191,7 +149,10 @@ class Scheduler:
             sequence = self._waiting.peek()
             if not sequence or sequence.priority != priority:
                 return
-            if self._admit(sequence, room=self.pages.available - promised):
+            prefix = self._sides.choose_prefix(sequence, self._find_pages(sequence))
+            if prefix.forks and not prefix.ready:  # the rows behind it would start without its prefix
+                return
+            if self._admit(sequence, prefix, room=self.pages.available - promised):
                 self._waiting.remove(sequence)
                 self._waiting.end_turn(sequence)
                 places -= 1
@@ -199,7 +160,8 @@ class Scheduler:
                 draft.plan.copies += self._copy_rest_of_prefix(draft, sequence)
                 if sequence.cached is None:  # or it has been preempted, and finds its own pages
                     sequence.cached = sequence.computed
-                self._add_chunk(draft, sequence)
+                if prefix.ready:
+                    self._add_chunk(draft, sequence)
             elif not self._preempt_less_urgent(priority):
                 return
 
@@ -210,11 +172,13 @@ class Scheduler:
         # Long outputs start first, so that the job does not end on a thin batch. Sorting by tokens then puts each
         # prompt next to the one that it shares most with.
         self._waiting.push(sequence, (arrival, -output_size, sequence.tokens))
+        self._sides.expect(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         if sequence in self.running:
             del self.running[sequence]
             self._free_table_rows.append(sequence.table_row)
+            self._sides.release(sequence)
         self.pages.release(sequence.pages)
         sequence.pages = []
         sequence.listed = 0
@@ -248,12 +212,14 @@ class Scheduler:
         sequence.pages.append(self.pages.take())
         return True
 
-    def _admit(self, sequence: Sequence, room: int) -> bool:
+    def _admit(self, sequence: Sequence, prefix: Prefix, room: int) -> bool:
         """Give a waiting sequence its pages, unless it would reserve more than `room` of those available."""
-        shared = self._find_prefix(sequence)
+        shared = prefix.pages
         already_held = sum(page.holders > 0 for page in shared)
-        if sequence.reserved_pages - already_held > room:
+        if sequence.reserved_pages - already_held > room or not self._sides.have_room(sequence, prefix):
             return False
+        if prefix.passed_over:  # the pages that this sequence computes will take their place
+            self.pages.forget(prefix.passed_over)
         for page in shared:
             self.pages.hold(page)
         own = [self.pages.take() for _ in range(pages_for(len(sequence.tokens)) - len(shared))]
@@ -261,12 +227,13 @@ class Scheduler:
         sequence.computed = len(shared) * PAGE
         sequence.table_row = self._free_table_rows.pop() if self._free_table_rows else len(self.running)
         self.running[sequence] = None
+        self._sides.admit(sequence, prefix)
         return True
 
-    def _find_prefix(self, sequence: Sequence) -> list[Page]:
+    def _find_pages(self, sequence: Sequence) -> list[Page]:
         """The published pages that the sequence starts with."""
         shared: list[Page] = []
-        for index in range(_shareable_tokens(sequence) // PAGE):
+        for index in range(sequence.shareable_tokens // PAGE):
             page = self.pages.find(_page_key(sequence, shared, index))
             if not page:
                 break
@@ -276,13 +243,13 @@ class Scheduler:
     def _copy_rest_of_prefix(self, draft: _Draft, sequence: Sequence) -> list[tuple[int, int]]:
         """A prefix seldom ends with a page. Copy the rest of it from the page that a neighbour has there."""
         index = sequence.computed // PAGE
-        if not index or sequence.scoring is not None:
+        if not index or sequence.scoring is not None or self._sides:
             return []
         neighbour = sequence.pages[index - 1].child
         if not neighbour or not neighbour.page.holders:  # or this very step might give its place away
             return []
         copies = []
-        end = min(_shareable_tokens(sequence), sequence.computed + PAGE - 1)
+        end = min(sequence.shareable_tokens, sequence.computed + PAGE - 1)
         for offset, token in enumerate(sequence.tokens[sequence.computed : end]):
             if token != neighbour.tokens[offset]:
                 break
@@ -296,7 +263,7 @@ class Scheduler:
 
     def _add_chunk(self, draft: _Draft, sequence: Sequence) -> None:
         start = sequence.computed
-        end = min(len(sequence.tokens), start + draft.budget)
+        end = self._sides.reach(sequence, min(len(sequence.tokens), start + draft.budget))
         sequence.computed = end
         sequence.in_flight += 1
         if start < sequence.prompt_length:
@@ -308,6 +275,7 @@ class Scheduler:
         scored_pages = None if sequence.scoring is None else sequence.pages[:needed]
         last = end == len(sequence.tokens)
         draft.plan.chunks.append(Chunk(sequence, start, end, last, sequence.scoring, scored_pages))
+        self._sides.add_chunk(draft.plan, draft.plan.chunks[-1])
         draft.budget -= end - start
 
     def _publish_pages(self, sequence: Sequence, start: int, end: int) -> None:
@@ -323,15 +291,5 @@ class Scheduler:
                 sequence.pages[index - 1].child = Child(page, tokens)
 
 
-def _shareable_tokens(sequence: Sequence) -> int:
-    """Only the prompt is shared, and the last token is always computed, since its logits are needed."""
-    return min(len(sequence.tokens) - 1, sequence.prompt_length)
-
-
 def _page_key(sequence: Sequence, pages: list[Page], index: int) -> Hashable:
-    """A page is known by its parent and its tokens. A scored one holds the next token's logprob as well."""
-    parent = pages[index - 1].serial if index else -sequence.adapter  # so adapters share no page
-    end = (index + 1) * PAGE
-    if sequence.scoring is not None:
-        end += 1
-    return (parent, sequence.scoring, *sequence.tokens[index * PAGE : end])
+    return sequence.page_key(pages[index - 1].serial if index else 0, index)

@@ -2,12 +2,12 @@
 
 import heapq
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
-if TYPE_CHECKING:
-    from .scheduler import Sequence
+from .plans import Sequence
 
-_Heap = list[tuple[tuple[Any, ...], int, "Sequence"]]
+_Heap = list[tuple[tuple[Any, ...], int, Sequence]]
 
 
 class WaitingQueue:
@@ -19,15 +19,21 @@ class WaitingQueue:
     def __init__(self) -> None:
         self._heaps: dict[int, OrderedDict[int, _Heap]] = {}  # by priority, and then by job in turn
 
-    def push(self, sequence: "Sequence", order: tuple[Any, ...]) -> None:
+    def push(self, sequence: Sequence, order: tuple[Any, ...]) -> None:
         """The least `order` goes first."""
         jobs = self._heaps.setdefault(sequence.priority, OrderedDict())
         heapq.heappush(jobs.setdefault(sequence.job, []), (order, sequence.id, sequence))
 
+    def __iter__(self) -> Iterator[Sequence]:
+        """In no order."""
+        for jobs in self._heaps.values():
+            for heap in jobs.values():
+                yield from (sequence for *_, sequence in heap if not sequence.done)
+
     def priorities(self) -> set[int]:
         return set(self._heaps)
 
-    def peek(self) -> "Sequence | None":
+    def peek(self) -> Sequence | None:
         while self._heaps:
             heap = next(iter(self._heaps[max(self._heaps)].values()))
             sequence = heap[0][-1]
@@ -36,7 +42,7 @@ class WaitingQueue:
             self.remove(sequence)
         return None
 
-    def remove(self, sequence: "Sequence") -> None:
+    def remove(self, sequence: Sequence) -> None:
         """It must be the one that `peek` gave."""
         jobs = self._heaps[sequence.priority]
         heapq.heappop(jobs[sequence.job])
@@ -45,7 +51,7 @@ class WaitingQueue:
         if not jobs:
             del self._heaps[sequence.priority]
 
-    def end_turn(self, sequence: "Sequence") -> None:
+    def end_turn(self, sequence: Sequence) -> None:
         """Send a sequence's job to the back."""
         jobs = self._heaps.get(sequence.priority)
         if jobs and sequence.job in jobs:

@@ -8,6 +8,7 @@ from transformers import AttentionInterface
 
 from .checkpoints.config import sliding_window
 from .errors import NotPageable
+from .families.gemma4 import key_owner
 from .kernels import Attention, Heads
 from .splitting.tensor import Share
 
@@ -29,7 +30,7 @@ def attend(
     share: Share = options["share"]
     own_queries = share.of(query_heads)
     own_keys = share.of(key_heads)
-    layer = module.layer_idx
+    layer = key_owner(module.config, module.layer_idx)
     if layer not in attentions:
         sinks = options.get("s_aux")
         heads = Heads(

@@ -17,12 +17,13 @@ from .checkpoints.config import sliding_window
 from .devices import Device
 from .errors import out_of_memory
 from .experts import ExpertWeights, is_experts
+from .families.hybrids import state_shapes
 from .families.llama import heads_of, is_llama_shaped
 from .forms import ExpertsForm, QuantisedForm, made_up
-from .kernels import TUNED, Heads, Kernels
+from .kernels import TUNED, Heads, Kernels, StateShape
 from .quantised import Encoding, Matrix, QuantisedWeight
 from .splitting.tensor import WHOLE, Share
-from .step import PAGE, Step
+from .step import PAGE, StatePlaces, Step
 
 # The CPU's kernels are not compiled for each shape, and packing a matrix is slow, so there the outputs are cut to this.
 CPU_OUTPUTS = 512
@@ -45,36 +46,46 @@ class Shapes:
     config: Any = field(default=None, compare=False)
     quantised: frozenset[QuantisedForm] = frozenset()
     experts: frozenset[ExpertsForm] = frozenset()
+    states: frozenset[StateShape] = frozenset()
 
     @classmethod
     def of(cls, config: Any, modules: nn.ModuleList, layers: range, share: Share) -> "Shapes":
         """Of a stage whose modules are still transformers' own."""
-        queries = config.num_attention_heads
-        size = getattr(config, "head_dim", None) or config.hidden_size // queries
         first = modules[layers.start]
-        heads = Heads(
-            queries=share.size(queries),
-            keys=share.size(getattr(config, "num_key_value_heads", None) or queries),
-            size=size,
-            scale=size**-0.5,
-            softcap=getattr(config, "attn_logit_softcapping", None),
-            slopes=(0.1,) * share.size(queries) if config.model_type == "bloom" else (),
-        )
-        if any(hasattr(module, "sinks") for module in modules.modules()):
-            heads = replace(heads, sinks=tuple(float(head % 5) for head in range(heads.queries)))
+        has_sinks = any(hasattr(module, "sinks") for module in modules.modules())
         matrices = {(config.vocab_size, config.hidden_size)}
         for module in first.modules():
             if isinstance(module, nn.Linear | Conv1D) and isinstance(module.weight, Tensor):
                 outputs, inputs = module.weight.shape[:: 1 if isinstance(module, nn.Linear) else -1]
                 matrices.add((outputs, inputs))
-        every_heads = frozenset(replace(heads, window=sliding_window(config, layer)) for layer in layers)
+        every_heads = frozenset(_heads_like(config, layer, share, has_sinks) for layer in layers)
         fused = type(first) if is_llama_shaped(first) else None
         weights = [getattr(module, "weight", None) for module in modules.modules()]
         quantised = frozenset(
             QuantisedForm(*one.shape, one.encoding) for one in weights if isinstance(one, QuantisedWeight)
         )
         experts = frozenset(ExpertsForm.of(module) for module in modules.modules() if is_experts(module))
-        return cls(config.vocab_size, every_heads, frozenset(matrices), fused, config, quantised, experts)
+        states = frozenset(state_shapes(modules))
+        return cls(
+            config.vocab_size, every_heads, frozenset(matrices), fused, config, quantised, experts, states
+        )
+
+
+def _heads_like(config: Any, layer: int, share: Share, has_sinks: bool) -> Heads:
+    """With the shape of a layer's, which in Gemma 4 differs from layer to layer."""
+    own = config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config
+    size = getattr(own, "head_dim", None) or config.hidden_size // own.num_attention_heads
+    queries = share.size(own.num_attention_heads)
+    return Heads(
+        queries=queries,
+        keys=share.size(getattr(own, "num_key_value_heads", None) or own.num_attention_heads),
+        size=size,
+        scale=size**-0.5,
+        window=sliding_window(config, layer),
+        softcap=getattr(config, "attn_logit_softcapping", None),
+        slopes=(0.1,) * queries if config.model_type == "bloom" else (),
+        sinks=tuple(float(head % 5) for head in range(queries)) if has_sinks else (),
+    )
 
 
 def check_kernels(device: Device, dtype: str, quantize: str | None, shapes: Shapes) -> dict[str, str]:
@@ -178,6 +189,24 @@ class _Trial:
         found = fused(hidden.clone(), **given, step=tuned.place(step))
         self._compare(found[0] - hidden[0], layer(hidden, **given, **own)[0] - hidden[0])
 
+    def recurrence(self) -> None:
+        for shape in self._shapes.states:
+            both = [(kernels, kernels.recurrence(shape)) for kernels in self._kernels()]
+            dtype = both[0][0].dtype
+            for _, recurrence in both:
+                recurrence.allocate(4)
+            weight, bias = self._noise(shape.taps + 1, shape.channels).to(dtype).split(shape.taps)
+            for step in _recurrent_steps():
+                count = len(step.slots)
+                x = self._noise(count, shape.channels).to(dtype)
+                self._compare(*(own.convolve(x, weight, bias[0], one.place(step)) for one, own in both))
+                if shape.heads:
+                    query, key = self._noise(2, count, shape.key_heads, shape.key_size) * shape.key_size**-0.5
+                    value = self._noise(count, shape.heads, shape.value_size).to(dtype)
+                    decay, rate = self._noise(2, count, shape.heads).sigmoid()
+                    found = (own.scan(query, key, value, decay, rate, one.place(step)) for one, own in both)
+                    self._compare(*(out.flatten(1) for out in found))
+
     def sampling(self) -> None:
         settings = np.array(
             [(0, 0, 1, 0), (1, 0, 1, 0), (1.5, 9, 1, 0), (1, 0, 0.7, 0), (1, 40, 0.9, 0.05)] * 2
@@ -251,6 +280,16 @@ class _Trial:
         errors = (found.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)
         if not (worst := float(errors.max())) <= self._tolerance:
             raise _Differs(f"it differs from the plain one by {worst:.1%}")
+
+
+def _recurrent_steps() -> Iterator[Step]:
+    """Two rows start, and one saves its state on the way. Then they go on, beside a third that starts from that."""
+    for chunks, saves in (
+        ([[0, 7, -1, 2], [7, 1, -1, 0]], [-1, -1, -1, -1, 1, -1, -1, -1]),
+        ([[0, 1, 2, 2], [1, 2, 0, 0], [3, 5, 1, 3]], [-1] * 8),
+    ):
+        step = Step.pack([0] * 8, [[0, count] for _, count, _, _ in chunks], [0] * len(chunks), [])
+        yield replace(step, states=StatePlaces(np.array(chunks, np.int32), np.array(saves, np.int32)))
 
 
 def _steps(rows: int) -> Iterator[Step]:

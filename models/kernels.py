@@ -7,13 +7,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from .cache_sizes import CacheSizes
 from .experts import ExpertWeights
 from .quantised import Matrix
 from .splitting.tensor import Share
 from .step import Step
 
 # The kernels that have a tuned version. "layer" is a Llama-shaped layer with its norms, rotary and gate fused.
-TUNED = ("attention", "linear", "experts", "layer", "sampling")
+TUNED = ("attention", "linear", "experts", "layer", "recurrence", "sampling")
 
 # A stage's layers, from a step in the kernels' own form and the activations that came with it.
 Forward = Callable[[Any, Tensor | None], Tensor]
@@ -37,12 +38,51 @@ class Attention(Protocol):
     """One layer's KV cache, and attention over it. Until it is allocated, the cache is a single page."""
 
     @property
+    def heads(self) -> Heads: ...
+
+    @property
     def page_bytes(self) -> int: ...
 
     def allocate(self, pages: int) -> None: ...
 
     def __call__(self, qkv: Tensor, step: Any) -> Tensor:
         """From [tokens, (queries + 2 * keys) * size] to [tokens, queries * size]."""
+        ...
+
+
+@dataclass(frozen=True)
+class StateShape:
+    """What one recurrent layer remembers: the last inputs of a convolution, and perhaps a matrix for each head."""
+
+    channels: int
+    taps: int
+    activated: bool  # SiLU follows the convolution
+    heads: int = 0
+    key_heads: int = 0  # each serves several heads
+    key_size: int = 0
+    value_size: int = 0
+    delta: bool = False  # writing a key first erases what the state held for it
+
+
+class Recurrence(Protocol):
+    """One recurrent layer's states, and the two operations that carry them from token to token."""
+
+    state_bytes: int
+
+    def allocate(self, places: int) -> None: ...
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, step: Any) -> Tensor:
+        """From [tokens, channels] to the same. weight is [taps, channels], the oldest input's first."""
+        ...
+
+    def scan(
+        self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor, step: Any
+    ) -> Tensor:
+        """For each token and head in turn: state *= decay, state += rate * outer(key, value), out = query @ state.
+
+        With `delta`, key @ state is taken from the value. query and key are [tokens, key heads, key size], value and
+        the result [tokens, heads, value size], and decay and rate float32 [tokens, heads].
+        """
         ...
 
 
@@ -58,6 +98,8 @@ class Kernels(Protocol):
     logit_bytes: int  # to compute at a time, so that scoring a long prompt takes bounded memory
 
     def attention(self, heads: Heads) -> Attention: ...
+
+    def recurrence(self, shape: StateShape) -> Recurrence: ...
 
     def fused_layer(self, layer: Any, attention: Any, last: bool, share: Share) -> nn.Module:
         """What replaces a Llama-shaped decoder layer. `last` is for the model's last."""
@@ -81,8 +123,8 @@ class Kernels(Protocol):
         """The bytes that the KV cache should take."""
         ...
 
-    def allocate(self, pages: int) -> None:
-        """Give every layer an empty KV cache of this many pages."""
+    def allocate(self, sizes: CacheSizes) -> None:
+        """Give every layer an empty cache."""
 
     def vacate(self) -> None:
         """Make way for another model, until the next `allocate`."""

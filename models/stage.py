@@ -1,5 +1,6 @@
 """A run of a model's layers, driven through the model's own forward pass with paged attention."""
 
+import dataclasses
 import traceback
 from math import ceil
 from pathlib import Path
@@ -10,14 +11,16 @@ from torch import Tensor, nn
 
 from .adapters import Adapters
 from .attention_interface import ATTENTION, attend
+from .cache_sizes import CacheCosts
 from .checking import Shapes
+from .checkpoints.config import FULL, SLIDING, layer_kind
 from .errors import ModelError, NotPageable, WorkerLacks
-from .families import bloom
+from .families import bloom, gemma4, hybrids
 from .kernels import Kernels
 from .loading.layers import Absent, find_trunk, load_layers, replace
 from .loading.swapping import swap_modules
 from .splitting.tensor import WHOLE, Share
-from .step import PAGE, Step
+from .step import PAGE, StatePlaces, Step
 
 
 class _EndOfStage(Exception):
@@ -73,6 +76,9 @@ class Stage:
         self.has_head = self.last and share.index == share.count - 1
         self._width = text.hidden_size
         self._embedding_width = getattr(text, "word_embed_proj_dim", self._width)
+        self._reads_tokens = self.first or gemma4.embeds_for_each_layer(text)
+        kinds = {layer: layer_kind(text, layer) for layer in layers}
+        self._caching = {gemma4.key_owner(text, layer) for layer in layers if kinds[layer] in (FULL, SLIDING)}
 
         attention = "eager" if bloom.is_bloom(config) else ATTENTION
         self._model = load_layers(folder, config, layers, attention, trust_remote_code)
@@ -80,11 +86,12 @@ class Stage:
         self._trunk = self._model.get_submodule(name)
         if not self.has_head:
             replace(self._model, self._model.get_output_embeddings(), Absent())
-        if not self.first:
+        if not self._reads_tokens:
             replace(self._model, self._model.get_input_embeddings(), Absent())
         if bloom.is_bloom(config):
             bloom.rewire(self._trunk, layers, attend)
         self.shapes = Shapes.of(text, modules, layers, share)
+        self._recurrences = hybrids.swap_mixers(modules, kernels)
         self._attentions = swap_modules(self._model, modules, kernels, share)
         self._model.set_submodule(name, _GivenHidden())
         self.adapters = Adapters(modules, text, kernels, share)
@@ -97,10 +104,19 @@ class Stage:
             modules[layers.start].register_forward_pre_hook(lambda _, given: (incoming.pop(), *given[1:]))
         if not self.last:
             modules[layers.stop].register_forward_pre_hook(_end_stage)
+        for layer in layers:
+            if kinds[layer] == SLIDING:
+                modules[layer].register_forward_pre_hook(_use_window_pages, with_kwargs=True)
 
     @property
-    def page_bytes(self) -> int:
-        return sum(attention.page_bytes for attention in self._attentions.values())
+    def cache_costs(self) -> CacheCosts:
+        attentions = self._attentions.values()
+        return CacheCosts(
+            page=sum(one.page_bytes for one in attentions if not one.heads.window),
+            window_page=sum(one.page_bytes for one in attentions if one.heads.window),
+            state=sum(one.state_bytes for one in self._recurrences),
+            window=max((one.heads.window or 0 for one in attentions), default=0),
+        )
 
     @property
     def logit_rows(self) -> int:
@@ -119,10 +135,11 @@ class Stage:
 
     def _forward(self, step: Any, hidden: Tensor | None) -> Tensor:
         device = self.kernels.device
-        if hidden is None:
+        if hidden is not None:
+            self._incoming[:] = [hidden[None]]
+        if hidden is None or self._reads_tokens:
             inputs = {"input_ids": torch.as_tensor(step.token_ids, device=device).long()[None]}
         else:
-            self._incoming[:] = [hidden[None]]
             inputs = {"inputs_embeds": hidden.new_zeros(1, len(hidden), self._embedding_width)}
         positions = torch.as_tensor(step.positions, device=device).long()[None]
         try:
@@ -152,7 +169,7 @@ class Stage:
         def largest_step() -> None:
             chunks = ceil(step_tokens / PAGE)
             tokens = chunks * PAGE
-            step = Step.pack([0] * tokens, [[0, PAGE]] * chunks, [0] * chunks, list(range(tokens)))
+            step = _trial_step([0] * tokens, [[0, PAGE]] * chunks)
             output = self.forward(step, None if self.first else self._noise(tokens))
             if self.has_head:
                 logits = self.logits(output[: self.logit_rows])
@@ -169,7 +186,7 @@ class Stage:
         hidden = self._noise(6)
 
         def run(begin: int, end: int) -> Tensor:
-            step = Step.pack(list(range(begin, end)), [[begin, end - begin]], [0], list(range(end - begin)))
+            step = _trial_step(list(range(begin, end)), [[begin, end - begin]])
             return self.forward(step, None if self.first else hidden[begin:end].clone()).float()
 
         try:
@@ -186,8 +203,19 @@ class Stage:
             raise ModelError("its layers give NaN or infinity, so its weights may be damaged")
         tolerance = 0.03 if self.kernels.dtype == torch.float32 else 0.15  # cuBLAS rounds by a batch's shape
         differs = (in_one_step - in_two_steps).norm() > tolerance * in_two_steps.norm()
-        if differs or len(self._attentions) != len(self.layers):
+        if differs or self._attentions.keys() != self._caching:
             raise NotPageable("it mixes tokens outside transformers' attention interface")
+
+
+def _trial_step(token_ids: list[int], chunks: list[list[int]]) -> Step:
+    """All of it goes in the one page and the one state that a layer has until its cache is allocated."""
+    step = Step.pack(token_ids, chunks, [0] * len(chunks), range(len(token_ids)))
+    return dataclasses.replace(step, states=StatePlaces.in_one_place(step))
+
+
+def _use_window_pages(_module: nn.Module, given: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    windowed = getattr(options.get("step"), "windowed", None)
+    return given, options | {"step": windowed} if windowed else options
 
 
 def _end_stage(_module: nn.Module, given: tuple[Tensor, ...]) -> None:

@@ -10,6 +10,23 @@ RACE_BLOCK = 256  # tokens that enter sampling's first race together; changing i
 
 
 @dataclass(frozen=True, slots=True)
+class StatePlaces:
+    """Where a step's recurrent layers read and write their states. No chunk reads what another writes."""
+
+    # [chunks, 4] its first token, its tokens, the state that it starts from (-1 for none), and where it leaves its own
+    chunks: np.ndarray
+    saves: np.ndarray  # [tokens] where else to keep the state after each, or -1
+
+    @classmethod
+    def in_one_place(cls, step: "Step") -> "StatePlaces":
+        """For a trial step, before the cache is allocated."""
+        firsts = step.starts[:-1]
+        origins = np.where(step.positions[firsts], 0, -1)
+        chunks = np.stack([firsts, np.diff(step.starts), origins, 0 * firsts], axis=1)
+        return cls(_int32(chunks), np.full_like(step.slots, -1))
+
+
+@dataclass(frozen=True, slots=True)
 class Step:
     """Chunks of several sequences, end to end with no padding. Every array is int32."""
 
@@ -22,6 +39,10 @@ class Step:
     wanted: np.ndarray  # [outputs] the tokens whose logits somebody needs, in rising order
     copies: np.ndarray  # [copies, 2] slots to copy from and to, after the step's keys are written
     adapters: np.ndarray | None = None  # [tokens] the number of each one's LoRA adapter, unless all are 0
+    states: StatePlaces | None = None  # for a model with recurrent layers
+    windowed: "Step | None" = (
+        None  # the step as sliding-window layers see it, if they have pages of their own
+    )
 
     @classmethod
     def pack(

@@ -10,8 +10,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ...models.cache_sizes import CacheSizes
 from ...models.errors import ModelError, NotPageable, WorkerLacks
 from ...models.splitting.placement import Seat
+from ...models.step import StatePlaces
+from ..cache.dividing import Room
 from ..options import Model
 from ..requests import Score
 from ..sampler import Draws, SamplingSettings
@@ -45,7 +48,7 @@ class AllocateCache:
     """Make the stage ready to run, with an empty KV cache."""
 
     key: str
-    pages: int
+    sizes: CacheSizes
 
 
 @dataclass(frozen=True)
@@ -138,11 +141,11 @@ class ProveStage:
 
 
 @dataclass(frozen=True)
-class CountPages:
-    """How many pages of KV cache is there room for?"""
+class MeasureRoom:
+    """How much memory is there for the cache, and what do its pages and states take?"""
 
     key: str
-    pages: list[int] = field(default_factory=list)  # the answer: one for each rank that holds a stage
+    rooms: list[Room] = field(default_factory=list)  # the answer: one for each rank that holds a stage
 
 
 @dataclass(frozen=True)
@@ -156,7 +159,7 @@ class LoadAdapter:
     bytes: int = 0  # and the most that it takes on any rank
 
 
-Question = LoadAdapter | Survey | IsLoaded | AwaitStage | CheckKernels | ProveStage | CountPages
+Question = LoadAdapter | Survey | IsLoaded | AwaitStage | CheckKernels | ProveStage | MeasureRoom
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,6 +181,8 @@ class Batch:
     wanted: np.ndarray  # [outputs] indices of the tokens whose logits are needed
     copies: np.ndarray  # [copies, 2] slots of the KV cache: from, to
     adapters: np.ndarray | None = None  # [chunks] each one's `Sequence.adapter`, unless all are 0
+    window_edits: np.ndarray | None = None  # as `table_edits`, if the window pages have a table of their own
+    states: StatePlaces | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...models.errors import ModelError, loading
 from ...models.splitting.tensor import WHOLE, Share
 from ...models.transfers import Stopwatch, upload
+from ..cache.dividing import Room
 from ..requests import Score
 from ..sampler import Draws, score
 from .messages import (
@@ -18,13 +19,13 @@ from .messages import (
     AwaitStage,
     CheckKernels,
     ClearDevice,
-    CountPages,
     DropAdapters,
     DropStage,
     Failure,
     IsLoaded,
     LoadAdapter,
     LoadStage,
+    MeasureRoom,
     Message,
     Offer,
     Order,
@@ -86,11 +87,12 @@ class StageRunner:
                 # Ranks that sum with each other must all start before any can end. The last answers for them.
                 self.ring.send(message)
                 self._answer(message)
-            case _ if isinstance(message, Question):
-                self.ring.send(self._answer(message))
             case _:
-                self.ring.send(message)
-                self._obey(message)
+                if isinstance(message, Question):
+                    self.ring.send(self._answer(message))
+                else:
+                    self.ring.send(message)
+                    self._obey(message)
 
     def _obey(self, order: Order) -> None:
         match order:
@@ -107,7 +109,7 @@ class StageRunner:
                     self.stages.get(order.key).stage.adapters.drop(order.numbers)
             case AllocateCache():
                 if order.key in self.stages:
-                    self.stages.get(order.key).stage.kernels.allocate(order.pages)
+                    self.stages.get(order.key).stage.kernels.allocate(order.sizes)
             case VacateCache():
                 if order.key in self.stages:
                     self.stages.get(order.key).stage.kernels.vacate()
@@ -137,10 +139,15 @@ class StageRunner:
             case ProveStage(key, earlier):
                 own = _failure_of(self._prove_stage, key)
                 return ProveStage(key, earlier or own)
-            case CountPages(key, pages):
-                return CountPages(key, [*pages, self.stages.get(key).count_pages()])
             case LoadAdapter():
                 return question if question.failure else self._load_adapter(question)
+            case MeasureRoom(key, rooms):
+                return MeasureRoom(key, [*rooms, self._measure_room(self.stages.get(key))])
+
+    def _measure_room(self, loaded: LoadedStage) -> Room:
+        """Asked once all ranks have loaded, since they may share their memory."""
+        free = loaded.stage.kernels.room() >> loaded.options.halvings
+        return Room(loaded.options.kv_cache or free, loaded.stage.cache_costs)
 
     def _load_adapter(self, question: LoadAdapter) -> LoadAdapter:
         try:

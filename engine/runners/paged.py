@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ...models.step import PAGE
+from ...models.errors import WorkerLacks
+from ...models.step import PAGE, StatePlaces
+from ..cache.dividing import CacheDivider, Room
 from ..options import EngineOptions
 from ..pipeline.messages import AllocateCache, Batch, RunStep, Sampling, StepReply, VacateCache
 from ..pipeline.stage_runner import StageRunner
+from ..plans import Chunk, Plan, Sequence
 from ..requests import Score
 from ..sampler import SamplingSettings
-from ..scheduler import Chunk, Plan, Scheduler, Sequence
+from ..scheduler import Scheduler
 from .runner import Advance
 
 # Host memory is taken only as it is touched, so prefixes that no row holds should not fill the cache.
@@ -46,9 +49,8 @@ class PagedRunner:
     """Owns one model's scheduler and its steps in flight. Replies come back in the order that the steps were sent."""
 
     def __init__(
-        self, stage_runner: StageRunner, key: str, pages: int, stages: int, options: EngineOptions
+        self, stage_runner: StageRunner, key: str, rooms: list[Room], stages: int, options: EngineOptions
     ) -> None:
-        self.capacity = pages * PAGE  # of the KV cache, in tokens
         self.seconds = [0.0] * stages  # that each stage has computed for
         self._slowest = [(0.0, [0.0] * stages)] * UNCOUNTED_STEPS  # a heap of the steps left out of `seconds`
         self._stage_runner = stage_runner
@@ -69,16 +71,24 @@ class PagedRunner:
         self._most_in_flight = micro_batches + 1 if self._plans_ahead else micro_batches
         decodes = min(max(options.step_tokens // 2, 1), MAX_DECODES)
         remembered = None if gpu else REMEMBERED_PAGES
+        most_rows = decodes * micro_batches
+        self._divider = CacheDivider(rooms, most_rows, options.step_tokens)
+        self.capacity = self._divider.most_pages * PAGE  # the longest sequence that the cache can hold
+        if not self.capacity:
+            raise WorkerLacks("--kv-cache is too small for a single page of it")
+        self.sizes = self._divider.first  # that the cache has, or will have before the next step is planned
         self._scheduler = Scheduler(
-            pages, options.step_tokens, decodes * micro_batches, micro_batches, remembered
+            self.sizes, options.step_tokens, most_rows, micro_batches, remembered, self._divider.window
         )
 
     def add(self, sequences: dict[Sequence, SamplingSettings]) -> None:
         self._settings.update((sequence.id, settings) for sequence, settings in sequences.items())
         self._scheduler.add(sequences)
+        self.sizes = self._divider.add(list(sequences), self.sizes)
 
     def finish(self, sequence: Sequence) -> None:
         self._scheduler.finish(sequence)
+        self._divider.finish(sequence)
         if sequence.id in self._settings:
             del self._settings[sequence.id]
         else:
@@ -86,6 +96,11 @@ class PagedRunner:
 
     def step(self) -> list[Advance]:
         """Fill the pipeline, and wait for its oldest step."""
+        if self.sizes is not self._scheduler.sizes:
+            if self._in_flight:
+                return self._collect()
+            self.leave(for_now=False)
+            self.enter()
         while len(self._in_flight) < self._most_in_flight and (plan := self._scheduler.plan()).chunks:
             self._in_flight.append(plan.chunks)
             self._stage_runner.handle(self._make_step(plan))
@@ -102,12 +117,12 @@ class PagedRunner:
         keeps_cache = for_now and self._stage_runner.ring.device.kind != "cuda"
         if self._allocated and not keeps_cache:
             self._stage_runner.tell(VacateCache(self._key))
-            self._scheduler.restart()
+            self._scheduler.restart(self.sizes)
             self._allocated = False
 
     def enter(self) -> None:
         if not self._allocated:
-            self._stage_runner.tell(AllocateCache(self._key, self._scheduler.pages.count))
+            self._stage_runner.tell(AllocateCache(self._key, self._scheduler.sizes))
             self._allocated = True
 
     def close(self) -> None:
@@ -133,15 +148,18 @@ class PagedRunner:
                     sequence.tokens.append(-number)  # a stand-in: see `Step.token_ids`
 
         starts = _int32([chunk.start for chunk in chunks])
+        lengths = _int32([chunk.end for chunk in chunks]) - starts
         adapters = _int32([chunk.sequence.adapter for chunk in chunks])
         batch = Batch(
             tokens=_int32(tokens),
-            chunks=np.stack([starts, _int32([chunk.end for chunk in chunks]) - starts], axis=1),
+            chunks=np.stack([starts, lengths], axis=1),
             table_rows=_int32([chunk.sequence.table_row for chunk in chunks]),
             table_edits=_int32(plan.table_edits).reshape(-1, 3),
             wanted=_int32(wanted),
             copies=_int32(plan.copies).reshape(-1, 2),
             adapters=adapters if adapters.any() else None,
+            window_edits=_int32(plan.window_edits).reshape(-1, 3) if self.sizes.window_pages else None,
+            states=_state_places(chunks, lengths) if self.sizes.states else None,
         )
         sampled = [sequence.id for sequence in drawing]
         begun = [(id, self._settings.pop(id)) for id in sampled if id in self._settings]
@@ -180,6 +198,19 @@ class PagedRunner:
 
 def _int32(values: list[Any]) -> np.ndarray:
     return np.array(values, np.int32)
+
+
+def _state_places(chunks: list[Chunk], lengths: np.ndarray) -> StatePlaces:
+    firsts = lengths.cumsum() - lengths
+    own = _int32([chunk.sequence.state for chunk in chunks])
+    origins = own.copy()
+    saves = np.full(lengths.sum(), -1, np.int32)
+    for index, chunk in enumerate(chunks):
+        if chunk.origin is not None:
+            origins[index] = chunk.origin
+        for position, place in chunk.saves:
+            saves[firsts[index] + position - chunk.start] = place
+    return StatePlaces(np.stack([firsts, lengths, origins, own], axis=1, dtype=np.int32), saves)
 
 
 def _keep_scores(chunk: Chunk, scores: Iterator[Score]) -> list[Score] | None:

@@ -12,10 +12,16 @@ from ..errors import ModelError, NotPageable, WorkerLacks
 from ..pooling.tasks import pooling_task
 from .files import read_json
 from .quantisation import read_scheme
+from .wrappers import WRAPPERS, text_model_of
 
 DEFAULT_CONTEXT = 2048  # for models that state no limit, such as those with ALiBi
-# Models that also see, and whose text model is whole without the rest.
-WRAPPERS = ("gemma3", "mistral3")
+FULL, SLIDING, RECURRENT, UNMIXED = "full", "sliding", "recurrent", "unmixed"
+_KINDS = {
+    **dict.fromkeys(("full_attention", "attention"), FULL),
+    "sliding_attention": SLIDING,
+    **dict.fromkeys(("linear_attention", "mamba", "conv"), RECURRENT),
+    **dict.fromkeys(("mlp", "moe"), UNMIXED),
+}
 _OTHER_TASKS = re.compile("MaskedLM|Classification|Answering|PreTraining|Reward")  # in an architecture's name
 
 
@@ -42,7 +48,7 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
     if pooling_task(folder, config):
         return config
     if config.model_type in WRAPPERS:
-        config = _text_model_of(config)
+        config = text_model_of(config)
     if _OTHER_TASKS.search(str(config.architectures)) or not (own_code or _generates_text(config)):
         name = (config.architectures or [config.model_type])[0]
         raise ModelError(
@@ -61,19 +67,6 @@ def _needs_own_code(stated: dict[str, Any]) -> bool:
         hasattr(transformers, name) for name in stated.get("architectures") or ()
     )
     return bool(stated.get("auto_map")) and not is_native
-
-
-def _text_model_of(wrapper: Any) -> Any:
-    text = wrapper.get_text_config()
-    text.dtype = text.dtype or wrapper.dtype
-    text.eos_token_id = getattr(wrapper, "eos_token_id", None) or text.eos_token_id
-    # How the wrapper's weights are named: as published, and as transformers has them.
-    text.wrapped_names = {
-        r"^language_model\.model\.": "model.",
-        r"^language_model\.lm_head\.": "lm_head.",
-        r"^model\.language_model\.": "model.",
-    }
-    return text
 
 
 def _generates_text(config: Any) -> bool:
@@ -97,11 +90,16 @@ def context_length(config: Any) -> int:
     return DEFAULT_CONTEXT
 
 
+def layer_kind(config: Any, layer: int) -> str:
+    """How the layer mixes tokens. Raises NotPageable for a way that has no kernel."""
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    if not kinds:
+        return SLIDING if getattr(config, "sliding_window", None) else FULL
+    if kinds[layer] not in _KINDS:
+        raise NotPageable(f"it has {kinds[layer]} layers")
+    return _KINDS[kinds[layer]]
+
+
 def sliding_window(config: Any, layer: int) -> int | None:
     """Read from the config, since some families do not pass the window to their attention function."""
-    kinds = getattr(config, "layer_types", None)
-    if kinds and kinds[layer] == "full_attention":
-        return None
-    if kinds and kinds[layer] != "sliding_attention":
-        raise NotPageable(f"it has {kinds[layer]} layers")
-    return getattr(config, "sliding_window", None)
+    return getattr(config, "sliding_window", None) if layer_kind(config, layer) == SLIDING else None

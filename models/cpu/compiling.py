@@ -17,13 +17,15 @@ import numba
 from numba.core import caching
 
 from . import kernel_cache
-from .jit import attention, grouped, low_rank, matmul, sampling
+from .jit import attention, convolution, grouped, low_rank, matmul, sampling, scan
 from .jit.formats import KINDS
 from .jit.simd import njit
 from .kernel_cache import Variant
 
 _MODULES = {
     "attention": attention,
+    "convolution": convolution,
+    "scan": scan,
     "grouped": grouped,
     "low_rank": low_rank,
     "matmul": matmul,

@@ -23,7 +23,7 @@ _HERE = Path(__file__).parent
 class Variant:
     """One kernel, compiled for one format of numbers."""
 
-    kernel: Literal["attention", "grouped", "low_rank", "matmul", "sampling"]
+    kernel: Literal["attention", "convolution", "scan", "grouped", "low_rank", "matmul", "sampling"]
     numbers: str  # "float32", "bfloat16" or "int8"
 
     @property

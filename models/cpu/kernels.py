@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..experts import ExpertWeights
-from ..kernels import Attention, Heads
+from ..kernels import Attention, Heads, Recurrence, StateShape
 from ..plain.kernels import PlainKernels
 from ..quantised import Matrix
 from ..splitting.tensor import Share
@@ -15,6 +15,7 @@ from .attention import PagedAttention
 from .experts import PackedExperts
 from .layer import FusedLayer
 from .linear import PackedHead, PackedLinear
+from .recurrence import TunedRecurrence
 
 
 class CpuKernels(PlainKernels):
@@ -30,6 +31,9 @@ class CpuKernels(PlainKernels):
         if "attention" in self._plain:
             return super()._make_attention(heads)
         return PagedAttention(heads, narrow=self._weights != "float32")
+
+    def _make_recurrence(self, shape: StateShape) -> Recurrence:
+        return super()._make_recurrence(shape) if "recurrence" in self._plain else TunedRecurrence(shape)
 
     def fused_layer(self, layer: Any, attention: Any, last: bool, share: Share) -> nn.Module:
         return FusedLayer(layer, attention, self._weights, last, share)

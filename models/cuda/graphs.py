@@ -8,14 +8,13 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..kernels import Forward
 from ..step import Step
 from ..transfers import pinned
-from .step import SPAN_TOKENS, Bucket, DeviceStep, fill_in, flatten, lay_out, pad, unflatten
+from .step import SPAN_TOKENS, Bucket, DeviceStep, Fields, fill_in, flatten, lay_out, pad, unflatten
 
 MAX_DECODES = 1024
 _DECODING = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_DECODES + 1, 64))
@@ -79,12 +78,13 @@ class Graphs:
             graph.hidden[tokens:].zero_()
         return graph.replay()
 
-    def _prepare(self, forward: Forward, fields: list[np.ndarray], hidden: Tensor | None) -> _Graph:
+    def _prepare(self, forward: Forward, fields: Fields, hidden: Tensor | None) -> _Graph:
         static = unflatten(self._flat, fields)
         incoming = None if hidden is None else hidden.new_zeros(len(static.slots), hidden.shape[1])
         # Making a graph runs the step. One that is all padding leaves the cache as it is.
         self._flat.zero_()
-        static.slots.fill_(-1)
+        for view in filter(None, (static, static.windowed)):
+            view.slots.fill_(-1)
         return _Graph(static, incoming, self._capture(lambda: forward(static, incoming)))
 
     def _capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:

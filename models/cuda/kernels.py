@@ -1,16 +1,20 @@
 """The GPU kernels, as a stage asks for them. Nothing in a step waits for the device."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..cache_sizes import CacheSizes
 from ..experts import ExpertWeights
-from ..kernels import Forward, Heads
+from ..kernels import Forward, Heads, StateShape
 from ..plain import attention as plain_attention
 from ..plain import experts as plain_experts
 from ..plain import linear as plain_linear
+from ..plain import recurrence as plain_recurrence
 from ..quantised import Matrix
 from ..splitting.tensor import Share
 from ..step import Step
@@ -47,9 +51,10 @@ class CudaKernels:
         self._plain = plain
         self.fuses = {"attention", "linear", "layer"}.isdisjoint(plain)
         # The plain ones' shapes follow the rows' lengths, and the tokens' experts.
-        self._use_graphs = graphs and {"attention", "experts"}.isdisjoint(plain)
-        self._plain_layout = plain_attention.StepLayout(device)
+        self._use_graphs = graphs and {"attention", "experts", "recurrence"}.isdisjoint(plain)
+        self._plain_layouts = defaultdict(partial(plain_attention.StepLayout, device))  # by window
         self._attentions: list[Any] = []
+        self._recurrences: list[plain_recurrence.Recurrence] = []
         self._head_address = 0  # in the checkpoint, to tell whether the head is the embedding table
         self._limit = 0  # of the arena, when `room` last looked
         self._on_device = False
@@ -57,12 +62,22 @@ class CudaKernels:
 
     def attention(self, heads: Heads) -> Any:
         if "attention" in self._plain:
-            self._attentions.append(plain_attention.PagedAttention(heads, self._plain_layout, self.dtype))
+            layout = self._plain_layouts[heads.window]
+            self._attentions.append(plain_attention.PagedAttention(heads, layout, self.dtype))
         else:
             from .attention import PagedAttention
 
             self._attentions.append(PagedAttention(heads, self.device, self.dtype))
         return self._attentions[-1]
+
+    def recurrence(self, shape: StateShape) -> plain_recurrence.Recurrence:
+        if "recurrence" in self._plain:
+            self._recurrences.append(plain_recurrence.Recurrence(shape, self.device))
+        else:
+            from .recurrence import TunedRecurrence
+
+            self._recurrences.append(TunedRecurrence(shape, self.device))
+        return self._recurrences[-1]
 
     def fused_layer(self, layer: Any, attention: Any, last: bool, share: Share) -> nn.Module:
         from .layer import FusedLayer
@@ -100,14 +115,15 @@ class CudaKernels:
         return max(self._limit - self.weights.size, 0)
 
     @torch.inference_mode()
-    def allocate(self, pages: int) -> None:
+    def allocate(self, sizes: CacheSizes) -> None:
         self.vacate()
-        sizes = [self.weights.size, *(attention.page_bytes * pages for attention in self._attentions)]
-        weights, *caches = arena.take(self.device, sum(sizes), self._limit).split(sizes)
+        parts = [self.weights.size, *(one.state_bytes * sizes.states for one in self._recurrences)]
+        parts += [one.page_bytes * sizes.pages_of_layer(one.heads.window) for one in self._attentions]
+        weights, *caches = arena.take(self.device, sum(parts), self._limit).split(parts)
         self.weights.enter(weights)
-        for attention, cache in zip(self._attentions, caches, strict=True):
-            attention.use(cache if pages else None)
-        self.graphs = Graphs(self.device) if self._use_graphs and pages else None
+        for user, cache in zip([*self._recurrences, *self._attentions], caches, strict=True):
+            user.use(cache if sizes.pages else None)
+        self.graphs = Graphs(self.device) if self._use_graphs and sizes.pages else None
         self._on_device = True
 
     def vacate(self) -> None:
@@ -115,8 +131,8 @@ class CudaKernels:
         self.weights.leave()
         self.graphs = None
         self._on_device = False
-        for attention in self._attentions:
-            attention.use(None)
+        for user in (*self._recurrences, *self._attentions):
+            user.use(None)
 
     def place(self, step: Step) -> DeviceStep:
         fields = lay_out(step)
@@ -124,7 +140,7 @@ class CudaKernels:
 
     def run(self, forward: Forward, step: Step, hidden: Tensor | None, drawn: Tensor | None) -> Tensor:
         if not self._on_device:
-            self.allocate(0)
+            self.allocate(CacheSizes(pages=0))
         if step.token_ids.min() >= 0:  # every token is known already
             drawn = None
         self.weights.await_copies(self.weights.before_layers)

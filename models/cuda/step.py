@@ -1,6 +1,7 @@
 """A step as the GPU kernels read it. It travels in one buffer, and so in one copy."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from ..step import Step
 
 SPAN_TOKENS = 64  # of one chunk that share each pass over its keys
+WINDOWED = "windowed "
+
+Fields = dict[str, np.ndarray]  # DeviceStep's tensors by name, while they are on the host
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +27,10 @@ class DeviceStep:
     decodes: Tensor  # [spans, 4] the chunks of one token; padding has no tokens
     prefills: Tensor  # [spans, 4] the other chunks, cut up
     pages: Tensor  # [pages], last so that its length moves nothing else
-    source: Step | None = None  # as the host has it, for plain attention
+    state_chunks: Tensor | None = None  # these two as in StatePlaces; padding has no tokens
+    saves: Tensor | None = None
+    windowed: "DeviceStep | None" = None
+    source: Step | None = None  # as the host has it, for the plain kernels
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +43,8 @@ class Bucket:
     copies: int = 0
 
 
-def lay_out(step: Step) -> list[np.ndarray]:
-    """DeviceStep's tensors."""
+def lay_out(step: Step) -> Fields:
+    """DeviceStep's tensors. Those of its `windowed` that differ have names that start with WINDOWED."""
     counts = np.diff(step.starts)
     pieces = (counts + SPAN_TOKENS - 1) // SPAN_TOKENS
     chunks = np.repeat(np.arange(len(counts)), pieces)
@@ -46,31 +53,46 @@ def lay_out(step: Step) -> list[np.ndarray]:
     tokens = np.minimum(counts[chunks] - offsets, SPAN_TOKENS)
     spans = np.stack([first, tokens, step.positions[first], step.page_starts[chunks]], axis=1)
     spans = spans[np.argsort(-spans[:, 2], kind="stable")]  # the latest, and so slowest, start first
-    decodes = spans[spans[:, 1] == 1]
-    prefills = spans[spans[:, 1] > 1]
-    return [
-        step.token_ids,
-        step.positions,
-        step.slots,
-        step.wanted,
-        step.copies,
-        decodes,
-        prefills,
-        step.pages,
-    ]
+    fields = {
+        "token_ids": step.token_ids,
+        "positions": step.positions,
+        "slots": step.slots,
+        "wanted": step.wanted,
+        "copies": step.copies,
+        "decodes": spans[spans[:, 1] == 1],
+        "prefills": spans[spans[:, 1] > 1],
+    }
+    pages = step.pages
+    if step.states:
+        fields |= {"state_chunks": step.states.chunks, "saves": step.states.saves}
+    if step.windowed:  # its page tables follow the others
+        fields[WINDOWED + "slots"] = step.windowed.slots
+        for name in ("decodes", "prefills"):
+            fields[WINDOWED + name] = fields[name] + np.array([0, 0, 0, len(pages)])
+        pages = np.concatenate([pages, step.windowed.pages])
+    return fields | {"pages": pages}
 
 
-def pad(fields: list[np.ndarray], bucket: Bucket) -> list[np.ndarray] | None:
+def pad(fields: Fields, bucket: Bucket) -> Fields | None:
     """None if they do not fit the bucket. A copy is padded by making the first again, or one that changes nothing."""
-    copies = fields[4]
-    sizes = [bucket.tokens] * 4 + [bucket.copies, bucket.decodes, bucket.prefills, len(fields[-1])]
-    fillers = [0, 0, -1, 0, copies[0] if len(copies) else 0, 0, 0, 0]
-    if any(len(field) > size for field, size in zip(fields, sizes, strict=True)):
-        return None
-    return [
-        np.concatenate([field, np.full((size - len(field), *field.shape[1:]), filler, np.int32)])
-        for field, size, filler in zip(fields, sizes, fillers, strict=True)
-    ]
+    sizes = {
+        "copies": bucket.copies,
+        "decodes": bucket.decodes,
+        "prefills": bucket.prefills,
+        "state_chunks": bucket.decodes + bucket.prefills,
+        "pages": len(fields["pages"]),
+    }
+    fillers = {"slots": -1, "copies": fields["copies"][0] if len(fields["copies"]) else 0}
+    padded = {}
+    for name, field in fields.items():
+        kind = name.removeprefix(WINDOWED)
+        missing = sizes.get(kind, bucket.tokens) - len(field)
+        if missing < 0:
+            return None
+        padded[name] = np.concatenate(
+            [field, np.full((missing, *field.shape[1:]), fillers.get(kind, 0), np.int32)]
+        )
+    return padded
 
 
 def _aligned(count: int) -> int:
@@ -78,25 +100,26 @@ def _aligned(count: int) -> int:
     return (count + 3) // 4 * 4
 
 
-def flatten(fields: list[np.ndarray]) -> np.ndarray:
+def flatten(fields: Fields) -> np.ndarray:
     """The fields end to end, for one copy to the device."""
-    flat = np.zeros(sum(_aligned(field.size) for field in fields), np.int32)
+    flat = np.zeros(sum(_aligned(field.size) for field in fields.values()), np.int32)
     at = 0
-    for field in fields:
+    for field in fields.values():
         flat[at : at + field.size] = field.ravel()
         at += _aligned(field.size)
     return flat
 
 
-def unflatten(flat: Tensor, fields: list[np.ndarray], source: Step | None = None) -> DeviceStep:
+def unflatten(flat: Tensor, fields: Fields, source: Step | None = None) -> DeviceStep:
     """Views of `flat`, in the fields' shapes."""
-    views = []
+    views: dict[str, Any] = {}
     at = 0
-    for field in fields[:-1]:
-        views.append(flat[at : at + field.size].view(field.shape))
+    for name, field in fields.items():
+        views[name] = flat[at:] if name == "pages" else flat[at : at + field.size].view(field.shape)
         at += _aligned(field.size)
-    views.append(flat[at:])
-    return DeviceStep(*views, source=source)
+    own = {name.removeprefix(WINDOWED): views.pop(name) for name in fields if name.startswith(WINDOWED)}
+    windowed = DeviceStep(**views | own, source=source and source.windowed) if own else None
+    return DeviceStep(**views, windowed=windowed, source=source)
 
 
 def fill_in(token_ids: Tensor, drawn: Tensor) -> None:

@@ -20,6 +20,7 @@ from ..checkpoints.quantisation import FLOATS, KEYS, read_header, read_scheme
 from ..errors import ModelError, NotPageable
 from ..experts import is_experts, matrix_names
 from ..families.bloom import is_bloom
+from ..families.gemma4 import embeds_for_each_layer
 from ..pooling.tasks import is_classifier
 from .withheld import Withheld
 
@@ -146,8 +147,10 @@ def _prune(model: Any, keep: range) -> None:
     _, layers = find_trunk(model)
     for index in range(len(layers)):
         if index not in keep:
+            kind = getattr(layers[index], "block_type", None)  # by which some families pick each layer's mask
             layers[index] = Absent()
-    first = keep.start == 0
+            vars(layers[index])["block_type"] = kind
+    first = keep.start == 0 or embeds_for_each_layer(model.config)
     last = keep.stop == len(layers)
     if model.all_tied_weights_keys and (first or last):
         return  # the checkpoint may hold the one matrix under either end's name

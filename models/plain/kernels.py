@@ -1,19 +1,23 @@
 """The plain kernels, as a stage asks for them, on a device that shares the host's memory: a CPU or Apple's GPU."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..cache_sizes import CacheSizes
 from ..errors import WorkerLacks
 from ..experts import ExpertWeights
 from ..host_memory import free_memory, keep_freed_memory
-from ..kernels import Attention, Forward, Heads
+from ..kernels import Attention, Forward, Heads, Recurrence, StateShape
 from ..loading.mapping import copied
 from ..quantised import Matrix
 from ..splitting.tensor import Share
 from ..step import Step
+from . import recurrence
 from .attention import PagedAttention, StepLayout
 from .experts import Experts
 from .linear import Linear
@@ -39,15 +43,23 @@ class PlainKernels:
         self.dtype = torch.float32 if on_cpu else self._stored_dtype
         self._quantize = quantize
         self._sharers = sharers
-        self._layout = StepLayout(device)
+        self._layouts = defaultdict(partial(StepLayout, device))  # by window, since each may get its own step
         self._attentions: list[Attention] = []
+        self._recurrences: list[Recurrence] = []
 
     def attention(self, heads: Heads) -> Attention:
         self._attentions.append(self._make_attention(heads))
         return self._attentions[-1]
 
     def _make_attention(self, heads: Heads) -> Attention:
-        return PagedAttention(heads, self._layout, self._stored_dtype)
+        return PagedAttention(heads, self._layouts[heads.window], self._stored_dtype)
+
+    def recurrence(self, shape: StateShape) -> Recurrence:
+        self._recurrences.append(self._make_recurrence(shape))
+        return self._recurrences[-1]
+
+    def _make_recurrence(self, shape: StateShape) -> Recurrence:
+        return recurrence.Recurrence(shape, self.device)
 
     def fused_layer(self, layer: Any, attention: Any, last: bool, share: Share) -> nn.Module:
         raise NotImplementedError("the plain version of a layer is transformers' own")
@@ -79,12 +91,14 @@ class PlainKernels:
     def room(self) -> int:
         return int(free_memory() * KV_MEMORY_SHARE / self._sharers)
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, sizes: CacheSizes) -> None:
         for attention in self._attentions:
-            attention.allocate(pages)
+            attention.allocate(sizes.pages_of_layer(attention.heads.window))
+        for one in self._recurrences:
+            one.allocate(sizes.states)
 
     def vacate(self) -> None:
-        self.allocate(1)
+        self.allocate(CacheSizes(pages=1, states=1))
 
     def place(self, step: Step) -> Step:
         return step

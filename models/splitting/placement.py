@@ -21,6 +21,8 @@ class Footprint:
     layer_bytes: float
     table_bytes: float  # the embeddings
     head_bytes: float
+    stage_bytes: float = 0.0  # that every stage holds
+    last_cut: float = math.inf  # no stage starts after this layer
 
     def work(self, stage: range) -> float:
         work = len(stage) * self.layer_work
@@ -29,7 +31,7 @@ class Footprint:
         return work
 
     def bytes(self, stage: range) -> float:
-        size = len(stage) * self.layer_bytes
+        size = len(stage) * self.layer_bytes + self.stage_bytes
         if stage.start == 0:
             size += self.table_bytes
         if stage.stop == self.layers:
@@ -49,7 +51,8 @@ class Seat:
 
     def takes(self, model: Footprint, stage: range) -> bool:
         return (
-            self.begin in (None, stage.start)
+            stage.start <= model.last_cut
+            and self.begin in (None, stage.start)
             and (self.end in (None, stage.stop) or (self.end == -1 and stage.stop == model.layers))
             and (self.most is None or len(stage) <= self.most)
             and model.bytes(stage) <= self.memory
@@ -79,7 +82,7 @@ def place_layers(model: Footprint, seats: list[list[Seat]]) -> list[range]:
     """Given each stage's ranks, the split whose slowest stage is fastest. Stages beyond the last layer get none."""
     # A stage that must hold the last layer ends the pipeline.
     pinned_last = [at + 1 for at, own in enumerate(seats) if {-1, model.layers} & {seat.end for seat in own}]
-    seats = seats[: min([model.layers, *pinned_last])]
+    seats = seats[: int(min([model.layers, model.last_cut + 1, *pinned_last]))]
     if stages := _best(model, seats):
         return stages
     with_any_memory = [[replace(seat, memory=math.inf) for seat in own] for own in seats]

@@ -9,6 +9,8 @@ from ..checking import Shapes, check_kernels
 from ..checkpoints.quantisation import quantised_width
 from ..devices import Device
 from ..errors import NotPageable
+from ..families import gemma4
+from ..families.hybrids import refuse_other_mixers
 from ..loading.layers import find_trunk, skeleton
 from .placement import Footprint
 
@@ -21,14 +23,16 @@ def footprint(
 ) -> Footprint:
     """Of the model with each stage split over `tensor` ranks. Reads no weights."""
     model = skeleton(config, trusted)
-    _, layers = find_trunk(model)
+    trunk, layers = find_trunk(model)
     if not layers:
         raise NotPageable("it has no layers")
+    text = config.get_text_config()
+    refuse_other_mixers(text, layers)
     matrix_width = WIDTHS[quantize or dtype]
     other_width = 4 if device == "cpu" else WIDTHS[dtype]
     # A CPU keeps the table in its stored type.
     table_width = 2 if str(config.dtype).endswith("16") else other_width
-    experts_used = getattr(config.get_text_config(), "num_experts_per_tok", 1)
+    experts_used = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 1
     size = work = 0.0
     for name, parameter in layers.named_parameters():
         is_matrix = parameter.ndim == 2 or name.endswith("_proj")  # as stacks of experts are named
@@ -36,16 +40,23 @@ def footprint(
             (quantised_width(config, name) or matrix_width) if is_matrix else other_width
         )
         # Of a stack of experts, a token meets only a few.
-        used = experts_used / len(parameter) if parameter.ndim == 3 else 1
+        used = experts_used / len(parameter) if parameter.ndim == 3 and is_matrix else 1
         work += parameter.numel() * used
     head = _count(model.get_output_embeddings())
+    table_bytes = _count(model.get_input_embeddings()) * table_width / tensor
+    stage_bytes = 0
+    if gemma4.embeds_for_each_layer(text):
+        table_bytes = 0
+        stage_bytes = (_count(model.get_submodule(trunk)) - _count(layers)) * other_width
     return Footprint(
         layers=len(layers),
         layer_work=work / (len(layers) * tensor),
         head_work=head,
         layer_bytes=size / (len(layers) * tensor),
-        table_bytes=_count(model.get_input_embeddings()) * table_width / tensor,
+        table_bytes=table_bytes,
         head_bytes=head * matrix_width,
+        stage_bytes=stage_bytes,
+        last_cut=gemma4.last_cut(text),
     )
 
 

@@ -23,6 +23,7 @@ from batchline.engine.requests import Request
 from batchline.engine.runners.general import GeneralRunner
 from batchline.engine.runners.paged import PagedRunner
 from batchline.engine.scheduler import Scheduler
+from batchline.models.cache_sizes import CacheSizes
 from batchline.models.checkpoints.config import load_config
 from batchline.models.kernels import TUNED
 from batchline.models.stage import Stage
@@ -185,7 +186,7 @@ def test_steps_planned_ahead_honour_penalties_stops_and_echo(start, smallest):
 
 
 def test_rows_wait_and_restart_in_a_small_cache(start, smallest, monkeypatch):
-    monkeypatch.setattr("batchline.engine.scheduler.RESERVED_TOKENS", 0)
+    monkeypatch.setattr("batchline.engine.plans.RESERVED_TOKENS", 0)
     preempted = []
     preempt = Scheduler._preempt
 
@@ -222,7 +223,7 @@ def test_padded_step_in_static_buffers_equals_the_ordinary_step(device, tiny, la
         kernels = device.kernels("float32", graphs=graphs)
         stage = Stage(folder, load_config(folder, False), layers, kernels)
         stage.prove(16)
-        kernels.allocate(8)
+        kernels.allocate(CacheSizes(pages=8))
         noise = torch.randn(3, 7, 48, generator=torch.Generator().manual_seed(0)).to(device.place)
         given = [
             None if stage.first else own[: len(step.slots)] for own, step in zip(noise, steps, strict=True)

@@ -71,6 +71,69 @@ PAGED = {
     "persimmon": ("persimmon", _MLP),
     "bloom": ("bloom", {"hidden_size": 48, "n_layer": 4, "n_head": 6}),  # not a power of two, for its slopes
 }
+_DELTA = _GROUPED | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+_SHARED_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 40,
+}
+_MAMBA = {"mamba_n_heads": 6, "mamba_d_head": 16, "mamba_d_state": 10, "mamba_chunk_size": 16}
+_GEMMA4 = _GROUPED | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 24,
+    "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+HYBRIDS = {
+    "qwen3.5": ("qwen3_5_text", _DELTA),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA | _SHARED_EXPERTS),
+    "qwen3-next": ("qwen3_next", _DELTA | _SHARED_EXPERTS),
+    "granite4": (
+        "granitemoehybrid",
+        _GROUPED
+        | _MAMBA
+        | {"layer_types": ["mamba", "mamba", "attention", "mamba"], "shared_intermediate_size": 40},
+    ),
+    "nemotron-h": (
+        "nemotron_h",
+        {name: value for name, value in _GROUPED.items() if name != "num_hidden_layers"}
+        | {"hybrid_override_pattern": "M-*M", "head_dim": 16, "chunk_size": 16}
+        | {"mamba_num_heads": 6, "mamba_head_dim": 16, "ssm_state_size": 10, "n_groups": 2},
+    ),
+    "lfm2": (
+        "lfm2",
+        _GROUPED | {"layer_types": ["conv", "conv", "full_attention", "conv"], "conv_bias": True},
+    ),
+}
+PAGED |= HYBRIDS | {
+    # As the small ones are: embeddings for each layer, and last layers that use earlier ones' keys.
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4
+        | {
+            "num_hidden_layers": 6,
+            "layer_types": ["sliding_attention", "full_attention"] * 3,
+            "hidden_size_per_layer_input": 8,
+            "num_kv_shared_layers": 2,
+        },
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4
+        | {"layer_types": ["sliding_attention", "full_attention"] * 2, "hidden_size_per_layer_input": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24},
+    ),
+}
 GENERAL = {
     "falcon": ("falcon", _SHAPE),
     "gpt-neo": ("gpt_neo", _SHAPE | {"attention_types": [[["global", "local"], 2]], "window_size": 16}),

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .requests import Score
+from ..requests import Score
 
 
 class Child(NamedTuple):
@@ -28,7 +28,7 @@ class Page:
 
 
 class Pages:
-    """Owns the places in one KV cache. Each is untouched, free, held by sequences, or idle.
+    """Owns the places in one pool of the cache. Each is untouched, free, held by sequences, or idle.
 
     An idle page has no holder but is still published, so a later prompt can find it until its place is needed.
     """
@@ -70,6 +70,14 @@ class Pages:
         if key not in self._published:
             page.key = key
             self._published[key] = page
+
+    def forget(self, page: Page) -> None:
+        """Free a published page's key for another. The pages after it can then no longer be found either."""
+        del self._published[page.key]
+        page.key = None
+        if not page.holders:
+            del self._idle[page]
+            self._free.append(page.number)
 
     def hold(self, page: Page) -> None:
         self._idle.pop(page, None)
