@@ -91,6 +91,12 @@ job_options = together(
         help="Send the template as a chat, with this system message ('' for none).",
     ),
     _prompt_option(
+        "--query",
+        cls=_OnlyOnce,
+        metavar="TEXT",
+        help="Score the template's text against this one, with a cross-encoder or an embedding model.",
+    ),
+    _prompt_option(
         "--set",
         multiple=True,
         callback=parameters,
@@ -103,6 +109,11 @@ job_options = together(
         callback=parameters,
         metavar="KEY=VALUE",
         help="Fill in a parameter that a row leaves out.",
+    ),
+    _prompt_option(
+        "--generation-config",
+        is_flag=True,
+        help="Take the sampling settings that a row leaves out from the model's generation_config.json.",
     ),
     _prompt_option("--seed", type=int, help="For rows that have none of their own. Random if left out."),
     job_option("--encoding", metavar="NAME", help="Of an input that is not Unicode, such as cp1252."),

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from ..models.control_tokens import unshielded
 from ..models.tokenizer import Tokenizer
-from .input_processor import Prompt
-from .requests import Choice, Request, Score, Token
+from .grammars.validation import check_output
+from .prompt import Prompt
+from .requests import Choice, PromptLogprobs, RankedToken, Request, Score, Token
 from .sampler import Draw
 from .stops import StopFinder
 
@@ -14,7 +15,8 @@ from .stops import StopFinder
 class Detokenizer:
     """Owns one sequence's output: its tokens, their text and their scores. It decides when the sequence ends.
 
-    The text is kept as bytes, since a token may be part of a character. It never holds a stop string.
+    The text is kept as bytes, since a token may be part of a character. It holds no stop string, but for
+    those within `min_tokens`.
     """
 
     def __init__(self, request: Request, prompt: Prompt, tokenizer: Tokenizer, opens_text: bool) -> None:
@@ -26,10 +28,10 @@ class Detokenizer:
         self._request = request
         self._prompt = prompt
         self._tokenizer = tokenizer
-        self._opens_text = opens_text and not request.grammar  # a grammar sees every token with its space
+        self._opens_text = opens_text and not prompt.grammar  # a grammar sees every token with its space
         self._stops = StopFinder(request.stop) if request.stop else None
         # "stop" promises output that fits its grammar, so a stop that comes sooner counts as a cut.
-        self._early_reason = "length" if request.grammar else "stop"
+        self._early_reason = "length" if prompt.grammar else "stop"
         self._ending_tokens = {*request.stop_token_ids, *(() if request.ignore_eos else tokenizer.end_tokens)}
         self._text = bytearray()
         self._starts: list[int] = []  # of each token in the text, in bytes
@@ -37,7 +39,7 @@ class Detokenizer:
 
     @property
     def mean_logprob(self) -> float:
-        return sum(logprob for logprob, _ in self._scores) / max(len(self._scores), 1)
+        return sum(score[0] for score in self._scores) / max(len(self._scores), 1)
 
     def append(self, draw: Draw) -> None:
         """Add a token, and set `finish_reason` if it is the last."""
@@ -58,7 +60,8 @@ class Detokenizer:
         is_special = token in tokenizer.special
         if not is_special:
             text += piece
-        if self._stops and (stop_at := self._stops.find(text, piece, is_special)) is not None:
+        stop_at = self._stops.find(text, piece, is_special) if self._stops else None
+        if stop_at is not None and len(self.tokens) > self._request.min_tokens:
             del text[stop_at:]
             self.finish_reason = self._early_reason
         elif draw.complete:
@@ -71,18 +74,49 @@ class Detokenizer:
         return self._text.decode(errors="replace")
 
     def choice(self) -> Choice:
+        """Raises a Refusal if the output has ended, and misses its grammar."""
         request = self._request
-        text = self.text
-        choice = Choice(text=text, finish_reason=self.finish_reason or "length", token_ids=self.tokens)
+        choice = Choice(text=self.text, finish_reason=self.finish_reason or "length", token_ids=self.tokens)
+        if self._prompt.reply:
+            self._prompt.reply.fill_in(choice, *self._spell_output())
+        elif self._prompt.grammar and self.finish_reason == "stop":
+            check_output(self._prompt.grammar, choice["text"])
+        if request.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = self._rank_prompt(request.prompt_logprobs)
         if not request.echo and request.logprobs is None:
             return choice
         prompt_text, prompt_offsets = self._spell_prompt()
         if request.echo:
-            choice["text"] = prompt_text + text
+            choice["text"] = prompt_text + choice["text"]
         if request.logprobs is not None:
             echoed = self._describe_prompt(prompt_offsets) if request.echo else []
             choice["tokens"] = echoed + self._describe_output(len(prompt_text))
         return choice
+
+    def _spell_output(self) -> tuple[str, str]:
+        """The text with its special tokens in their places, and any token that ended it."""
+        ended = self.tokens[-1:] if self.tokens and self.tokens[-1] in self._ending_tokens else []
+        spelt = bytearray()
+        read = 0
+        for token, start in zip(self.tokens[: len(self.tokens) - len(ended)], self._starts, strict=False):
+            if token in self._tokenizer.special and start <= len(self._text):
+                spelt += self._text[read:start] + self._tokenizer.pieces[token]
+                read = start
+        ending = b"".join(
+            self._tokenizer.pieces[token] for token in ended if token in self._tokenizer.special
+        )
+        return (spelt + self._text[read:]).decode(errors="replace"), ending.decode(errors="replace")
+
+    def _rank_prompt(self, alternatives: int) -> PromptLogprobs:
+        def ranked(token: int, logprob: float, rank: int) -> tuple[str, RankedToken]:
+            decoded = self._tokenizer.pieces[token].decode(errors="replace")
+            return str(token), RankedToken(logprob=logprob, rank=rank, decoded_token=decoded)
+
+        places: PromptLogprobs = [None]
+        for token, (logprob, top, rank) in zip(self._prompt.tokens[1:], self.prompt_scores, strict=True):
+            others = [ranked(other, value, at) for at, (other, value) in enumerate(top[:alternatives], 1)]
+            places.append(dict([ranked(token, logprob, rank), *others]))
+        return places
 
     def _spell_prompt(self) -> tuple[str, list[int]]:
         """The prompt's text and, if its tokens are to be listed, where each starts in it."""
@@ -122,7 +156,8 @@ class Detokenizer:
         for token, offset, score in zip(tokens, offsets, scores, strict=True):
             entry = Token(piece=piece(token), offset=offset, logprob=None, top=None)
             if score:
-                entry["logprob"], alternatives = score
+                entry["logprob"] = score[0]
+                alternatives = score[1][: self._request.logprobs]  # prompt_logprobs may have asked for more
                 entry["top"] = [(piece(other), logprob) for other, logprob in alternatives]
             described.append(entry)
             if token not in self._tokenizer.special:

@@ -9,9 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from .detokenizer import Detokenizer
-from .grammars.validation import check_output
-from .input_processor import InputProcessor, Prompt
+from .input_processor import InputProcessor
 from .pipeline.recorder import Recorder
+from .pooling import Pooling
+from .prompt import Prompt
 from .requests import Choice, OverWorkersLimit, Refusal, Request, Result
 from .runners.paged import PagedRunner
 from .runners.runner import Advance, Runner
@@ -27,8 +28,8 @@ class _Row:
     """A request in the engine. It has a sequence for each sample of its first prompt, then of its second, and so on."""
 
     request: Request
+    pooling: Pooling | None
     detokenizers: dict[Sequence, Detokenizer] = field(default_factory=dict)
-    grammar: str | None = None  # as JSON
     unfinished: int = 0  # sequences
     started: float | None = None  # when the first step that advanced it began
     limits: dict[Sequence, str] = field(default_factory=dict)  # the flag that lowered a sequence's max_tokens
@@ -40,12 +41,10 @@ class _Row:
     def result(self, batch_size: int) -> Result:
         first_samples = list(self.detokenizers)[:: self.samples_per_prompt]
         detokenizers = self.detokenizers.values()
-        if self.request.embed:
-            return Result(
-                id=self.request.id,
-                embeddings=[detokenizer.embedding or [] for detokenizer in detokenizers],
-                prompt_tokens=sum(sequence.prompt_length for sequence in self.detokenizers),
-            )
+        prompt_tokens = sum(sequence.prompt_length for sequence in first_samples)
+        if self.pooling:
+            vectors = [detokenizer.embedding or [] for detokenizer in detokenizers]
+            return self.pooling.result(self.request, vectors, prompt_tokens)
         try:
             choices = self._choices()
         except Refusal as refusal:
@@ -53,7 +52,7 @@ class _Row:
         result = Result(
             id=self.request.id,
             choices=choices,
-            prompt_tokens=sum(sequence.prompt_length for sequence in first_samples),
+            prompt_tokens=prompt_tokens,
             cached_tokens=sum(sequence.cached or 0 for sequence in first_samples),
             completion_tokens=sum(len(detokenizer.tokens) for detokenizer in detokenizers),
             batch_time=round(time.monotonic() - (self.started or 0), 4),
@@ -72,10 +71,7 @@ class _Row:
             candidates = detokenizers[first : first + self.samples_per_prompt]
             if len(candidates) > self.request.n:
                 candidates.sort(key=lambda candidate: -candidate.mean_logprob)
-            for candidate in candidates[: self.request.n]:
-                if self.grammar and candidate.finish_reason == "stop":
-                    check_output(self.grammar, candidate.text)
-                choices.append(candidate.choice())
+            choices += [candidate.choice() for candidate in candidates[: self.request.n]]
         return choices
 
 
@@ -106,9 +102,12 @@ class Engine:
 
     def _warm_up(self) -> None:
         """Run one token through the model, which compiles the kernels and shows that every rank works."""
-        embed = bool(self._input_processor.embedding)
+        request = Request(prompts=[[0]], max_tokens=1)
+        if pooling := self._input_processor.pooling:
+            request.prompts = ["a"]
+            pooling.adopt(request)
         with self._recorder.muted():
-            self.run([Request(prompts=[[0]], max_tokens=0 if embed else 1, embed=embed)])
+            self.run([request])
         self.generated = 0
 
     @property
@@ -178,13 +177,12 @@ class Engine:
         return [results[request.id] for request in requests]
 
     def _open_row(self, request: Request, prompts: list[Prompt]) -> dict[Sequence, SamplingSettings]:
-        row = _Row(request)
+        row = _Row(request, self._input_processor.pooling)
         tokenizer = self.input_processors[request.adapter].tokenizer
         opens_text = request.messages is not None or self._input_processor.config.is_encoder_decoder
         sequences = {}
         for prompt_index, prompt in enumerate(prompts):
-            settings = SamplingSettings.of(request, prompt.tokens, prompt_index)
-            row.grammar = settings.grammar
+            settings = SamplingSettings.of(request, prompt, prompt_index)
             for sample in range(row.samples_per_prompt):
                 sequence = Sequence(
                     id=next(self._sequence_ids),
@@ -194,7 +192,8 @@ class Engine:
                     priority=request.priority,
                     job=request.job,
                     adapter=request.adapter,
-                    scoring=request.logprobs if request.echo else None,
+                    scoring=request.prompt_alternatives,
+                    token_types=prompt.token_types,
                 )
                 sequences[sequence] = settings.for_sample(sample)
                 row.detokenizers[sequence] = Detokenizer(request, prompt, tokenizer, opens_text)
@@ -232,7 +231,7 @@ class Engine:
                 detokenizer.append(draw)
             elif advance.embedding:
                 if not math.isfinite(sum(advance.embedding)):
-                    self._fail_row(row, "the model gave no finite embedding for this row.")
+                    self._fail_row(row, "the model gave no finite vector for this row.")
                     continue
                 detokenizer.embedding = advance.embedding
             if detokenizer.finish_reason:

@@ -2,18 +2,24 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from ..models.checkpoints.config import context_length
-from ..models.checkpoints.files import embeds
 from ..models.errors import loading
-from ..models.families.sentence_transformers import TextRules
+from ..models.pooling.tasks import pooling_task
+from .generation_config import GenerationConfig
 from .grammars.guides import compile_grammar
 from .grammars.validation import describe
 from .model_files import ModelFiles
 from .options import EngineOptions
+from .pooling import Pooling
+from .prompt import Prompt
+from .replies.formats import ReplyFormat
 from .requests import OverWorkersLimit, Refusal, Request
+from .steering import Rules, Thinking
+from .truncation import Frame, cut
 
 # A row's samples together may have this many tokens, counting the prompt in each, and list this many logprobs.
 MAX_ROW_TOKENS = 1 << 24
@@ -21,16 +27,6 @@ MAX_ROW_LOGPROBS = 1 << 22
 BLOCK = 1 << 16  # characters. A row with more is first measured, a block at a time.
 MAX_CHARACTERS_PER_TOKEN = 32  # on average, in a prompt of more than a block
 CUT_TOKENS = 16  # at most, that cutting a text in two adds
-
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    """One prompt that the model can run. With `max_tokens` more, it still fits the context."""
-
-    text: str | None  # shielded. None if it came as token ids
-    tokens: list[int]
-    max_tokens: int
-    limited_by: str | None = None  # the flag that holds max_tokens below what the model has room for
 
 
 class InputProcessor:
@@ -45,11 +41,15 @@ class InputProcessor:
         with loading():
             self.config = files.config()
             self.tokenizer = files.tokenizer()
-            self.embedding = TextRules(folder, self.config) if embeds(folder) else None
+            task = pooling_task(folder, self.config)
+            self.pooling = Pooling(name, task, folder, self.config, self.tokenizer) if task else None
+            self._generation_config = GenerationConfig(folder)
+            self._replies = ReplyFormat(name, self.tokenizer)
+        self._spell_bad_words = lru_cache(maxsize=16)(self._spellings)
         self.vocabulary: int = self.config.get_text_config().vocab_size
         self.context = context_length(self.config)
-        if self.embedding:
-            self.context = min(self.context, self.embedding.longest or self.tokenizer.inner.model_max_length)
+        if self.pooling:
+            self.context = min(self.context, self.pooling.longest)
         self._models_context = self.context
         self._flag: str | None = None  # that holds the context below the model's
         self._limit = ""  # that same limit, in words
@@ -64,7 +64,10 @@ class InputProcessor:
             self._flag = flag
 
     def prepare(self, requests: list[Request]) -> list[list[Prompt] | Refusal]:
-        """Each request's prompts, or why it cannot run. Texts are tokenised together, which is much faster."""
+        """Each request's prompts, or why it cannot run. Texts are tokenised together, which is much faster.
+
+        Whatever a request leaves to its model is filled in, in the request itself.
+        """
         texts = [self._texts(request) for request in requests]
         plain_tokens = self._encode(requests, texts, chat=False)
         chat_tokens = self._encode(requests, texts, chat=True)
@@ -83,11 +86,12 @@ class InputProcessor:
 
     def _texts(self, request: Request) -> list[str] | Refusal:
         """What is to be tokenised for a request, which is nothing if it came as token ids."""
-        if refusal := self._refuse_task(request):
-            return refusal
         try:
+            self._settle_task(request)
             self._check_length(request)
             texts = self._plain_texts(request) if request.messages is None else [self._chat_text(request)]
+            if request.truncate_prompt_tokens:
+                return [cut(text, self._most_characters(request), self._lost_side(request)) for text in texts]
             if request.messages and len(texts[0]) > BLOCK:
                 self._check_fits(request, texts[0])  # its other fields and its template may have added much
         except ValueError as error:
@@ -97,10 +101,10 @@ class InputProcessor:
         return texts
 
     def _plain_texts(self, request: Request) -> list[str]:
-        texts = [prompt for prompt in request.prompts if isinstance(prompt, str)]
+        texts = _given_texts(request)
         if request.text_spans:
             texts = list(map(self.tokenizer.controls.shield, texts, request.text_spans))
-        return [self.embedding.apply(text) for text in texts] if self.embedding else texts
+        return list(map(self.pooling.text, texts)) if self.pooling else texts
 
     def _chat_text(self, request: Request) -> str:
         controls = self.tokenizer.controls
@@ -109,7 +113,7 @@ class InputProcessor:
             messages, request.messages or (), request.text_spans or (), strict=False
         ):
             message["content"] = controls.shield(given["content"], spans)
-        return self.tokenizer.chat(messages, controls.shield_all(request.template_options))
+        return self._replies.chat(request, messages, controls.shield_all(request.template_options))
 
     def _check_length(self, request: Request) -> None:
         """Tokenising takes some 250 bytes for each character, so a text that is far too long must not get that far."""
@@ -122,8 +126,8 @@ class InputProcessor:
                 if size > max(BLOCK, MAX_CHARACTERS_PER_TOKEN * self._models_context):
                     raise self._too_long(request, f"{size:,} characters beside its messages' content")
         else:
-            texts = [prompt for prompt in request.prompts if isinstance(prompt, str)]
-        if sum(map(len, texts)) > BLOCK:
+            texts = _given_texts(request)
+        if sum(map(len, texts)) > BLOCK and not request.truncate_prompt_tokens:
             for text in texts:
                 self._check_fits(request, text)
 
@@ -140,51 +144,125 @@ class InputProcessor:
         if too_long:
             raise self._too_long(request, f"{len(text):,} characters")
 
-    def _refuse_task(self, request: Request) -> Refusal | None:
-        """Why this model cannot do what the request asks, whatever its prompts are."""
+    def _settle_task(self, request: Request) -> None:
+        """Raises a Refusal if this model cannot do what the request asks, whatever its prompts are."""
         name = self.name
-        if self.embedding and not request.embed:
-            return Refusal(f"{name} only makes embeddings.", "model")
-        if request.embed and not self.embedding:
-            return Refusal(
-                f"{name} makes no embeddings: it is not a sentence-transformers checkpoint.", "model"
+        if self.pooling:
+            if request.is_from_template and not request.pools:
+                self.pooling.adopt(request)
+            self.pooling.check(request)
+            return
+        if request.embed or request.dimensions:
+            param = "model" if request.embed else "dimensions"
+            raise Refusal(f"{name} makes no embeddings: it is not a sentence-transformers checkpoint.", param)
+        if request.pools:
+            raise Refusal(
+                f"{name} generates text. Use a classifier or a cross-encoder for this row.", "model"
             )
-        if self.embedding and request.dimensions not in (None, self.embedding.width):
-            message = f"dimensions should be {self.embedding.width}, the only size that {name} makes."
-            return Refusal(message, "dimensions", "unsupported_parameter")
-        if request.echo and request.logprobs is not None and self.config.is_encoder_decoder:
-            return Refusal(f"{name} has an encoder, so its prompt has no logprobs to echo.", "echo")
-        if request.grammar and not self.tokenizer.follows_grammars:
-            return Refusal(
-                f"{name}'s tokenizer is of a kind that structured output does not support.", "response_format"
-            )
-        return None
+        if self.config.is_encoder_decoder and request.prompt_alternatives is not None:
+            if request.prompt_logprobs is not None:
+                raise Refusal(f"{name} has an encoder, so its prompt has no logprobs.", "prompt_logprobs")
+            raise Refusal(f"{name} has an encoder, so its prompt has no logprobs to echo.", "echo")
+        if (request.grammar or request.tool_choice == "required") and not self.tokenizer.follows_grammars:
+            param = "response_format" if request.grammar else "tool_choice"
+            raise Refusal(f"{name}'s tokenizer is of a kind that structured output does not support.", param)
+        self._generation_config.fill_in(request)
 
     def _encode(
         self, requests: list[Request], texts: list[list[str] | Refusal], chat: bool
     ) -> Iterator[list[int]]:
-        """The tokens of the chats' texts, or of all the others, in order. A chat has its own special tokens."""
+        """The tokens of the chats' texts, or of all the others, in order. A chat has its own special tokens,
+        and a text that is pooled gets its frame later."""
         batch = []
         for request, own_texts in zip(requests, texts, strict=True):
             if isinstance(own_texts, list) and (request.messages is not None) == chat:
                 batch += own_texts
-        return iter(self.tokenizer.encode(batch, add_special_tokens=not chat))
+        return iter(self.tokenizer.encode(batch, add_special_tokens=not chat and not self.pooling))
 
     def _prompts(self, request: Request, texts: list[str], encoded: list[list[int]]) -> list[Prompt]:
-        settings_tokens = len(request.logit_bias)
-        if request.grammar:
-            described = describe(request.grammar)
-            compile_grammar(described)  # refuses one that cannot be enforced
-            settings_tokens += len(described) // 4
         self._check_ids("logit_bias", [int(token) for token in request.logit_bias])
         self._check_ids("stop_token_ids", request.stop_token_ids)
+        self._check_ids("allowed_token_ids", request.allowed_token_ids or [])
+        if request.truncate_prompt_tokens:
+            self._check_kept_enough(request, texts, encoded)
+        if self.pooling and texts:
+            return self._pooled_prompts(request, self.pooling, encoded)
         if texts:
             prompts = [
                 self._prompt(request, text, tokens) for text, tokens in zip(texts, encoded, strict=True)
             ]
         else:
             prompts = [self._prompt(request, None, one) for one in request.prompts if isinstance(one, list)]
+        settings_tokens = len(request.logit_bias) + len(request.allowed_token_ids or ())
+        settings_tokens += sum(map(len, request.bad_words)) + len(prompts[0].grammar or "") // 4
         return _within_row_limits(request, prompts, settings_tokens)
+
+    def _pooled_prompts(self, request: Request, pooling: Pooling, encoded: list[list[int]]) -> list[Prompt]:
+        prompts = []
+        total = 0
+        for frame, parts in pooling.inputs(request, encoded):
+            if length := self._kept_tokens(request):
+                if length <= frame.size:
+                    message = f"truncate_prompt_tokens should be over {frame.size}, the tokens that {self.name} adds."
+                    raise Refusal(message, "truncate_prompt_tokens")
+                parts = frame.cut(parts, length, self._lost_side(request))
+            tokens, types = frame.fill(parts)
+            prompts.append(self._prompt(request, None, tokens, types if any(types) else None))
+            if (total := total + len(tokens)) > MAX_ROW_TOKENS:
+                message = (
+                    f"the row's inputs together are over the limit of {MAX_ROW_TOKENS:,} tokens. Split it."
+                )
+                raise Refusal(message, _prompt_param(request), "row_too_large")
+        return prompts
+
+    def _kept_tokens(self, request: Request) -> int | None:
+        """Of a prompt that is to be cut. It goes by the model's own context, so that every worker cuts alike."""
+        if request.truncate_prompt_tokens != -1:
+            return request.truncate_prompt_tokens
+        output = 0 if self.config.is_encoder_decoder else _least_output(request)
+        return max(self._models_context - output, 1)
+
+    def _lost_side(self, request: Request) -> str:
+        return request.truncation_side or ("right" if self.pooling else "left")
+
+    def _most_characters(self, request: Request) -> int:
+        """That are tokenised of a text that is to be cut."""
+        return max(
+            BLOCK, MAX_CHARACTERS_PER_TOKEN * min(self._kept_tokens(request) or 0, self._models_context)
+        )
+
+    def _check_kept_enough(self, request: Request, texts: list[str], encoded: list[list[int]]) -> None:
+        most = self._most_characters(request)
+        for text, tokens in zip(texts, encoded, strict=True):
+            if len(text) == most and len(tokens) < (self._kept_tokens(request) or 0) + CUT_TOKENS:
+                raise self._too_long(request, f"{most:,} characters or more")
+
+    def _truncated(self, request: Request, tokens: list[int], length: int, is_text: bool) -> list[int]:
+        if not is_text or not self.config.is_encoder_decoder:
+            return cut(tokens, length, self._lost_side(request))
+        frame = self._frame  # an encoder needs its end token
+        words = tokens[len(frame.marks[0]) : len(tokens) - len(frame.marks[1])]
+        return frame.fill(frame.cut([words], length, self._lost_side(request)))[0]
+
+    @cached_property
+    def _frame(self) -> Frame:
+        return Frame.of(self.tokenizer.inner, 1)
+
+    def _rules(self, request: Request, thinking: Thinking | None) -> Rules | None:
+        if not (thinking or request.min_tokens or request.allowed_token_ids or request.bad_words):
+            return None
+        ending = [
+            token
+            for token in {*self.tokenizer.end_tokens, *request.stop_token_ids}
+            if token < self.vocabulary
+        ]
+        bad_words = self._spell_bad_words(tuple(request.bad_words))
+        return Rules(request.min_tokens, ending, request.allowed_token_ids, bad_words, thinking)
+
+    def _spellings(self, words: tuple[str, ...]) -> list[list[int]]:
+        """Each word's tokens at the start of a text, and after a space."""
+        texts = [space + (word.lstrip() or word) for word in words for space in ("", " ")]
+        return [tokens for tokens in self.tokenizer.encode(texts, add_special_tokens=False) if tokens]
 
     def _check_ids(self, param: str, tokens: list[int]) -> None:
         if tokens and (min(tokens) < 0 or max(tokens) >= self.vocabulary):
@@ -193,18 +271,34 @@ class InputProcessor:
                 f"{param} holds token id {wrong}, and {self.name} has ids 0 to {self.vocabulary - 1}.", param
             )
 
-    def _prompt(self, request: Request, text: str | None, tokens: list[int]) -> Prompt:
+    def _prompt(
+        self, request: Request, text: str | None, tokens: list[int], token_types: list[int] | None = None
+    ) -> Prompt:
         param = _prompt_param(request)
         if not tokens or request.add_bos:
             if not request.add_bos:
                 text = None  # the start token is all that there is to echo
             tokens = self._with_start_token(tokens, param)
+        if (length := self._kept_tokens(request)) and len(tokens) > length:
+            tokens = self._truncated(request, tokens, length, is_text=text is not None)
+            text = None
         self._check_ids(param, tokens)
         max_tokens = self._max_tokens(request, len(tokens), self.context)
         limited = max_tokens != self._max_tokens(request, len(tokens), self._models_context)
         if max_tokens is None:
             raise self._too_long(request, f"{len(tokens):,} tokens", self._flag if limited else None)
-        return Prompt(text, tokens, max_tokens, self._flag if limited else None)
+        if max_tokens < request.min_tokens:
+            raise Refusal(
+                f"min_tokens is over the default max_tokens of {max_tokens:,}. State both.", "min_tokens"
+            )
+        reply = None if self.pooling else self._replies.plan(request, tokens)
+        grammar = reply.grammar if reply else request.grammar and describe(request.grammar)
+        if grammar:
+            compile_grammar(grammar)  # refuses one that cannot be enforced
+        rules = self._rules(request, reply.thinking if reply else None)
+        return Prompt(
+            text, tokens, max_tokens, self._flag if limited else None, token_types, grammar, rules, reply
+        )
 
     def _with_start_token(self, tokens: list[int], param: str) -> list[int]:
         start = self.tokenizer.inner.bos_token_id
@@ -221,12 +315,11 @@ class InputProcessor:
         wanted = request.max_tokens
         if wanted is None or request.fit_context:
             wanted = max(min(wanted or room, room), 1)
-        return wanted if wanted <= room else None
+        return wanted if max(wanted, request.min_tokens) <= room else None
 
     def _too_long(self, request: Request, length: str, flag: str | None = None) -> Refusal:
-        size = f"the {'input' if request.embed else 'prompt'} ({length})"
-        wanted = 1 if request.max_tokens is None or request.fit_context else request.max_tokens
-        if wanted:
+        size = f"the {'input' if request.pools else 'prompt'} ({length})"
+        if wanted := _least_output(request):
             size += f" plus max_tokens ({wanted:,})"
         param = _prompt_param(request)
         if flag:
@@ -244,8 +337,12 @@ def _within_row_limits(request: Request, prompts: list[Prompt], settings_tokens:
     prompt_tokens = sum(len(prompt.tokens) for prompt in prompts) / len(prompts)
     room = MAX_ROW_TOKENS / samples - prompt_tokens - settings_tokens  # for the output of each sample
     limit = f"{MAX_ROW_TOKENS:,} tokens"
+    listed = MAX_ROW_LOGPROBS / samples  # by each sample
+    if request.prompt_logprobs is not None:
+        listed -= prompt_tokens * (request.prompt_logprobs + 1)
     if request.logprobs is not None:
-        listed = MAX_ROW_LOGPROBS / samples / (request.logprobs + 1) - request.echo * prompt_tokens
+        listed = listed / (request.logprobs + 1) - request.echo * prompt_tokens
+    if request.logprobs is not None or listed < 0:
         room, limit = min((room, limit), (listed, f"{MAX_ROW_LOGPROBS:,} logprobs"))
     if all(prompt.max_tokens <= room for prompt in prompts):
         return prompts
@@ -257,8 +354,19 @@ def _within_row_limits(request: Request, prompts: list[Prompt], settings_tokens:
     )
 
 
+def _least_output(request: Request) -> int:
+    """The room that a prompt must leave in the context."""
+    if request.max_tokens is None or request.fit_context:
+        return max(request.min_tokens, 1)
+    return request.max_tokens
+
+
+def _given_texts(request: Request) -> list[str]:
+    return request.queries + [prompt for prompt in request.prompts if isinstance(prompt, str)]
+
+
 def _prompt_param(request: Request) -> str:
     """What the user's row calls its prompt."""
-    if request.embed:
-        return "input"
+    if request.pools:
+        return "documents" if request.queries else "input"
     return "prompt" if request.messages is None else "messages"

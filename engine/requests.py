@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
 LOWEST_LOGPROB = -9999.0  # as OpenAI has it; JSON has no infinity
-# A token's logprob, and the likeliest tokens in its place with theirs.
-Score = tuple[float, list[tuple[int, float]]]
+# A token's logprob, the likeliest tokens in its place with theirs, and its rank, which is 1 for the likeliest.
+Score = tuple[float, list[tuple[int, float]], int]
 Span = tuple[int, int]  # of a text: its first character, and the one after its last
 
 
@@ -37,6 +37,27 @@ class Request:
     ignore_eos: bool = False
     grammar: tuple[str, Any] | None = None  # ("json", schema), ("regex", pattern) or ("choice", texts)
     add_bos: bool = False  # where the tokenizer adds none
+    min_tokens: int = 0
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] = field(default_factory=list)
+    prompt_logprobs: int | None = None  # how many alternatives to list beside each of the prompt's tokens
+    truncate_prompt_tokens: int | None = None  # -1: as many as fit
+    truncation_side: str | None = (
+        None  # the end that is lost. None: "left", but "right" of a text that is pooled
+    )
+    checkpoint_defaults: list[str] = field(default_factory=list)  # fields that generation_config.json may set
+    reasoning_effort: str | None = None
+    thinking_token_budget: int | None = None
+    separate_reasoning: bool | None = None  # None: only from a structured answer
+    tools: list[dict[str, Any]] = field(default_factory=list)  # as OpenAI describes them
+    tool_choice: str = "auto"  # or "none" or "required"
+    allowed_tools: list[str] = field(default_factory=list)  # by name. Empty: all of them
+    parallel_tool_calls: bool = True
+    classify: bool = False
+    queries: list[str] = field(
+        default_factory=list
+    )  # to score the prompts against: one for all, or one for each
+    use_activation: bool = True  # a classifier's logits become probabilities
     embed: bool = False
     dimensions: int | None = None  # that an embedding should have
     # For each prompt or message, the stretches that are only text, even where they spell a control token.
@@ -45,6 +66,26 @@ class Request:
     priority: int = 0
     job: int = 0  # rows of different jobs take turns
     adapter: int = 0  # the number that the model manager has given the row's LoRA adapter, if it has one
+
+    @property
+    def pools(self) -> bool:
+        """It asks for embeddings, classes or scores, and not for text."""
+        return self.embed or self.classify or bool(self.queries)
+
+    @property
+    def is_from_template(self) -> bool:
+        """Such a row names no endpoint, and asks for whatever its model does."""
+        return self.text_spans is not None
+
+    @property
+    def may_sample(self) -> bool:
+        return bool(self.temperature) or "temperature" in self.checkpoint_defaults
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """How many tokens to score beside each of the prompt's own. None if the prompt is not scored."""
+        counts = (self.logprobs if self.echo else None, self.prompt_logprobs)
+        return max((count for count in counts if count is not None), default=None)
 
 
 class Token(TypedDict):
@@ -56,6 +97,32 @@ class Token(TypedDict):
     top: list[tuple[str, float]] | None  # the likeliest pieces in its place, with their logprobs
 
 
+class RankedToken(TypedDict):
+    """A token that stands, or could stand, at some place of a prompt. The keys are vLLM's."""
+
+    logprob: float
+    rank: int | None
+    decoded_token: str | None
+
+
+# For each of a prompt's tokens but the first: itself and the likeliest in its place, by their ids.
+PromptLogprobs = list[dict[str, RankedToken] | None]
+
+
+class ToolCall(TypedDict):
+    """One call of a function."""
+
+    name: str
+    arguments: str  # as JSON
+
+
+class Classification(TypedDict):
+    """What a classifier makes of one text."""
+
+    label: str | None  # the likeliest
+    probs: list[float]  # of each label
+
+
 class Choice(TypedDict):
     """One finished sample of one prompt."""
 
@@ -63,6 +130,9 @@ class Choice(TypedDict):
     finish_reason: str
     token_ids: list[int]
     tokens: NotRequired[list[Token]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
+    reasoning: NotRequired[str]  # the thinking, if it is not in the text
+    tool_calls: NotRequired[list[ToolCall]]
 
 
 class RowError(TypedDict):
@@ -74,12 +144,14 @@ class RowError(TypedDict):
 
 
 class Result(TypedDict):
-    """The answer to a request: an error, or choices or embeddings with their counts. The keys are a stored format."""
+    """The answer to a request: an error, or what it asked for, with counts. The keys are a stored format."""
 
     id: int
     error: NotRequired[RowError]
     choices: NotRequired[list[Choice]]
     embeddings: NotRequired[list[list[float]]]
+    classes: NotRequired[list[Classification]]
+    scores: NotRequired[list[float]]
     prompt_tokens: NotRequired[int]
     cached_tokens: NotRequired[int]
     completion_tokens: NotRequired[int]

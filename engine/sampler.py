@@ -16,9 +16,10 @@ from ..models.devices import Device
 from ..models.tokenizer import Tokenizer
 from ..models.transfers import download, upload
 from .grammars.guides import Guide, Guides
-from .grammars.validation import describe
 from .penalties import Edits, EditTable, Penalties
+from .prompt import Prompt
 from .requests import LOWEST_LOGPROB, Request, Score
+from .steering import Rules, Steering
 
 _NO_SEED = bytes(8)
 
@@ -39,9 +40,10 @@ class SamplingSettings:
     seed: str  # differs for each sample of each prompt of a row
     prompt_tokens: list[int]  # the distinct ones, if there is a repetition penalty
     grammar: str | None  # as JSON
+    rules: Rules | None
 
     @classmethod
-    def of(cls, request: Request, prompt: list[int], prompt_index: int) -> "SamplingSettings":
+    def of(cls, request: Request, prompt: Prompt, prompt_index: int) -> "SamplingSettings":
         """Of a prompt's first sample."""
         logprobs = request.logprobs
         if logprobs is None and request.best_of > request.n:  # the samples are ranked by their logprobs
@@ -57,8 +59,9 @@ class SamplingSettings:
             frequency_penalty=request.frequency_penalty,
             repetition_penalty=request.repetition_penalty,
             seed=f"{request.seed}/{prompt_index}/0",
-            prompt_tokens=sorted(set(prompt)) if request.repetition_penalty != 1 else [],
-            grammar=describe(request.grammar) if request.grammar else None,
+            prompt_tokens=sorted(set(prompt.tokens)) if request.repetition_penalty != 1 else [],
+            grammar=prompt.grammar,
+            rules=prompt.rules,
         )
 
     def for_sample(self, sample: int) -> "SamplingSettings":
@@ -110,6 +113,7 @@ class _SequenceState:
     filters: bytes  # four float64: temperature, top_k, top_p and min_p
     guide: Guide | None
     edits: Edits | None
+    steering: Steering | None  # for as long as its rules have anything to say
     position: int = 0  # draws so far
 
     def draw_seed(self) -> bytes:
@@ -125,13 +129,13 @@ class Sampler:
     """
 
     def __init__(self, device: Device, tokenizer: Callable[[], Tokenizer], vocabulary: int) -> None:
-        """`tokenizer` is called only once a sequence has a grammar, since this rank may not have loaded one."""
+        """`tokenizer` is called only once a sequence has a grammar or rules: this rank may not have loaded one."""
         self._device = device
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._states: dict[int, _SequenceState] = {}
         self._edits = EditTable(device.place)
-        # Earlier draws that a guide or a penalty has yet to hear of. Calling one waits for it, and tells them.
+        # Earlier draws that a guide, a rule or a penalty has yet to hear of. Calling one waits for it, and tells them.
         self._unheard: list[tuple[set[int], Callable[[], object]]] = []
 
     @cached_property
@@ -145,7 +149,8 @@ class Sampler:
             settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty
         )
         edits = self._edits.begin(settings.logit_bias, penalties, settings.prompt_tokens)
-        self._states[sequence] = _SequenceState(settings, filters, guide, edits)
+        steering = settings.rules and Steering(settings.rules, guide, self._tokenizer().pieces)
+        self._states[sequence] = _SequenceState(settings, filters, guide, edits, steering)
 
     def forget(self, sequence: int) -> None:
         state = self._states.pop(sequence, None)
@@ -158,15 +163,20 @@ class Sampler:
         """Draw a token from each row of logits [sequences, vocabulary], which are overwritten."""
         states = [self._states[sequence] for sequence in sequences]
         edits = {row: state.edits for row, state in enumerate(states) if state.edits}
-        guides = {row: state.guide for row, state in enumerate(states) if state.guide}
-        remembering = {sequences[row] for row in (*edits, *guides)}
+        limited = {row: state for row, state in enumerate(states) if state.guide or state.steering}
+        remembering = {sequences[row] for row in (*edits, *limited)}
         self._catch_up(remembering)  # by now this step's layers are queued, so the device has work meanwhile
         logprobs = _Logprobs(logits, states)
         if edits:
             self._edits.apply(logits, edits)
-        if guides:
-            allowed = upload(self._guides.allowed([*guides.values()]), logits.device)
-            self._device.mask_logits(logits, upload(np.array([*guides]), logits.device), allowed)
+        steerings = {row: state.steering for row, state in limited.items() if state.steering}
+        guides = {
+            row: state.guide
+            for row, state in limited.items()
+            if state.guide and (not state.steering or state.steering.asks_guide)
+        }
+        if guides or steerings:
+            self._mask(logits, guides, steerings)
         tokens = self._choose_tokens(logits, states)
         await_scores = logprobs.score(tokens)
         await_tokens = download(tokens)
@@ -175,8 +185,12 @@ class Sampler:
         def arrived() -> Draws:
             drawn = await_tokens()[0].tolist()
             failed = [row for row, token in enumerate(drawn) if token < 0] if min(drawn) < 0 else []
-            errors = dict.fromkeys(failed, "the model gave no finite logit for this row.")
-            complete = self._guides.accept(guides, drawn, errors) if guides else []
+            errors = {row: _no_token(steerings.get(row)) for row in failed}
+            outside = {
+                row for row, own in steerings.items() if row not in errors and not own.accept(drawn[row])
+            }
+            answering = {row: guides[row] for row in guides.keys() - outside} if outside else guides
+            complete = self._guides.accept(answering, drawn, errors) if answering else []
             return Draws(drawn, [*await_scores().items()], complete, [*errors.items()])
 
         def draws() -> Draws:
@@ -188,11 +202,31 @@ class Sampler:
             for row in edits:
                 if (own := states[row].edits) and drawn[row] >= 0:  # unless it has ended meanwhile
                     self._edits.count(own, drawn[row])
+            for row, steering in steerings.items():
+                if steering.is_spent:
+                    states[row].steering = None
 
         lock = threading.Lock()
         if remembering:
             self._unheard.append((remembering, tell))
         return Sampled(tokens, draws)
+
+    def _mask(self, logits: Tensor, guides: dict[int, Guide], steerings: dict[int, Steering]) -> None:
+        """Rule out the tokens that may not come next. Both go by row."""
+        rows = [*guides, *(row for row in steerings if row not in guides)]
+        allowed = self._guides.allowed([*guides.values()]) if guides else None
+        if allowed is None or len(allowed) < len(rows):
+            guided = allowed
+            size = max(self._vocabulary, self._tokenizer().size)
+            allowed = np.full((len(rows), -(-size // 32)), -1, np.int32)
+            if guided is not None:
+                allowed[: len(guided)] = guided
+        for row, bits in zip(rows, allowed.view(np.uint32), strict=True) if steerings else ():
+            if row in steerings:
+                steerings[row].restrict(bits)
+        self._device.mask_logits(
+            logits, upload(np.array(rows), logits.device), upload(allowed, logits.device)
+        )
 
     def _catch_up(self, sequences: set[int]) -> None:
         """Wait for these sequences' last tokens, but not for another micro-batch's."""
@@ -210,6 +244,12 @@ class Sampler:
         return self._device.choose_tokens(
             logits, filters.reshape(-1, 4), np.frombuffer(seeds, ">u8").astype(np.uint64)
         )
+
+
+def _no_token(steering: Steering | None) -> str:
+    if steering:
+        return "no token can come next. Do allowed_token_ids, bad_words and any structured output leave one?"
+    return "the model gave no finite logit for this row."
 
 
 class _Logprobs:
@@ -242,17 +282,21 @@ def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> Callabl
 
 
 def _download_scores(logprobs: Tensor, tokens: Tensor, alternatives: list[int]) -> Callable[[], list[Score]]:
+    """Overwrites logprobs [tokens, vocabulary]."""
+
     def finite(values: Tensor) -> Tensor:
         return values.nan_to_num(LOWEST_LOGPROB).clamp(min=LOWEST_LOGPROB)
 
     top = logprobs.topk(min(max(alternatives), logprobs.shape[1]))
-    own = logprobs.gather(1, tokens[:, None].clamp(min=0))[:, 0]
-    arrival = download(finite(own), top.indices, finite(top.values))
+    own = logprobs.gather(1, tokens[:, None].clamp(min=0))
+    likelier = logprobs.gt_(own).sum(1)
+    arrival = download(finite(own[:, 0]), top.indices, finite(top.values), likelier)
 
     def scores() -> list[Score]:
         rows = zip(*(part.tolist() for part in arrival()), alternatives, strict=True)
         return [
-            (logprob, list(zip(ids, values, strict=True))[:count]) for logprob, ids, values, count in rows
+            (logprob, list(zip(ids, values, strict=True))[:count], int(above) + 1)
+            for logprob, ids, values, above, count in rows
         ]
 
     return scores

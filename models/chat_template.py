@@ -30,7 +30,7 @@ class ChatTemplate:
             )
         if not self._knows_developer:  # OpenAI's newer name for it
             messages = [one | {"role": "system"} if one["role"] == "developer" else one for one in messages]
-        if any(map(_calls_in, messages)):
+        if any(map(calls_in, messages)):
             return self._render_with_calls(messages, options)
         return self._render_whole(messages, options)
 
@@ -61,7 +61,7 @@ class ChatTemplate:
             return {"name": f"call{index}call", "arguments": '{"a": "b"}'}
 
         prompt = self._render_whole(_with_calls(messages, probe, parsed), options)
-        count = sum(len(_calls_in(message)) for message in messages)
+        count = sum(len(calls_in(message)) for message in messages)
         is_garbled = '\\"a\\"' in prompt or "{'a'" in prompt  # escaped, or in Python's syntax
         return len(set(re.findall(r"call\d+call", prompt))) == count and not is_garbled
 
@@ -105,7 +105,7 @@ class ChatTemplate:
 def _with_calls(messages: list[Message], change: Callable[[int, Call], Call], parsed: bool) -> list[Message]:
     """A copy, with each call changed by its number. `parsed` then turns its arguments from JSON into an object."""
     messages = deepcopy(messages)
-    for index, call in enumerate(call for message in messages for call in _calls_in(message)):
+    for index, call in enumerate(call for message in messages for call in calls_in(message)):
         call.update(change(index, call))
         if parsed:
             with suppress(ValueError, TypeError, RecursionError):
@@ -117,7 +117,7 @@ def _as_parts(content: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": content}]
 
 
-def _calls_in(message: Message) -> list[Call]:
+def calls_in(message: Message) -> list[Call]:
     listed = message.get("tool_calls")
     calls = (
         [call.get("function", call) for call in listed if isinstance(call, dict)]

@@ -64,7 +64,7 @@ class Tokenizer:
         self._anchor = self.inner.encode("a", add_special_tokens=False)
         if not self._anchor:
             raise ModelError("it has no tokenizer files")
-        self._size = len(self.inner)
+        self.size = len(self.inner)
         self.special = {token for token, added in self.inner.added_tokens_decoder.items() if added.special}
         self.special.update(self.inner.all_special_ids)
         self.end_tokens = _end_tokens(folder, config, self.inner)
@@ -102,6 +102,13 @@ class Tokenizer:
             for text in texts
         ]
 
+    def encode_within(self, text: str) -> list[int]:
+        """As it is spelt in the middle of a text. Some tokenizers would start it with a space."""
+        tokens = self.inner.encode(text, add_special_tokens=False)
+        if b"".join(map(self.piece, tokens)) == text.encode():
+            return tokens
+        return self.inner.encode(f"a{text}", add_special_tokens=False)[len(self._anchor) :]
+
     def offsets(self, text: str) -> list[int]:
         """Where in the text each token of `encode` starts."""
         if is_shielded(text):
@@ -125,7 +132,7 @@ class Tokenizer:
         return (self._opening_pieces if opening else self.pieces)[token]
 
     def _spell(self, token: int, opening: bool) -> bytes:
-        if token >= self._size:  # the model's vocabulary may be padded beyond the tokenizer's
+        if token >= self.size:  # the model's vocabulary may be padded beyond the tokenizer's
             return b""
         before = [] if opening else self._anchor
         lead = "" if opening else self._lead

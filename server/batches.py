@@ -31,7 +31,9 @@ class NewBatch(Body):
     """A request to run an uploaded file. Each of its rows names its own endpoint."""
 
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings"]
+    endpoint: Literal[
+        "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/classify", "/v1/score", "/v1/rerank"
+    ]
     completion_window: str = Field("24h", max_length=16)
     metadata: Annotated[Metadata, Field(max_length=16)] | None = None
     output_expires_after: Expiry | None = None

@@ -8,7 +8,7 @@ from pydantic import create_model
 from ..engine.requests import Refusal
 from ..jobs.backend import Backend
 from ..jobs.inputs.aliases import resolve_model
-from ..jobs.protocol.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, ENDPOINTS
+from ..jobs.protocol.endpoints import CHAT, CLASSIFY, COMPLETIONS, EMBEDDINGS, ENDPOINTS, RERANK, SCORE
 from ..jobs.protocol.parameters import Parameters
 from ..jobs.queue.roster import living
 from ..storage.errors import Unknown
@@ -32,12 +32,18 @@ class _Message(Body):
     content: str | list[dict[str, Any]]
 
 
-_Prompts = str | list[str] | list[int] | list[list[int]]
+_Texts = str | list[str]
+_Prompts = _Texts | list[int] | list[list[int]]
 # These only describe the bodies, which are checked as any job's rows are.
 _BODIES = {
     COMPLETIONS: create_model("Completion", __base__=Parameters, prompt=(_Prompts, ...)),
     CHAT: create_model("Chat", __base__=Parameters, messages=(list[_Message], ...)),
     EMBEDDINGS: create_model("Embedding", __base__=Parameters, input=(_Prompts, ...)),
+    CLASSIFY: create_model("Classify", __base__=Parameters, input=(_Prompts, ...)),
+    SCORE: create_model("Score", __base__=Parameters, text_1=(_Texts, ...), text_2=(_Texts, ...)),
+    RERANK: create_model(
+        "Rerank", __base__=Parameters, query=(str, ...), documents=(_Texts, ...), top_n=(int, 0)
+    ),
 }
 
 
@@ -56,6 +62,8 @@ def routes(backend: Backend, waiting: Waiting, queue: str) -> APIRouter:
 
     for endpoint in ENDPOINTS.values():
         router.post(endpoint.url, openapi_extra=documented(_BODIES[endpoint]))(answer)
+    for endpoint in (CLASSIFY, SCORE, RERANK):  # where vLLM's clients look for them
+        router.post(endpoint.url.removeprefix("/v1"), include_in_schema=False)(answer)
 
     def held() -> dict[str, ModelObject]:
         """The models that this queue's workers hold, under the names that a caller can use."""

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ..engine.requests import Refusal
 from ..jobs.protocol.endpoints import COMPLETIONS
-from ..jobs.protocol.responses import Completion, TextChoice
+from ..jobs.protocol.shapes import Completion, TextChoice
 from .bodies import Body, Json, documented, error, read_json
 from .waiting import Waiting
 

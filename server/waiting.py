@@ -16,7 +16,7 @@ from ..engine.requests import Refusal
 from ..jobs.api import direct
 from ..jobs.backend import Backend
 from ..jobs.protocol.options import JobOptions
-from ..jobs.protocol.responses import Response
+from ..jobs.protocol.shapes import Response
 from ..jobs.supervision import Supervisor
 from .options import ServerOptions
 

@@ -2,14 +2,14 @@
 
 import json
 import os
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from ...models.tokenizer import Tokenizer
-from . import patterns, schemas
-from .validation import output_check, unenforceable
+from . import calls, patterns, schemas
+from .validation import arguments_check, describe, output_check, unenforceable
 
 _JSON_OPTIONS: Any = {
     # Free whitespace lets a model spend all its tokens on it.
@@ -32,8 +32,14 @@ def compile_grammar(described: str) -> str:
     """From a request's grammar as JSON, to llguidance's form of it. Refuses one that cannot be enforced."""
     from llguidance import LLMatcher
 
-    output_check(described)  # refuses one that is past a limit, before it can exhaust llguidance's stack
     kind, shape = json.loads(described)
+    # These refuse one that is past a limit, before it can exhaust llguidance's stack.
+    if kind == "calls":
+        for schema in shape["tools"].values():
+            arguments_check(schema)
+        output_check(describe(("json", shape["answer"] or {})))
+    else:
+        output_check(described)
     problem = ""
     for move_anchors in (False, True):  # which narrows a pattern, and so is done only if it has to be
         try:
@@ -53,10 +59,20 @@ def _translate(kind: str, shape: Any, move_anchors: bool) -> str:
     if kind == "json":
         schema = json.dumps(schemas.for_grammar(shape, move_anchors) or {"enum": []})
         return LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_OPTIONS)
+    if kind == "calls":
+        return LLMatcher.grammar_from_lark(
+            calls.as_lark(shape, partial(_json_rule, move_anchors=move_anchors))
+        )
     if kind == "regex":
         return LLMatcher.grammar_from_regex(patterns.for_grammar(shape, True, move_anchors))
     choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in shape)
     return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
+
+
+def _json_rule(schema: Any, move_anchors: bool) -> str:
+    enforced = schemas.for_grammar(schema, move_anchors)
+    rules = enforced if isinstance(enforced, dict) else {"enum": []}
+    return f"%json {json.dumps(rules | {'x-guidance': _JSON_OPTIONS})}"
 
 
 def _in_own_tokens(choices: list[str], index: Any) -> str | None:

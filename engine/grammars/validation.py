@@ -36,7 +36,20 @@ def check_output(described: str, text: str) -> None:
         raise Refusal(message, _param(kind), "invalid_output")
 
 
-@lru_cache(maxsize=64)
+def check_arguments(name: str, schema: dict[str, Any], arguments: str) -> None:
+    """Of a call of a tool. Raises a Refusal."""
+    if problem := arguments_check(schema)(arguments):
+        shown = arguments if len(arguments) <= 200 else f"{arguments[:200]}…"
+        message = f"the call of {name} does not fit its parameters: {problem[:200]}. It had {shown!r}."
+        raise Refusal(message, "tools", "invalid_output")
+
+
+def arguments_check(schema: dict[str, Any]) -> Check:
+    """Raises a Refusal if a tool's schema is not valid, or is past a limit."""
+    return output_check(describe(("arguments", schema)))[1]
+
+
+@lru_cache(maxsize=256)
 def output_check(described: str) -> tuple[str, Check]:
     """The grammar's kind, and its check. Raises a Refusal if the grammar is not valid, or is past a limit."""
     kind, shape = json.loads(described)
@@ -76,4 +89,4 @@ def _first_problem(validator: Any, text: str) -> str | None:
 
 
 def _param(kind: str) -> str:
-    return "response_format" if kind == "json" else f"guided_{kind}"
+    return {"json": "response_format", "calls": "tools", "arguments": "tools"}.get(kind, f"guided_{kind}")

@@ -17,8 +17,8 @@ from ..inputs.submission import Input, submit
 from ..protocol.json_codec import MAX_LINE, encode
 from ..protocol.openai import BatchLine
 from ..protocol.options import JobOptions
-from ..protocol.responses import Response
 from ..protocol.rows import parse_row
+from ..protocol.shapes import Response
 from ..queue import declines
 from ..queue.lifecycle import unfile
 from ..queue.roster import living

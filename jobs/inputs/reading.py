@@ -61,7 +61,7 @@ def load_template(options: JobOptions) -> "Template | None":
         return None
     from .templates import Template  # a job with no template need not wait for Jinja to load
 
-    return Template(options.template, options.system)
+    return Template(options.template, options.system, options.query)
 
 
 def _format_of(file: InputFile) -> InputFormat:

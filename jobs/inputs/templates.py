@@ -25,10 +25,11 @@ _MARK = re.compile(r"[<\[|]")
 
 
 class Template:
-    """A job's --template and --system, compiled. Together they use at least one column."""
+    """A job's --template, with any --system or --query, compiled. Together they use at least one column."""
 
-    def __init__(self, prompt: str, system: str | None) -> None:
-        sources = [prompt] if system is None else [system, prompt]
+    def __init__(self, prompt: str, system: str | None, query: str | None = None) -> None:
+        sources = [source for source in (system, query, prompt) if source is not None]
+        self._makes_pairs = query is not None
         if sum(map(len, sources)) > MAX_SOURCE:
             raise Refused(f"the template is over the limit of {MAX_SOURCE:,} characters.")
         self._sandbox = Sandbox()
@@ -71,7 +72,7 @@ class Template:
             return Record(record.line, kept, refusal)
 
     def _make_row(self, record: Record, warnings: Warnings) -> dict[str, Any]:
-        """The row's prompt, or with --system its messages."""
+        """The row's prompt, or with --system its messages, or with --query its pair of texts."""
         if not isinstance(columns := record.value, dict):
             raise Refusal("the row is not a JSON object.")
         values = {name: columns[column] for name, column in self._columns_of(tuple(columns)).items()}
@@ -87,6 +88,8 @@ class Template:
         spans = self._cell_spans(values, texts)
         if len(texts) == 1:
             row: dict[str, Any] = {"prompt": texts[0]}
+        elif self._makes_pairs:
+            row = {"text_1": texts[0], "text_2": texts[1]}
         else:
             row = {
                 "messages": [{"role": "system", "content": texts[0]}, {"role": "user", "content": texts[1]}]

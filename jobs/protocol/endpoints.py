@@ -6,11 +6,22 @@ Every row has an input of its own, so these are checked by hand, which is severa
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ...engine.requests import Refusal, Request
+from . import pairs
 from .parameters import check_text
-from .responses import FinishedRow, Response, chat_completion, embedding_list, text_completion
+from .responses import (
+    FinishedRow,
+    chat_completion,
+    classification_list,
+    embedding_list,
+    ranking,
+    score_list,
+    text_completion,
+)
+from .shapes import Response
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,14 +29,21 @@ class Endpoint:
     """One kind of call. A batch row's `url` and the server's routes both come from the table of these."""
 
     url: str
-    input_field: str  # the parameter that holds the prompts or the messages
-    set_input: Callable[[Request, str, Any], None]  # checks that parameter's value, and puts it in a request
+    fields: tuple[str, ...]  # the parameters that hold its input, and any that only it has
+    read_input: Callable[[Request, dict[str, Any]], None]  # checks a row's input, and puts it in a request
     respond: Callable[[FinishedRow], Response]
     default_max_tokens: int | None = None  # OpenAI's. None: until the context is full
-    embeds: bool = False
+    pools: bool = False  # it answers with vectors, classes or scores
 
 
-def _set_prompts(request: Request, field: str, value: Any) -> None:
+def _needed(field: str, given: dict[str, Any]) -> Any:
+    if field not in given:
+        raise Refusal(f"{field} is missing, and the row's url needs it.", field)
+    return given[field]
+
+
+def _read_prompts(field: str, request: Request, given: dict[str, Any]) -> None:
+    value = _needed(field, given)
     if isinstance(value, str):
         check_text(field, value)
         request.prompts = [value]
@@ -44,7 +62,9 @@ def _set_prompts(request: Request, field: str, value: Any) -> None:
     request.prompts = prompts
 
 
-def _set_messages(request: Request, field: str, value: Any) -> None:
+def _read_messages(request: Request, given: dict[str, Any]) -> None:
+    field = "messages"
+    value = _needed(field, given)
     if not isinstance(value, list) or not value:
         raise Refusal(f"{field}: should be a list, and should not be empty.", field)
     request.messages = [_message(index, message) for index, message in enumerate(value)]
@@ -80,8 +100,17 @@ def _part_text(index: int, number: int, part: Any) -> str:
     return part[kind]
 
 
-COMPLETIONS = Endpoint("/v1/completions", "prompt", _set_prompts, text_completion, default_max_tokens=16)
-CHAT = Endpoint("/v1/chat/completions", "messages", _set_messages, chat_completion)
-EMBEDDINGS = Endpoint("/v1/embeddings", "input", _set_prompts, embedding_list, embeds=True)
+COMPLETIONS = Endpoint(
+    "/v1/completions", ("prompt",), partial(_read_prompts, "prompt"), text_completion, default_max_tokens=16
+)
+CHAT = Endpoint("/v1/chat/completions", ("messages",), _read_messages, chat_completion)
+EMBEDDINGS = Endpoint(
+    "/v1/embeddings", ("input",), partial(_read_prompts, "input"), embedding_list, pools=True
+)
+CLASSIFY = Endpoint(
+    "/v1/classify", ("input",), partial(_read_prompts, "input"), classification_list, pools=True
+)
+SCORE = Endpoint("/v1/score", sum(pairs.SCORE_FIELDS, ()), pairs.read_score, score_list, pools=True)
+RERANK = Endpoint("/v1/rerank", ("query", "documents", "top_n"), pairs.read_rerank, ranking, pools=True)
 
-ENDPOINTS = {endpoint.url: endpoint for endpoint in (COMPLETIONS, CHAT, EMBEDDINGS)}
+ENDPOINTS = {endpoint.url: endpoint for endpoint in (COMPLETIONS, CHAT, EMBEDDINGS, CLASSIFY, SCORE, RERANK)}

@@ -8,9 +8,10 @@ A row may also come wrapped, as {"request": {…}, "scenario": "…"}. Its resul
 from typing import Any
 
 from ...engine.requests import Refusal, Request
-from .endpoints import CHAT, COMPLETIONS, Endpoint
+from .endpoints import CHAT, COMPLETIONS, SCORE, Endpoint
 from .parameters import Parameters, stated
-from .responses import FinishedRow, LineError, text_completion
+from .responses import FinishedRow, classification_list, embedding_list, text_completion
+from .shapes import LineError
 
 ALLOWS_OWN_FIELDS = True
 DEFAULT_MAX_TOKENS = 256
@@ -47,17 +48,24 @@ def endpoint_of(value: Any, given: dict[str, Any]) -> Endpoint:
         return CHAT
     if "prompt" in given:
         return COMPLETIONS
+    if "text_1" in given and "text_2" in given:
+        return SCORE
     fields = ", ".join(repr(name[:40]) for name in list(given)[:12]) or "none"
     advice = "To make prompts from fields of your own, pass --template."
     raise Refusal(f"the row has no prompt or messages; its fields are {fields}. {advice}", "prompt")
 
 
 def request_for(parameters: Parameters, endpoint: Endpoint) -> Request:
+    if endpoint.pools:
+        return parameters.to_pooling_request(embed=False, classify=False)
     return parameters.to_request(default_max_tokens=DEFAULT_MAX_TOKENS, default_temperature=0.0)
 
 
 def success(value: Any, endpoint: Endpoint, row: FinishedRow) -> dict[str, Any]:
-    """A chat is answered as a text completion too, so that every result has one shape."""
+    """A chat is answered as a text completion too, so that every result of a model has one shape."""
+    if "choices" not in row.result:  # a template's row gets whatever its model makes
+        respond = embedding_list if "embeddings" in row.result else classification_list
+        return _line(value, "result", endpoint.respond(row) if endpoint.pools else respond(row))
     completion = text_completion(row)
     del completion["object"]
     timing = {"batch_time": row.result.get("batch_time", 0.0), "batch_size": row.result.get("batch_size", 1)}

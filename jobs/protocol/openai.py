@@ -7,9 +7,10 @@
 from typing import Any, TypedDict, final
 
 from ...engine.requests import Refusal, Request
-from .endpoints import CHAT, ENDPOINTS, Endpoint
+from .endpoints import CHAT, CLASSIFY, EMBEDDINGS, ENDPOINTS, Endpoint
 from .parameters import Parameters, stated
-from .responses import FinishedRow, LineError, Response
+from .responses import FinishedRow
+from .shapes import LineError, Response
 
 ALLOWS_OWN_FIELDS = False
 
@@ -66,8 +67,8 @@ def endpoint_of(value: Any, given: dict[str, Any]) -> Endpoint:
     if str(value.get("method") or "POST").strip().upper() != "POST":
         raise Refusal("method should be POST.", "method")
     if not value.get("url"):  # Together leaves it out
-        return next((endpoint for endpoint in ENDPOINTS.values() if endpoint.input_field in given), CHAT)
-    url = "/v1/" + str(value["url"]).lower().strip("/ ").removeprefix("v1/")
+        return next((endpoint for endpoint in ENDPOINTS.values() if endpoint.fields[0] in given), CHAT)
+    url = "/v1/" + str(value["url"]).lower().strip("/ ").removeprefix("v1/").replace("v2/rerank", "rerank")
     if url not in ENDPOINTS:
         raise Refusal(
             f"url {str(value['url'])[:80]!r} is not supported. Use one of {', '.join(ENDPOINTS)}.", "url"
@@ -76,8 +77,8 @@ def endpoint_of(value: Any, given: dict[str, Any]) -> Endpoint:
 
 
 def request_for(parameters: Parameters, endpoint: Endpoint) -> Request:
-    if endpoint.embeds:
-        return Request(max_tokens=0, embed=True, dimensions=parameters.dimensions)
+    if endpoint.pools:
+        return parameters.to_pooling_request(embed=endpoint is EMBEDDINGS, classify=endpoint is CLASSIFY)
     if parameters.echo and endpoint is CHAT:
         raise Refusal("echo is not supported in chat rows.", "echo", "unsupported_parameter")
     return parameters.to_request(default_max_tokens=endpoint.default_max_tokens, default_temperature=1.0)

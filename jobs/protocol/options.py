@@ -39,6 +39,8 @@ class JobOptions(BaseModel):
     quoting: bool | None = None  # in a CSV. None: yes, but refuse a file where that is in doubt
     template: str | None = None
     system: str | None = None
+    query: str | None = None  # a template too, for the first text of a pair
+    generation_config: bool = False
 
     @classmethod
     def checked(cls, given: dict[str, Any]) -> "JobOptions":
@@ -52,6 +54,10 @@ class JobOptions(BaseModel):
         if options.system is not None and options.template is None:
             raise Refused(
                 "--system goes with --template. In a file of chat rows, each row has its own messages."
+            )
+        if options.query is not None and (options.template is None or options.system is not None):
+            raise Refused(
+                "--query goes with --template, which makes the text to score, and not with --system."
             )
         check_given("--set", options.set)
         check_given("--default", options.default)

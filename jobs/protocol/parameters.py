@@ -20,18 +20,22 @@ from pydantic import (
 from ...engine.requests import Refusal, Request
 from ...storage.errors import Refused
 from .json_codec import decode
+from .tools import MAX_TOOLS, set_tools
 
 MAX_SAMPLES = 4096  # in one row: prompts times the larger of n and best_of
 MAX_ALTERNATIVES = 100
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096  # characters
+MAX_BAD_WORDS = 10_000
+MAX_BAD_WORD_LENGTH = 256  # characters
+# With --generation-config, the model sets those of these that a row leaves out.
+CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_tokens")
 
 # These change nothing in a result.
 HARMLESS = frozenset(
     {
         "cache_salt",
         "metadata",
-        "parallel_tool_calls",
         "prediction",
         "priority",
         "prompt_cache_key",
@@ -48,19 +52,16 @@ HARMLESS = frozenset(
 )
 # These would, unless they have one of the listed values.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(
-        ("tools", "functions", "bad_words", "documents", "logits_processors", "stop_sequences"), ([],)
-    ),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("functions", "documents", "logits_processors", "stop_sequences"), ([],)),
     **dict.fromkeys(("stream", "use_beam_search", "include_stop_str_in_output", "echo_prompt"), (False,)),
-    **dict.fromkeys(("min_tokens", "min_new_tokens", "no_repeat_ngram_size", "top_a"), (0,)),
+    **dict.fromkeys(("min_new_tokens", "no_repeat_ngram_size", "top_a"), (0,)),
     **dict.fromkeys(
         ("length_penalty", "num_beams", "typical_p", "num_completions", "num_return_sequences"), (1,)
     ),
     **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
-    **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "prompt_logprobs", "guided_grammar"), ()),
-    **dict.fromkeys(("audio", "web_search_options", "chat_template"), ()),
+    **dict.fromkeys(("audio", "web_search_options", "chat_template", "guided_grammar"), ()),
     **dict.fromkeys(("add_special_tokens", "safety_model", "do_sample", "top_k_per_token"), ()),
+    "function_call": ("none", "auto"),
     "suffix": ("",),
     "modalities": (["text"],),
     "trust_remote_code": (False,),
@@ -92,6 +93,7 @@ Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Text = Annotated[StrictStr, Field(min_length=1)]
 Stop = Annotated[StrictStr, Field(max_length=MAX_STOP_LENGTH)]
+BadWord = Annotated[StrictStr, Field(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]
 Schema = Annotated[dict[str, Any], BeforeValidator(_parsed)]
 
 
@@ -165,7 +167,19 @@ class Parameters(_Model):
     chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    reasoning_effort: Literal["none"] | None = None
+    min_tokens: Annotated[Whole, Field(ge=0, le=10**9)] = 0
+    allowed_token_ids: Annotated[list[StrictInt], Field(min_length=1)] | None = None
+    bad_words: Annotated[list[BadWord], Field(max_length=MAX_BAD_WORDS)] | None = None
+    prompt_logprobs: Annotated[Whole, Field(ge=0, le=MAX_ALTERNATIVES)] | None = None
+    truncate_prompt_tokens: Annotated[Whole, Field(ge=-1, le=10**9)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    thinking_token_budget: Annotated[Whole, Field(ge=-1, le=10**9)] | None = None  # -1: no limit
+    separate_reasoning: bool | None = None
+    tools: Annotated[list[Any], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    use_activation: bool = True
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[Whole, Field(ge=1)] | None = None
 
@@ -181,13 +195,30 @@ class Parameters(_Model):
             return value
         raise ValueError(f"should be true, false, or a whole number from 0 to {MAX_ALTERNATIVES}")
 
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keeps_some(cls, tokens: int | None) -> int | None:
+        if tokens == 0:
+            raise ValueError("should be 1 or more, or -1 for as many as fit")
+        return tokens
+
+    def to_pooling_request(self, embed: bool, classify: bool) -> Request:
+        """A request for embeddings, for classes or else for scores, with no input yet."""
+        return Request(
+            max_tokens=0,
+            embed=embed,
+            classify=classify,
+            dimensions=self.dimensions,
+            use_activation=self.use_activation,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+        )
+
     def to_request(self, default_max_tokens: int | None, default_temperature: float) -> Request:
         """A request to generate, with no prompt yet. Raises a Refusal if two parameters disagree."""
-        if self.dimensions:
-            raise Refusal(
-                "dimensions is only for embeddings. Remove it.", "dimensions", "unsupported_parameter"
-            )
-        return Request(
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise Refusal("min_tokens is over max_tokens. Lower the one, or raise the other.", "min_tokens")
+        request = Request(
             logprobs=self._alternatives(),
             template_options=self._template_options(),
             grammar=self._grammar(),
@@ -209,7 +240,20 @@ class Parameters(_Model):
             stop_token_ids=self.stop_token_ids or [],
             ignore_eos=self.ignore_eos,
             add_bos=self.add_bos,
+            min_tokens=self.min_tokens,
+            allowed_token_ids=self.allowed_token_ids,
+            bad_words=self.bad_words or [],
+            prompt_logprobs=self.prompt_logprobs,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+            reasoning_effort=self.reasoning_effort,
+            thinking_token_budget=None if self.thinking_token_budget == -1 else self.thinking_token_budget,
+            separate_reasoning=self.separate_reasoning,
+            dimensions=self.dimensions,
+            use_activation=self.use_activation,
         )
+        set_tools(request, self.tools or [], self.tool_choice, self.parallel_tool_calls)
+        return request
 
     def _alternatives(self) -> int | None:
         """How many tokens to list beside each chosen one. Chats say it in top_logprobs, completions in logprobs."""
@@ -277,8 +321,6 @@ def validate(given: dict[str, Any]) -> Parameters:
     for name in given.keys() & UNSUPPORTED.keys():
         if given[name] not in UNSUPPORTED[name]:
             raise Refusal(_unsupported(name), name, "unsupported_parameter")
-    if given.get("reasoning_effort", "none") != "none":
-        raise Refusal(_unsupported("reasoning_effort"), "reasoning_effort", "unsupported_parameter")
     try:
         return Parameters.model_validate(given)
     except ValidationError as error:
@@ -320,5 +362,5 @@ def check_given(flag: str, given: dict[str, Any]) -> None:
         validate(stated(given))
     except Refusal as refusal:
         raise Refused(f"{flag} {refusal}") from None
-    if names := unknown(stated(given)):
+    if names := [name for name in unknown(stated(given)) if name != "top_n"]:  # which only rerank rows have
         raise Refused(f"{flag} {not_a_parameter(names[0])}")

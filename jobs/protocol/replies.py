@@ -6,12 +6,14 @@ from typing import Any
 from ...engine.requests import Result, RowError
 from . import native
 from . import openai as openai_dialect
-from .responses import FinishedRow, LineError
+from .responses import FinishedRow
 from .rows import Row
+from .shapes import LineError
 
 
 def success(row: Row, result: Result, row_id: str) -> Mapping[str, object]:
-    return row.dialect.success(row.value, row.endpoint, FinishedRow(row_id, row.model, result, row.base64))
+    finished = FinishedRow(row_id, row.model, row.request, result, row.base64, row.top_n)
+    return row.dialect.success(row.value, row.endpoint, finished)
 
 
 def failure(

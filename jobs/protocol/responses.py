@@ -1,12 +1,31 @@
-"""An engine's Result as the body of a response, in the shapes of OpenAI's API."""
+"""An engine's Result as the body of a response."""
 
 import base64
 import struct
 import time
 from dataclasses import dataclass
-from typing import NotRequired, TypedDict, final
+from hashlib import sha256
 
-from ...engine.requests import Choice, Result, Token
+from ...engine.requests import Choice, Request, Result, Token
+from .shapes import (
+    ChatAlternative,
+    ChatChoice,
+    ChatLogprobs,
+    ChatMessage,
+    ChatToken,
+    ChatToolCall,
+    ClassifiedText,
+    Completion,
+    Embedding,
+    EmbeddingList,
+    PooledList,
+    RankedDocument,
+    Ranking,
+    ScoredPair,
+    TextChoice,
+    TextLogprobs,
+    Usage,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,141 +34,23 @@ class FinishedRow:
 
     row_id: str
     model: str  # as the row named it
+    request: Request
     result: Result
     base64: bool  # whether embeddings are packed
-
-
-class PromptDetails(TypedDict):
-    """How many of the prompt's tokens were found in the cache."""
-
-    cached_tokens: int
-
-
-class Usage(TypedDict):
-    """The tokens of all of a row's prompts and samples. Embeddings have only the first two fields."""
-
-    prompt_tokens: int
-    total_tokens: int
-    completion_tokens: NotRequired[int]
-    prompt_tokens_details: NotRequired[PromptDetails]
-
-
-@final
-class TextLogprobs(TypedDict):
-    """Each list has one item for each token. A prompt's first token has no logprob."""
-
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float]]
-    text_offset: list[int]
-
-
-@final
-class TextChoice(TypedDict):
-    """One sample of a text completion. A row's choices are numbered through all of its prompts."""
-
-    text: str
-    index: int
-    finish_reason: str
-    logprobs: TextLogprobs | None
-
-
-class ChatAlternative(TypedDict):
-    """A token that could stand at some place, with its bytes in case it is only part of a character."""
-
-    token: str
-    logprob: float | None
-    bytes: list[int]
-
-
-class ChatToken(ChatAlternative):
-    """The token that was chosen, and the likeliest ones in its place."""
-
-    top_logprobs: list[ChatAlternative]
-
-
-@final
-class ChatLogprobs(TypedDict):
-    """The tokens of a reply, in order."""
-
-    content: list[ChatToken]
-    refusal: None
-
-
-class ChatMessage(TypedDict):
-    """The assistant's reply."""
-
-    role: str
-    content: str
-    refusal: None
-
-
-@final
-class ChatChoice(TypedDict):
-    """One sample of a chat completion."""
-
-    index: int
-    message: ChatMessage
-    finish_reason: str
-    logprobs: ChatLogprobs | None
-
-
-@final
-class Completion(TypedDict):
-    """The response to a prompt or a chat."""
-
-    id: str
-    object: NotRequired[str]  # the native dialect leaves it out
-    created: int
-    model: str
-    choices: list[TextChoice] | list[ChatChoice]
-    usage: Usage
-
-
-class Embedding(TypedDict):
-    """One input's vector: numbers, or little-endian float32 in base64."""
-
-    object: str
-    index: int
-    embedding: list[float] | str
-
-
-@final
-class EmbeddingList(TypedDict):
-    """The response of the embeddings endpoint, in the order of its inputs."""
-
-    object: str
-    data: list[Embedding]
-    model: str
-    usage: Usage
-
-
-class LineError(TypedDict):
-    """Why a row failed. The message starts with the row's line in the input."""
-
-    code: str
-    message: str
-
-
-@final
-class ErrorResponse(TypedDict):
-    """What a failed row has in place of a response."""
-
-    error: LineError
-
-
-Response = Completion | EmbeddingList
-ResponseOrError = Response | ErrorResponse
+    top_n: int | None  # documents that a ranking lists
 
 
 def text_completion(row: FinishedRow) -> Completion:
-    choices = [_text_choice(index, choice) for index, choice in enumerate(row.result.get("choices", []))]
+    choices = [_text_choice(row, index, choice) for index, choice in enumerate(row.result.get("choices", []))]
     return _completion(row, "cmpl", "text_completion", choices)
 
 
 def chat_completion(row: FinishedRow) -> Completion:
-    choices = [_chat_choice(index, choice) for index, choice in enumerate(row.result.get("choices", []))]
-    return _completion(row, "chatcmpl", "chat.completion", choices)
+    choices = [_chat_choice(row, index, choice) for index, choice in enumerate(row.result.get("choices", []))]
+    completion = _completion(row, "chatcmpl", "chat.completion", choices)
+    if choices and "prompt_logprobs" in (first := row.result.get("choices", [])[0]):
+        completion["prompt_logprobs"] = first["prompt_logprobs"]
+    return completion
 
 
 def embedding_list(row: FinishedRow) -> EmbeddingList:
@@ -160,8 +61,45 @@ def embedding_list(row: FinishedRow) -> EmbeddingList:
     return {"object": "list", "data": data, "model": row.model, "usage": _usage(row.result)}
 
 
+def classification_list(row: FinishedRow) -> PooledList:
+    data = [
+        ClassifiedText(index=index, label=one["label"], probs=one["probs"], num_classes=len(one["probs"]))
+        for index, one in enumerate(row.result.get("classes", []))
+    ]
+    return _pooled_list(row, "classify", data)
+
+
+def score_list(row: FinishedRow) -> PooledList:
+    scores = enumerate(row.result.get("scores", []))
+    return _pooled_list(
+        row, "score", [ScoredPair(index=index, object="score", score=score) for index, score in scores]
+    )
+
+
+def ranking(row: FinishedRow) -> Ranking:
+    best = sorted(enumerate(row.result.get("scores", [])), key=lambda scored: -scored[1])[: row.top_n]
+    results = [
+        RankedDocument(index=index, document={"text": str(row.request.prompts[index])}, relevance_score=score)
+        for index, score in best
+    ]
+    return {"id": f"rerank-{row.row_id}", "model": row.model, "usage": _usage(row.result), "results": results}
+
+
+def _pooled_list(
+    row: FinishedRow, id_prefix: str, data: list[ClassifiedText] | list[ScoredPair]
+) -> PooledList:
+    return {
+        "id": f"{id_prefix}-{row.row_id}",
+        "object": "list",
+        "created": int(time.time()),
+        "model": row.model,
+        "data": data,
+        "usage": {**_usage(row.result), "completion_tokens": 0},
+    }
+
+
 def text_of(choice: TextChoice | ChatChoice) -> str:
-    return choice["message"]["content"] if "message" in choice else choice["text"]
+    return (choice["message"]["content"] or "") if "message" in choice else choice["text"]
 
 
 def _completion(
@@ -189,7 +127,7 @@ def _packed(vector: list[float]) -> str:
     return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
-def _text_choice(index: int, choice: Choice) -> TextChoice:
+def _text_choice(row: FinishedRow, index: int, choice: Choice) -> TextChoice:
     logprobs: TextLogprobs | None = None
     if (tokens := choice.get("tokens")) is not None:
         logprobs = {
@@ -198,12 +136,30 @@ def _text_choice(index: int, choice: Choice) -> TextChoice:
             "top_logprobs": [_alternatives(token) for token in tokens],
             "text_offset": [token["offset"] for token in tokens],
         }
-    return {
+    shown: TextChoice = {
         "text": choice["text"],
         "index": index,
         "finish_reason": choice["finish_reason"],
         "logprobs": logprobs,
     }
+    if "prompt_logprobs" in choice:
+        shown["prompt_logprobs"] = choice["prompt_logprobs"]
+    _add_thinking_and_calls(shown, choice, f"{row.row_id}/{index}")
+    return shown
+
+
+def _add_thinking_and_calls(shown: TextChoice | ChatMessage, choice: Choice, choice_id: str) -> None:
+    if "reasoning" in choice:
+        shown["reasoning_content"] = choice["reasoning"]
+    if "tool_calls" in choice:
+        shown["tool_calls"] = [
+            ChatToolCall(id=_call_id(f"{choice_id}/{number}"), type="function", function=call)
+            for number, call in enumerate(choice["tool_calls"])
+        ]
+
+
+def _call_id(place: str) -> str:
+    return f"call_{sha256(place.encode()).hexdigest()[:24]}"
 
 
 def _alternatives(token: Token) -> dict[str, float]:
@@ -215,13 +171,16 @@ def _alternatives(token: Token) -> dict[str, float]:
     return found
 
 
-def _chat_choice(index: int, choice: Choice) -> ChatChoice:
+def _chat_choice(row: FinishedRow, index: int, choice: Choice) -> ChatChoice:
     logprobs: ChatLogprobs | None = None
     if (tokens := choice.get("tokens")) is not None:
         logprobs = {"content": [_chat_token(token) for token in tokens], "refusal": None}
+    content = (choice["text"] or None) if "tool_calls" in choice else choice["text"]
+    message: ChatMessage = {"role": "assistant", "content": content, "refusal": None}
+    _add_thinking_and_calls(message, choice, f"{row.row_id}/{index}")
     return {
         "index": index,
-        "message": {"role": "assistant", "content": choice["text"], "refusal": None},
+        "message": message,
         "finish_reason": choice["finish_reason"],
         "logprobs": logprobs,
     }

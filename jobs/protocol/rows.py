@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any, Final, Protocol
 
 from ...engine.requests import Refusal, Request
-from . import native, openai, parameters
-from .endpoints import Endpoint
+from . import native, openai, pairs, parameters
+from .endpoints import CHAT, RERANK, Endpoint
 from .openai import is_openai
 from .options import JobOptions
 from .parameters import MAX_SAMPLES, Parameters
@@ -59,6 +59,7 @@ class Row:
     seeded: bool  # it has a seed of its own
     base64: bool  # it wants its embeddings packed
     own_fields: list[str]  # those that are not parameters
+    top_n: int | None  # documents that its ranking lists
 
 
 @dataclass(frozen=True)
@@ -84,38 +85,44 @@ def parse_row(value: Any, options: JobOptions) -> Row:
         given["model"] = options.model
 
     endpoint = dialect.endpoint_of(value, given)
-    own_fields = parameters.unknown(given)
+    own_fields = [name for name in parameters.unknown(given) if name not in endpoint.fields]
     if own_fields and not dialect.ALLOWS_OWN_FIELDS:
         raise Refusal(parameters.not_a_parameter(own_fields[0]), own_fields[0], "unsupported_parameter")
-    field = endpoint.input_field
-    if field not in given:
-        raise Refusal(f"{field} is missing, and {endpoint.url} needs it.", field)
     if "prompt" in given and "messages" in given:
         raise Refusal("the row has both prompt and messages. Keep one.", "prompt")
 
     # Copying the fields of a shared request costs a fifth of what the constructor does.
     request = object.__new__(Request)
-    endpoint.set_input(request, field, given[field])
+    endpoint.read_input(request, given)
+    top_n = pairs.top_n_of(given) if endpoint is RERANK else None
     seeded = "seed" in given
     if type(given.get("seed")) is int:  # it needs no check, and would make every row's settings differ
         request.seed = given.pop("seed")
-    written = json.dumps({name: item for name, item in given.items() if name in _CHECKED})
-    settings = _check_settings(written, dialect, endpoint)
+    written = json.dumps(
+        {name: item for name, item in given.items() if name in _CHECKED and name not in endpoint.fields}
+    )
+    settings = _check_settings(written, dialect, endpoint, bool(options.template))
     request.__dict__ = vars(settings.request) | vars(request)
     if options.template:  # its control tokens work, in a message too, and those of its cells do not
-        request.text_spans = given.get(native.CELL_SPANS) or [[] for _ in request.messages or request.prompts]
+        texts = request.messages or [*request.queries, *request.prompts]
+        request.text_spans = given.get(native.CELL_SPANS) or [[] for _ in texts]
+    if options.generation_config and not endpoint.pools:
+        request.checkpoint_defaults = [name for name in parameters.CHECKPOINT_DEFAULTS if name not in given]
 
     if len(request.prompts) * max(request.n, request.best_of) > MAX_SAMPLES:
         raise Refusal(f"the row asks for more than {MAX_SAMPLES:,} samples. Split it.", "n")
-    return Row(value, dialect, endpoint, settings.model, request, seeded, settings.base64, own_fields)
+    return Row(value, dialect, endpoint, settings.model, request, seeded, settings.base64, own_fields, top_n)
 
 
 @lru_cache(maxsize=256)
-def _check_settings(written: str, dialect: Dialect, endpoint: Endpoint) -> _Settings:
+def _check_settings(written: str, dialect: Dialect, endpoint: Endpoint, templated: bool) -> _Settings:
     """A job's rows mostly differ only in their prompts, so the rest is checked once."""
     checked = parameters.validate(json.loads(written))
     if not checked.model:
         raise Refusal('the row names no model. Give it a "model", or pass --model.', "model")
-    return _Settings(
-        checked.model, checked.encoding_format == "base64", dialect.request_for(checked, endpoint)
-    )
+    request = dialect.request_for(checked, endpoint)
+    if request.dimensions and not (request.embed or templated):  # a template's model may make embeddings
+        raise Refusal("dimensions is only for embeddings. Remove it.", "dimensions", "unsupported_parameter")
+    if request.tools and endpoint is not CHAT:
+        raise Refusal("tools are only for chats. Send messages, or pass --system.", "tools")
+    return _Settings(checked.model, checked.encoding_format == "base64", request)

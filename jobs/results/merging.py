@@ -18,8 +18,8 @@ from ...storage.tables import ENDED, parts, shards
 from ..backend import Backend
 from ..protocol import replies
 from ..protocol.json_codec import DECODER, encode
-from ..protocol.responses import ResponseOrError
 from ..protocol.rows import is_openai
+from ..protocol.shapes import ResponseOrError
 from ..queue.lifecycle import find_job
 from ..queue.shards import Entry, read_entries, row_id
 

@@ -50,7 +50,7 @@ def longest_packed(config: Any) -> float:
 
 @contextmanager
 def packed(model: Any, layers: nn.ModuleList, packing: Packing) -> Iterator[None]:
-    """Around one call of the model. A family that mixes tokens in any other way gives wrong results, so try it first."""
+    """Around one call of the model. A family that mixes tokens in another way comes out wrong, so try it first."""
 
     def enter(layer: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if layer is layers[0]:

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from batchline.engine.detokenizer import Detokenizer
-from batchline.engine.input_processor import Prompt
+from batchline.engine.prompt import Prompt
 from batchline.engine.requests import Request
 from batchline.engine.sampler import Draw
 from batchline.models.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ def continue_with(tokenizer, prompt, completion, **settings):
     detokenizer = Detokenizer(
         Request(**settings), Prompt(prompt, opening, len(tokens)), tokenizer, opens_text=False
     )
-    detokenizer.prompt_scores = [(-1.0, [])] * (len(opening) - 1)
+    detokenizer.prompt_scores = [(-1.0, [], 1)] * (len(opening) - 1)
     for token in tokens:
         if not detokenizer.finish_reason:
             detokenizer.append(Draw(token, (-1.0, []), False, None))

@@ -179,11 +179,11 @@ def test_template_that_wants_parts_gets_them(with_template):
     assert prompt(with_template(template), ("user", "Hi")) == "Hi"
 
 
-def test_dimensions_are_accepted_where_they_change_nothing():
+def test_dimensions_are_accepted_up_to_the_models_width():
     model = processor("sentence-transformers/all-MiniLM-L6-v2")
     assert tokens(model, Request(prompts=["Hello"], embed=True, max_tokens=0, dimensions=384))
     with pytest.raises(Refusal, match="dimensions should be 384"):
-        tokens(model, Request(prompts=["Hello"], embed=True, max_tokens=0, dimensions=64))
+        tokens(model, Request(prompts=["Hello"], embed=True, max_tokens=0, dimensions=385))
 
 
 def chain(length, link):

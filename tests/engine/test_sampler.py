@@ -6,6 +6,7 @@ import torch
 import transformers
 from scipy.stats import chisquare
 
+from batchline.engine.prompt import Prompt
 from batchline.engine.requests import Request
 from batchline.engine.sampler import Sampler, SamplingSettings
 from batchline.models.devices import Device
@@ -32,7 +33,7 @@ CASES = [
 def draw(logits, settings, over_positions=False):
     sampler = Sampler(Device("cpu", logits.device), None, len(logits))
     for seed in range(1 if over_positions else DRAWS):
-        sampler.begin(seed, SamplingSettings.of(Request(seed=seed, **settings), [0], 0))
+        sampler.begin(seed, SamplingSettings.of(Request(seed=seed, **settings), Prompt(None, [0], 1), 0))
     if over_positions:
         return [sampler.sample(logits[None].clone(), [0]).tokens.item() for _ in range(DRAWS)]
     return sampler.sample(logits.repeat(DRAWS, 1), list(range(DRAWS))).tokens.tolist()

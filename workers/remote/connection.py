@@ -51,8 +51,9 @@ class Connection:
             self._http.set_tunnel(address.netloc)
 
     def request(self, path: str, body: dict[str, Any] | None, timeout: float) -> Answer:
-        """A POST, or with no body a GET. `path` follows the URL's own."""
-        target = f"{self._url.path.rstrip('/')}{path}{self._url.query and '?'}{self._url.query}"
+        """A POST, or with no body a GET. `path` follows the URL's own, but vLLM has /classify only beside its /v1."""
+        base = self._url.path.rstrip("/").removesuffix("/v1" if path == "/classify" else "")
+        target = f"{base}{path}{self._url.query and '?'}{self._url.query}"
         data = None if body is None else json.dumps(body).encode()
         if time.monotonic() - self._used_at > IDLE_SECONDS:
             self._http.close()

@@ -5,7 +5,8 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
-from ...engine.grammars.validation import describe, output_check
+from ...engine.grammars.validation import arguments_check, describe, output_check
+from ...engine.replies.calls import callable_tools, parameters_of
 from ...engine.requests import Refusal, Request
 
 _DEFAULTS = vars(Request())
@@ -18,7 +19,10 @@ _SAME_NAMES = (
         "stop_token_ids",
         "ignore_eos",
     ),  # which vLLM added, and others took up
+    *("min_tokens", "allowed_token_ids", "bad_words", "prompt_logprobs", "thinking_token_budget"),
+    *("truncate_prompt_tokens", "truncation_side"),
 )
+_POOLING_NAMES = ("dimensions", "use_activation", "truncate_prompt_tokens", "truncation_side")
 _TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
 _SEEDS = 1 << 31  # as many as every server takes
 
@@ -36,25 +40,40 @@ def check(request: Request) -> None:
     if request.best_of > request.n or request.add_bos:
         name = "add_bos" if request.add_bos else "best_of"
         raise Refusal(f"{name} works only on batchline's own engine.", name, "unsupported_parameter")
+    if request.checkpoint_defaults:
+        message = "--generation-config works only on batchline's own engine. Use --default, or the server's own flag."
+        raise Refusal(message, code="unsupported_parameter")
     if request.grammar:
         output_check(describe(request.grammar))
+    for function in callable_tools(request).values():
+        arguments_check(parameters_of(function))
 
 
 def path_of(request: Request) -> str:
     if request.embed:
         return "/embeddings"
+    if request.classify:
+        return "/classify"
+    if request.queries:  # more servers rank than score
+        return "/rerank" if len(request.queries) == 1 else "/score"
     return "/completions" if request.messages is None else "/chat/completions"
 
 
-def embedding_call(model: str, request: Request) -> Call:
-    dimensions = {"dimensions": request.dimensions} if request.dimensions else {}
-    return Call(path_of(request), {"model": model, "input": request.prompts, **dimensions})
+def pooling_call(model: str, request: Request) -> Call:
+    inputs: dict[str, Any] = {"input": request.prompts}
+    if len(request.queries) == 1:
+        inputs = {"query": request.queries[0], "documents": request.prompts}
+    elif request.queries:
+        inputs = {"text_1": request.queries, "text_2": request.prompts}
+    return Call(path_of(request), {"model": model} | inputs | _stated(request, _POOLING_NAMES))
 
 
 def generating_call(model: str, request: Request, prompt: int, drawn: int) -> Call:
     """For one of its prompts, of whose samples so many have come already."""
     body: dict[str, Any] = {"model": model, "temperature": request.temperature}
-    body |= {name: value for name in _SAME_NAMES if (value := getattr(request, name)) != _DEFAULTS[name]}
+    body |= _stated(request, _SAME_NAMES)
+    if request.reasoning_effort not in (None, "none"):  # which the chat template's switch says
+        body["reasoning_effort"] = request.reasoning_effort
     if request.max_tokens is not None:
         body["max_tokens"] = request.max_tokens
     if request.n - drawn > 1:
@@ -75,8 +94,12 @@ def generating_call(model: str, request: Request, prompt: int, drawn: int) -> Ca
 
 def trial_call(model: str, request: Request) -> Call:
     """The smallest call of the same kind. A server that fails even this is down."""
-    if request.embed:
-        return embedding_call(model, Request(prompts=["a"], embed=True))
+    if request.pools:
+        queries = ["a"] * min(len(request.queries), 2)
+        prompts = queries or ["a"]
+        return pooling_call(
+            model, Request(prompts=prompts, queries=queries, embed=request.embed, classify=request.classify)
+        )
     messages = request.messages and [{"role": "user", "content": "Hi"}]
     return generating_call(model, Request(prompts=["Hi"], messages=messages, max_tokens=1), 0, 0)
 
@@ -94,7 +117,21 @@ def _chat(request: Request) -> dict[str, Any]:
         body["chat_template_kwargs"] = options
     if request.logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": max(request.logprobs, 1)}
-    return body
+    return body | _tools(request) if request.tools else body
+
+
+def _tools(request: Request) -> dict[str, Any]:
+    """Few servers take `allowed_tools`, so they are sent only the tools that may be called."""
+    allowed = request.allowed_tools
+    tools = [tool for tool in request.tools if not allowed or tool["function"]["name"] in allowed]
+    choice: Any = request.tool_choice
+    if choice == "required" and len(allowed) == 1 and not request.parallel_tool_calls:
+        choice = {"type": "function", "function": {"name": allowed[0]}}
+    return {"tools": tools, "tool_choice": choice} | _stated(request, ("parallel_tool_calls",))
+
+
+def _stated(request: Request, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(request, name)) != _DEFAULTS[name]}
 
 
 def _structure(kind: str, shape: Any) -> dict[str, Any]:

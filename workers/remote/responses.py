@@ -1,13 +1,26 @@
 """Another engine's answer as a result. A server may skip a parameter without a word, so what can be checked is."""
 
 import json
+import re
 from contextlib import suppress
 from itertools import accumulate
 
-from pydantic import BaseModel, FiniteFloat, NonNegativeInt, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, FiniteFloat, JsonValue, NonNegativeInt, ValidationError
 
-from ...engine.grammars.validation import check_output, describe
-from ...engine.requests import LOWEST_LOGPROB, Choice, Refusal, Request, Token
+from ...engine.replies.reply import Reply, separates_thinking
+from ...engine.replies.thinking import THINK
+from ...engine.requests import (
+    LOWEST_LOGPROB,
+    Choice,
+    Classification,
+    PromptLogprobs,
+    RankedToken,
+    Refusal,
+    Request,
+    Result,
+    Token,
+    ToolCall,
+)
 
 
 class _Alternative(BaseModel):
@@ -37,11 +50,51 @@ class _Logprobs(BaseModel):
     top_logprobs: list[dict[str, float | None] | None] | None = None
 
 
+class _Function(BaseModel):
+    """What a call calls. Some servers give its arguments as an object."""
+
+    name: str
+    arguments: str | dict[str, JsonValue] = "{}"
+
+    @property
+    def call(self) -> ToolCall:
+        text = (
+            self.arguments
+            if isinstance(self.arguments, str)
+            else json.dumps(self.arguments, ensure_ascii=False)
+        )
+        return ToolCall(name=self.name, arguments=text)
+
+
+class _ToolCall(BaseModel):
+    """Its id is not kept, since every result gets ours."""
+
+    function: _Function
+
+
+class _RankedToken(BaseModel):
+    """One of a prompt's tokens, or an alternative to it."""
+
+    logprob: float | None = None
+    rank: int | None = None
+    decoded_token: str | None = None
+
+    @property
+    def ranked(self) -> RankedToken:
+        return RankedToken(logprob=_finite(self.logprob), rank=self.rank, decoded_token=self.decoded_token)
+
+
+_PromptLogprobs = list[dict[int, _RankedToken] | None]
+
+
 class _Message(BaseModel):
     """An assistant's reply."""
 
     content: str | None = None
     refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's newer name for it
+    tool_calls: list[_ToolCall] | None = None
 
 
 class _Choice(BaseModel):
@@ -51,13 +104,16 @@ class _Choice(BaseModel):
     message: _Message | None = None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
+    prompt_logprobs: _PromptLogprobs | None = None
 
 
-class _Embedding(BaseModel):
-    """One input's vector."""
+class _Pooled(BaseModel):
+    """One input's vector, its classes or its score."""
 
     index: int = 0
-    embedding: list[FiniteFloat]
+    vector: list[FiniteFloat] | None = Field(None, validation_alias=AliasChoices("embedding", "probs"))
+    label: str | None = None
+    score: FiniteFloat | None = Field(None, validation_alias=AliasChoices("score", "relevance_score"))
 
 
 class _PromptDetails(BaseModel):
@@ -78,7 +134,8 @@ class Response(BaseModel):
     """The body of an answer with the status 200."""
 
     choices: list[_Choice] = []
-    data: list[_Embedding] = []
+    data: list[_Pooled] = Field([], validation_alias=AliasChoices("data", "results"))
+    prompt_logprobs: _PromptLogprobs | None = None  # of a chat
     usage: _Usage | None = None
 
     @property
@@ -88,19 +145,40 @@ class Response(BaseModel):
         cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
         return usage.prompt_tokens or 0, cached or 0, usage.completion_tokens or 0
 
-    def embeddings(self, request: Request) -> list[list[float]]:
-        vectors = [one.embedding for one in sorted(self.data, key=lambda one: one.index)]
-        if len(vectors) != len(request.prompts):
-            raise Refusal(
-                f"the engine gave {len(vectors)} embeddings for {len(request.prompts)} inputs.", "input"
-            )
+    def pooled(self, request: Request) -> Result:
+        """Raises a Refusal if it is not what the request asked for."""
+        items = sorted(self.data, key=lambda one: one.index)
+        if len(items) != len(request.prompts):
+            kind = "embeddings" if request.embed else "results"
+            raise Refusal(f"the engine gave {len(items)} {kind} for {len(request.prompts)} inputs.", "input")
+        result = Result(id=request.id, prompt_tokens=self.counts[0])
+        if request.queries:
+            return {**result, "scores": [one.score or 0.0 for one in items]}
+        self._check_truncated(request, len(items))
+        if request.classify:
+            return {
+                **result,
+                "classes": [Classification(label=one.label, probs=one.vector or []) for one in items],
+            }
+        vectors = [one.vector or [] for one in items]
         if request.dimensions and any(len(vector) != request.dimensions for vector in vectors):
             raise _ignored("dimensions")
-        return vectors
+        return {**result, "embeddings": vectors}
 
     def samples(self, request: Request, prompt: int) -> list[Choice]:
         """Raises a Refusal for one that is not what the request asked for."""
-        return [_sample(choice, request, prompt) for choice in self.choices]
+        self._check_truncated(request, 1)
+        if not request.grammar and 0 < self.counts[2] < request.min_tokens * len(self.choices):
+            raise _ignored("min_tokens")
+        samples = [_sample(choice, request, prompt) for choice in self.choices]
+        if request.prompt_logprobs is not None:
+            for sample, choice in zip(samples, self.choices, strict=True):
+                sample["prompt_logprobs"] = _prompt_logprobs(choice.prompt_logprobs or self.prompt_logprobs)
+        return samples
+
+    def _check_truncated(self, request: Request, prompts: int) -> None:
+        if 0 < (request.truncate_prompt_tokens or 0) * prompts < self.counts[0]:
+            raise _ignored("truncate_prompt_tokens")
 
 
 def parse(body: bytes, request: Request) -> Response | None:
@@ -112,7 +190,9 @@ def parse(body: bytes, request: Request) -> Response | None:
     for choice in response.choices:
         if choice.finish_reason in ("abort", "error") or (choice.text is None and choice.message is None):
             return None
-    return response if (response.data if request.embed else response.choices) else None
+    if any((item.score if request.queries else item.vector) is None for item in response.data):
+        return None
+    return response if (response.data if request.pools else response.choices) else None
 
 
 def error_message(body: bytes) -> str:
@@ -132,13 +212,17 @@ def _sample(given: _Choice, request: Request, prompt: int) -> Choice:
     if isinstance(echoed, str) and not text.startswith(echoed):
         raise _ignored("echo")
     start = len(echoed) if isinstance(echoed, str) else len(text)  # of the output, where that can be told
-    reason = given.finish_reason or "stop"
-    if stops := [at for stop in request.stop if (at := text.find(stop, start)) >= 0]:
+    reason = "stop" if given.finish_reason in (None, "", "tool_calls") else given.finish_reason
+    cut_stops = [] if request.min_tokens else request.stop  # within its first tokens, a stop is only text
+    if stops := [at for stop in cut_stops if (at := text.find(stop, start)) >= 0]:
         text = text[: min(stops)]
         reason = "length" if request.grammar else "stop"
-    if request.grammar and reason == "stop":
-        check_output(describe(request.grammar), text[start:])
     choice = Choice(text=text, finish_reason=reason, token_ids=[])
+    reply = _reply(given.message or _Message(), request, text[start:])
+    # What the server has already taken out of the text stays out of it.
+    reply.fill_in(choice, request, separates_thinking(request) or reply.answer == text)
+    if any(_holds_word(text[start:], word.strip()) for word in request.bad_words):
+        raise _ignored("bad_words")
     if request.logprobs is not None:
         own_prompt = "" if request.echo or request.messages else request.prompts[prompt]
         offset = len(own_prompt) if isinstance(own_prompt, str) else 0
@@ -146,6 +230,28 @@ def _sample(given: _Choice, request: Request, prompt: int) -> Choice:
         if text and not choice["tokens"]:
             raise _ignored("logprobs")
     return choice
+
+
+def _reply(message: _Message, request: Request, text: str) -> Reply:
+    """A server with no reasoning parser leaves the thinking in the text, where only the commonest marks are known."""
+    thinking = message.reasoning_content or message.reasoning
+    if thinking is None and (request.separate_reasoning or request.grammar or request.tools):
+        is_data = bool(request.grammar) and text.startswith(("{", "[", '"'))
+        is_begun = THINK.closer in text and THINK.opener not in text and not is_data
+        thinking, text = THINK.split(text, is_begun)
+    return Reply(
+        thinking, text, [call.function.call for call in message.tool_calls or ()] if request.tools else []
+    )
+
+
+def _holds_word(text: str, word: str) -> bool:
+    return bool(word and word in text and re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text))
+
+
+def _prompt_logprobs(given: _PromptLogprobs | None) -> PromptLogprobs:
+    if not given:
+        raise _ignored("prompt_logprobs")
+    return [{str(token): one.ranked for token, one in place.items()} if place else None for place in given]
 
 
 def _tokens(given: _Logprobs, alternatives: int, offset: int) -> list[Token]:

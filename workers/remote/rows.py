@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ...engine.requests import Choice, Request, Result
 from ...models.checkpoints.files import Checkpoint
 from .connection import Connection
-from .requests import Call, embedding_call, generating_call
+from .requests import Call, generating_call, pooling_call
 from .responses import Response
 
 LIKELY_OUTPUT_TOKENS = 512  # of a row that sets no limit
@@ -27,15 +27,15 @@ class Row:
     counts: tuple[int, int, int] = (0, 0, 0)  # as `Response.counts`
 
     def next_call(self) -> Call:
-        if self.request.embed:
-            return embedding_call(self.model.name, self.request)
+        if self.request.pools:
+            return pooling_call(self.model.name, self.request)
         return generating_call(self.model.name, self.request, *divmod(len(self.choices), self.request.n))
 
     def likely_tokens(self) -> int:
         """Of the next call, for a limit on tokens a minute."""
         request = self.request
         texts = [message["content"] for message in request.messages or ()] or request.prompts
-        if request.prompts and not request.embed:
+        if request.prompts and not request.pools:
             texts = [texts[len(self.choices) // request.n]]
         output = LIKELY_OUTPUT_TOKENS if request.max_tokens is None else request.max_tokens
         return (
@@ -47,8 +47,8 @@ class Row:
         """The row's result, once it is whole. Raises a Refusal."""
         request = self.request
         prompt_tokens, cached, generated = response.counts
-        if request.embed:
-            return Result(id=request.id, embeddings=response.embeddings(request), prompt_tokens=prompt_tokens)
+        if request.pools:
+            return response.pooled(request)
         prompt, drawn = divmod(len(self.choices), request.n)
         self.choices += response.samples(request, prompt)[: request.n - drawn]
         if drawn:  # the prompt counts once, however often it was sent

@@ -7,8 +7,9 @@ from typing import IO, NotRequired, TypedDict
 
 from ...protocol.json_codec import encode
 from ...protocol.options import JobOptions
-from ...protocol.responses import ChatLogprobs, LineError, TextLogprobs, text_of
+from ...protocol.responses import text_of
 from ...protocol.rows import parse_row
+from ...protocol.shapes import ChatLogprobs, LineError, TextLogprobs
 from ..merging import Outcome
 
 Prompt = str | list[int] | None  # None for a chat
@@ -69,7 +70,7 @@ def _lines(row: Outcome, options: JobOptions) -> Iterator[LoomLine]:
     if "error" in response:
         yield {**_empty_line(model=None), "error": response["error"]}
         return
-    if "choices" not in response:  # embeddings, for which loom has no place
+    if "choices" not in response:  # embeddings, classes or scores, for which loom has no place
         yield _empty_line(response["model"])
         return
     request = parse_row(row.input_row(), options).request

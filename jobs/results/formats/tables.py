@@ -13,11 +13,13 @@ from typing import IO, Any
 
 from ...protocol.json_codec import encode
 from ...protocol.options import JobOptions
-from ...protocol.responses import ResponseOrError, text_of
+from ...protocol.responses import text_of
 from ...protocol.rows import dialect_of
+from ...protocol.shapes import ChatChoice, ClassifiedText, Embedding, ResponseOrError, ScoredPair, TextChoice
 from ..merging import Outcome
 
 PARQUET_BATCH_ROWS = 8192
+_EXTRA_COLUMNS = ("logprobs", "prompt_logprobs", "reasoning_content", "tool_calls")
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 
@@ -89,19 +91,35 @@ def _own_columns(value: Any, options: JobOptions) -> dict[str, Any]:
 def _added_columns(response: ResponseOrError) -> dict[str, object]:
     if "error" in response:
         return {"error": response["error"]["message"]}
+    if "results" in response:
+        return {"output": response["results"]}
     if "choices" in response:
-        outputs = [
-            {"output": text_of(choice), "finish_reason": choice["finish_reason"]}
-            | ({"logprobs": choice["logprobs"]} if choice["logprobs"] else {})
-            for choice in response["choices"]
-        ]
+        outputs = list(map(_choice_columns, response["choices"]))
+        if "prompt_logprobs" in response:
+            outputs[0]["prompt_logprobs"] = response["prompt_logprobs"]
     else:
-        outputs = [{"output": item["embedding"], "finish_reason": None} for item in response["data"]]
+        outputs = list(map(_pooled_columns, response["data"]))
     return {
         f"{name}_{number}" if number > 1 else name: value
         for number, output in enumerate(outputs, 1)
         for name, value in output.items()
     }
+
+
+def _choice_columns(choice: TextChoice | ChatChoice) -> dict[str, object]:
+    fields: dict[str, object] = {**choice, **choice["message"]} if "message" in choice else {**choice}
+    extras = {name: fields[name] for name in _EXTRA_COLUMNS if fields.get(name)}
+    return {"output": text_of(choice), "finish_reason": choice["finish_reason"]} | extras
+
+
+def _pooled_columns(item: Embedding | ClassifiedText | ScoredPair) -> dict[str, object]:
+    if "embedding" in item:
+        return {"output": item["embedding"], "finish_reason": None}
+    if "score" in item:
+        return {"output": item["score"]}
+    if item["num_classes"] == 1:  # its one label says nothing
+        return {"output": item["probs"][0]}
+    return {"output": item["label"], "score": max(item["probs"]), "probs": item["probs"]}
 
 
 def _cells(columns: dict[str, object]) -> dict[str, str | None]:

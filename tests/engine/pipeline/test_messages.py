@@ -8,20 +8,24 @@ import pytest
 from batchline.engine.options import EngineOptions, Model
 from batchline.engine.pipeline import messages
 from batchline.engine.pipeline.messages import CODEC, Batch, Failure, Mark, Offer, RunStep, Sampling
+from batchline.engine.prompt import Prompt
 from batchline.engine.requests import Request
 from batchline.engine.sampler import Draws, SamplingSettings
+from batchline.engine.steering import Rules, Thinking
 from batchline.models.errors import ModelError, NotPageable, WorkerLacks
 from batchline.models.splitting.placement import Seat
 
 pytestmark = pytest.mark.quick
 
-REQUEST = Request(temperature=0.7, logit_bias={"5": 2.0}, repetition_penalty=1.1, grammar=("regex", "é\n+"))
+REQUEST = Request(temperature=0.7, logit_bias={"5": 2.0}, repetition_penalty=1.1)
+RULES = Rules(2, [1], None, [[5, 6]], Thinking("optional", "<think>", [3], "</think>", [4], [], [9], 100))
+PROMPT = Prompt(None, [4, 4, 3], 1, grammar='["regex", "é+"]', rules=RULES)
 STEP = RunStep(
     "model",
     Batch(
         *(np.array(one, np.int32) for one in ([5, 6, -1], [[18, 2], [3, 1]], [1, 0], [[1, 1, 7]], [0, 2], []))
     ),
-    Sampling(np.array([9 << 40]), [0], [6], [2], [(9, SamplingSettings.of(REQUEST, [4, 4, 3], 0))], [7]),
+    Sampling(np.array([9 << 40]), [0], [6], [2], [(9, SamplingSettings.of(REQUEST, PROMPT, 0))], [7]),
     Mark("torch", 4),
     [0.25],
 )
@@ -40,7 +44,9 @@ EXAMPLES = [
     messages.CountPages("model", [8, 9]),
     STEP,
     messages.StepWithActivations(STEP, 576, [3, 48], "float32", "none"),
-    messages.StepReply([[-0.5, [[6, -0.5]]]], [Draws([8, -1], [], [0], [[1, "failed"]])], None, [0.25, 0.5]),
+    messages.StepReply(
+        [[-0.5, [[6, -0.5]], 1]], [Draws([8, -1], [], [0], [[1, "failed"]])], None, [0.25, 0.5]
+    ),
 ]
 
 

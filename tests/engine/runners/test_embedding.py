@@ -22,7 +22,7 @@ def minilm():
 def assert_same_embeddings(pipeline, name, reference):
     [result] = pipeline.run(name, [Request(prompts=TEXTS, embed=True, max_tokens=0)])
     np.testing.assert_allclose(result["embeddings"], reference.encode(TEXTS), atol=2e-5)
-    assert pipeline.path.endswith("since it makes embeddings")
+    assert pipeline.path.endswith("since it makes embeddings, in packed batches, with the tuned matmul")
 
 
 def test_embeddings_equal_sentence_transformers(ranks, minilm):

@@ -23,6 +23,7 @@ ENDPOINTS = {
     "/v1/completions": (CompletionCreateParams.__args__[0], {"prompt": "Hello"}),
     "/v1/embeddings": (EmbeddingCreateParams, {"input": "Hello"}),
 }
+TOOLS = [{"type": "function", "function": {"name": "a"}}]
 HONOURED = {
     **{"model": "other", "prompt": "Bye", "input": "Bye", "messages": HELLO * 2, "stop": "."},
     **dict.fromkeys(("best_of", "dimensions", "max_completion_tokens", "max_tokens", "n", "seed"), 3),
@@ -34,15 +35,15 @@ HONOURED = {
         "logit_bias": {"5": 1},
         "encoding_format": "base64",
     },
-    **{"response_format": {"type": "json_object"}, "reasoning_effort": "none"},
+    **{"response_format": {"type": "json_object"}, "reasoning_effort": "high"},
+    **{"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False},
 }
 CHANGE_NOTHING = {
     **dict.fromkeys(("prompt_cache_key", "safety_identifier", "user"), "a"),
-    **{"metadata": {"a": "b"}, "store": True, "service_tier": "flex", "parallel_tool_calls": False},
+    **{"metadata": {"a": "b"}, "store": True, "service_tier": "flex"},
     **{"prompt_cache_options": {"ttl": "30m"}, "prompt_cache_retention": "24h", "verbosity": "medium"},
     **{"prediction": {"type": "content", "content": "a"}, "stream_options": {"include_usage": True}},
-    **{"modalities": ["text"], "stream": False, "suffix": "", "tools": [], "functions": []},
-    **{"tool_choice": "none", "function_call": "none"},
+    **{"modalities": ["text"], "stream": False, "suffix": "", "functions": [], "function_call": "none"},
 }
 REFUSED = {
     **{
@@ -55,10 +56,8 @@ REFUSED = {
         "verbosity": "low",
         "stream": True,
         "suffix": "a",
-        "reasoning_effort": "high",
-        "tool_choice": "required",
     },
-    **{"tools": [{"type": "function"}], "functions": [{"name": "a"}], "function_call": {"name": "a"}},
+    **{"functions": [{"name": "a"}], "function_call": {"name": "a"}},
 }
 
 
@@ -76,7 +75,10 @@ def test_every_parameter_of_the_openai_package_is_accounted_for(url, name):
     assert name in HONOURED | CHANGE_NOTHING | REFUSED
     if name in HONOURED:
         beside = {"logprobs": True} if name == "top_logprobs" else {}
-        assert asked(url, **beside, **{name: HONOURED[name] or 2}) != asked(url, **beside)
+        beside |= {"tools": TOOLS} if name in ("tool_choice", "parallel_tool_calls") else {}
+        assert asked(url, **beside, **{name: 2 if name == "top_logprobs" else HONOURED[name]}) != asked(
+            url, **beside
+        )
     if name in CHANGE_NOTHING:
         assert asked(url, **{name: CHANGE_NOTHING[name]}) == asked(url)
     if name in REFUSED:
@@ -122,6 +124,18 @@ names = st.sampled_from(
         {*parameters.NAMES, *parameters.UNSUPPORTED, *parameters.UNSUPPORTED_OR_OWN, *parameters.SYNONYMS}
         | {"body", "request", "custom_id", "url", "role", "content", "type", "text", "refusal", "tool_calls"}
         | {"json", "json_schema", "schema", "regex", "choice", "request_type", "engine", "1"}
+        | {
+            "function",
+            "name",
+            "parameters",
+            "allowed_tools",
+            "mode",
+            "auto",
+            "text_1",
+            "text_2",
+            "query",
+            "top_n",
+        }
     )
 )
 values = st.recursive(
@@ -132,9 +146,9 @@ values = st.recursive(
 messages = st.lists(
     st.fixed_dictionaries({"role": names}, optional=dict.fromkeys(("content", "refusal"), values))
 )
-inputs = st.sampled_from([{}, {"prompt": "a"}, {"input": "a"}]) | st.fixed_dictionaries(
-    {"messages": messages}
-)
+inputs = st.sampled_from(
+    [{}, {"prompt": "a"}, {"input": "a"}, {"query": "a"}, {"text_1": "a"}]
+) | st.fixed_dictionaries({"messages": messages})
 
 
 @given(st.dictionaries(names, values, max_size=3), inputs, st.booleans())

@@ -1,0 +1,146 @@
+"""The rows of an embedding model or a classifier: which it can answer, and their results from its vectors."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..models.checkpoints.files import read_json
+from ..models.errors import ModelError
+from ..models.families.sentence_transformers import TextRules
+from ..models.pooling.tasks import Task
+from ..models.tokenizer import Tokenizer
+from .requests import Classification, Refusal, Request, Result
+from .truncation import Frame
+
+_ACTIVATIONS = {
+    "Identity": lambda logits: logits,
+    "Sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
+    "Softmax": lambda logits: np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True)),
+    "Tanh": np.tanh,
+}
+_GENERATING_ONLY = ("grammar", "echo", "logprobs", "prompt_logprobs", "allowed_token_ids", "n", "best_of")
+_DEFAULTS = Request()
+
+
+class Pooling:
+    """What one embedding model or classifier does with texts. It needs no weights."""
+
+    def __init__(self, name: str, task: Task, folder: Path, config: Any, tokenizer: Tokenizer) -> None:
+        self._name = name
+        self._task = task
+        self._config = config
+        self._tokenizer = tokenizer
+        self._embedding = TextRules(folder, config) if task == "makes embeddings" else None
+        self._activation = "Identity" if self._embedding else _activation_of(folder, config)
+        stated = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
+        self.longest: int = stated or tokenizer.inner.model_max_length
+
+    def adopt(self, request: Request) -> None:
+        """A template's row names no endpoint. Make it ask for what this model does."""
+        if request.messages is not None:
+            raise Refusal(f"{self._name} only {self._task}, and takes no chat. Leave out --system.", "model")
+        for field in _GENERATING_ONLY:
+            if getattr(request, field) != getattr(_DEFAULTS, field):
+                param = "response_format" if field == "grammar" else field
+                raise Refusal(f"{self._name} only {self._task}, so it cannot honour {param}.", param)
+        request.embed = bool(self._embedding)
+        request.classify = not self._embedding
+        request.max_tokens = request.min_tokens = 0
+        request.fit_context = False
+
+    def check(self, request: Request) -> None:
+        """Raises a Refusal if this model cannot do what the request asks, whatever its texts are."""
+        name = self._name
+        if not request.queries and not (request.embed if self._embedding else request.classify):
+            url = "/v1/embeddings" if self._embedding else "/v1/classify"
+            raise Refusal(f"{name} only {self._task}. Use {url}, or a --template.", "model")
+        if self._embedding:
+            self._check_dimensions(request.dimensions, self._embedding.width)
+            return
+        if request.dimensions:
+            raise Refusal(
+                "dimensions is only for embeddings. Remove it.", "dimensions", "unsupported_parameter"
+            )
+        if request.queries and (labels := self._config.num_labels) != 1:
+            raise Refusal(f"{name} has {labels} labels, and a score needs a model with one.", "model")
+        if self._config.is_encoder_decoder and not isinstance(request.prompts[0], str):
+            raise Refusal(f"{name} takes only texts, and no token ids.", "input")
+
+    def _check_dimensions(self, dimensions: int | None, width: int) -> None:
+        trained = getattr(self._config, "matryoshka_dimensions", None)
+        if (
+            dimensions
+            and dimensions != width
+            and (dimensions > width or dimensions not in (trained or [dimensions]))
+        ):
+            sizes = f"one of {', '.join(map(str, trained))}" if trained else f"{width} at most"
+            raise Refusal(
+                f"dimensions should be {sizes} for {self._name}.", "dimensions", "unsupported_parameter"
+            )
+
+    def text(self, text: str) -> str:
+        """As it is to be tokenised."""
+        return self._embedding.apply(text) if self._embedding else text
+
+    def inputs(self, request: Request, encoded: list[list[int]]) -> list[tuple[Frame, list[list[int]]]]:
+        """What the model reads in each of a row's sequences. `encoded` has the row's queries, and then its prompts."""
+        if not request.queries or self._embedding:
+            return [(self._single, [text]) for text in encoded]
+        count = len(request.queries)
+        return [(self._pair, [encoded[at % count], text]) for at, text in enumerate(encoded[count:])]
+
+    @cached_property
+    def _single(self) -> Frame:
+        return Frame.of(self._tokenizer.inner, 1)
+
+    @cached_property
+    def _pair(self) -> Frame:
+        return Frame.of(self._tokenizer.inner, 2)
+
+    def result(self, request: Request, pooled: list[list[float]], prompt_tokens: int) -> Result:
+        """`pooled` has the model's vector for each of `inputs`."""
+        result = Result(id=request.id, prompt_tokens=prompt_tokens)
+        if request.embed and not request.dimensions:
+            return {**result, "embeddings": pooled}
+        vectors = np.array(pooled)
+        if self._embedding:
+            vectors = vectors[:, : request.dimensions]
+            if request.queries:
+                unit = _normalised(vectors)
+                count = len(request.queries)
+                return {**result, "scores": (unit[:count] * unit[count:]).sum(1).tolist()}
+            if self._embedding.normalises and request.dimensions != self._embedding.width:
+                vectors = _normalised(vectors)
+            return {**result, "embeddings": vectors.tolist()}
+        if request.use_activation:
+            vectors = _ACTIVATIONS[self._activation](vectors)
+        if request.queries:
+            return {**result, "scores": vectors[:, 0].tolist()}
+        labels = self._config.id2label
+        classes = [
+            Classification(label=str(labels[int(row.argmax())]), probs=row.tolist()) for row in vectors
+        ]
+        return {**result, "classes": classes}
+
+
+def _normalised(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+
+
+def _activation_of(folder: Path, config: Any) -> str:
+    """What turns a classifier's logits into its answer. A cross-encoder may name its own, in any of three places."""
+    stated = (
+        read_json(folder / "config_sentence_transformers.json").get("activation_fn")
+        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
+    )
+    if stated and config.num_labels == 1:
+        if (name := str(stated).rpartition(".")[2]) not in _ACTIVATIONS:
+            raise ModelError(f"its scores go through {name[:60]!r}, which is not supported")
+        return name
+    problem = getattr(config, "problem_type", None)
+    if problem == "regression":
+        return "Identity"
+    return "Sigmoid" if config.num_labels == 1 or problem == "multi_label_classification" else "Softmax"

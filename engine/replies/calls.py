@@ -1,0 +1,84 @@
+"""How a model writes a call of a tool, and finding such calls in its answer."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ..requests import Request, ToolCall
+
+Function = dict[str, Any]  # as OpenAI describes one: a name, and perhaps a description and parameters
+_DECODER = json.JSONDecoder(parse_constant=int)  # which refuses NaN and Infinity
+
+
+def callable_tools(request: Request) -> dict[str, Function]:
+    """By name."""
+    if request.tool_choice == "none":
+        return {}
+    functions = {tool["function"]["name"]: tool["function"] for tool in request.tools}
+    return {name: functions[name] for name in request.allowed_tools or functions}
+
+
+def parameters_of(function: Function) -> dict[str, Any]:
+    """The schema of its arguments, which are always an object."""
+    return {"type": "object"} | (function.get("parameters") or {"properties": {}})
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """The texts round a call's name and its JSON arguments: opening NAME middle {…} between NAME middle {…} closing."""
+
+    opening: str
+    middle: str
+    between: str | None  # None if the model makes one call at a time
+    closing: str
+
+    def write(self, calls: list[ToolCall]) -> str:
+        written = (f"{call['name']}{self.middle}{call['arguments']}" for call in calls)
+        return self.opening + (self.between or self.closing + self.opening).join(written) + self.closing
+
+    def find(self, answer: str, names: list[str]) -> tuple[str, list[ToolCall]]:
+        """What is left of an answer without its calls, and the calls. One that is not whole stays in the text."""
+        named = f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))}){_loosely(self.middle)}"
+        first = re.compile(_loosely(self.opening) + named)
+        further = re.compile(_loosely(self.between) + named) if self.between else None
+        closing = re.compile(_loosely(self.closing))
+        texts = []
+        calls = []
+        read = 0
+        while opening := first.search(answer, read):
+            texts.append(answer[read : opening.start()])
+            match: re.Match[str] | None = opening
+            read = opening.start()
+            while match and (end := _end_of_object(answer, match.end())):
+                calls.append(ToolCall(name=match[1], arguments=answer[match.end() : end]))
+                read = end
+                match = further and further.match(answer, read)
+            if read == opening.start():
+                texts.append(opening[0])
+                read = opening.end()
+            elif closed := closing.match(answer, read):
+                read = closed.end()
+        return ("".join([*texts, answer[read:]]).strip(), calls) if calls else (answer, [])
+
+
+# Hermes' format, which most models have seen. It serves those that have none of their own.
+COMMON_FORMAT = CallFormat(
+    '<tool_call>\n{"name": "',
+    '", "arguments": ',
+    '}\n</tool_call>\n<tool_call>\n{"name": "',
+    "}\n</tool_call>",
+)
+
+
+def _loosely(text: str) -> str:
+    """A pattern for a text, whatever its spacing."""
+    return "".join(rf"{re.escape(character)}\s*" for character in "".join(text.split()))
+
+
+def _end_of_object(text: str, start: int) -> int | None:
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None
+    return end if isinstance(value, dict) else None

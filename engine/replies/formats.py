@@ -1,0 +1,227 @@
+"""How one model thinks and calls tools, and what follows from that for each row."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ...models.chat_template import Message
+from ...models.tokenizer import Tokenizer
+from ..grammars.calls import CallsGrammar, Pieces
+from ..grammars.validation import describe
+from ..requests import Choice, Refusal, Request
+from ..steering import Thinking
+from . import harmony, response_templates, tool_prompts
+from .calls import COMMON_FORMAT, CallFormat, callable_tools, parameters_of
+from .reply import Reply, separates_thinking
+from .thinking import EFFORT_BUDGETS, HARMONY, KNOWN_MARKS, Marks
+
+PROMPT_END = 16  # tokens, in which a prompt may open or close the thinking
+
+
+class ReplyFormat:
+    """What one model's chat template and vocabulary say of its replies. Each fact is worked out when first needed."""
+
+    def __init__(self, name: str, tokenizer: Tokenizer) -> None:
+        self._name = name
+        self._tokenizer = tokenizer
+        self._chat_template = str(tokenizer.inner.chat_template)
+        self._response_template: dict[str, Any] = getattr(tokenizer.inner, "response_template", None) or {}
+        self._added = {one.content: token for token, one in tokenizer.inner.added_tokens_decoder.items()}
+        known = (
+            marks for sign, marks in KNOWN_MARKS.items() if sign in self._chat_template or sign in self._added
+        )
+        self._marks: Marks | None = next(known, None) or response_templates.marks_of(self._response_template)
+        self._is_harmony = self._marks is HARMONY
+
+    def chat(self, request: Request, messages: list[Message], options: dict[str, Any]) -> str:
+        """The prompt for a request's messages and template options, which are shielded. Raises ValueError."""
+        effort = request.reasoning_effort
+        if effort and effort != "none":
+            options = {"enable_thinking": True, "thinking": True} | options
+        if effort and self._knows_effort and (effort != "none" or self._is_harmony):
+            options = {
+                "reasoning_effort": harmony.EFFORTS.get(effort, effort) if self._is_harmony else effort
+            } | options
+        if request.tools:
+            callable_names = callable_tools(request)
+            shown = [
+                self._tokenizer.controls.shield_all(tool)
+                for tool in request.tools
+                if request.tool_choice == "required" or tool["function"]["name"] in callable_names
+            ]
+            if self._is_harmony:  # whose template fails without one
+                shown = [tool | {"function": {"description": ""} | tool["function"]} for tool in shown]
+            if not self._has_own_calls:
+                messages = tool_prompts.as_plain_chat(messages, shown)
+            elif shown:
+                options = options | {"tools": shown}
+        return self._tokenizer.chat(messages, options)
+
+    def plan(self, request: Request, prompt: list[int]) -> "ReplyPlan | None":
+        """None for a reply that is only its text. Raises a Refusal."""
+        tools = callable_tools(request)
+        if not self._marks and request.reasoning_effort not in (None, "none") and not self._knows_effort:
+            message = f"{self._name} does not think, so it cannot honour reasoning_effort. Remove it."
+            raise Refusal(message, "reasoning_effort", "unsupported_parameter")
+        budget = request.thinking_token_budget
+        if budget is None and (request.reasoning_effort == "none" or not self._knows_effort):
+            budget = EFFORT_BUDGETS.get(request.reasoning_effort or "")
+        # Without its channels' marks, which are special tokens, gpt-oss's text would run together.
+        separate = separates_thinking(request, by_default=self._is_harmony and request.messages is not None)
+        if not (separate or tools or request.grammar or budget is not None):
+            return None
+        start = self._thinking_start(request, prompt)
+        if not (start or tools or (separate and self._response_template and not request.grammar)):
+            return None
+        forced_calls = self._forced_calls(request) if tools else None
+        grammar = self._calls_grammar(request, forced_calls) if forced_calls else request.grammar
+        thinking = None
+        if self._marks and start and (grammar or budget is not None):
+            thinking = self._thinking(self._marks, start, budget, may_call=bool(tools))
+        return ReplyPlan(
+            self, request, prompt, start, separate, grammar and describe(grammar), thinking, forced_calls
+        )
+
+    def read(self, plan: "ReplyPlan", text: str, ending: str) -> Reply:
+        """`text` has its special tokens in it, all but the one that ended it."""
+        reply = self._parse(plan, text, ending)
+        thinking = reply.thinking and self._specials.sub("", reply.thinking)
+        answer = reply.answer if plan.request.grammar else self._specials.sub("", reply.answer)
+        return Reply(thinking, answer, reply.calls)
+
+    def _parse(self, plan: "ReplyPlan", text: str, ending: str) -> Reply:
+        inner = self._tokenizer.inner
+        functions = callable_tools(plan.request)
+        tools = [{"type": "function", "function": function} for function in functions.values()]
+        if self._is_harmony and plan.start:
+            return harmony.parse(HARMONY.opener + text if plan.start == "begun" else text, [*functions])
+        is_free = not plan.grammar and (not tools or self._has_own_calls)
+        if self._response_template and is_free and plan.request.messages:
+            prompt = inner.decode(plan.prompt, clean_up_tokenization_spaces=False)
+            if reply := response_templates.parse(
+                inner, self._response_template, prompt, text + ending, tools
+            ):
+                return reply
+        thinking = None
+        if self._marks and plan.start:
+            thinking, text = self._marks.split(text, plan.start == "begun")
+        if not tools:
+            return Reply(thinking, text)
+        if is_free and self._writes_xml:
+            reply = response_templates.parse(inner, response_templates.XML_CALLS, "", text, tools)
+            return replace(reply, thinking=thinking) if reply and reply.calls else Reply(thinking, text)
+        return Reply(thinking, *(plan.forced_calls or self._calls or COMMON_FORMAT).find(text, [*functions]))
+
+    @cached_property
+    def _knows_effort(self) -> bool:
+        return "reasoning_effort" in self._chat_template
+
+    @cached_property
+    def _writes_xml(self) -> bool:
+        return "<function=" in self._chat_template and "<parameter=" in self._chat_template
+
+    @cached_property
+    def _calls(self) -> CallFormat | None:
+        """The model's own format, if its arguments are JSON."""
+        if self._is_harmony:
+            return harmony.CALLS
+        return tool_prompts.learn_call_format(self._tokenizer) if self._shows_tools else None
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return tool_prompts.shows_tools(self._tokenizer)
+
+    @cached_property
+    def _has_own_calls(self) -> bool:
+        """Whether its template tells it of tools, and we can read the calls that it then writes."""
+        parses_calls = "tool_calls" in self._response_template.get("fields", ())
+        return self._shows_tools and bool(self._calls or self._writes_xml or parses_calls)
+
+    @cached_property
+    def _specials(self) -> re.Pattern[str]:
+        return _any_of([text for text, token in self._added.items() if token in self._tokenizer.special])
+
+    @cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        return _any_of([text for text in self._added if text.strip()])
+
+    def _thinking_start(self, request: Request, prompt: list[int]) -> str | None:
+        """As `Thinking.start`, or None if no thinking can follow this prompt."""
+        marks = self._marks
+        if not marks:
+            return None
+        end = b"".join(map(self._tokenizer.piece, prompt[-PROMPT_END:])).decode(errors="replace").rstrip()
+        if end.endswith(marks.opener.rstrip()):
+            return "begun"
+        if self._is_harmony:
+            return "certain" if end.endswith(harmony.NEXT_MESSAGE) else None
+        if end.endswith(marks.closer):
+            return None
+        if request.messages and request.template_options.get("continue_final_message"):
+            _, opened, rest = request.messages[-1]["content"].rpartition(marks.opener)
+            return "begun" if opened and marks.closer not in rest else None
+        # A bare prompt may be any text, so there only the row can say that thinking is expected.
+        is_expected = request.separate_reasoning or request.thinking_token_budget is not None
+        return "optional" if request.messages or is_expected else None
+
+    def _thinking(self, marks: Marks, start: str, budget: int | None, may_call: bool) -> Thinking:
+        encode = self._tokenizer.encode_within
+        lead = ""
+        line_breaks = [tokens[0] for text in ("\n", "\n\n") if len(tokens := encode(text)) == 1]
+        if self._is_harmony:
+            lead = harmony.NEXT_MESSAGE + ("" if may_call else harmony.FINAL)
+            line_breaks = []
+        opener, closer = marks.opener, marks.closer
+        return Thinking(
+            start, opener, encode(opener), closer, encode(closer), encode(lead), line_breaks, budget
+        )
+
+    def _forced_calls(self, request: Request) -> CallFormat | None:
+        """The format that a grammar holds the calls to. None where the model is left to write as it likes."""
+        if request.tool_choice != "required" and not request.grammar:
+            return None
+        own = self._calls
+        # A call that starts as JSON does could not be told from an answer in a schema.
+        is_ambiguous = own and request.tool_choice != "required" and own.opening[0] in '{["'
+        is_marked = own and self._added_pattern.match(own.opening)
+        return COMMON_FORMAT if not own or (is_ambiguous and not is_marked) else own
+
+    def _calls_grammar(self, request: Request, form: CallFormat) -> tuple[str, CallsGrammar]:
+        has_answer = request.grammar and request.tool_choice != "required"
+        return "calls", CallsGrammar(
+            tools={name: parameters_of(function) for name, function in callable_tools(request).items()},
+            opening=self._pieces(form.opening),
+            middle=self._pieces(form.middle),
+            between=self._pieces(form.between) if form.between and request.parallel_tool_calls else None,
+            closing=self._pieces(form.closing),
+            answer=request.grammar[1] if request.grammar and has_answer else None,
+            answer_opening=self._pieces(harmony.FINAL if self._is_harmony else ""),
+        )
+
+    def _pieces(self, text: str) -> Pieces:
+        """A grammar cannot spell an added token, and must name it."""
+        parts = self._added_pattern.split(text)
+        return [self._added[part] if index % 2 else part for index, part in enumerate(parts) if part]
+
+
+@dataclass(frozen=True)
+class ReplyPlan:
+    """How the replies to one prompt are steered, and how they are read."""
+
+    form: ReplyFormat
+    request: Request
+    prompt: list[int]
+    start: str | None  # of the thinking, as `Thinking.start`
+    separate: bool  # the thinking leaves the text
+    grammar: str | None  # of the answer or the calls, as JSON
+    thinking: Thinking | None  # None if the sampler need not follow it
+    forced_calls: CallFormat | None
+
+    def fill_in(self, choice: Choice, text: str, ending: str) -> None:
+        """See `ReplyFormat.read` and `Reply.fill_in`."""
+        self.form.read(self, text, ending).fill_in(choice, self.request, self.separate)
+
+
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")

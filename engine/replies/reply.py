@@ -1,0 +1,54 @@
+"""A reply in its parts, and whether it is what its row asked for. It knows nothing of which engine made it."""
+
+from dataclasses import dataclass, field
+
+from ..grammars.validation import check_arguments, check_output, describe
+from ..requests import Choice, Refusal, Request, ToolCall
+from .calls import callable_tools, parameters_of
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a model wrote, with no marks left in it."""
+
+    thinking: str | None
+    answer: str
+    calls: list[ToolCall] = field(default_factory=list)
+
+    def fill_in(self, choice: Choice, request: Request, separate: bool) -> None:
+        """Put it in a choice that holds the whole text. Raises a Refusal if it has ended, and does not fit its row."""
+        calls = self.calls if request.parallel_tool_calls else self.calls[:1]
+        if choice["finish_reason"] == "stop":
+            self._check(request, calls)
+            if calls:
+                choice["finish_reason"] = "tool_calls"
+        if calls:
+            choice["tool_calls"] = calls
+        if separate or calls:
+            choice["text"] = self.answer
+            if self.thinking is not None:
+                choice["reasoning"] = self.thinking
+
+    def _check(self, request: Request, calls: list[ToolCall]) -> None:
+        tools = callable_tools(request)
+        is_required = request.tool_choice == "required"
+        for call in calls:
+            if call["name"] not in tools:
+                message = f"the output calls {call['name'][:80]!r}, which the row does not allow."
+                raise Refusal(message, "tool_choice", "invalid_output")
+            if is_required or tools[call["name"]].get("strict"):
+                check_arguments(call["name"], parameters_of(tools[call["name"]]), call["arguments"])
+        if is_required and not calls:
+            message = f"tool_choice requires a call, and the output has none. It was {self.answer[:200]!r}."
+            raise Refusal(message, "tool_choice", "invalid_output")
+        if request.grammar and not calls:
+            check_output(describe(request.grammar), self.answer)
+
+
+def separates_thinking(request: Request, by_default: bool = False) -> bool:
+    """Unless the row says otherwise, an answer that a program is to read has no thinking in front of it."""
+    if request.echo:
+        return False
+    if request.separate_reasoning is None:
+        return by_default or bool(request.grammar or request.tools)
+    return request.separate_reasoning
