@@ -12,6 +12,7 @@ from batchline.engine.pipeline.ring import Ring
 from batchline.engine.pipeline.stage_runner import StageRunner
 from batchline.engine.requests import Request
 from batchline.models.adapters import choose_kernel
+from batchline.models.cuda.graphs import Graphs
 from batchline.models.errors import WorkerLacks
 from batchline.models.kernels import TUNED
 from tests.gpu.test_engine import GPU, Waits
@@ -42,7 +43,7 @@ def merged(base, adapter):
     ],
     ids=str,
 )
-def test_adapters_share_steps_that_never_wait_for_the_device(device, tiny, tmp_path, options):
+def test_adapters_share_steps_that_never_wait_for_the_device(device, tiny, tmp_path, monkeypatch, options):
     base = tiny() if GPU else tiny("llama", num_hidden_layers=1, num_key_value_heads=1)
     adapters = [write_adapter(tmp_path / str(rank), base, rank, rank) for rank in (3, 20)]
     usual = {"device": "cuda", "dtype": "float32", "kv_cache": 8 << 20, "graphs": GPU}
@@ -58,13 +59,19 @@ def test_adapters_share_steps_that_never_wait_for_the_device(device, tiny, tmp_p
             results += manager.step()
         return sorted(results, key=lambda result: result["id"])
 
+    graphed = []
+    run_graph = Graphs.run
+    monkeypatch.setattr(Graphs, "run", lambda *given: graphed.append(given) or run_graph(*given))
     run(adapters)  # loading them does wait
+    graphed.clear()  # of the warm-up's step
     with Waits() as waits:
         results = run([*adapters, None])
     assert waits.seen
     assert not waits.found
     assert [result["batch_size"] for result in results] == [3] * 3
-    results += run([None])  # which a graph may run again
+    assert not graphed
+    results += run([None])
+    assert bool(graphed) == (options.graphs and "attention" not in options.plain_kernels)
     references = [*(merged(base, adapter) for adapter in adapters), base, base]
     for reference, result in zip(references, results, strict=True):
         assert_greedy(reference, ROW, result, tolerance=1e-3 if options.dtype == "float32" else 0.05)
