@@ -187,6 +187,8 @@ def test_every_kernel_compiles_for_a100_and_h100(name):
         "_merge",
         "_rms_norm",
         "_gate",
+        "_shrink",
+        "_expand",
         "_multiply_int8",
         "_multiply_grouped",
         "_choose",

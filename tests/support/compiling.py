@@ -11,6 +11,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from batchline.models.cuda.attention import PagedAttention
 from batchline.models.cuda.linear import Linear
+from batchline.models.cuda.low_rank import LowRank
 from batchline.models.cuda.matmul import Routing, multiply
 from batchline.models.cuda.pointwise import gate, rms_norm
 from batchline.models.cuda.sampling import choose_tokens, mask_logits
@@ -69,6 +70,9 @@ for quantize, rows in ((False, 1000), (True, 200)):
         Routing(*group_by_expert(chosen, 8)),
         chosen.float(),
     )
+low_rank = LowRank(3, 2, x.device, dtype)
+low_rank.hold(1, 0, torch.ones(16, 4096), torch.ones(4096, 16), 0)
+low_rank.add_to(x, x, LowRank.place(np.ones(len(x), int), x.device))
 choose_tokens(torch.zeros(1, 128_256), np.zeros((1, 4)), np.zeros(1, np.uint64))
 mask_logits(
     torch.zeros(1, 128_256), torch.zeros(1, dtype=torch.int64), torch.zeros(1, 4008, dtype=torch.int32)
