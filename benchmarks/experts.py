@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from batchline.models.cache_sizes import CacheSizes
 from batchline.models.checkpoints.config import load_config
 from batchline.models.devices import open_device
 from batchline.models.stage import Stage
@@ -36,7 +37,7 @@ def decoding(folder: Path, precision: str, tokens: int = TOKENS) -> Callable[[],
     stage = Stage(folder, load_config(folder, False), range(SHAPE["num_hidden_layers"]), kernels)
     stage.prove(tokens)
     pages = range(tokens * CONTEXT // PAGE)
-    kernels.allocate(len(pages))
+    kernels.allocate(CacheSizes(pages=len(pages)))
     ids = torch.randint(VOCABULARY, (tokens,), generator=torch.Generator().manual_seed(0)).tolist()
     step = Step.pack(ids, [[CONTEXT - 1, 1]] * tokens, pages, range(tokens))
     stage.forward(step, None)

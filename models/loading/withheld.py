@@ -14,7 +14,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from ..checkpoints.files import read_json
@@ -248,15 +248,32 @@ def _by_parameter(
     stored: dict[str, _Stored], model: Any, key_mapping: dict[str, str] | None
 ) -> dict[str, _Stored]:
     """Under the model's own names. One expert's matrices are named as Qwen's are."""
-    renamings = [
-        one for one in get_model_conversion_mapping(model, key_mapping) if isinstance(one, WeightRenaming)
+    conversions = get_model_conversion_mapping(model, key_mapping)
+    renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
+    converters = [
+        one for one in conversions if isinstance(one, WeightConverter) and not _only_lays_out_experts(one)
     ]
     state = model.state_dict()
     renamed = {}
     for name, one in stored.items():
+        if converters and rename_source_key(name, renamings, converters)[1]:
+            # transformers would rearrange its numbers. That cannot be done to codes, and a plain one is left to it.
+            if one.is_quantised:
+                raise ModelError(f"its {one.name} is quantised, in a layout that batchline cannot convert")
+            continue
         if name not in state:
             name, _ = rename_source_key(name, renamings, [], model.base_model_prefix, state)
         if name not in state and (expert := _ONE_EXPERT.fullmatch(name)):
             name = f"{expert[1]}.{expert[2]}.{_MIXTRAL_NAMES.get(expert[3], expert[3])}.weight"
         renamed[name] = one
     return renamed
+
+
+def _only_lays_out_experts(converter: Any) -> bool:
+    """Whether it does no more than we do ourselves."""
+    steps = {type(step).__name__ for step in converter.operations}
+    return "experts" in converter.source_patterns[0] and steps <= {
+        "MergeModulelist",
+        "Concatenate",
+        "Transpose",
+    }

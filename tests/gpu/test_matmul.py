@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from batchline.models.cache_sizes import CacheSizes
 from batchline.models.checking import find_faults
 from batchline.models.checkpoints.config import load_config
 from batchline.models.cuda.experts import Experts
@@ -74,7 +75,7 @@ class HostReads(torch.overrides.TorchFunctionMode):
     ("kind", "settings"),
     [
         ("gpt_oss", None),
-        ("qwen3_moe", AWQ),
+        long_unless(GPU, "qwen3_moe", AWQ),
         *(long_unless(GPU, kind, None) for kind in ("mixtral", "granitemoe", "qwen2_moe")),
     ],
 )
@@ -84,7 +85,7 @@ def test_a_mixture_runs_in_one_graph_whichever_experts_its_tokens_take(device, t
         folder, plain = quantise(folder, tmp_path, settings)
     stage = load(device, folder)
     stage.prove(16)
-    stage.kernels.allocate(4)
+    stage.kernels.allocate(CacheSizes(pages=4))
 
     def decode(tokens, at):
         return stage.forward(Step.pack(tokens, [[at, 1]] * 3, [0, 1, 2], [0, 1, 2]), None)

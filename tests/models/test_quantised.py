@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from transformers.core_model_loading import Transpose, WeightConverter
 
 from batchline.engine.requests import Request
 from batchline.models.checkpoints.config import load_config
@@ -33,6 +34,7 @@ from tests.support.quantising import (
 )
 from tests.support.ranks import PAGED_PATH, SMOL, checkpoint
 from tests.support.reference import assert_all_greedy, long_unless, varied_requests
+from tests.support.tiny import HYBRIDS
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2}
 WRITTEN = {
@@ -82,7 +84,9 @@ def test_the_plain_kernels_agree(ranks, llama, tmp_path, name):
     assert_runs_as(ranks(2, kernels="plain"), *quantise(llama, tmp_path, WRITTEN[name]))
 
 
-@pytest.mark.parametrize("preset", COMPRESSED)
+@pytest.mark.parametrize(
+    "preset", [long_unless(name not in ("W4A16", "W8A16", "FP8"), name) for name in COMPRESSED]
+)
 def test_compressed_tensors_runs_as_its_own_loader_reads_it(ranks, llama, tmp_path, preset):
     packed = compress(llama, tmp_path / "packed", preset, **COMPRESSED[preset])
     assert_runs_as(ranks(2), packed, decompressed(packed, tmp_path / "plain"))
@@ -164,6 +168,42 @@ def test_the_text_model_of_one_that_sees(ranks, tmp_path):
     )
     assert [one["logprob"] for one in found] == pytest.approx([one["logprob"] for one in expected], abs=1e-3)
     assert ranks(2).path == PAGED_PATH
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3-next", *(long_unless(False, name) for name in HYBRIDS if name != "qwen3-next")]
+)
+def test_a_hybrid_in_fp8(ranks, tiny, tmp_path, family):
+    assert_runs_as(ranks(2), *quantise(tiny(family), tmp_path, FP8_BLOCK, MATRICES + r"|in_proj_\w+\.weight"))
+
+
+def test_a_wrapped_hybrid_with_four_bit_experts(ranks, tiny, tmp_path):
+    """As Qwen3.5's mixtures are published, with a layer for predicting further tokens that is never run."""
+    packed, plain = quantise(tiny("qwen3.5-moe"), tmp_path, gptq(group_size=8), r"\.experts\.")
+
+    def wrap(tensors):
+        for name in list(tensors):
+            if name.startswith("model.") and "language_model" not in name:
+                tensors[name.replace("model.", "model.language_model.", 1)] = tensors.pop(name)
+        assert any(name.endswith("experts.3.up_proj.qweight") for name in tensors)
+        tensors["mtp.layers.0.mlp.experts.0.up_proj.qweight"] = torch.ones(1)
+
+    rewrite(packed, wrap)
+    text = json.loads((plain / "config.json").read_text()) | {"architectures": None}
+    wrapper = {"model_type": "qwen3_5_moe", "architectures": ["Qwen3_5MoeForConditionalGeneration"]}
+    wrapper |= {"text_config": text, "quantization_config": gptq(group_size=8), "tie_word_embeddings": False}
+    (packed / "config.json").write_text(json.dumps(wrapper))
+    assert_runs_as(ranks(2), packed, plain)
+
+
+def test_a_matrix_that_transformers_would_rearrange_is_refused(llama, tmp_path, monkeypatch):
+    packed, _ = quantise(llama, tmp_path, AWQ)
+    converter = WeightConverter("q_proj.weight", "q_proj.weight", [Transpose(0, 1)])
+    monkeypatch.setattr(
+        "batchline.models.loading.withheld.get_model_conversion_mapping", lambda *_: [converter]
+    )
+    with pytest.raises(ModelError, match=r"q_proj\.weight is quantised, in a layout"):
+        load_layers(packed, load_config(packed, False), range(2), "eager", False)
 
 
 def test_an_adapter_runs_on_a_quantised_base(ranks, llama, tmp_path):

@@ -55,17 +55,16 @@ for rows in (1, 64, 1000):
     Linear(torch.ones(64, 4096), None, dtype, quantize=True)(x.new_zeros(rows, 4096))
 for encoding in (
     Encoding(Code.INT4, 128, torch.float16, reordered=True),
-    Encoding(Code.FP4, 32, torch.bfloat16, reordered=False),
     Encoding(Code.FP8, 128, torch.float32, reordered=False),
 ):
     Linear(made_up(64, 4096, encoding), torch.ones(64), dtype, quantize=False)(
         x.new_zeros(1 if encoding.reordered else 1000, 4096)
     )
-for quantize, rows in ((False, 1000), (True, 200)):
-    stack = torch.ones(8, 64, 4096)
+mxfp4 = made_up(64, 4096, Encoding(Code.FP4, 32, torch.bfloat16, reordered=False))
+for matrix, rows in ((torch.ones(64, 4096), 1000), (mxfp4, 200)):
     chosen = torch.zeros(rows, 2, dtype=torch.int64)
     multiply(
-        Matrices(stack, None, dtype, quantize),
+        Matrices([matrix] * 8, None, dtype),
         x.new_zeros(rows, 4096),
         Routing(*group_by_expert(chosen, 8)),
         chosen.float(),
