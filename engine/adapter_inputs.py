@@ -1,15 +1,17 @@
 """How an adapter's rows become tokens: as its base's do, but for any tokenizer or chat template that it brings."""
 
 import hashlib
-from copy import copy
 from fnmatch import fnmatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from weakref import WeakValueDictionary
 
 from ..models.checkpoints.files import read_json
 from ..models.tokenizer import Tokenizer
 from .input_processor import InputProcessor
+from .model_files import ModelFiles
+from .options import EngineOptions
 
 _VOCABULARY = ("tokenizer.json", "tekken.json", "*.model", "*.tiktoken", "*vocab*", "merges.txt")
 _TEMPLATES = ("*.jinja", "chat_template.json")
@@ -21,28 +23,34 @@ _SETTINGS = (
 )
 
 
+class _AdaptedFiles(ModelFiles):
+    """The base's folder and config, with an adapter's tokenizer."""
+
+    def __init__(self, folder: Path, config: Any, tokenizer: Tokenizer) -> None:
+        super().__init__(folder, trust_remote_code=False)
+        self._config = config
+        self._tokenizer = tokenizer
+
+
 class AdapterInputs:
     """Makes the input processors of one base's adapters. Those with the same tokenizer files share one tokenizer."""
 
     def __init__(self) -> None:
-        self._tokenizers = WeakValueDictionary[bytes, Tokenizer]()  # by a hash of the adapter's files
+        self._tokenizers = WeakValueDictionary[bytes, Tokenizer]()  # by the names and hashes of its files
 
     def processor_for(
-        self, name: str, folder: Path, base: InputProcessor, base_folder: Path, trust_remote_code: bool
+        self, name: str, folder: Path, base: InputProcessor, base_folder: Path, options: EngineOptions
     ) -> InputProcessor:
-        """It has the base's limits."""
-        processor = copy(base)
-        processor.name = name
+        tokenizer = base.tokenizer
         if own := _matching(folder, *_VOCABULARY, *_TEMPLATES, *_SETTINGS):
             own |= _matching(folder, "*.py")
-            digest = hashlib.sha256()
-            for file, path in own.items():
-                digest.update(file.encode() + hashlib.sha256(path.read_bytes()).digest())
-            processor.tokenizer = self._tokenizers.get(digest.digest()) or _load_tokenizer(
-                _left_of_base(base_folder, folder) | own, base, trust_remote_code
+            key = b"".join(
+                file.encode() + hashlib.sha256(path.read_bytes()).digest() for file, path in own.items()
             )
-            self._tokenizers[digest.digest()] = processor.tokenizer
-        return processor
+            tokenizer = self._tokenizers[key] = self._tokenizers.get(key) or _load_tokenizer(
+                _left_of_base(base_folder, folder) | own, base, options.trust_remote_code
+            )
+        return InputProcessor(name, base_folder, options, _AdaptedFiles(base_folder, base.config, tokenizer))
 
 
 def _matching(folder: Path, *patterns: str) -> dict[str, Path]:

@@ -153,8 +153,9 @@ class Adapters:
                     Path(adapter.folder),
                     processors[0],
                     Path(base.model.folder),
-                    base.model.options.trust_remote_code,
+                    base.model.options,
                 )
+            processors[number].restrict(base.engine.runner.capacity, "the KV cache", "--kv-cache")
         return answer.bytes
 
     def _forget_unused(self, engine: Engine) -> None:

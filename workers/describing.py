@@ -1,12 +1,12 @@
 """What a dry run needs of each model that a job names. Of weights, it reads only an adapter's."""
 
-from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from ..engine.adapter_inputs import AdapterInputs
 from ..engine.input_processor import InputProcessor
+from ..engine.model_files import ModelFiles
 from ..engine.options import EngineOptions
 from ..models.checkpoints.files import find_adapter, find_description, join_commits, reads_the_clock
 from ..models.errors import ModelError, NotPageable, loading
@@ -27,8 +27,9 @@ class Description:
 class _Base:
     """All that a model's adapters share."""
 
-    def __init__(self, folder: Path, options: EngineOptions) -> None:
-        self.input_processor = InputProcessor(folder.name, folder, options)
+    def __init__(self, name: str, folder: Path, options: EngineOptions) -> None:
+        self.files = ModelFiles(folder, options.trust_remote_code)
+        self.input_processor = InputProcessor(name, folder, options, self.files)
         self.adapter_inputs = AdapterInputs()
         self.targets = cache(lambda: self._find_targets(folder, options.trust_remote_code))
 
@@ -48,22 +49,24 @@ class Describer:
     """Opens each base once, however many of its adapters a job names."""
 
     def __init__(self, options: EngineOptions) -> None:
-        self._trusted = options.trust_remote_code
-        self._base_in = cache(lambda folder: _Base(folder, options))
+        self._options = options
+        self._bases: dict[Path, _Base] = {}
 
     def describe(self, name: str, revision: str | None) -> Description:
         """Raises ModelError for what a worker would refuse."""
-        folder = find_description(name, revision, self._trusted)
-        base = self._base_in(folder)
-        adapter = find_adapter(name, revision, self._trusted)
+        options = self._options
+        folder = find_description(name, revision, options.trust_remote_code)
+        if folder not in self._bases:
+            self._bases[folder] = _Base(name, folder, options)
+        base = self._bases[folder]
+        adapter = find_adapter(name, revision, options.trust_remote_code)
         if not adapter:
-            processor = copy(base.input_processor)
-            processor.name = name
+            processor = InputProcessor(name, folder, options, base.files)
             return Description(folder, processor, folder.name, reads_the_clock(folder))
         with loading():
             read_updates(adapter, base.targets())
             processor = base.adapter_inputs.processor_for(
-                name, adapter, base.input_processor, folder, self._trusted
+                name, adapter, base.input_processor, folder, options
             )
         dated = reads_the_clock(folder) or reads_the_clock(adapter)
         return Description(folder, processor, join_commits(adapter.name, folder.name) or "", dated)

@@ -195,6 +195,20 @@ def test_an_adapters_own_template_and_tokenizer_are_used_for_its_rows_alone(rank
     assert "structured output does not support" in results[vocabulary][1]["error"]["message"]
 
 
+def test_an_adapters_rows_are_held_to_the_size_of_the_kv_cache(ranks, tiny, varied):
+    [result] = ranks(1).run(varied[0], [replace(SHORT, max_tokens=400)], kv_cache=100_000)
+    assert result["limited_by"] == "--kv-cache"
+
+
+def test_bad_words_are_spelt_in_the_adapters_own_tokens(ranks, tiny, tmp_path):
+    folder = save_sentencepiece(write_adapter(tmp_path, tiny()))
+    [the] = transformers.AutoTokenizer.from_pretrained(folder).encode("the", add_special_tokens=False)
+    keen = replace(SHORT, logit_bias={str(the): 100.0})
+    [[free], [banned]] = tokens_of(ranks(1).run(folder, [keen, replace(keen, bad_words=["the"])]))
+    assert the in free
+    assert the not in banned
+
+
 class Manager:
     """A model manager in this process, so that its limits can be lowered and its stage looked into."""
 
