@@ -23,9 +23,9 @@ def describe_weights(fingerprint: str, precision: str, dated: bool) -> str:
 
 def answer_key(weights: str, row: Row) -> bytes | None:
     """None for a sampled row with no seed of its own, which is meant to come out differently each time."""
-    if row.request.temperature and not row.seeded:
+    if row.request.may_sample and not row.seeded:
         return None
-    ignored = ("id", "job", "priority") if row.request.temperature else ("id", "job", "priority", "seed")
+    ignored = ("id", "job", "priority") if row.request.may_sample else ("id", "job", "priority", "seed")
     # Every field counts unless it is named above. Defaults are left out, so a new field keeps old keys good.
     asked = {
         name: value
