@@ -71,9 +71,12 @@ def test_adapters_and_their_base_give_pefts_logprobs(ranks, tiny, varied, stages
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("family", [long_unless(name in ("gpt2", "bloom"), name) for name in PAGED])
+@pytest.mark.parametrize(
+    "family", [long_unless(name in ("gpt2", "bloom", "qwen3.5"), name) for name in PAGED]
+)
 def test_every_family_takes_adapters(ranks, tiny, tmp_path, family):
-    folder = write_adapter(tmp_path, tiny(family), fan_in_fan_out=family == "gpt2")
+    excluded = ["out_proj"] if family == "nemotron-h" else []  # which PEFT refuses
+    folder = write_adapter(tmp_path, tiny(family), fan_in_fan_out=family == "gpt2", exclude_modules=excluded)
     assert_like_peft(ranks(2), tiny(family), [folder])
 
 

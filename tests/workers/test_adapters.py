@@ -200,6 +200,19 @@ def test_adapters_of_the_head_or_of_a_general_base_or_with_unreadable_weights_ar
     assert "pickled weights are never loaded" in why_unusable(str(weights.parent), None, True)
 
 
+def test_updates_of_a_vision_tower_are_refused_unless_they_are_zero(tiny, tmp_path):
+    def with_tower(value):
+        module = "base_model.model.model.vision_tower.encoder.layers.0.self_attn.q_proj"
+        tower = {
+            f"{module}.lora_A.weight": torch.ones(4, 8),
+            f"{module}.lora_B.weight": torch.full((8, 4), value),
+        }
+        return write_adapter(tmp_path, tiny(), change=lambda tensors: tensors.update(tower))
+
+    assert "it adapts model.vision_tower.encoder.layers.0" in refusal(with_tower(1.0))
+    assert Describer(EngineOptions()).describe(str(with_tower(0.0)), None).folder == tiny()
+
+
 def test_an_adapter_does_not_get_round_allow_model(tiny, adapters, tmp_path):
     def fetch(*allowed):
         return Fetcher(False, tmp_path, tuple(map(str, allowed))).named(str(adapters[0]), None).checkpoint
