@@ -70,6 +70,10 @@ class Shapes:
             config.vocab_size, every_heads, frozenset(matrices), fused, config, quantised, experts, states
         )
 
+    def needs(self, kernel: str) -> bool:
+        """Whether there is anything to check that kernel with."""
+        return bool({"experts": self.experts, "recurrence": self.states}.get(kernel, True))
+
 
 def _heads_like(config: Any, layer: int, share: Share, has_sinks: bool) -> Heads:
     """With the shape of a layer's, which in Gemma 4 differs from layer to layer."""

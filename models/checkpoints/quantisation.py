@@ -4,6 +4,7 @@ Its numbers mean nothing without their scales, though they may well load. So a s
 """
 
 import json
+import math
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,6 +14,7 @@ from ..errors import ModelError
 from .files import read_json
 
 FLOATS = ("F64", "F32", "F16", "BF16")  # as safetensors names them
+SCALES = ("weight_scale", "_proj_scale", "_scale_inv", "scales")  # how the names of scales end
 # Where the tools state their scheme: under a key of config.json, or in a file beside it.
 KEYS = ("quantization_config", "compression_config", "quantization")
 _FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -108,6 +110,18 @@ def read_header(path: Path) -> dict[str, Any]:
             raise ModelError(f"its {path.name} is damaged, or is only a Git LFS pointer") from None
     header.pop("__metadata__", None)
     return header
+
+
+def count_numbers(folder: Path) -> float:
+    """How many numbers its weights are, once they are widened."""
+    scheme = read_scheme(folder)
+    in_one = {"I32": 32 / scheme.bits, "U8": 8 / scheme.bits} if scheme else {}
+    return sum(
+        math.prod(tensor["shape"]) * in_one.get(tensor["dtype"], 1)
+        for path in folder.glob("model*.safetensors")
+        for name, tensor in read_header(path).items()
+        if not name.endswith((*SCALES, "qzeros", "weight_zero_point", "g_idx"))
+    )
 
 
 def _sizes(*stated: Any) -> tuple[int, ...]:

@@ -16,15 +16,13 @@ from transformers import (
 )
 
 from ..checkpoints.config import sliding_window
-from ..checkpoints.quantisation import FLOATS, KEYS, read_header, read_scheme
+from ..checkpoints.quantisation import FLOATS, KEYS, SCALES, read_header, read_scheme
 from ..errors import ModelError, NotPageable
 from ..experts import is_experts, matrix_names
 from ..families.bloom import is_bloom
 from ..families.gemma4 import embeds_for_each_layer
 from ..pooling.tasks import is_classifier
 from .withheld import Withheld
-
-_SCALES = ("weight_scale", "_proj_scale", "_scale_inv", "scales")  # how quantised matrices' scales are named
 
 
 class Absent(nn.Module):
@@ -97,7 +95,7 @@ def _stored_dtype(folder: Path) -> torch.dtype:
         for name, tensor in read_header(path).items():
             shape = tensor["shape"]
             is_matrix = len(shape) == 2 or (len(shape) == 3 and shape[1] > 1)  # experts, and no convolution
-            if is_matrix and tensor["dtype"] in FLOATS and not name.endswith(_SCALES):
+            if is_matrix and tensor["dtype"] in FLOATS and not name.endswith(SCALES):
                 found.add(tensor["dtype"])
     if found == {"BF16"}:
         return torch.bfloat16

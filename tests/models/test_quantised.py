@@ -11,6 +11,7 @@ from transformers.core_model_loading import Transpose, WeightConverter
 
 from batchline.engine.requests import Request
 from batchline.models.checkpoints.config import load_config
+from batchline.models.checkpoints.quantisation import count_numbers
 from batchline.models.checkpoints.vetting import vet
 from batchline.models.devices import Device
 from batchline.models.errors import ModelError
@@ -221,6 +222,7 @@ def test_the_general_path_widens_the_weights(ranks, tiny, tmp_path):
     requests = varied_requests(4, longest=20)
     assert_all_greedy(plain, requests, ranks(2).run(packed, requests))
     assert ranks(2).path.startswith("the general path")
+    assert count_numbers(packed) == count_numbers(plain) > 100_000
 
 
 @pytest.mark.parametrize(
