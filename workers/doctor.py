@@ -157,7 +157,7 @@ def check_devices(options: EngineOptions, model: str | None) -> Iterator[Finding
                 "kernels", f"the plain ones{f': {device.why_plain}' if device.why_plain else ''}", remedy
             )
             continue
-        for name in TUNED:
+        for name in filter(shapes.needs, TUNED):
             remedy = f"{_PLAIN_RUNS} Upgrade torch and Numba or Triton, and report it if that does not help."
             yield Finding(
                 f"{name} kernel",
