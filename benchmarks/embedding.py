@@ -22,10 +22,40 @@ EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = 1500
 DOCUMENTS = 20  # for each query
-_WORDS = (
-    "the a of to and in is was for with on farmer river market basket teacher window carried opened quickly "
-    "unbelievable photosynthesis 1984 e-mail government reviews battery shipping disappointed recommend , ."
-).split()
+_WORDS = [
+    "the",
+    "a",
+    "of",
+    "to",
+    "and",
+    "in",
+    "is",
+    "was",
+    "for",
+    "with",
+    "on",
+    "farmer",
+    "river",
+    "market",
+    "basket",
+    "teacher",
+    "window",
+    "carried",
+    "opened",
+    "quickly",
+    "unbelievable",
+    "photosynthesis",
+    "1984",
+    "e-mail",
+    "government",
+    "reviews",
+    "battery",
+    "shipping",
+    "disappointed",
+    "recommend",
+    ",",
+    ".",
+]
 
 
 def mixed_texts(count: int) -> list[str]:
@@ -35,7 +65,9 @@ def mixed_texts(count: int) -> list[str]:
     return [" ".join(rng.choices(_WORDS, k=length)) for length in lengths]
 
 
-def compare(rows: list[dict[str, Any]], read: Callable[[Any], Any], peer: Callable[[], Any], runs: int) -> None:
+def compare(
+    rows: list[dict[str, Any]], read: Callable[[Any], Any], peer: Callable[[], Any], runs: int
+) -> None:
     """`read` gives a response's numbers, which must be the peer's."""
     answers = {}
 
@@ -55,7 +87,9 @@ def compare(rows: list[dict[str, Any]], read: Callable[[Any], Any], peer: Callab
     np.testing.assert_allclose(answers["ours"], answers["theirs"], atol=1e-3)
     own, other = (run.seconds for run in timed.values())
     tokens = timed["batchline"].tokens["prompt"]
-    print(f"{TEXTS / own:.0f} texts/s ({tokens:,} tokens), {other / own:.2f} times sentence-transformers' speed")
+    print(
+        f"{TEXTS / own:.0f} texts/s ({tokens:,} tokens), {other / own:.2f} times sentence-transformers' speed"
+    )
 
 
 def embed(runs: int) -> None:

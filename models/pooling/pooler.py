@@ -15,8 +15,8 @@ from .packing import Packing, longest_packed, packed
 from .tasks import is_classifier
 
 TRIAL_LENGTHS = (13, 6, 6, 3)
-# By the model's type: how far a trial's result may be from transformers' own, as a share of its largest number.
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+# By the model's type: how far each token's state in a trial may be from transformers' own, as a share of its norm.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
 
 class Pooler:
@@ -75,17 +75,17 @@ class Pooler:
         tolerance = TOLERANCES[self.model.dtype]
 
         def last_states() -> Tensor:
-            """Of every token, since a mistake can be lost in the pooling."""
+            """[1, tokens, width]. Every token counts, since a mistake can be lost in the pooling."""
             seen: list[Any] = []
             with self._layers[-1].register_forward_hook(lambda _layer, _args, output: seen.append(output)):
-                vectors = self(texts, [None] * len(texts))
+                self(texts, [None] * len(texts))
             states = seen[0] if isinstance(seen[0], Tensor) else seen[0][0]
             if not self.packs:
                 states = Packing(list(TRIAL_LENGTHS), states.device).pack(states)
-            return torch.cat([states.flatten().float(), vectors.flatten()])
+            return states.float()
 
         def agrees(expected: Tensor) -> bool:
-            return bool((last_states() - expected).abs().max() <= tolerance * expected.abs().max())
+            return bool(((last_states() - expected).norm(dim=2) <= tolerance * expected.norm(dim=2)).all())
 
         if (expected := _attempt(last_states)) is None:
             return

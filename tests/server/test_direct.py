@@ -67,6 +67,12 @@ def test_chat_embeddings_and_models(api):
     assert packed.embeddings.create(model=EMBEDDER, input="a cat").data[0].embedding == pytest.approx(
         vectors.data[0].embedding, abs=1e-5
     )
+    pair = {"model": EMBEDDER, "query": "a cat", "documents": ["a dog", "a cat"]}
+    for url in ("/v1/rerank", "/rerank"):
+        status, ranked = api.call("POST", url, pair)
+        assert (status, [one["index"] for one in ranked["results"]]) == (200, [1, 0])
+    status, refused = api.call("POST", "/v1/classify", {"model": EMBEDDER, "input": "a cat"})
+    assert (status, "only makes embeddings" in refused["error"]["message"]) == (400, True)
     until(lambda: [model.id for model in api.openai.models.list()] == [EMBEDDER, "tiny"])
     assert api.openai.models.retrieve(EMBEDDER).id == EMBEDDER
 

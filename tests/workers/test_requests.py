@@ -1,19 +1,24 @@
 """Whole jobs on one real worker, checked against what their readers expect."""
 
 import base64
+import csv
 import json
 import struct
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 import transformers
 from openai.types import Completion, CreateEmbeddingResponse, ErrorObject
 from openai.types.chat import ChatCompletion
 
+from tests.support.pooling import save_pooling_model
 from tests.support.ranks import SMOL, checkpoint
 from tests.support.site import Site, read_rows
+from tests.support.tiny import make_tokenizer
 
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 GPT2 = "openai-community/gpt2"
 HELLO = [{"role": "user", "content": "Hello 🦜"}]
 
@@ -96,6 +101,54 @@ def test_embeddings_come_as_numbers_or_base64(working):
         vector, abs=1e-5
     )
     assert numbers["usage"] == {"prompt_tokens": 8, "total_tokens": 8}
+
+
+def test_documents_are_classified_scored_and_ranked_in_vllms_shapes(working):
+    documents = ["Cats purr.", "Paris is the capital of France.", "France makes cheese."]
+    query = "What is the capital of France?"
+    bodies = {
+        "/v1/score": {"text_1": query, "text_2": documents},
+        "/score": {"queries": [query] * 3, "documents": documents},
+        "/v1/rerank": {"query": query, "documents": documents, "top_n": 2},
+        "/v1/classify": {"input": documents},
+    }
+    rows = [{"custom_id": url, "url": url, "body": body} for url, body in bodies.items()]
+    one, each, ranked, classified = (
+        row["response"]["body"] for row in results(working, rows, model=RERANKER)
+    )
+    scores = [item.pop("score") for item in one["data"]]
+    assert one["data"] == [{"index": index, "object": "score"} for index in range(3)]
+    assert [item["score"] for item in each["data"]] == pytest.approx(scores, abs=1e-4)
+    assert ranked["results"] == [
+        {
+            "index": at,
+            "document": {"text": documents[at]},
+            "relevance_score": pytest.approx(scores[at], abs=1e-4),
+        }
+        for at in (1, 2)
+    ]
+    assert ranked["usage"]["total_tokens"] == one["usage"]["prompt_tokens"] > 30
+    assert [(item["label"], item["num_classes"]) for item in classified["data"]] == [("LABEL_0", 1)] * 3
+
+
+def test_template_scores_embeds_or_classifies_a_table_by_its_model(working, tmp_path):
+    def table(model, **options):
+        job = working.submit(rows, model=str(model), template="{{ text }}", **options)
+        working.finish(job)
+        return list(csv.DictReader(working.cli("results", job, "--format", "csv").stdout.splitlines()))
+
+    rows = [{"text": text, "topic": "Do cats purr?"} for text in ("Cats purr.", "Rain [SEP] falls.")]
+    near, far = (float(row["output"]) for row in table(RERANKER, query="{{ topic }}"))
+    assert near > 0 > far
+    vectors = table("sentence-transformers/all-MiniLM-L6-v2", set={"dimensions": 8})
+    assert [len(json.loads(row["output"])) for row in vectors] == [8, 8]
+    reference = save_pooling_model(tmp_path, "bert", id2label={0: "red", 1: "green", 2: "blue"})
+    for row in table(tmp_path):
+        probs = reference(torch.tensor([make_tokenizer().encode(row["text"])])).logits[0].softmax(0)
+        assert (row["output"], row["error"]) == (reference.config.id2label[int(probs.argmax())], "")
+        assert [float(row["score"]), *json.loads(row["probs"])] == pytest.approx(
+            [probs.max().item(), *probs.tolist()], abs=1e-4
+        )
 
 
 def test_helm_gets_what_it_reads(working, tiny):

@@ -160,3 +160,33 @@ def test_any_row_is_a_request_or_a_refusal(fields, base, wrapped):
         assert str(refusal).endswith((".", "?"))
     else:
         assert json.dumps(vars(request), allow_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("url", "body", "problem"),
+    [
+        ("/v1/completions", {"prompt": "a", "min_tokens": 5, "max_tokens": 4}, "min_tokens is over"),
+        ("/v1/completions", {"prompt": "a", "truncate_prompt_tokens": 0}, "should be 1 or more"),
+        ("/v1/completions", {"prompt": "a", "allowed_token_ids": []}, "should not be empty"),
+        ("/v1/completions", {"prompt": "a", "tools": TOOLS}, "only for chats"),
+        ("/v1/completions", {"prompt": "a", "query": "b"}, "'query' is not a parameter"),
+        ("", {"messages": HELLO, "tool_choice": "required"}, "has no tools"),
+        ("", {"messages": HELLO, "tools": TOOLS * 2}, "two that are called a"),
+        ("", {"messages": HELLO, "tools": [{"type": "custom"}]}, "only functions"),
+        ("", {"messages": HELLO, "tools": TOOLS, "tool_choice": {"function": {"name": "b"}}}, "not in tools"),
+        ("", {"messages": HELLO, "tools": TOOLS, "guided_regex": "a"}, "not with guided_regex"),
+        ("/v1/score", {"text_1": ["a", "b"], "text_2": "c"}, "one text, or as many"),
+        ("/v1/rerank", {"query": "a", "documents": []}, "not empty"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"], "top_n": -1}, "top_n"),
+        ("/v1/classify", {"input": "a", "dimensions": 3}, "only for embeddings"),
+    ],
+)
+def test_parameters_that_make_no_sense_are_refused(url, body, problem):
+    with pytest.raises(Refusal, match=problem):
+        parse_row({"custom_id": "a", "url": url, "body": body}, JobOptions(model="m"))
+
+
+def test_names_of_other_endpoints_stay_a_native_rows_own():
+    own = {"query": 1, "top_n": "x", "text_1": "a", "text_2": "b"}
+    row = parse_row({"prompt": "a", **own}, JobOptions(model="m"))
+    assert (row.own_fields, row.request.pools) == ([*own], False)

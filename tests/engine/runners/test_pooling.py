@@ -1,0 +1,179 @@
+"""Embeddings, classes and scores, against sentence-transformers and transformers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from batchline.engine.requests import Request
+from batchline.models.devices import open_device
+from batchline.models.pooling import packing
+from batchline.models.pooling.pooler import Pooler
+from tests.support.pooling import save_pooling_model
+from tests.support.ranks import checkpoint
+from tests.support.reference import long_unless
+from tests.support.tiny import make_tokenizer
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+FAST = "in packed batches, with the tuned matmul"
+POOLINGS = ["cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"]
+TEXTS = ["The house is small.", "Is the sky blue?", "  " + "The cat sat on the mat. " * 12]
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(str(checkpoint(MINILM).folder), device="cpu")
+
+
+def assert_same_embeddings(pipeline, name, reference):
+    [result] = pipeline.run(name, [Request(prompts=TEXTS, embed=True, max_tokens=0)])
+    np.testing.assert_allclose(result["embeddings"], reference.encode(TEXTS), atol=2e-5)
+    assert pipeline.path.endswith(f"since it makes embeddings, {FAST}")
+
+
+def test_embeddings_equal_sentence_transformers(ranks, minilm):
+    assert_same_embeddings(ranks(1), MINILM, minilm)
+
+
+def test_text_too_long_to_embed_is_not_cut_silently(ranks):
+    [result] = ranks(1).run(MINILM, [Request(prompts=["word " * 300], embed=True, max_tokens=0)])
+    assert "(302 tokens)" in result["error"]["message"]
+    assert "256" in result["error"]["message"]
+
+
+def test_text_is_cut_and_vectors_are_shortened_and_compared_as_sentence_transformers_does(ranks, minilm):
+    long = " ".join(f"word{index}" for index in range(300))
+    embed = Request(prompts=TEXTS, embed=True, max_tokens=0)
+    cut, short, scored = ranks(1).run(
+        MINILM,
+        [
+            replace(embed, prompts=[long], truncate_prompt_tokens=-1),
+            replace(embed, dimensions=64),
+            Request(queries=["A small house"], prompts=TEXTS, max_tokens=0),
+        ],
+    )
+    np.testing.assert_allclose(cut["embeddings"], minilm.encode([long]), atol=2e-5)
+    expected = minilm.encode(TEXTS, truncate_dim=64, normalize_embeddings=True)
+    np.testing.assert_allclose(short["embeddings"], expected, atol=2e-5)
+    np.testing.assert_allclose(
+        scored["scores"], minilm.encode(TEXTS) @ minilm.encode("A small house"), atol=2e-5
+    )
+
+
+@pytest.mark.parametrize("pooling", [long_unless(one == "lasttoken", one) for one in POOLINGS])
+def test_pooling_dense_layer_and_default_prompt_are_followed(ranks, minilm, tmp_path, pooling):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense, Pooling
+
+    modules = [minilm[0], Pooling(384, pooling_mode=pooling), Dense(384, 20)]
+    model = SentenceTransformer(
+        modules=modules, device="cpu", prompts={"query": "query: "}, default_prompt_name="query"
+    )
+    model.save(str(tmp_path), create_model_card=False)
+    assert_same_embeddings(ranks(1), tmp_path, model)
+
+
+def test_scores_equal_a_cross_encoders(ranks):
+    from sentence_transformers import CrossEncoder
+
+    reference = CrossEncoder(str(checkpoint(RERANKER).folder), device="cpu")
+    queries = ["How big is the house?", "sky [SEP] colour", "Where did the cat sit? " * 9]
+    paired = Request(queries=queries, prompts=TEXTS, max_tokens=0)
+    each, one, cut, embedded = ranks(1).run(
+        RERANKER,
+        [
+            paired,
+            replace(paired, queries=queries[:1]),
+            replace(paired, truncate_prompt_tokens=14),
+            Request(prompts=TEXTS, embed=True, max_tokens=0),
+        ],
+    )
+    assert ranks(1).path.endswith(f"since it classifies, {FAST}")
+    pairs = list(zip(queries, TEXTS, strict=True))
+    np.testing.assert_allclose(each["scores"], reference.predict(pairs), atol=1e-4)
+    np.testing.assert_allclose(
+        one["scores"], reference.predict([(queries[0], text) for text in TEXTS]), atol=1e-4
+    )
+    reference.max_seq_length = 14
+    np.testing.assert_allclose(cut["scores"], reference.predict(pairs), atol=1e-4)
+    assert "only classifies" in embedded["error"]["message"]
+
+
+@pytest.mark.long
+def test_classes_equal_transformers_pipeline(ranks):
+    texts = ["A wonderful film.", "Dull, and far too long.", *TEXTS]
+    expected = transformers.pipeline("text-classification", str(checkpoint(SENTIMENT).folder))(texts)
+    [result] = ranks(1).run(SENTIMENT, [Request(prompts=texts, classify=True, max_tokens=0)])
+    assert ranks(1).path.endswith(FAST)
+    assert [one["label"] for one in result["classes"]] == [one["label"] for one in expected]
+    assert [max(one["probs"]) for one in result["classes"]] == pytest.approx(
+        [one["score"] for one in expected], abs=1e-5
+    )
+
+
+def one_at_a_time(model, texts=TEXTS):
+    return [model(torch.tensor([make_tokenizer().encode(text)])) for text in texts]
+
+
+GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+CLASSIFIERS = [
+    long_unless(True, "qwen3", GROUPED | {"pad_token_id": None}, FAST),
+    long_unless(
+        True, "deberta-v2", {"relative_attention": True, "pooler_hidden_size": 32}, "in padded batches, with"
+    ),
+    long_unless(False, "xlm-roberta", {}, FAST),
+    long_unless(False, "modernbert", {"local_attention": 32, "cls_token_id": 0, "sep_token_id": 1}, FAST),
+    long_unless(False, "mistral", GROUPED | {"sliding_window": 30}, FAST),
+    long_unless(False, "gemma2", GROUPED | {"attn_logit_softcapping": 2.0}, "in padded batches"),
+    long_unless(False, "gpt2", {"pad_token_id": None}, "in packed batches"),
+    long_unless(False, "mpnet", {}, "in padded batches"),
+    long_unless(False, "albert", {}, "in padded batches"),
+]
+
+
+@pytest.mark.parametrize(("kind", "changes", "how"), CLASSIFIERS)
+def test_classifier_gives_each_text_what_transformers_gives_it_alone(ranks, tmp_path, kind, changes, how):
+    reference = save_pooling_model(tmp_path, kind, **changes)
+    logits = torch.cat([output.logits for output in one_at_a_time(reference)])
+    request = Request(prompts=TEXTS, classify=True, max_tokens=0)
+    result, scored = ranks(1).run(tmp_path, [request, Request(queries=["a"], prompts=["b"], max_tokens=0)])
+    [raw] = ranks(1).run(tmp_path, [replace(request, prompts=["a", TEXTS[0]], use_activation=False)])
+    assert how in ranks(1).path
+    np.testing.assert_allclose([one["probs"] for one in result["classes"]], logits.softmax(1), atol=1e-4)
+    np.testing.assert_allclose(raw["classes"][1]["probs"], logits[0], atol=1e-4)
+    assert [one["label"] for one in result["classes"]] == [f"LABEL_{index}" for index in logits.argmax(1)]
+    assert "has 3 labels" in scored["error"]["message"]
+
+
+def test_decoder_is_pooled_at_its_last_token(ranks, tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
+
+    reference = save_pooling_model(bare := tmp_path / "bare", "qwen3", transformers.AutoModel, **GROUPED)
+    last = torch.stack([output.last_hidden_state[0, -1] for output in one_at_a_time(reference)])
+    modules = [Transformer(str(bare)), Pooling(32, pooling_mode="lasttoken"), Normalize()]
+    SentenceTransformer(modules=modules, device="cpu").save(str(tmp_path / "full"), create_model_card=False)
+    for folder in (bare, tmp_path / "full"):
+        [result] = ranks(1).run(folder, [Request(prompts=TEXTS, embed=True, max_tokens=0, dimensions=20)])
+        np.testing.assert_allclose(
+            result["embeddings"], torch.nn.functional.normalize(last[:, :20]), atol=1e-5
+        )
+        assert ranks(1).path.endswith(FAST)
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("bert", {}), ("llama", GROUPED)])
+def test_attention_as_a_gpu_runs_it_gives_the_same(monkeypatch, tmp_path, kind, changes):
+    monkeypatch.setattr(packing, "attends_padded", lambda _: True)
+    model = save_pooling_model(tmp_path, kind, **changes)
+    expected = torch.cat([output.logits for output in one_at_a_time(model)])
+    pooler = Pooler(tmp_path, model, open_device("cpu", torch.get_num_threads(), plain=True))
+    assert pooler.packs
+    torch.testing.assert_close(
+        pooler(make_tokenizer()(TEXTS)["input_ids"], [None] * 3), expected, atol=1e-4, rtol=0
+    )
