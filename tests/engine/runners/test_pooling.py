@@ -128,7 +128,7 @@ CLASSIFIERS = [
         True, "deberta-v2", {"relative_attention": True, "pooler_hidden_size": 32}, "in padded batches, with"
     ),
     long_unless(False, "xlm-roberta", {}, FAST),
-    long_unless(False, "modernbert", {"local_attention": 32, "cls_token_id": 0, "sep_token_id": 1}, FAST),
+    long_unless(False, "modernbert", {"local_attention": 96, "cls_token_id": 0, "sep_token_id": 1}, FAST),
     long_unless(False, "mistral", GROUPED | {"sliding_window": 30}, FAST),
     long_unless(False, "gemma2", GROUPED | {"attn_logit_softcapping": 2.0}, "in padded batches"),
     long_unless(False, "gpt2", {"pad_token_id": None}, "in packed batches"),
