@@ -12,7 +12,7 @@ from ..devices import Device
 from ..errors import out_of_memory
 from ..families.sentence_transformers import Embedder
 from .packing import Packing, longest_packed, packed
-from .tasks import is_classifier
+from .tasks import is_classifier, scoring_tokens
 
 TRIAL_LENGTHS = (13, 6, 6, 3)
 # By the model's type: how far each token's state in a trial may be from transformers' own, as a share of its norm.
@@ -32,7 +32,12 @@ class Pooler:
         self.is_tuned = False
         config = model.config.get_text_config()
         config.use_cache = False
-        self._embedder = None if is_classifier(model.config) else Embedder(folder, model)
+        self._scoring_tokens = scoring_tokens(folder)
+        if self._scoring_tokens:
+            _narrow_head(model, self._scoring_tokens)
+        self._embedder = (
+            None if is_classifier(model.config) or self._scoring_tokens else Embedder(folder, model)
+        )
         self._padding: int | None = getattr(config, "pad_token_id", None)
         self._longest_packed = longest_packed(config)
         count = getattr(config, "num_hidden_layers", None)
@@ -60,7 +65,13 @@ class Pooler:
             )
         packs = self.packs and max(lengths) <= self._longest_packed
         with packed(self.model, self._layers, packing) if packs else nullcontext():
-            return self._embedder(inputs) if self._embedder else self.model(**inputs).logits.float()
+            if self._embedder:
+                return self._embedder(inputs)
+            logits = self.model(**inputs).logits.float()
+        if not self._scoring_tokens:
+            return logits
+        last = logits[range(len(texts)), [length - 1 for length in lengths]]
+        return last[:, :1] - last[:, 1:].sum(1, keepdim=True)
 
     def _filler(self, texts: list[list[int]]) -> int:
         """A decoder's head reads the last token that is not padding. If it has no such token, it is lent one."""
@@ -103,6 +114,14 @@ class Pooler:
         else:
             for name, original in originals.items():
                 first.set_submodule(name, original)
+
+
+def _narrow_head(model: Any, tokens: list[int]) -> None:
+    """Have a language model compute only these tokens' logits."""
+    head = model.get_output_embeddings()
+    head.weight = nn.Parameter(head.weight[tokens], requires_grad=False)
+    if head.bias is not None:
+        head.bias = nn.Parameter(head.bias[tokens], requires_grad=False)
 
 
 def _attempt(trial: Callable[[], Any]) -> Any:

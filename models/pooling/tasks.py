@@ -5,20 +5,32 @@ from typing import Any, Literal
 
 from transformers.models.auto import modeling_auto
 
-from ..checkpoints.files import embeds
+from ..checkpoints.files import embeds, read_json
 
 Task = Literal["makes embeddings", "classifies"]  # worded to follow a model's name in a message
 
 
 def pooling_task(folder: Path, config: Any) -> Task | None:
     """None for a model that generates text."""
-    if is_classifier(config):  # a cross-encoder may be a sentence-transformers checkpoint, too
+    if is_classifier(config) or scoring_tokens(
+        folder
+    ):  # a cross-encoder may be a sentence-transformers checkpoint, too
         return "classifies"
     return "makes embeddings" if embeds(folder) or _is_headless_decoder(config) else None
 
 
 def is_classifier(config: Any) -> bool:
     return "ForSequenceClassification" in str(config.architectures)
+
+
+def scoring_tokens(folder: Path) -> list[int]:
+    """For a cross-encoder that is a language model, as Qwen3-Reranker is: its token for "yes", and any for "no"."""
+    for module in read_json(folder / "modules.json"):
+        if module["type"].endswith(".LogitScore"):
+            stated = read_json(folder / Path(module["path"]).name / "config.json")
+            false = stated.get("false_token_id")
+            return [stated["true_token_id"]] if false is None else [stated["true_token_id"], false]
+    return []
 
 
 def _is_headless_decoder(config: Any) -> bool:
