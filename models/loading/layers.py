@@ -21,7 +21,7 @@ from ..errors import ModelError, NotPageable
 from ..experts import is_experts, matrix_names
 from ..families.bloom import is_bloom
 from ..families.gemma4 import embeds_for_each_layer
-from ..pooling.tasks import is_classifier
+from ..pooling.tasks import is_classifier, scoring_tokens
 from .withheld import Withheld
 
 
@@ -162,7 +162,7 @@ def _prune(model: Any, keep: range) -> None:
 def load_whole(folder: Path, config: Any, embeds: bool, dtype: str, trust_remote_code: bool) -> Any:
     """The model as transformers runs it. A quantised one is widened to `dtype`."""
     kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    if embeds:
+    if embeds and not scoring_tokens(folder):
         kind = AutoModelForTextEncoding if "Encoder" in str(config.architectures) else AutoModel
     if is_classifier(config):
         kind = AutoModelForSequenceClassification
