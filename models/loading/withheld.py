@@ -28,7 +28,7 @@ from .unpacking import UNUSED, Misfit, read_quantised
 # All of a layer's experts in one tensor, and the ending that names one of its parts.
 _FUSED = re.compile(r"(.*\.experts\.(?:gate_up|up|down)_proj)(?:_(blocks|scales|scale_inv|scale))?")
 _FUSED_PARTS = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
-_ONE_EXPERT = re.compile(r"(.*)\.(\d+)\.(\w+)\.weight")
+_ONE_EXPERT = re.compile(r".*\.experts\.(?P<index>\d+)\.(?P<matrix>\w+)\.weight")
 _MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _SOURCES = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 _SIGNS = {"qweight", "weight_packed", "blocks", "weight_scale", "weight_scale_inv"}  # of a quantised matrix
@@ -119,6 +119,7 @@ class Withheld:
             if is_experts(module):
                 self._take_experts(name, module, stored)
         parameters = dict(model.named_parameters(remove_duplicate=False))
+        is_awq = self._scheme and self._scheme.method == "awq"
         for name, one in stored.items():
             owner = name.rpartition(".")[0]
             if one.is_quantised and name in parameters and parameters[name].ndim == 2:
@@ -126,7 +127,7 @@ class Withheld:
                 self._readers[name] = partial(_read_once, one, self._scheme, parameters[name].shape[::order])
             elif self._scheme and one.is_quantised and _is_in_a_layer(model, name):
                 refuse(self._scheme.method, f"in {one.name}")
-            elif one.parts.keys() == {"scales"} and _is_in_a_layer(model, name):
+            elif is_awq and one.parts.keys() == {"scales"} and _is_in_a_layer(model, name):
                 self._divisors[owner] = one.parts["scales"]
         for name in self._readers:
             _set(model, name, torch.empty(parameters[name].shape, device="meta"))
@@ -250,22 +251,25 @@ def _by_parameter(
     """Under the model's own names. One expert's matrices are named as Qwen's are."""
     conversions = get_model_conversion_mapping(model, key_mapping)
     renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
-    converters = [
-        one for one in conversions if isinstance(one, WeightConverter) and not _only_lays_out_experts(one)
-    ]
+    converters = [one for one in conversions if isinstance(one, WeightConverter)]
+    unusual = {
+        pattern for one in converters if not _only_lays_out_experts(one) for pattern in one.source_patterns
+    }
     state = model.state_dict()
     renamed = {}
     for name, one in stored.items():
-        if converters and rename_source_key(name, renamings, converters)[1]:
+        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        if target not in state and name in state:
+            target, pattern = name, None
+        if pattern in unusual:
             # transformers would rearrange its numbers. That cannot be done to codes, and a plain one is left to it.
             if one.is_quantised:
                 raise ModelError(f"its {one.name} is quantised, in a layout that batchline cannot convert")
             continue
-        if name not in state:
-            name, _ = rename_source_key(name, renamings, [], model.base_model_prefix, state)
-        if name not in state and (expert := _ONE_EXPERT.fullmatch(name)):
-            name = f"{expert[1]}.{expert[2]}.{_MIXTRAL_NAMES.get(expert[3], expert[3])}.weight"
-        renamed[name] = one
+        if pattern and (expert := _ONE_EXPERT.fullmatch(name)):  # the target is the stack of them all
+            own = _MIXTRAL_NAMES.get(expert["matrix"], expert["matrix"])
+            target = f"{target.rpartition('.')[0]}.{expert['index']}.{own}.weight"
+        renamed[target] = one
     return renamed
 
 

@@ -119,6 +119,15 @@ def test_four_bit_experts_and_their_router(ranks, tmp_path, kind, name):
     assert_runs_as(ranks(2), *quantise(source, tmp_path, WRITTEN[name], MATRICES + r"|\.gate\.weight"))
 
 
+def test_fp8_experts_keep_their_scales_under_names_without_the_prefix(ranks, tmp_path):
+    """transformers finds such weights too, and would take their codes for numbers."""
+    packed, plain = quantise(make_mixture(tmp_path / "source", "qwen2_moe"), tmp_path, FP8_BLOCK)
+    rewrite(
+        packed, lambda own: own.update({name.removeprefix("model."): own.pop(name) for name in list(own)})
+    )
+    assert_runs_as(ranks(2), packed, plain)
+
+
 def test_experts_in_one_transposed_fp8_tensor(ranks, tmp_path):
     """As Qwen3-VL's mixtures have them."""
     packed, plain = quantise(
