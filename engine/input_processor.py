@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -18,15 +17,12 @@ from .pooling import Pooling
 from .prompt import Prompt
 from .replies.formats import ReplyFormat
 from .requests import OverWorkersLimit, Refusal, Request
+from .row_limits import within_row_limits
 from .steering import Rules, Thinking
-from .truncation import Frame, cut
+from .truncation import CUT_TOKENS, Frame, Truncation
 
-# A row's samples together may have this many tokens, counting the prompt in each, and list this many logprobs.
-MAX_ROW_TOKENS = 1 << 24
-MAX_ROW_LOGPROBS = 1 << 22
 BLOCK = 1 << 16  # characters. A row with more is first measured, a block at a time.
 MAX_CHARACTERS_PER_TOKEN = 32  # on average, in a prompt of more than a block
-CUT_TOKENS = 16  # at most, that cutting a text in two adds
 
 
 class InputProcessor:
@@ -89,10 +85,12 @@ class InputProcessor:
         try:
             self._settle_task(request)
             self._check_length(request)
-            texts = self._plain_texts(request) if request.messages is None else [self._chat_text(request)]
-            if request.truncate_prompt_tokens:
-                return [cut(text, self._most_characters(request), self._lost_side(request)) for text in texts]
-            if request.messages and len(texts[0]) > BLOCK:
+            if request.messages is None:
+                return self._plain_texts(request)
+            texts = [self._chat_text(request)]
+            if truncation := self._truncation(request):
+                return [truncation.clip(texts[0])]
+            if len(texts[0]) > BLOCK:
                 self._check_fits(request, texts[0])  # its other fields and its template may have added much
         except ValueError as error:
             return Refusal(f"{error}.", _prompt_param(request))
@@ -104,7 +102,9 @@ class InputProcessor:
         texts = _given_texts(request)
         if request.text_spans:
             texts = list(map(self.tokenizer.controls.shield, texts, request.text_spans))
-        return list(map(self.pooling.text, texts)) if self.pooling else texts
+        if truncation := self._truncation(request):
+            texts = list(map(truncation.clip, texts))
+        return self.pooling.texts(request, texts) if self.pooling else texts
 
     def _chat_text(self, request: Request) -> str:
         controls = self.tokenizer.controls
@@ -183,66 +183,31 @@ class InputProcessor:
         self._check_ids("logit_bias", [int(token) for token in request.logit_bias])
         self._check_ids("stop_token_ids", request.stop_token_ids)
         self._check_ids("allowed_token_ids", request.allowed_token_ids or [])
-        if request.truncate_prompt_tokens:
-            self._check_kept_enough(request, texts, encoded)
+        truncation = self._truncation(request)
+        if truncation and any(map(truncation.clipped_too_much, texts, encoded)):
+            raise self._too_long(request, f"{truncation.characters:,} characters or more")
         if self.pooling and texts:
-            return self._pooled_prompts(request, self.pooling, encoded)
-        if texts:
+            inputs = self.pooling.inputs(request, encoded, truncation)
+            prompts = [self._prompt(request, None, tokens, types) for tokens, types in inputs]
+        elif texts:
             prompts = [
                 self._prompt(request, text, tokens) for text, tokens in zip(texts, encoded, strict=True)
             ]
         else:
             prompts = [self._prompt(request, None, one) for one in request.prompts if isinstance(one, list)]
-        settings_tokens = len(request.logit_bias) + len(request.allowed_token_ids or ())
-        settings_tokens += sum(map(len, request.bad_words)) + len(prompts[0].grammar or "") // 4
-        return _within_row_limits(request, prompts, settings_tokens)
+        return within_row_limits(request, prompts)
 
-    def _pooled_prompts(self, request: Request, pooling: Pooling, encoded: list[list[int]]) -> list[Prompt]:
-        prompts = []
-        total = 0
-        for frame, parts in pooling.inputs(request, encoded):
-            if length := self._kept_tokens(request):
-                if length <= frame.size:
-                    message = f"truncate_prompt_tokens should be over {frame.size}, the tokens that {self.name} adds."
-                    raise Refusal(message, "truncate_prompt_tokens")
-                parts = frame.cut(parts, length, self._lost_side(request))
-            tokens, types = frame.fill(parts)
-            prompts.append(self._prompt(request, None, tokens, types if any(types) else None))
-            if (total := total + len(tokens)) > MAX_ROW_TOKENS:
-                message = (
-                    f"the row's inputs together are over the limit of {MAX_ROW_TOKENS:,} tokens. Split it."
-                )
-                raise Refusal(message, _prompt_param(request), "row_too_large")
-        return prompts
-
-    def _kept_tokens(self, request: Request) -> int | None:
-        """Of a prompt that is to be cut. It goes by the model's own context, so that every worker cuts alike."""
-        if request.truncate_prompt_tokens != -1:
-            return request.truncate_prompt_tokens
-        output = 0 if self.config.is_encoder_decoder else _least_output(request)
-        return max(self._models_context - output, 1)
-
-    def _lost_side(self, request: Request) -> str:
-        return request.truncation_side or ("right" if self.pooling else "left")
-
-    def _most_characters(self, request: Request) -> int:
-        """That are tokenised of a text that is to be cut."""
-        return max(
-            BLOCK, MAX_CHARACTERS_PER_TOKEN * min(self._kept_tokens(request) or 0, self._models_context)
+    def _truncation(self, request: Request) -> Truncation | None:
+        """It goes by the model's own context, so that every worker cuts alike."""
+        if not (tokens := request.truncate_prompt_tokens):
+            return None
+        if tokens == -1:
+            output = 0 if self.config.is_encoder_decoder else _least_output(request)
+            tokens = max(self._models_context - output, 1)
+        characters = max(BLOCK, MAX_CHARACTERS_PER_TOKEN * min(tokens, self._models_context))
+        return Truncation(
+            tokens, characters, request.truncation_side or ("right" if self.pooling else "left")
         )
-
-    def _check_kept_enough(self, request: Request, texts: list[str], encoded: list[list[int]]) -> None:
-        most = self._most_characters(request)
-        for text, tokens in zip(texts, encoded, strict=True):
-            if len(text) == most and len(tokens) < (self._kept_tokens(request) or 0) + CUT_TOKENS:
-                raise self._too_long(request, f"{most:,} characters or more")
-
-    def _truncated(self, request: Request, tokens: list[int], length: int, is_text: bool) -> list[int]:
-        if not is_text or not self.config.is_encoder_decoder:
-            return cut(tokens, length, self._lost_side(request))
-        frame = self._frame  # an encoder needs its end token
-        words = tokens[len(frame.marks[0]) : len(tokens) - len(frame.marks[1])]
-        return frame.fill(frame.cut([words], length, self._lost_side(request)))[0]
 
     @cached_property
     def _frame(self) -> Frame:
@@ -279,8 +244,11 @@ class InputProcessor:
             if not request.add_bos:
                 text = None  # the start token is all that there is to echo
             tokens = self._with_start_token(tokens, param)
-        if (length := self._kept_tokens(request)) and len(tokens) > length:
-            tokens = self._truncated(request, tokens, length, is_text=text is not None)
+        if (truncation := self._truncation(request)) and len(tokens) > truncation.tokens:
+            needs_frame = (
+                text is not None and self.config.is_encoder_decoder
+            )  # an encoder needs its end token
+            tokens = truncation.cut(tokens, self._frame if needs_frame else None)
             text = None
         self._check_ids(param, tokens)
         max_tokens = self._max_tokens(request, len(tokens), self.context)
@@ -329,29 +297,6 @@ class InputProcessor:
         limit = f"{self.name}'s context of {self._models_context:,}"
         message = f"{size} is over {limit}. Shorten it, or use a model with a longer context."
         return Refusal(message, param, "context_length_exceeded")
-
-
-def _within_row_limits(request: Request, prompts: list[Prompt], settings_tokens: int) -> list[Prompt]:
-    """A default max_tokens shrinks to fit. `settings_tokens` stands for what each sample holds beside its prompt."""
-    samples = max(request.n, request.best_of) * len(prompts)
-    prompt_tokens = sum(len(prompt.tokens) for prompt in prompts) / len(prompts)
-    room = MAX_ROW_TOKENS / samples - prompt_tokens - settings_tokens  # for the output of each sample
-    limit = f"{MAX_ROW_TOKENS:,} tokens"
-    listed = MAX_ROW_LOGPROBS / samples  # by each sample
-    if request.prompt_logprobs is not None:
-        listed -= prompt_tokens * (request.prompt_logprobs + 1)
-    if request.logprobs is not None:
-        listed = listed / (request.logprobs + 1) - request.echo * prompt_tokens
-    if request.logprobs is not None or listed < 0:
-        room, limit = min((room, limit), (listed, f"{MAX_ROW_LOGPROBS:,} logprobs"))
-    if all(prompt.max_tokens <= room for prompt in prompts):
-        return prompts
-    if room >= 1 and (request.max_tokens is None or request.fit_context):
-        return [replace(prompt, max_tokens=min(prompt.max_tokens, int(room))) for prompt in prompts]
-    advice = "Split it, or lower n, max_tokens or logprobs."
-    raise Refusal(
-        f"the row's samples together could be over the limit of {limit}. {advice}", "n", "row_too_large"
-    )
 
 
 def _least_output(request: Request) -> int:

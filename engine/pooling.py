@@ -1,18 +1,20 @@
 """The rows of an embedding model or a classifier: which it can answer, and their results from its vectors."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..models.checkpoints.files import read_json
 from ..models.errors import ModelError
-from ..models.families.sentence_transformers import TextRules
-from ..models.pooling.tasks import Task
+from ..models.families.sentence_transformers import TextRules, VectorShape
+from ..models.pooling.tasks import Task, scoring_tokens
 from ..models.tokenizer import Tokenizer
 from .requests import Classification, Refusal, Request, Result
-from .truncation import Frame
+from .row_limits import check_pairs
+from .truncation import Frame, Truncation
 
 _ACTIVATIONS = {
     "Identity": lambda logits: logits,
@@ -21,6 +23,7 @@ _ACTIVATIONS = {
     "Tanh": np.tanh,
 }
 _GENERATING_ONLY = ("grammar", "echo", "logprobs", "prompt_logprobs", "allowed_token_ids", "n", "best_of")
+_Text = TypeVar("_Text", str, list[int])
 _DEFAULTS = Request()
 
 
@@ -32,10 +35,13 @@ class Pooling:
         self._task = task
         self._config = config
         self._tokenizer = tokenizer
-        self._embedding = TextRules(folder, config) if task == "makes embeddings" else None
-        self._activation = "Identity" if self._embedding else _activation_of(folder, config)
-        stated = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
-        self.longest: int = stated or tokenizer.inner.model_max_length
+        self._embedding = VectorShape(folder, config) if task == "makes embeddings" else None
+        self._labels: dict[int, str] = {0: "LABEL_0"} if scoring_tokens(folder) else config.id2label
+        self._activation = (
+            "Identity" if self._embedding else _activation_of(folder, config, len(self._labels))
+        )
+        self._rules = TextRules(folder)
+        self.longest: int = self._rules.longest or tokenizer.inner.model_max_length
 
     def adopt(self, request: Request) -> None:
         """A template's row names no endpoint. Make it ask for what this model does."""
@@ -56,6 +62,8 @@ class Pooling:
         if not request.queries and not (request.embed if self._embedding else request.classify):
             url = "/v1/embeddings" if self._embedding else "/v1/classify"
             raise Refusal(f"{name} only {self._task}. Use {url}, or a --template.", "model")
+        if request.queries:
+            check_pairs(request)
         if self._embedding:
             self._check_dimensions(request.dimensions, self._embedding.width)
             return
@@ -63,7 +71,7 @@ class Pooling:
             raise Refusal(
                 "dimensions is only for embeddings. Remove it.", "dimensions", "unsupported_parameter"
             )
-        if request.queries and (labels := self._config.num_labels) != 1:
+        if request.queries and (labels := len(self._labels)) != 1:
             raise Refusal(f"{name} has {labels} labels, and a score needs a model with one.", "model")
         if self._config.is_encoder_decoder and not isinstance(request.prompts[0], str):
             raise Refusal(f"{name} takes only texts, and no token ids.", "input")
@@ -80,16 +88,54 @@ class Pooling:
                 f"dimensions should be {sizes} for {self._name}.", "dimensions", "unsupported_parameter"
             )
 
-    def text(self, text: str) -> str:
-        """As it is to be tokenised."""
-        return self._embedding.apply(text) if self._embedding else text
+    def texts(self, request: Request, given: list[str]) -> list[str]:
+        """What is to be tokenised, from the row's queries and then its prompts. Raises ValueError."""
+        rules = self._rules
+        if rules.chat_options is None:
+            first = len(request.queries) if self._reads_pairs(request) else len(given)
+            texts = [rules.prefix + text for text in given[:first]] + given[first:]
+            return [text.lower() for text in texts] if rules.lower else texts
+        if not request.is_from_template:  # which has shielded its cells, and only those
+            given = self._tokenizer.controls.shield_all(given)
+        return [self._chat(parts) for parts in self._grouped(request, given)]
 
-    def inputs(self, request: Request, encoded: list[list[int]]) -> list[tuple[Frame, list[list[int]]]]:
-        """What the model reads in each of a row's sequences. `encoded` has the row's queries, and then its prompts."""
-        if not request.queries or self._embedding:
-            return [(self._single, [text]) for text in encoded]
+    def inputs(
+        self, request: Request, encoded: list[list[int]], truncation: Truncation | None
+    ) -> Iterator[tuple[list[int], list[int] | None]]:
+        """The tokens of each of a row's sequences, and their types unless all are 0. `encoded` is of `texts`."""
+        if self._rules.chat_options is None:
+            frame = self._pair if self._reads_pairs(request) else self._single
+            framed = [(frame, parts) for parts in self._grouped(request, encoded)]
+        else:  # what the template writes after the last text must survive a cut
+            ending = self._chat(["textprobe"] * (1 + self._reads_pairs(request))).rpartition("textprobe")[2]
+            count = len(self._tokenizer.encode_within(ending))
+            framed = [
+                (
+                    Frame([[], tokens[len(tokens) - count :]], [[], [0] * count], [0]),
+                    [tokens[: len(tokens) - count]],
+                )
+                for tokens in encoded
+            ]
+        for frame, parts in framed:
+            tokens, types = frame.fill(truncation.fit(parts, frame) if truncation else parts)
+            yield tokens, types if any(types) else None
+
+    def _reads_pairs(self, request: Request) -> bool:
+        """An embedding model reads each query and each document by itself."""
+        return bool(request.queries) and not self._embedding
+
+    def _grouped(self, request: Request, texts: list[_Text]) -> list[list[_Text]]:
+        """By sequence."""
+        if not self._reads_pairs(request):
+            return [[text] for text in texts]
         count = len(request.queries)
-        return [(self._pair, [encoded[at % count], text]) for at, text in enumerate(encoded[count:])]
+        return [[texts[at % count], text] for at, text in enumerate(texts[count:])]
+
+    def _chat(self, texts: list[str]) -> str:
+        roles = ("query", "document") if len(texts) == 2 else ("user",)
+        messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+        system = [{"role": "system", "content": self._rules.prefix}] if self._rules.prefix else []
+        return self._tokenizer.chat(system + messages, self._rules.chat_options or {})
 
     @cached_property
     def _single(self) -> Frame:
@@ -111,16 +157,15 @@ class Pooling:
                 unit = _normalised(vectors)
                 count = len(request.queries)
                 return {**result, "scores": (unit[:count] * unit[count:]).sum(1).tolist()}
-            if self._embedding.normalises and request.dimensions != self._embedding.width:
+            if self._embedding.normalised and request.dimensions != self._embedding.width:
                 vectors = _normalised(vectors)
             return {**result, "embeddings": vectors.tolist()}
         if request.use_activation:
             vectors = _ACTIVATIONS[self._activation](vectors)
         if request.queries:
             return {**result, "scores": vectors[:, 0].tolist()}
-        labels = self._config.id2label
         classes = [
-            Classification(label=str(labels[int(row.argmax())]), probs=row.tolist()) for row in vectors
+            Classification(label=str(self._labels[int(row.argmax())]), probs=row.tolist()) for row in vectors
         ]
         return {**result, "classes": classes}
 
@@ -129,18 +174,18 @@ def _normalised(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
 
 
-def _activation_of(folder: Path, config: Any) -> str:
+def _activation_of(folder: Path, config: Any, labels: int) -> str:
     """What turns a classifier's logits into its answer. A cross-encoder may name its own, in any of three places."""
     stated = (
         read_json(folder / "config_sentence_transformers.json").get("activation_fn")
         or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
         or getattr(config, "sbert_ce_default_activation_function", None)
     )
-    if stated and config.num_labels == 1:
+    if stated and labels == 1:
         if (name := str(stated).rpartition(".")[2]) not in _ACTIVATIONS:
             raise ModelError(f"its scores go through {name[:60]!r}, which is not supported")
         return name
     problem = getattr(config, "problem_type", None)
     if problem == "regression":
         return "Identity"
-    return "Sigmoid" if config.num_labels == 1 or problem == "multi_label_classification" else "Softmax"
+    return "Sigmoid" if labels == 1 or problem == "multi_label_classification" else "Softmax"

@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from .requests import Refusal
+
 _Items = TypeVar("_Items", str, list[int])
-
-
-def cut(items: _Items, length: int, side: str) -> _Items:
-    """`side` is the end that is lost."""
-    return items[:length] if side == "right" else items[max(len(items) - length, 0) :]
+CUT_TOKENS = 16  # at most, that cutting a text in two adds
 
 
 @dataclass(frozen=True)
@@ -34,15 +32,6 @@ class Frame:
     def size(self) -> int:
         return sum(map(len, self.marks))
 
-    def cut(self, texts: list[list[int]], length: int, side: str) -> list[list[int]]:
-        """So that with the frame they have `length` tokens at most. The longer of two loses its tokens first."""
-        room = max(length - self.size, 0)
-        shorter = min(range(len(texts)), key=lambda index: len(texts[index]))
-        kept = min(len(texts[shorter]), room // len(texts))
-        return [
-            cut(text, kept if index == shorter else room - kept, side) for index, text in enumerate(texts)
-        ]
-
     def fill(self, texts: list[list[int]]) -> tuple[list[int], list[int]]:
         """The tokens, and their types."""
         tokens = list(self.marks[0])
@@ -51,3 +40,43 @@ class Frame:
             tokens += text + self.marks[index + 1]
             types += [self.text_types[index]] * len(text) + self.mark_types[index + 1]
         return tokens, types
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """How one row's prompts are cut."""
+
+    tokens: int  # that are kept, with any frame
+    characters: int  # that are tokenised, of a text that has more
+    side: str  # the end that is lost
+
+    def clip(self, text: str) -> str:
+        return self._keep(text, self.characters)
+
+    def clipped_too_much(self, text: str, tokens: list[int]) -> bool:
+        """Whether a clipped text has so few tokens that those which are kept may not be the whole text's."""
+        return len(text) >= self.characters and len(tokens) < self.tokens + CUT_TOKENS
+
+    def cut(self, tokens: list[int], frame: Frame | None) -> list[int]:
+        """`frame` is round the tokens already, and is kept."""
+        if not frame:
+            return self._keep(tokens, self.tokens)
+        words = tokens[len(frame.marks[0]) : len(tokens) - len(frame.marks[1])]
+        return frame.fill(self.fit([words], frame))[0]
+
+    def fit(self, texts: list[list[int]], frame: Frame) -> list[list[int]]:
+        """One text or a pair, cut so as to fit with their frame. The longer of two loses its tokens first."""
+        room = self.tokens - frame.size
+        if room < 1:
+            message = (
+                f"truncate_prompt_tokens should be over {frame.size}, the tokens that the model adds itself."
+            )
+            raise Refusal(message, "truncate_prompt_tokens")
+        shorter = min(range(len(texts)), key=lambda index: len(texts[index]))
+        kept = min(len(texts[shorter]), room // len(texts))
+        return [
+            self._keep(text, kept if index == shorter else room - kept) for index, text in enumerate(texts)
+        ]
+
+    def _keep(self, items: _Items, count: int) -> _Items:
+        return items[:count] if self.side == "right" else items[max(len(items) - count, 0) :]

@@ -24,19 +24,26 @@ _ACTIVATIONS = {"Identity": nn.Identity, "Tanh": nn.Tanh, "ReLU": nn.ReLU, "GELU
 
 
 class TextRules:
-    """What sentence-transformers does to a text before it is tokenised, how long it may be, and how wide its vector."""
+    """What sentence-transformers does to a text before it is tokenised, and how long it may be."""
 
-    def __init__(self, folder: Path, config: Any) -> None:
-        self.width = _width(folder) or config.get_text_config().hidden_size
-        self.normalises = any(kind == "Normalize" for kind, _, _ in _modules(folder))
+    def __init__(self, folder: Path) -> None:
         own = read_json(folder / "sentence_bert_config.json")
         self.longest: int | None = own.get("max_seq_length")
         self.prefix = _default_prompt(folder)
-        self._lower = own.get("do_lower_case")
+        self.lower = bool(own.get("do_lower_case"))
+        # For its chat template, if texts go through that.
+        self.chat_options: dict[str, Any] | None = None
+        if "message" in (own.get("modality_config") or ()):
+            stated = (own.get("processing_kwargs") or {}).get("chat_template") or {}
+            self.chat_options = {"add_generation_prompt": False} | stated
 
-    def apply(self, text: str) -> str:
-        text = self.prefix + text
-        return text.lower() if self._lower else text
+
+class VectorShape:
+    """How wide an embedding model's vectors are, and whether they have the length 1."""
+
+    def __init__(self, folder: Path, config: Any) -> None:
+        self.width = _width(folder) or config.get_text_config().hidden_size
+        self.normalised = any(kind == "Normalize" for kind, _, _ in _modules(folder))
 
 
 class Embedder:

@@ -12,5 +12,7 @@ def save_pooling_model(folder, kind, auto=transformers.AutoModelForSequenceClass
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **shape | ids | {"initializer_range": 0.3} | changes)
     auto.from_config(config).save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
+    tokenizer = make_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(folder)
     return auto.from_pretrained(folder, attn_implementation="eager").eval().requires_grad_(False)

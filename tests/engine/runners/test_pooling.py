@@ -158,13 +158,36 @@ def test_decoder_is_pooled_at_its_last_token(ranks, tmp_path):
     reference = save_pooling_model(bare := tmp_path / "bare", "qwen3", transformers.AutoModel, **GROUPED)
     last = torch.stack([output.last_hidden_state[0, -1] for output in one_at_a_time(reference)])
     modules = [Transformer(str(bare)), Pooling(32, pooling_mode="lasttoken"), Normalize()]
-    SentenceTransformer(modules=modules, device="cpu").save(str(tmp_path / "full"), create_model_card=False)
-    for folder in (bare, tmp_path / "full"):
+    full = SentenceTransformer(modules=modules, device="cpu", prompts={"q": "Find."}, default_prompt_name="q")
+    full.save(str(tmp_path / "full"), create_model_card=False)  # which goes through its chat template
+    for folder, expected in ((bare, last), (tmp_path / "full", torch.tensor(full.encode(TEXTS)))):
         [result] = ranks(1).run(folder, [Request(prompts=TEXTS, embed=True, max_tokens=0, dimensions=20)])
         np.testing.assert_allclose(
-            result["embeddings"], torch.nn.functional.normalize(last[:, :20]), atol=1e-5
+            result["embeddings"], torch.nn.functional.normalize(expected[:, :20]), atol=1e-5
         )
         assert ranks(1).path.endswith(FAST)
+
+
+def test_language_model_scores_pairs_by_its_logits_for_yes_and_no(ranks, tmp_path):
+    from sentence_transformers import CrossEncoder
+    from sentence_transformers.cross_encoder.modules import LogitScore, Transformer
+
+    save_pooling_model(tmp_path / "base", "qwen3", transformers.AutoModelForCausalLM, **GROUPED)
+    settings = {
+        "transformer_task": "text-generation",
+        "processing_kwargs": {"chat_template": {"add_generation_prompt": True}},
+    }
+    reference = CrossEncoder(
+        modules=[Transformer(str(tmp_path / "base"), **settings), LogitScore(7, 9)], device="cpu"
+    )
+    reference.save(str(tmp_path / "full"), create_model_card=False)
+    request = Request(queries=["Which?"], prompts=TEXTS, max_tokens=0)
+    whole, cut = ranks(1).run(tmp_path / "full", [request, replace(request, truncate_prompt_tokens=60)])
+    assert ranks(1).path.endswith(FAST)
+    pairs = [("Which?", text) for text in TEXTS]
+    np.testing.assert_allclose(whole["scores"], reference.predict(pairs), atol=1e-4)
+    reference.max_seq_length = 60
+    np.testing.assert_allclose(cut["scores"], reference.predict(pairs), atol=1e-4)
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("bert", {}), ("llama", GROUPED)])
