@@ -12,17 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from batchline.engine.requests import Request
+from batchline.models.checkpoints.files import Checkpoint
 from tests.support.adapters import run_together, write_adapter
-from tests.support.ranks import SMOL, Ranks
+from tests.support.ranks import SMOL, Ranks, checkpoint
 
 from .measuring import Run, choose, interleaved
 from .workloads import make_rows
 
 ADAPTERS = 4
+RANK = 16
 ROWS = 64
 
 
-def timed(ranks: Ranks, models: list[Any], rows: list[dict[str, Any]]) -> Run:
+def timed(ranks: Ranks, models: list[Checkpoint], rows: list[dict[str, Any]]) -> Run:
     """The models take the rows in turn. Each has loaded, and the prefix cache is empty."""
     requests = [
         Request(prompts=[row["prompt"]], max_tokens=row["max_tokens"], ignore_eos=True) for row in rows
@@ -34,26 +36,22 @@ def timed(ranks: Ranks, models: list[Any], rows: list[dict[str, Any]]) -> Run:
     return Run(time.perf_counter() - began, 0, {"completion": tokens})
 
 
-def compare(rank: int, runs: int) -> None:
+def four_adapters(runs: int) -> None:
     rows = make_rows("mixed", ROWS)
     with tempfile.TemporaryDirectory() as folder, closing(Ranks()) as ranks:
         adapters = [
-            write_adapter(Path(folder, str(seed)), SMOL, seed, rank, 0.02) for seed in range(ADAPTERS)
+            write_adapter(Path(folder, str(seed)), SMOL, seed, RANK, 0.02) for seed in range(ADAPTERS)
         ]
         contenders: dict[str, Callable[[], Run]] = {
-            "the base": partial(timed, ranks, [SMOL], rows),
-            "adapters": partial(timed, ranks, adapters, rows),
+            "the base": partial(timed, ranks, [checkpoint(SMOL)], rows),
+            "adapters": partial(timed, ranks, list(map(checkpoint, adapters)), rows),
         }
         base, adapted = interleaved(contenders, runs).values()
     print(
-        f"{ADAPTERS} adapters of rank {rank}: {base.seconds / adapted.seconds:.1%} of the base's speed",
+        f"{ADAPTERS} adapters of rank {RANK}: {base.seconds / adapted.seconds:.1%} of the base's speed",
         flush=True,
     )
 
 
-def rank16(runs: int) -> None:
-    compare(16, runs)
-
-
 if __name__ == "__main__":
-    choose(__doc__, [rank16])
+    choose(__doc__, [four_adapters])

@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import save_file
 
 from batchline.models.checkpoints.config import load_config
+from batchline.models.checkpoints.files import Checkpoint
 from batchline.models.loading.adapter import find_targets
 from batchline.workers.engine_client import Unloadable
 
@@ -53,7 +54,7 @@ def write_adapter(folder, base, seed=0, rank=4, size=0.1, change=lambda tensors:
 
 def run_together(ranks, work, **options):
     """From each model's requests to its results, or to the Unloadable that it met. All reach the ranks at once."""
-    models = {name: checkpoint(name) for name in work}
+    models = {name: name if isinstance(name, Checkpoint) else checkpoint(name) for name in work}
     ranks.run(next(iter(models.values())).runs_on, [], **options)  # which sets the options
     ids = {name: [next(ranks._ids) for _ in requests] for name, requests in work.items()}
     for name, requests in work.items():
