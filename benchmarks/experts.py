@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+import transformers
 
 from batchline.models.cache_sizes import CacheSizes
 from batchline.models.checkpoints.config import load_config
@@ -88,4 +89,6 @@ def quantised(runs: int) -> None:
 
 
 if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     choose(__doc__, [experts, quantised])
