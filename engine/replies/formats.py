@@ -1,8 +1,9 @@
 """How one model thinks and calls tools, and what follows from that for each row."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from ...models.chat_template import Message
@@ -14,7 +15,7 @@ from ..steering import Thinking
 from . import harmony, response_templates, tool_prompts
 from .calls import COMMON_FORMAT, CallFormat, callable_tools, parameters_of
 from .reply import Reply, separates_thinking
-from .thinking import EFFORT_BUDGETS, HARMONY, KNOWN_MARKS, Marks
+from .thinking import EFFORT_BUDGETS, EFFORTS, HARMONY, KNOWN_MARKS, Marks
 
 PROMPT_END = 16  # tokens, in which a prompt may open or close the thinking
 
@@ -33,30 +34,31 @@ class ReplyFormat:
         )
         self._marks: Marks | None = next(known, None) or response_templates.marks_of(self._response_template)
         self._is_harmony = self._marks is HARMONY
+        self._known_effort = cache(self._nearest_effort)
 
     def chat(self, request: Request, messages: list[Message], options: dict[str, Any]) -> str:
         """The prompt for a request's messages and template options, which are shielded. Raises ValueError."""
         effort = request.reasoning_effort
         if effort and effort != "none":
             options = {"enable_thinking": True, "thinking": True} | options
-        if effort and self._knows_effort and (effort != "none" or self._is_harmony):
-            options = {
-                "reasoning_effort": harmony.EFFORTS.get(effort, effort) if self._is_harmony else effort
-            } | options
-        if request.tools:
-            callable_names = callable_tools(request)
-            shown = [
-                self._tokenizer.controls.shield_all(tool)
-                for tool in request.tools
-                if request.tool_choice == "required" or tool["function"]["name"] in callable_names
-            ]
-            if self._is_harmony:  # whose template fails without one
-                shown = [tool | {"function": {"description": ""} | tool["function"]} for tool in shown]
-            if not self._has_own_calls:
-                messages = tool_prompts.as_plain_chat(messages, shown)
-            elif shown:
-                options = options | {"tools": shown}
-        return self._tokenizer.chat(messages, options)
+        if effort and self._knows_effort and (known := self._known_effort(effort)):
+            options = {"reasoning_effort": known} | options
+        if not request.tools:
+            return self._tokenizer.chat(messages, options)
+        names = callable_tools(request)
+        shown = [
+            self._tokenizer.controls.shield_all(tool)
+            for tool in request.tools
+            if request.tool_choice == "required" or tool["function"]["name"] in names
+        ]
+        if not self._has_own_calls:
+            return self._tokenizer.chat(tool_prompts.as_plain_chat(messages, shown), options)
+        with suppress(ValueError):
+            return self._tokenizer.chat(messages, options | {"tools": shown or None})
+        # Some templates need fields that OpenAI lets a tool leave out.
+        return self._tokenizer.chat(
+            messages, options | {"tools": list(map(tool_prompts.in_full, shown)) or None}
+        )
 
     def plan(self, request: Request, prompt: list[int]) -> "ReplyPlan | None":
         """None for a reply that is only its text. Raises a Refusal."""
@@ -108,18 +110,31 @@ class ReplyFormat:
             thinking, text = self._marks.split(text, plan.start == "begun")
         if not tools:
             return Reply(thinking, text)
-        if is_free and self._writes_xml:
-            reply = response_templates.parse(inner, response_templates.XML_CALLS, "", text, tools)
+        if is_free and self._calls_template:
+            reply = response_templates.parse(inner, self._calls_template, "", text, tools)
             return replace(reply, thinking=thinking) if reply and reply.calls else Reply(thinking, text)
         return Reply(thinking, *(plan.forced_calls or self._calls or COMMON_FORMAT).find(text, [*functions]))
+
+    def _nearest_effort(self, effort: str) -> str | None:
+        """That the chat template takes. Of two that are as near, the higher. "none" is left to its switch."""
+        if effort == "none":
+            return harmony.EFFORTS[0] if self._is_harmony else None
+        place = EFFORTS.index(effort)
+        known = harmony.EFFORTS if self._is_harmony else EFFORTS
+        for candidate in sorted(known[::-1], key=lambda one: abs(EFFORTS.index(one) - place)):
+            with suppress(ValueError):
+                options = {"reasoning_effort": candidate, "enable_thinking": True}
+                self._tokenizer.chat([{"role": "user", "content": "Hello"}], options)
+                return candidate
+        return effort
 
     @cached_property
     def _knows_effort(self) -> bool:
         return "reasoning_effort" in self._chat_template
 
     @cached_property
-    def _writes_xml(self) -> bool:
-        return "<function=" in self._chat_template and "<parameter=" in self._chat_template
+    def _calls_template(self) -> response_templates.ResponseTemplate | None:
+        return None if self._calls else response_templates.for_calls(self._chat_template)
 
     @cached_property
     def _calls(self) -> CallFormat | None:
@@ -136,7 +151,7 @@ class ReplyFormat:
     def _has_own_calls(self) -> bool:
         """Whether its template tells it of tools, and we can read the calls that it then writes."""
         parses_calls = "tool_calls" in self._response_template.get("fields", ())
-        return self._shows_tools and bool(self._calls or self._writes_xml or parses_calls)
+        return self._shows_tools and bool(self._calls or self._calls_template or parses_calls)
 
     @cached_property
     def _specials(self) -> re.Pattern[str]:

@@ -9,7 +9,7 @@ from .reply import Reply
 NEXT_MESSAGE = "<|start|>assistant"
 FINAL = "<|channel|>final<|message|>"
 CALLS = CallFormat("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", None, "")
-EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # it knows only three
+EFFORTS = ("low", "medium", "high")  # its template would print any other, too
 _RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
 
 

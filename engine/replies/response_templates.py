@@ -10,22 +10,41 @@ from .thinking import Marks
 ResponseTemplate = dict[str, Any]
 _THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
-# For Qwen3.5 and Qwen3-Coder, whose arguments are XML and whose checkpoints bring no response template.
-# It is given only the answer.
-XML_CALLS: ResponseTemplate = {
-    "start_anchor": "\0",
-    "fields": {
-        "content": {"repeats": True, "join": "\n"},
-        "tool_calls": {
-            "open_pattern": r"<tool_call>\s*<function=(?P<name>[^<>\s]+)>",
-            "close": "</tool_call>",
-            "repeats": True,
-            "content": "xml-inline",
-            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^<>]+)>\n?(?P<value>.*?)\n?</parameter>"},
-            "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+_CALL = {"repeats": True, "transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
+_XML_CALL = _CALL | {"close": "</tool_call>", "content": "xml-inline"}
+# How calls are read where their arguments are not JSON, by a text that only such a family's chat template holds.
+_CALL_FIELDS: dict[str, dict[str, Any]] = {
+    "<parameter=": {  # Qwen3.5, Qwen3-Coder and Nemotron
+        **_XML_CALL,
+        "open_pattern": r"<tool_call>\s*<function=(?P<name>[^<>\s]+)>",
+        "content_args": {"tag_pattern": r"<parameter=(?P<key>[^<>]+)>\n?(?P<value>.*?)\n?</parameter>"},
+    },
+    "<arg_key>": {  # GLM
+        **_XML_CALL,
+        "open_pattern": r"<tool_call>\s*(?P<name>[^<>\s]+)",
+        "content_args": {
+            "tag_pattern": r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
         },
     },
+    "<tool_call|>": {  # Gemma 4
+        **_CALL,
+        "open_pattern": r"<\|tool_call>call:(?P<name>[^{\s]+)",
+        "close": "<tool_call|>",
+        "content": "json",
+        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>'] * 2]},
+    },
 }
+
+
+def for_calls(chat_template: str) -> ResponseTemplate | None:
+    """For a checkpoint that brings none, if its family's markup is known. It is to be given only the answer."""
+    for sign, calls in _CALL_FIELDS.items():
+        if sign in chat_template:
+            return {
+                "start_anchor": "\0",
+                "fields": {"content": {"repeats": True, "join": "\n"}, "tool_calls": calls},
+            }
+    return None
 
 
 def marks_of(template: ResponseTemplate) -> Marks | None:

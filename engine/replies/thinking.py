@@ -29,6 +29,8 @@ KNOWN_MARKS = {
     "[/THINK]": Marks("[THINK]", "[/THINK]"),  # Mistral
     "</seed:think>": Marks("<seed:think>", "</seed:think>"),
     "</think>": THINK,
+    "<think>": THINK,
 }
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 # In tokens, for a model whose chat template knows no reasoning_effort. A higher effort has no limit.
 EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}

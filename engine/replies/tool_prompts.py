@@ -7,7 +7,7 @@ from typing import Any
 from ...models.chat_template import Message, calls_in
 from ...models.tokenizer import Tokenizer
 from ..requests import ToolCall
-from .calls import COMMON_FORMAT, CallFormat
+from .calls import COMMON_FORMAT, CallFormat, parameters_of
 
 _NAMES = ("firstprobe", "secondprobe")
 _ARGUMENTS = '{"a": "b"}'
@@ -69,6 +69,13 @@ def _written_calls(tokenizer: Tokenizer, count: int) -> str:
     for token in tokenizer.end_tokens:
         written = written.partition(tokenizer.piece(token).decode(errors="replace") or "\0")[0]
     return written
+
+
+def in_full(tool: dict[str, Any]) -> dict[str, Any]:
+    function = tool["function"]
+    schema = {"properties": {}} | parameters_of(function)
+    stated = {"description": function.get("description") or "", "parameters": schema}
+    return {"type": "function", "function": function | stated}
 
 
 def as_plain_chat(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:

@@ -25,6 +25,7 @@ _XML_CALL = (
 _SWITCH = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 _QWEN_TOKENS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 _HARMONY = (
+    "{% for tool in tools or () %}{{ '// ' + tool.function.description }}{% endfor %}"
     "<|start|>system<|message|>Reasoning: {{ reasoning_effort or 'medium' }}\n" + _TOOLS + "<|end|>"
     "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
@@ -36,11 +37,18 @@ CHATS = {
     "spelt": (_turns(_JSON_CALL, "\\n", _SWITCH), ["<|im_start|>"], []),  # each mark is several tokens
     "llama": (_turns('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}', "; "), [], []),
     "mistral": (
-        _turns("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
+        "{{ raise_exception('no') if reasoning_effort | default('high') != 'high' }}{{ reasoning_effort }}"
+        + _turns("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
         ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"],
         [],
     ),
     "gpt-oss": (_HARMONY, ["<|start|>", "<|message|>", "<|end|>", "<|channel|>", "<|constrain|>"], []),
+    "glm": (_turns("<tool_call>{{ f.name }}<arg_key></tool_call>"), [], ["<tool_call>", "</tool_call>"]),
+    "gemma4": (
+        _turns("<|tool_call>call:{{ f.name }}<tool_call|>"),
+        ["<|tool_call>", "<tool_call|>", '<|"|>'],
+        [],
+    ),
     "no-tools": (None, [], []),
 }
 ARGUMENTS = {

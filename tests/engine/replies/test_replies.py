@@ -163,6 +163,7 @@ def test_thinking_is_closed_at_its_budget(model, kind, structure):
 
 def test_effort_reaches_a_template_that_knows_it_and_is_otherwise_a_budget(model):
     assert "Reasoning: high" in prompt_text(model("gpt-oss"), reasoning_effort="xhigh")
+    assert prompt_text(model("mistral"), reasoning_effort="low").startswith("high")
     assert prepared(model("gpt-oss"), reasoning_effort="low")[1].rules is None
     assert prepared(model("qwen3"), reasoning_effort="low")[1].rules.thinking.budget == 1024
     assert (
@@ -211,6 +212,22 @@ def test_xml_and_harmony_calls_are_read(model):
     ):
         choice = reply(model("gpt-oss"), f"{ANALYSIS}{header}<|message|>{OSLO}", tools=TOOLS)
         assert (calls_of(choice), choice.message.reasoning_content) == (BOTH[:1], "Hm, {no}.")
+
+
+@pytest.mark.parametrize(
+    ("kind", "script"),
+    [
+        (
+            "glm",
+            "<tool_call>weather\n<arg_key>city</arg_key><arg_value>Oslo</arg_value>\n"
+            "<arg_key>days</arg_key>\n<arg_value>3</arg_value></tool_call>",
+        ),
+        ("gemma4", '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:3}<tool_call|>'),
+    ],
+)
+def test_other_markup_is_read(model, kind, script):
+    choice = reply(model(kind), script, tools=TOOLS)
+    assert (calls_of(choice), choice.message.content) == (BOTH[:1], None)
 
 
 def test_checkpoints_own_response_template_is_used(model):
