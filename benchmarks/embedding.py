@@ -20,7 +20,7 @@ from .measuring import Run, choose, interleaved, run_job
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-TEXTS = 1500
+TEXTS = 1000
 DOCUMENTS = 20  # for each query
 _WORDS = [
     "the",

@@ -121,7 +121,7 @@ class ReplyFormat:
             return harmony.EFFORTS[0] if self._is_harmony else None
         place = EFFORTS.index(effort)
         known = harmony.EFFORTS if self._is_harmony else EFFORTS
-        for candidate in sorted(known[::-1], key=lambda one: abs(EFFORTS.index(one) - place)):
+        for candidate in sorted(known, key=lambda one: abs(EFFORTS.index(one) - place - 0.1)):
             with suppress(ValueError):
                 options = {"reasoning_effort": candidate, "enable_thinking": True}
                 self._tokenizer.chat([{"role": "user", "content": "Hello"}], options)
