@@ -10,7 +10,7 @@ import numpy as np
 from ..models.checkpoints.files import read_json
 from ..models.errors import ModelError
 from ..models.families.sentence_transformers import TextRules, VectorShape
-from ..models.pooling.tasks import Task, scoring_tokens
+from ..models.pooling.tasks import Task, is_classifier, scoring_tokens
 from ..models.tokenizer import Tokenizer
 from .requests import Classification, Refusal, Request, Result
 from .row_limits import check_pairs
@@ -36,7 +36,7 @@ class Pooling:
         self._config = config
         self._tokenizer = tokenizer
         self._embedding = VectorShape(folder, config) if task == "makes embeddings" else None
-        self._labels: dict[int, str] = {0: "LABEL_0"} if scoring_tokens(folder) else config.id2label
+        self._labels = {} if self._embedding else _labels_of(folder, config)
         self._activation = (
             "Identity" if self._embedding else _activation_of(folder, config, len(self._labels))
         )
@@ -172,6 +172,14 @@ class Pooling:
 
 def _normalised(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+
+
+def _labels_of(folder: Path, config: Any) -> dict[int, str]:
+    """A cross-encoder whose head is a module of sentence-transformers' has no names for them."""
+    if is_classifier(config):
+        return config.id2label
+    count = 1 if scoring_tokens(folder) else VectorShape(folder, config).width
+    return {index: f"LABEL_{index}" for index in range(count)}
 
 
 def _activation_of(folder: Path, config: Any, labels: int) -> str:

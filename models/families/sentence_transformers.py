@@ -58,6 +58,8 @@ class Embedder:
                 self._poolings = _poolings(config)
             elif kind == "Dense":
                 self._after.append(_dense(place, config).to(model.device))
+            elif kind == "LayerNorm":
+                self._after.append(_layer_norm(place, config).to(model.device))
             elif kind == "Normalize":
                 self._after.append(nn.functional.normalize)
 
@@ -84,6 +86,7 @@ def _modules(folder: Path) -> list[tuple[str, Path, dict[str, Any]]]:
         unusual = {
             "Transformer": False,
             "Normalize": False,
+            "LayerNorm": False,
             "Pooling": not config.get("include_prompt", True) and bool(_default_prompt(folder)),
             "Dense": _activation(config) not in _ACTIVATIONS or config.get("use_residual"),
         }
@@ -132,3 +135,9 @@ def _dense(place: Path, config: dict[str, Any]) -> nn.Module:
     weights = load_file(place / "model.safetensors")
     linear.load_state_dict({name.removeprefix("linear."): value for name, value in weights.items()})
     return nn.Sequential(linear, _ACTIVATIONS[_activation(config)]())
+
+
+def _layer_norm(place: Path, config: dict[str, Any]) -> nn.Module:
+    norm = nn.ModuleDict({"norm": nn.LayerNorm(config["dimension"])})
+    norm.load_state_dict(load_file(place / "model.safetensors"))
+    return norm["norm"]

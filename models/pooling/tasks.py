@@ -12,9 +12,8 @@ Task = Literal["makes embeddings", "classifies"]  # worded to follow a model's n
 
 def pooling_task(folder: Path, config: Any) -> Task | None:
     """None for a model that generates text."""
-    if is_classifier(config) or scoring_tokens(
-        folder
-    ):  # a cross-encoder may be a sentence-transformers checkpoint, too
+    kind = read_json(folder / "config_sentence_transformers.json").get("model_type")
+    if is_classifier(config) or scoring_tokens(folder) or (kind == "CrossEncoder" and embeds(folder)):
         return "classifies"
     return "makes embeddings" if embeds(folder) or _is_headless_decoder(config) else None
 

@@ -82,7 +82,9 @@ def _lines(row: Outcome, options: JobOptions) -> Iterator[LoomLine]:
         for choice in response["choices"][index * choices_each : (index + 1) * choices_each]:
             written: Passage = {"text": text_of(choice), "tokens": _tokens(choice["logprobs"])}
             if request.echo:
-                shown, written = _split_echo(prompt, text_of(choice), written["tokens"])
+                shown, written = _split_echo(
+                    None if request.truncate_prompt_tokens else prompt, text_of(choice), written["tokens"]
+                )
             completions.append({**written, "finishReason": choice["finish_reason"]})
         yield {
             "completions": completions,

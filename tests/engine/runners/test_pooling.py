@@ -168,6 +168,19 @@ def test_decoder_is_pooled_at_its_last_token(ranks, tmp_path):
         assert ranks(1).path.endswith(FAST)
 
 
+def test_cross_encoder_whose_head_is_made_of_modules_scores_pairs(ranks, minilm, tmp_path):
+    from sentence_transformers import CrossEncoder
+    from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Pooling
+
+    head = Dense(384, 1, activation_function=torch.nn.Identity(), module_output_name="scores")
+    reference = CrossEncoder(modules=[minilm[0], Pooling(384, "cls"), LayerNorm(384), head], device="cpu")
+    reference.save(str(tmp_path), create_model_card=False)
+    [result] = ranks(1).run(tmp_path, [Request(queries=["Which?"], prompts=TEXTS, max_tokens=0)])
+    np.testing.assert_allclose(
+        result["scores"], reference.predict([("Which?", text) for text in TEXTS]), atol=1e-4
+    )
+
+
 def test_language_model_scores_pairs_by_its_logits_for_yes_and_no(ranks, tmp_path):
     from sentence_transformers import CrossEncoder
     from sentence_transformers.cross_encoder.modules import LogitScore, Transformer
