@@ -261,7 +261,7 @@ class _ModelCheck:
             counts.reused += 1
             return
         for prompt in prompts:
-            shared = self._count_shared(prompt.tokens)
+            shared = 0 if request.pools else self._count_shared(prompt.tokens)
             generated = prompt.max_tokens * max(request.n, request.best_of)
             counts.shared_tokens += shared
             counts.computed_tokens += len(prompt.tokens) - shared
