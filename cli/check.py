@@ -4,17 +4,18 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 import click
+from rich.filesize import decimal
 
 from ..engine.options import EngineOptions
 from ..jobs.protocol.options import JobOptions
 from .help import CommandWithHeadings
 from .jobs import client
-from .options import job_options, json_option, pick_job_options
+from .options import job_options, json_option, pick_job_options, precision_options
 from .terminal import say, say_json
 from .values import POSITIVE
 
 if TYPE_CHECKING:
-    from ..workers.dry_run import Report
+    from ..workers.dry_run import ModelNeeds, Report
 
 
 @click.command(cls=CommandWithHeadings)
@@ -22,12 +23,17 @@ if TYPE_CHECKING:
 @job_options
 @click.option("--max-context", type=POSITIVE, envvar="BATCHLINE_MAX_CONTEXT", help="As the workers have it.")
 @click.option("--trust-remote-code", is_flag=True, help="Run the code that a model brings for its tokenizer.")
+@precision_options
 @json_option
 def check(input: str, max_context: int | None, trust_remote_code: bool, as_json: bool, **given: Any) -> None:
     """Find a job's mistakes and size, without running it."""
     from ..workers.dry_run import check_job  # transformers takes seconds to import
 
-    engine = EngineOptions(max_context=max_context, trust_remote_code=trust_remote_code)
+    engine = EngineOptions(
+        max_context=max_context,
+        trust_remote_code=trust_remote_code,
+        **{name: given[name] for name in ("device", "dtype", "quantize")},
+    )
     report = check_job(client()._backend, input, JobOptions.checked(pick_job_options(given)), engine)
     if as_json:
         say_json(report)
@@ -44,6 +50,15 @@ def _span(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h"
 
 
+def _describe_needs(model: "ModelNeeds") -> str:
+    sizes = [f"{decimal(model['weights'])} for its weights"]
+    if model["cache_per_token"]:
+        sizes.append(f"{decimal(model['cache_per_token'])} of cache for each token")
+    if model["cache_per_row"]:
+        sizes.append(f"{decimal(model['cache_per_row'])} of state for each running row")
+    return f"{model['name']} takes {model['path']}. It needs {', and '.join(sizes)}."
+
+
 def _show(report: "Report") -> None:
     rows = report["rows"]
     tokens = report["tokens"]
@@ -57,6 +72,8 @@ def _show(report: "Report") -> None:
         say(f"{problem['rows']:,} bad: {problem['message']}\n  line{'s' * (problem['rows'] > 1)} {lines}\n")
     for warning in report["warnings"]:
         say(f"warning: {warning}\n")
+    for model in report["models"]:
+        say(_describe_needs(model))
     say(
         f"Rows: {rows['runnable']:,} of {rows['total']:,} can run; "
         f"{rows['over_context']:,} are over the context; {rows['reused']:,} would be reused."

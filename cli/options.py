@@ -136,18 +136,12 @@ job_options = together(
     ),
 )
 
-engine_options = together(
+precision_options = together(
     _hardware_option(
         "--device",
         type=click.Choice(["auto", "cpu", "cuda", "mps"]),
         default="auto",
         help="auto takes a CUDA or ROCm card if there is one.",
-    ),
-    _hardware_option(
-        "--kernels",
-        type=click.Choice(["auto", "plain"]),
-        default="auto",
-        help="plain uses only torch's own operations, which is slower.",
     ),
     _hardware_option(
         "--dtype",
@@ -156,6 +150,16 @@ engine_options = together(
         help="auto is float32 on a CPU, and the checkpoint's own on a GPU.",
     ),
     _hardware_option("--quantize", type=click.Choice(["int8"]), help="Round the weights as they load."),
+)
+
+engine_options = together(
+    precision_options,
+    _hardware_option(
+        "--kernels",
+        type=click.Choice(["auto", "plain"]),
+        default="auto",
+        help="plain uses only torch's own operations, which is slower.",
+    ),
     _hardware_option(
         "--threads", type=POSITIVE, help="For each rank.  [default: an even share of the cores]"
     ),

@@ -11,7 +11,7 @@ import click
 from ..engine.options import EngineOptions
 from ..jobs.backend import Backend
 from ..jobs.inputs.records import Warnings
-from ..jobs.inputs.submission import find_unfinished, spooled, submit
+from ..jobs.inputs.submission import find_unfinished, spooled_for_submitter, submit
 from ..jobs.protocol.options import JobOptions
 from ..jobs.queue.leases import new_owner_id
 from ..jobs.queue.lifecycle import end_run, failures_by_cause
@@ -135,7 +135,7 @@ def _insist_on_gpu(group: Group) -> None:
 
 
 def _submit_or_resume(backend: Backend, location: str, options: JobOptions) -> str:
-    with spooled(location) as source:
+    with spooled_for_submitter(location) as source:
         if job_id := find_unfinished(backend, source, options):
             say(f"Resuming {job_id}.", err=True)
             return job_id

@@ -50,7 +50,11 @@ class AdapterInputs:
             tokenizer = self._tokenizers[key] = self._tokenizers.get(key) or _load_tokenizer(
                 _left_of_base(base_folder, folder) | own, base, options.trust_remote_code
             )
-        return InputProcessor(name, base_folder, options, _AdaptedFiles(base_folder, base.config, tokenizer))
+        processor = InputProcessor(
+            name, base_folder, options, _AdaptedFiles(base_folder, base.config, tokenizer)
+        )
+        processor.images = base.images  # which knows whether the base's vision tower has loaded
+        return processor
 
 
 def _matching(folder: Path, *patterns: str) -> dict[str, Path]:

@@ -194,6 +194,7 @@ class Engine:
                     adapter=request.adapter,
                     scoring=request.prompt_alternatives,
                     token_types=prompt.token_types,
+                    images=prompt.images,
                 )
                 sequences[sequence] = settings.for_sample(sample)
                 row.detokenizers[sequence] = Detokenizer(request, prompt, tokenizer, opens_text)

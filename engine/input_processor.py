@@ -5,18 +5,21 @@ from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from ..models.chat_template import IMAGE_PLACE
 from ..models.checkpoints.config import context_length
 from ..models.errors import loading
 from ..models.pooling.tasks import pooling_task
 from .generation_config import GenerationConfig
 from .grammars.guides import compile_grammar
 from .grammars.validation import describe
+from .images import ImagePlacer
 from .model_files import ModelFiles
 from .options import EngineOptions
+from .plans import PlacedImage
 from .pooling import Pooling
 from .prompt import Prompt
 from .replies.formats import ReplyFormat
-from .requests import OverWorkersLimit, Refusal, Request
+from .requests import IMAGE_MARK, OverWorkersLimit, Refusal, Request
 from .row_limits import within_row_limits
 from .steering import Rules, Thinking
 from .truncation import CUT_TOKENS, Frame, Truncation
@@ -42,6 +45,7 @@ class InputProcessor:
             self._generation_config = GenerationConfig(folder)
             self._replies = ReplyFormat(name, self.tokenizer)
         self._spell_bad_words = lru_cache(maxsize=16)(self._spellings)
+        self.images = ImagePlacer(name, folder, self.config)
         self.vocabulary: int = self.config.get_text_config().vocab_size
         self.context = context_length(self.config)
         if self.pooling:
@@ -113,6 +117,9 @@ class InputProcessor:
             messages, request.messages or (), request.text_spans or (), strict=False
         ):
             message["content"] = controls.shield(given["content"], spans)
+        if request.images:
+            for message in messages:
+                message["content"] = message["content"].replace(IMAGE_MARK, IMAGE_PLACE)
         return self._replies.chat(request, messages, controls.shield_all(request.template_options))
 
     def _check_length(self, request: Request) -> None:
@@ -147,6 +154,8 @@ class InputProcessor:
     def _settle_task(self, request: Request) -> None:
         """Raises a Refusal if this model cannot do what the request asks, whatever its prompts are."""
         name = self.name
+        if request.images:
+            self.images.check()
         if self.pooling:
             if request.is_from_template and not request.pools:
                 self.pooling.adopt(request)
@@ -244,10 +253,16 @@ class InputProcessor:
             if not request.add_bos:
                 text = None  # the start token is all that there is to echo
             tokens = self._with_start_token(tokens, param)
+        images: tuple[PlacedImage, ...] = ()
+        if request.images:
+            tokens, images = self.images.place(tokens, request.images)
+            text = None
         if (truncation := self._truncation(request)) and len(tokens) > truncation.tokens:
-            needs_frame = (
-                text is not None and self.config.is_encoder_decoder
-            )  # an encoder needs its end token
+            if images:
+                raise Refusal(
+                    "a prompt with images cannot be truncated. Shorten its text.", "truncate_prompt_tokens"
+                )
+            needs_frame = text is not None and self.config.is_encoder_decoder  # for its end token
             tokens = truncation.cut(tokens, self._frame if needs_frame else None)
             text = None
         self._check_ids(param, tokens)
@@ -265,7 +280,15 @@ class InputProcessor:
             compile_grammar(grammar)  # refuses one that cannot be enforced
         rules = self._rules(request, reply.thinking if reply else None)
         return Prompt(
-            text, tokens, max_tokens, self._flag if limited else None, token_types, grammar, rules, reply
+            text,
+            tokens,
+            max_tokens,
+            self._flag if limited else None,
+            token_types,
+            grammar,
+            rules,
+            reply,
+            images,
         )
 
     def _with_start_token(self, tokens: list[int], param: str) -> list[int]:

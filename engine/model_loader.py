@@ -5,18 +5,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..models.checking import Shapes, check_kernels
-from ..models.errors import NotPageable, loading
+from ..models.checkpoints.quantisation import count_numbers
+from ..models.errors import ModelError, NotPageable, loading
 from ..models.loading.layers import load_whole
 from ..models.pooling.pooler import Pooler
 from ..models.pooling.tasks import pooling_task
-from ..models.splitting.placement import Footprint, Seat, place_layers, slowest
-from ..models.splitting.sizing import WIDTHS, footprint
+from ..models.splitting.placement import Seat, place_layers, slowest
+from ..models.splitting.sizing import WIDTHS
 from ..models.splitting.tensor import check_split
+from ..models.vision.tower import VisionTower
 from .engine import Engine
+from .images import ImageEmbedder, ImagePlacer, takes_images
 from .input_processor import InputProcessor
 from .model_files import ModelFiles
 from .options import Model
+from .paths import PAGED_PATH, general_path, paged_footprint
 from .pipeline.messages import (
     AwaitStage,
     CheckKernels,
@@ -47,7 +53,7 @@ class ModelLoader:
     def __init__(self, stage_runner: StageRunner, model: Model, seats: list[Seat]) -> None:
         """There is a seat for each rank."""
         tensor = stage_runner.share.count
-        self.path = "the paged path"
+        self.path = PAGED_PATH
         self.kernel_faults: dict[str, str] = {}  # why a plain kernel runs in a tuned one's place, by its name
         self.bytes = [0.0] * len(seats)  # of its weights, on each rank
         self._stage_runner = stage_runner
@@ -57,10 +63,12 @@ class ModelLoader:
         self._stages: list[range] = []  # each one's layers; none on the general path
         self._input_processor: Future[InputProcessor]  # from `begin` on
         self._whole: Future[Any] | None = None  # on the general path, transformers' model while it loads
+        self._tower: Future[VisionTower] | None = None  # the same, for the part of a paged model that sees
         with loading():
             self._config = self._files.config()
         try:
-            self._footprint = self._measure()
+            device = stage_runner.ring.device.kind
+            self._footprint = paged_footprint(self._files.folder, self._config, model.options, device, tensor)
         except NotPageable as reason:
             self._choose_general_path(reason)
             return
@@ -69,27 +77,12 @@ class ModelLoader:
         for rank in range(len(self._stages) * tensor):
             self.bytes[rank] = self._footprint.bytes(self._stages[rank // tensor])
 
-    def _measure(self) -> Footprint:
-        options = self._model.options
-        device = self._stage_runner.ring.device.kind
-        tensor = self._stage_runner.share.count
-        with loading():
-            if task := pooling_task(self._files.folder, self._config):
-                raise NotPageable(f"it {task}")
-            return footprint(
-                self._config, device, options.dtype, options.quantize, tensor, options.trust_remote_code
-            )
-
     def _choose_general_path(self, reason: NotPageable) -> None:
         options = self._model.options
-        self.path = f"the general path, on one rank, since {reason}"
-        if options.quantize:
-            self.path += ", with no quantisation"
-        stored_bytes = sum(path.stat().st_size for path in self._files.folder.glob("*.safetensors"))
-        stored_width = 2 if str(self._config.dtype).endswith("16") else 4
+        self.path = general_path(reason, options)
         self._stages = []
         self.bytes = [0.0] * len(self.bytes)
-        self.bytes[0] = stored_bytes * WIDTHS[options.dtype] / stored_width
+        self.bytes[0] = count_numbers(self._files.folder) * WIDTHS[options.dtype]
 
     @property
     def layers(self) -> list[list[int]]:
@@ -106,12 +99,14 @@ class ModelLoader:
         if self._stages:
             stages.reuse_files(model.key, self._files)
             self._stage_runner.tell(LoadStage(model, self.layers))
+            if takes_images(self._config):
+                self._tower = stages.loader.submit(self._load_tower)
         else:
             self._whole = stages.loader.submit(self._load_whole)
 
     def is_loaded(self) -> bool:
         """Whether `finish` would be quick."""
-        last_task = self._whole or self._input_processor
+        last_task = self._whole or self._tower or self._input_processor
         return last_task.done() and self._stage_runner.ask(IsLoaded(self._model.key)).loaded
 
     def finish(self) -> Engine:
@@ -154,10 +149,31 @@ class ModelLoader:
 
     def _paged_runner(self, input_processor: InputProcessor) -> Runner:
         key = self._model.key
+        images = self._image_embedder(input_processor.images)  # first, since it takes some of the room
         rooms = self._stage_runner.ask(MeasureRoom(key)).rooms
-        runner = PagedRunner(self._stage_runner, key, rooms, len(self._stages), self._model.options)
+        runner = PagedRunner(self._stage_runner, key, rooms, len(self._stages), self._model.options, images)
         input_processor.restrict(runner.capacity, "the KV cache", "--kv-cache")
         return runner
+
+    def _load_tower(self) -> VisionTower:
+        on_cpu = self._stage_runner.ring.device.kind == "cpu"
+        with loading():
+            return VisionTower(
+                self._files.folder, getattr(torch, "float32" if on_cpu else self._model.options.dtype)
+            )
+
+    def _image_embedder(self, placer: ImagePlacer) -> ImageEmbedder | None:
+        """A vision tower that cannot load fails only the rows with images."""
+        tower, self._tower = self._tower, None
+        if not tower:
+            return None
+        try:
+            embedder = ImageEmbedder(tower.result(), placer, self._stage_runner.ring.device.place)
+        except ModelError as error:
+            placer.why_not = f"the part of it that sees cannot be loaded: {error}"
+            return None
+        embedder.enter()
+        return embedder
 
     def _load_whole(self) -> Any:
         options = self._model.options
@@ -171,7 +187,8 @@ class ModelLoader:
         device = self._stage_runner.ring.device
         # A model that has only just left the paged path has not begun to load as a whole.
         whole = (self._whole or self._stage_runner.stages.loader.submit(self._load_whole)).result()
-        self._whole = None
+        self._whole = self._tower = None
+        input_processor.images.why_not = input_processor.images.why_not or "it takes the general path"
         self._stage_runner.tell(ClearDevice())
         with loading():
             whole.to(device.place)

@@ -15,6 +15,15 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
+@dataclass(frozen=True, slots=True)
+class PlacedImage:
+    """One image of a prompt."""
+
+    url: str  # a data URL
+    stand_in: int  # a token that no other image has, and no vocabulary
+    positions: list[int]  # of the tokens that take its embeddings
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     """One sample of one prompt. The engine appends its tokens, and the scheduler keeps the rest up to date."""
@@ -27,6 +36,7 @@ class Sequence:
     scoring: int | None = None  # the prompt's logprobs are still wanted, with this many alternatives
     job: int = 0
     token_types: list[int] | None = None  # for a cross-encoder, which text of its pair each token is of
+    images: tuple[PlacedImage, ...] = ()
     adapter: int = 0  # the number of its LoRA adapter. 0 is the model itself
     pages: list[Page] = field(default_factory=list)
     table_row: int = 0  # in the ranks' page tables, while it holds pages

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from .plans import PlacedImage
 from .replies.formats import ReplyPlan
 from .steering import Rules
 
@@ -18,3 +19,4 @@ class Prompt:
     grammar: str | None = None  # as JSON
     rules: Rules | None = None
     reply: ReplyPlan | None = None
+    images: tuple[PlacedImage, ...] = ()

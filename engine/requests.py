@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
 LOWEST_LOGPROB = -9999.0  # as OpenAI has it; JSON has no infinity
+IMAGE_MARK = "\ufdd0"  # in the messages of a request that has images, it stands where each does
 # A token's logprob, the likeliest tokens in its place with theirs, and its rank, which is 1 for the likeliest.
 Score = tuple[float, list[tuple[int, float]], int]
 Span = tuple[int, int]  # of a text: its first character, and the one after its last
@@ -16,6 +17,7 @@ class Request:
     id: int = 0
     prompts: list[str] | list[list[int]] = field(default_factory=list)
     messages: list[dict[str, Any]] | None = None
+    images: list[str] = field(default_factory=list)  # as data URLs, in the order of their marks
     template_options: dict[str, Any] = field(default_factory=dict)
     max_tokens: int | None = 16  # None: until the context is full
     fit_context: bool = False  # max_tokens is only a default, and shrinks to the room that the prompt leaves

@@ -14,7 +14,7 @@ from ..storage.tables import ACTIVE, ENDED
 from . import sweeping
 from .backend import Backend
 from .inputs.records import Warnings
-from .inputs.submission import spooled, submit
+from .inputs.submission import spooled_for_submitter, submit
 from .protocol.options import JobOptions
 from .queue import lifecycle
 from .queue.roster import WorkerReport, describe_workers
@@ -53,7 +53,7 @@ class Client:
         destination = None
         if output:
             destination = check_destination(self._backend, os.fspath(output), os.fspath(input))
-        with spooled(os.fspath(input)) as source:
+        with spooled_for_submitter(os.fspath(input)) as source:
             warnings = Warnings(source.name)
             job_id = submit(self._backend, source, checked, warnings, key, destination)
         for warning in warnings:

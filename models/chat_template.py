@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
@@ -10,6 +11,7 @@ from typing import Any
 
 Message = dict[str, Any]
 Call = dict[str, Any]  # a tool's `name`, and its `arguments`
+IMAGE_PLACE = str(secrets.randbits(128))  # in a content, where an image stands. No user can know it
 _PROBE = re.compile(r"probe(\d+)probe", re.IGNORECASE)
 
 
@@ -45,7 +47,9 @@ class ChatTemplate:
         # Which messages a template keeps depends on their roles and fields, so each such shape is tried only once.
         shape = json.dumps([[one | {"content": bool(one["content"])} for one in messages], options])
         form = self._content_form(shape)
-        return self._apply([one | {"content": form(one["content"])} for one in messages], options)
+        forms = [_as_parts if IMAGE_PLACE in one["content"] else form for one in messages]
+        formed = [one | {"content": own(one["content"])} for one, own in zip(messages, forms, strict=True)]
+        return self._apply(formed, options)
 
     def _render_with_calls(self, messages: list[Message], options: dict[str, Any]) -> str:
         """OpenAI sends a call's arguments as JSON text. Most templates want an object, and would escape the text."""
@@ -114,7 +118,10 @@ def _with_calls(messages: list[Message], change: Callable[[int, Call], Call], pa
 
 
 def _as_parts(content: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": content}]
+    pieces = [piece for piece in re.split(f"({IMAGE_PLACE})", content) if piece] or [""]
+    return [
+        {"type": "image"} if piece == IMAGE_PLACE else {"type": "text", "text": piece} for piece in pieces
+    ]
 
 
 def calls_in(message: Message) -> list[Call]:

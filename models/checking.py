@@ -58,7 +58,7 @@ class Shapes:
             if isinstance(module, nn.Linear | Conv1D) and isinstance(module.weight, Tensor):
                 outputs, inputs = module.weight.shape[:: 1 if isinstance(module, nn.Linear) else -1]
                 matrices.add((outputs, inputs))
-        every_heads = frozenset(_heads_like(config, layer, share, has_sinks) for layer in layers)
+        every_heads = frozenset(heads_like(config, layer, share, has_sinks) for layer in layers)
         fused = type(first) if is_llama_shaped(first) else None
         weights = [getattr(module, "weight", None) for module in modules.modules()]
         quantised = frozenset(
@@ -75,7 +75,7 @@ class Shapes:
         return bool({"experts": self.experts, "recurrence": self.states}.get(kernel, True))
 
 
-def _heads_like(config: Any, layer: int, share: Share, has_sinks: bool) -> Heads:
+def heads_like(config: Any, layer: int, share: Share, has_sinks: bool) -> Heads:
     """With the shape of a layer's, which in Gemma 4 differs from layer to layer."""
     own = config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config
     size = getattr(own, "head_dim", None) or config.hidden_size // own.num_attention_heads

@@ -63,6 +63,10 @@ class StateShape:
     value_size: int = 0
     delta: bool = False  # writing a key first erases what the state held for it
 
+    @property
+    def numbers(self) -> int:
+        return (self.taps - 1) * self.channels + self.heads * self.key_size * self.value_size
+
 
 class Recurrence(Protocol):
     """One recurrent layer's states, and the two operations that carry them from token to token."""

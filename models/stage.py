@@ -2,12 +2,15 @@
 
 import dataclasses
 import traceback
+from contextlib import ExitStack
 from math import ceil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .adapters import Adapters
 from .attention_interface import ATTENTION, attend
@@ -21,6 +24,7 @@ from .loading.layers import Absent, find_trunk, load_layers, replace
 from .loading.swapping import swap_modules
 from .splitting.tensor import WHOLE, Share
 from .step import PAGE, StatePlaces, Step
+from .transfers import upload
 
 
 class _EndOfStage(Exception):
@@ -127,11 +131,22 @@ class Stage:
     def forward(self, step: Step, hidden: Tensor | None, drawn: Tensor | None = None) -> Tensor:
         """Activations [tokens, width] for the next stage or, from the last, [wanted, width] for `logits`.
 
-        `hidden` is the previous stage's output, and `drawn` the tokens that the previous step sampled.
+        `hidden` is the previous stage's output or, for the first, the embeddings of any `step.image_tokens`. `drawn`
+        is the tokens that the previous step sampled.
         """
         self.adapters.select(step)
-        output = self.kernels.run(self._forward, step, hidden, drawn)
+        with ExitStack() as hooks:
+            if self.first and step.image_tokens is not None and hidden is not None:
+                hooks.enter_context(self._embedding_as(step.image_tokens, hidden))
+                hidden = None
+            output = self.kernels.run(self._forward, step, hidden, drawn)
         return output[: len(step.wanted)] if self.last else output
+
+    def _embedding_as(self, tokens: np.ndarray, embeddings: Tensor) -> RemovableHandle:
+        indices = upload(tokens.astype(np.int64), self.kernels.device)
+        return self._trunk.get_input_embeddings().register_forward_hook(
+            lambda _table, _ids, rows: rows.index_copy(1, indices, embeddings[None].to(rows.dtype))
+        )
 
     def _forward(self, step: Any, hidden: Tensor | None) -> Tensor:
         device = self.kernels.device

@@ -39,6 +39,7 @@ class Step:
     wanted: np.ndarray  # [outputs] the tokens whose logits somebody needs, in rising order
     copies: np.ndarray  # [copies, 2] slots to copy from and to, after the step's keys are written
     adapters: np.ndarray | None = None  # [tokens] the number of each one's LoRA adapter, unless all are 0
+    image_tokens: np.ndarray | None = None  # the indices of those whose embeddings come with the step
     states: StatePlaces | None = None  # for a model with recurrent layers
     windowed: "Step | None" = (
         None  # the step as sliding-window layers see it, if they have pages of their own

@@ -1,13 +1,16 @@
 """What a dry run needs of each model that a job names. Of weights, it reads only an adapter's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+
+import torch
 
 from ..engine.adapter_inputs import AdapterInputs
 from ..engine.input_processor import InputProcessor
 from ..engine.model_files import ModelFiles
 from ..engine.options import EngineOptions
+from ..engine.paths import Needs, foresee
 from ..models.checkpoints.files import find_adapter, find_description, join_commits, reads_the_clock
 from ..models.errors import ModelError, NotPageable, loading
 from ..models.loading.adapter import Target, find_targets, read_updates
@@ -18,10 +21,10 @@ from ..models.pooling.tasks import pooling_task
 class Description:
     """One model or adapter, as far as it can be known without its base's weights."""
 
-    folder: Path  # with the config. For an adapter, its base's
     input_processor: InputProcessor
     commit: str  # as a job would be pinned to it, if it is on the hub
     dated: bool  # its chat template writes today's date into prompts
+    needs: Needs
 
 
 class _Base:
@@ -31,7 +34,16 @@ class _Base:
         self.files = ModelFiles(folder, options.trust_remote_code)
         self.input_processor = InputProcessor(name, folder, options, self.files)
         self.adapter_inputs = AdapterInputs()
+        self.needs = self._foresee(folder, options)
         self.targets = cache(lambda: self._find_targets(folder, options.trust_remote_code))
+
+    def _foresee(self, folder: Path, options: EngineOptions) -> Needs:
+        config = self.input_processor.config
+        device = options.device
+        if device == "auto":
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        dtype = options.precision(device, str(config.dtype).removeprefix("torch.")).partition("+")[0]
+        return foresee(folder, config, replace(options, dtype=dtype), device)
 
     def _find_targets(self, folder: Path, trusted: bool) -> dict[str, Target]:
         config = self.input_processor.config
@@ -62,11 +74,11 @@ class Describer:
         adapter = find_adapter(name, revision, options.trust_remote_code)
         if not adapter:
             processor = InputProcessor(name, folder, options, base.files)
-            return Description(folder, processor, folder.name, reads_the_clock(folder))
+            return Description(processor, folder.name, reads_the_clock(folder), base.needs)
         with loading():
             read_updates(adapter, base.targets())
             processor = base.adapter_inputs.processor_for(
                 name, adapter, base.input_processor, folder, options
             )
         dated = reads_the_clock(folder) or reads_the_clock(adapter)
-        return Description(folder, processor, join_commits(adapter.name, folder.name) or "", dated)
+        return Description(processor, join_commits(adapter.name, folder.name) or "", dated, base.needs)

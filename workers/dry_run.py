@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TypedDict
 
 import transformers
@@ -14,7 +14,7 @@ from ..jobs.backend import Backend
 from ..jobs.inputs.aliases import resolve_model
 from ..jobs.inputs.records import Warnings
 from ..jobs.inputs.sharding import MAX_MODELS, WINDOW_ROWS
-from ..jobs.inputs.submission import spooled
+from ..jobs.inputs.submission import spooled_for_submitter
 from ..jobs.inputs.validation import validate_rows
 from ..jobs.protocol.options import JobOptions
 from ..jobs.protocol.rows import Row
@@ -69,12 +69,23 @@ class Problem(TypedDict):
     lines: list[list[int]]  # the first and the last of each run of adjacent lines
 
 
+class ModelNeeds(TypedDict):
+    """How one model would run. The sizes are bytes, and the cache's are None off the paged path."""
+
+    name: str
+    path: str
+    weights: int
+    cache_per_token: int | None
+    cache_per_row: int | None
+
+
 class Report(TypedDict):
     """What `batchline check --json` prints."""
 
     rows: RowCounts
     tokens: TokenCounts
     seconds: list[float] | None  # at best and at worst. None unless every model has run a job before
+    models: list[ModelNeeds]
     first_prompt: FirstPrompt | None
     problems: list[Problem]  # the commonest first
     warnings: list[str]
@@ -96,10 +107,12 @@ class _Counts:
 def check_job(backend: Backend, location: str, options: JobOptions, engine: EngineOptions) -> Report:
     transformers.logging.set_verbosity_error()
     check = _JobCheck(backend, options, engine)
-    with spooled(location) as source:
+    with spooled_for_submitter(location) as source:
         warnings = Warnings(source.name)
         lenient = options.model_copy(update={"strict": False})
-        for record, row in validate_rows(source.file, source.name, lenient, warnings):
+        for record, row in validate_rows(
+            source.file, source.name, lenient, warnings, image_folder=source.image_folder
+        ):
             check.add(record.line, row)
     return check.finish(warnings)
 
@@ -149,6 +162,9 @@ class _JobCheck:
                 "most_completion": sum(model.counts.most_generated for model in models),
             },
             "seconds": self._estimate_seconds(),
+            "models": sorted(
+                (model.needs for model in models if model.needs), key=lambda needs: needs["name"]
+            ),
             "first_prompt": min(
                 first_prompts, key=lambda prompt: (prompt["line"], prompt["text"]), default=None
             ),
@@ -193,6 +209,7 @@ class _ModelCheck:
     ) -> None:
         self.counts = _Counts()
         self.first_prompt: FirstPrompt | None = None
+        self.needs: ModelNeeds | None = None
         self.notes: list[str] = []
         self._backend = backend
         self._name = name
@@ -204,6 +221,7 @@ class _ModelCheck:
         except ModelError as error:
             self._input_processor = Refusal(f"cannot load {name}: {error}.", "model", "model_not_available")
             return
+        self.needs = ModelNeeds(name=name, **asdict(described.needs))
         if options.reuse:
             self._weights = self._describe_last_weights(described, engine)
 

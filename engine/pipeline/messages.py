@@ -183,6 +183,7 @@ class Batch:
     adapters: np.ndarray | None = None  # [chunks] each one's `Sequence.adapter`, unless all are 0
     window_edits: np.ndarray | None = None  # as `table_edits`, if the window pages have a table of their own
     states: StatePlaces | None = None
+    image_tokens: np.ndarray | None = None  # the first stage gets their embeddings in place of activations
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,7 +22,8 @@ class PageTable:
             return Step.pack(batch.tokens, batch.chunks, pages, batch.wanted, batch.copies, batch.adapters)
 
         windowed = None if batch.window_edits is None else on(self._window_pages, batch.window_edits)
-        return replace(on(self._pages, batch.table_edits), states=batch.states, windowed=windowed)
+        step = on(self._pages, batch.table_edits)
+        return replace(step, image_tokens=batch.image_tokens, states=batch.states, windowed=windowed)
 
 
 class _Table:

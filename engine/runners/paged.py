@@ -12,6 +12,7 @@ import numpy as np
 from ...models.errors import WorkerLacks
 from ...models.step import PAGE, StatePlaces
 from ..cache.dividing import CacheDivider, Room
+from ..images import ImageEmbedder, mark_images
 from ..options import EngineOptions
 from ..pipeline.messages import AllocateCache, Batch, RunStep, Sampling, StepReply, VacateCache
 from ..pipeline.stage_runner import StageRunner
@@ -49,12 +50,19 @@ class PagedRunner:
     """Owns one model's scheduler and its steps in flight. Replies come back in the order that the steps were sent."""
 
     def __init__(
-        self, stage_runner: StageRunner, key: str, rooms: list[Room], stages: int, options: EngineOptions
+        self,
+        stage_runner: StageRunner,
+        key: str,
+        rooms: list[Room],
+        stages: int,
+        options: EngineOptions,
+        images: ImageEmbedder | None,
     ) -> None:
         self.seconds = [0.0] * stages  # that each stage has computed for
         self._slowest = [(0.0, [0.0] * stages)] * UNCOUNTED_STEPS  # a heap of the steps left out of `seconds`
         self._stage_runner = stage_runner
         self._key = key
+        self._images = images
         self._allocated = False
         self._in_flight: deque[list[Chunk]] = deque()
         self._settings: dict[int, SamplingSettings] = {}  # of sequences that the sampler has not heard of
@@ -83,6 +91,8 @@ class PagedRunner:
 
     def add(self, sequences: dict[Sequence, SamplingSettings]) -> None:
         self._settings.update((sequence.id, settings) for sequence, settings in sequences.items())
+        for sequence in sequences:
+            mark_images(sequence)
         self._scheduler.add(sequences)
         self.sizes = self._divider.add(list(sequences), self.sizes)
 
@@ -103,7 +113,9 @@ class PagedRunner:
             self.enter()
         while len(self._in_flight) < self._most_in_flight and (plan := self._scheduler.plan()).chunks:
             self._in_flight.append(plan.chunks)
-            self._stage_runner.handle(self._make_step(plan))
+            images = self._images.of_step(plan.chunks) if self._images else None
+            step = self._make_step(plan, images.indices if images else None)
+            self._stage_runner.handle(step, images.embeddings if images else None)
         return self._collect() if self._in_flight else []
 
     def settle(self) -> list[Advance]:
@@ -119,16 +131,20 @@ class PagedRunner:
             self._stage_runner.tell(VacateCache(self._key))
             self._scheduler.restart(self.sizes)
             self._allocated = False
+            if self._images:
+                self._images.leave()
 
     def enter(self) -> None:
         if not self._allocated:
             self._stage_runner.tell(AllocateCache(self._key, self._scheduler.sizes))
             self._allocated = True
+            if self._images:
+                self._images.enter()
 
     def close(self) -> None:
         """There is nothing to stop. It is the model manager that has the ranks drop their stages."""
 
-    def _make_step(self, plan: Plan) -> RunStep:
+    def _make_step(self, plan: Plan, image_tokens: np.ndarray | None) -> RunStep:
         chunks = plan.chunks
         tokens: list[int] = []
         wanted: list[int] = []
@@ -142,6 +158,9 @@ class PagedRunner:
             if chunk.last and sequence.max_tokens:
                 wanted.append(len(tokens) - 1)
                 drawing.append(sequence)
+        if self._images:
+            tokens = self._images.real_tokens(tokens)
+            scoring.targets = self._images.real_tokens(scoring.targets)
         if self._plans_ahead:
             for number, sequence in enumerate(drawing, 1):
                 if sequence.computed + 1 < sequence.prompt_length + sequence.max_tokens:
@@ -160,6 +179,7 @@ class PagedRunner:
             adapters=adapters if adapters.any() else None,
             window_edits=_int32(plan.window_edits).reshape(-1, 3) if self.sizes.window_pages else None,
             states=_state_places(chunks, lengths) if self.sizes.states else None,
+            image_tokens=image_tokens,
         )
         sampled = [sequence.id for sequence in drawing]
         begun = [(id, self._settings.pop(id)) for id in sampled if id in self._settings]

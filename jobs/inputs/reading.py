@@ -3,6 +3,7 @@
 import gzip
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Protocol, cast
 
 from ...storage.errors import Refused
@@ -38,9 +39,11 @@ _UNREADABLE = {
 }
 
 
-def read_records(file: IO[bytes], name: str, options: JobOptions, warnings: Warnings) -> Iterator[Record]:
+def read_records(
+    file: IO[bytes], name: str, options: JobOptions, warnings: Warnings, image_folder: Path | None = None
+) -> Iterator[Record]:
     """The file must be seekable. With a template, each record comes as the native row made from it."""
-    template = load_template(options)
+    template = load_template(options, image_folder)
     try:
         if _peek(file, len(_GZIP)) == _GZIP:
             file = cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb"))
@@ -55,13 +58,13 @@ def read_records(file: IO[bytes], name: str, options: JobOptions, warnings: Warn
         raise Refused(f"{name} is a damaged gzip file: {error}") from None
 
 
-def load_template(options: JobOptions) -> "Template | None":
+def load_template(options: JobOptions, image_folder: Path | None = None) -> "Template | None":
     """Raises Refused if the job's template is not valid."""
     if options.template is None:
         return None
     from .templates import Template  # a job with no template need not wait for Jinja to load
 
-    return Template(options.template, options.system, options.query)
+    return Template(options.template, options.system, options.query, image_folder)
 
 
 def _format_of(file: InputFile) -> InputFormat:

@@ -6,11 +6,12 @@ they came.
 """
 
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from ...engine.requests import Refusal, Request, RowError
+from ...engine.requests import IMAGE_MARK, Refusal, Request, RowError
 from ...storage.errors import Refused
 from ..protocol import native, replies
 from ..protocol.json_codec import DECODER, encode
@@ -114,7 +115,13 @@ class _Window:
 
 def _sort_key(request: Request) -> str:
     if request.messages:
-        return "\n".join(message["content"] for message in request.messages)
+        text = "\n".join(message["content"] for message in request.messages)
+        # Rows that have their first image in common meet too.
+        return (
+            text.replace(IMAGE_MARK, str(zlib.crc32(request.images[0].encode())), 1)
+            if request.images
+            else text
+        )
     return str(request.prompts[0])
 
 

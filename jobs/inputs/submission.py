@@ -10,8 +10,9 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import IO
 
 from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select, update
@@ -40,6 +41,7 @@ class Input:
     name: str
     file: IO[bytes]
     sha256: str
+    image_folder: Path | None = None  # that its cells name images from. None: no such file is opened
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,14 @@ def spooled(location: str, blocks: Iterable[bytes] | None = None) -> Iterator[In
         raise Refused(str(error)) from None
     except OSError as error:
         raise Unavailable(f"cannot copy {location} to {tempfile.gettempdir()}: {error.strerror}") from error
+
+
+@contextmanager
+def spooled_for_submitter(location: str) -> Iterator[Input]:
+    """For a command or a program of the user's own, which may read the images that the file names. No worker may."""
+    with spooled(location) as source:
+        path = Path(location)
+        yield replace(source, image_folder=path.absolute().parent if path.is_file() else Path.cwd())
 
 
 def _read(location: str) -> Iterator[bytes]:
@@ -140,7 +150,8 @@ def submit(
     stored: list[_StoredShard] = []
     try:
         model_of = lru_cache(MAX_MODELS)(lambda name: resolve(name, backend.settings.aliases))
-        checked = warn_of_bad(validate_rows(source.file, source.name, options, warnings, model_of), warnings)
+        rows = validate_rows(source.file, source.name, options, warnings, model_of, source.image_folder)
+        checked = warn_of_bad(rows, warnings)
         with keeping_reserved(backend, job.id):
             for number, window in enumerate(
                 cut_windows(job.id, checked, model_of, urgent=options.priority > 0)

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -13,6 +14,7 @@ from jinja2 import TemplateError, meta
 from ...engine.requests import Refusal, Span
 from ...storage.errors import Refused
 from ..protocol.native import CELL_SPANS
+from .image_files import ImageCells
 from .records import Record, Warnings
 from .sandbox import OutOfTime, Sandbox, TooMuchWork
 
@@ -27,12 +29,16 @@ _MARK = re.compile(r"[<\[|]")
 class Template:
     """A job's --template, with any --system or --query, compiled. Together they use at least one column."""
 
-    def __init__(self, prompt: str, system: str | None, query: str | None = None) -> None:
+    def __init__(
+        self, prompt: str, system: str | None, query: str | None = None, image_folder: Path | None = None
+    ) -> None:
         sources = [source for source in (system, query, prompt) if source is not None]
         self._makes_pairs = query is not None
         if sum(map(len, sources)) > MAX_SOURCE:
             raise Refused(f"the template is over the limit of {MAX_SOURCE:,} characters.")
         self._sandbox = Sandbox()
+        self._images = ImageCells(image_folder)
+        self._sandbox.filters["image"] = self._images.filter
         try:
             self._templates = [self._sandbox.compile_template(source) for source in sources]
             self._masked = [self._sandbox.compile_template(source, _mask) for source in sources]
@@ -72,7 +78,7 @@ class Template:
             return Record(record.line, kept, refusal)
 
     def _make_row(self, record: Record, warnings: Warnings) -> dict[str, Any]:
-        """The row's prompt, or with --system its messages, or with --query its pair of texts."""
+        """The row's prompt, or with --system or an image its messages, or with --query its pair of texts."""
         if not isinstance(columns := record.value, dict):
             raise Refusal("the row is not a JSON object.")
         values = {name: columns[column] for name, column in self._columns_of(tuple(columns)).items()}
@@ -85,14 +91,18 @@ class Template:
             texts = self._render(self._templates, values)
         except Exception as error:  # a template's expressions can raise anything
             raise self._failure(error, list(columns)) from None
+        contents = self._images.contents(texts) if self._images.cells else texts
         spans = self._cell_spans(values, texts)
-        if len(texts) == 1:
+        if len(texts) == 1 and contents is texts:
             row: dict[str, Any] = {"prompt": texts[0]}
         elif self._makes_pairs:
             row = {"text_1": texts[0], "text_2": texts[1]}
         else:
+            roles = ("system", "user")[-len(texts) :]
             row = {
-                "messages": [{"role": "system", "content": texts[0]}, {"role": "user", "content": texts[1]}]
+                "messages": [
+                    {"role": role, "content": one} for role, one in zip(roles, contents, strict=True)
+                ]
             }
             if not texts[0]:
                 del row["messages"][0], spans[0]
@@ -101,6 +111,7 @@ class Template:
     def _render(self, templates: list[jinja2.Template], values: dict[str, Any]) -> list[str]:
         def attempt() -> list[str]:
             self._sandbox.begin_row()
+            self._images.cells.clear()
             return [template.render(values) for template in templates]
 
         with suppress(OutOfTime):

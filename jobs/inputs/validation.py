@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import IO
 
 from ...engine.requests import Refusal
@@ -21,13 +22,18 @@ Checked = tuple[Record, Row | Refusal]  # a record, and the row that it makes or
 
 
 def validate_rows(
-    file: IO[bytes], name: str, options: JobOptions, warnings: Warnings, resolve: Callable[[str], str] = str
+    file: IO[bytes],
+    name: str,
+    options: JobOptions,
+    warnings: Warnings,
+    resolve: Callable[[str], str] = str,
+    image_folder: Path | None = None,
 ) -> Iterator[Checked]:
     """Raises Refused if no row is valid. `resolve` may refuse a row for the model that it names."""
     first_problem = None
     any_valid = False
     with closing(_CustomIds()) as custom_ids:
-        for count, record in enumerate(read_records(file, name, options, warnings), 1):
+        for count, record in enumerate(read_records(file, name, options, warnings, image_folder), 1):
             if count > MAX_ROWS:
                 raise Refused(f"{name} has more than {MAX_ROWS:,} rows. Split it.")
             try:

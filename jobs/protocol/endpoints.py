@@ -3,7 +3,6 @@
 Every row has an input of its own, so these are checked by hand, which is several times faster than pydantic.
 """
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any
 
 from ...engine.requests import Refusal, Request
 from . import pairs
+from .messages import read_messages
 from .parameters import check_text
 from .responses import (
     FinishedRow,
@@ -63,41 +63,7 @@ def _read_prompts(field: str, request: Request, given: dict[str, Any]) -> None:
 
 
 def _read_messages(request: Request, given: dict[str, Any]) -> None:
-    field = "messages"
-    value = _needed(field, given)
-    if not isinstance(value, list) or not value:
-        raise Refusal(f"{field}: should be a list, and should not be empty.", field)
-    request.messages = [_message(index, message) for index, message in enumerate(value)]
-
-
-def _message(index: int, message: Any) -> dict[str, Any]:
-    """The message with its content as one text. Any other fields are kept, for the chat template."""
-    if not isinstance(message, dict) or not isinstance(role := message.get("role"), str) or not role:
-        raise Refusal(f"messages.{index}: should be an object with a role and a content.", "messages")
-    if message.get("audio"):
-        raise Refusal(f"messages.{index}.audio is not supported.", "messages", "unsupported_parameter")
-    content = message.get("content")
-    if content is None:
-        content = message.get("refusal")  # which is what the assistant said
-    if isinstance(content, list):
-        content = "\n".join(_part_text(index, number, part) for number, part in enumerate(content))
-    elif content is None and (
-        message.get("tool_calls") or message.get("function_call") or role == "function"
-    ):
-        content = ""
-    elif not isinstance(content, str):
-        raise Refusal(f"messages.{index}.content: should be a text, or a list of text parts.", "messages")
-    plain = {"role": role, "content": content}
-    check_text("messages", role + content if len(message) <= 2 else json.dumps(message, ensure_ascii=False))
-    return plain if len(message) <= 2 and "content" in message else message | plain
-
-
-def _part_text(index: int, number: int, part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-    if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-        problem = f"part {number} is of type {str(kind)[:40]!r}, and only text parts are supported"
-        raise Refusal(f"messages.{index}.content: {problem}.", "messages")
-    return part[kind]
+    read_messages(request, _needed("messages", given))
 
 
 COMPLETIONS = Endpoint(

@@ -20,9 +20,9 @@ _SAME_ON_TEXT = {
     "qwen3_vl": "qwen3",
     "qwen3_vl_moe": "qwen3_moe",
 }
-# In these an image is only other embeddings for some of the prompt's tokens. The others also change how tokens attend.
-TAKE_IMAGES = ("idefics3", "smolvlm", "llava", "mistral3")
-WRAPPERS = (*TAKE_IMAGES, *_SAME_ON_TEXT, "gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
+# In these an image is only other embeddings for some of the prompt's tokens, and Pillow alone can prepare it.
+TAKE_IMAGES = ("idefics3", "llava")
+WRAPPERS = (*TAKE_IMAGES, *_SAME_ON_TEXT, "gemma3", "gemma4", "mistral3", "smolvlm", "qwen3_5", "qwen3_5_moe")
 
 
 def text_model_of(wrapper: Any) -> Any:
@@ -42,6 +42,10 @@ def text_model_of(wrapper: Any) -> Any:
         text.tie_word_embeddings = True
     text.wrapped_names = _NAMES
     text.wrapper_type = wrapper.model_type
+    if wrapper.model_type in TAKE_IMAGES:  # nearly, for sizing
+        vision = wrapper.vision_config
+        layer = vision.hidden_size * (4 * vision.hidden_size + 2 * vision.intermediate_size)
+        text.vision_parameters = vision.num_hidden_layers * layer
     return text
 
 

@@ -144,8 +144,8 @@ class CudaKernels:
         if step.token_ids.min() >= 0:  # every token is known already
             drawn = None
         self.weights.await_copies(self.weights.before_layers)
-        # A graph would go on using the adapters that it was captured with.
-        graphs = self.graphs if step.adapters is None else None
+        # A graph would go on using the adapters and the images that it was captured with.
+        graphs = self.graphs if step.adapters is None and step.image_tokens is None else None
         output = graphs.run(forward, step, hidden, drawn) if graphs else None
         if output is not None:
             output = output[: len(step.token_ids)].clone()

@@ -36,7 +36,7 @@ def _convolve(
             tl.float32
         )
         remembered = states + origin * STRIDE + (offset + tap) * CHANNELS + channel[None, :]
-        inputs += tl.load(remembered, real & (back < 0) & (origin >= 0), 0.0)
+        inputs += tl.load(remembered, real & (back < 0) & (origin + 0 * tap >= 0), 0.0)
         total = tl.sum(inputs * weights, 0)
         if bias is not None:
             total += tl.load(bias + channel, channel < CHANNELS, 0.0).to(tl.float32)
@@ -72,7 +72,7 @@ def _scan(
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     cells = states + (head * KEY_SIZE + row[:, None]) * VALUE_SIZE + column[None, :]
     real = (row < KEY_SIZE)[:, None] & (column < VALUE_SIZE)[None, :]
-    state = tl.load(cells + origin * STRIDE, real & (origin >= 0), 0.0)
+    state = tl.load(cells + origin * STRIDE, real & (origin + 0 * row[:, None] >= 0), 0.0)
     for offset in range(count):
         token = first + offset
         keyed = (token * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_SIZE + row

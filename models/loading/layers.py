@@ -88,6 +88,14 @@ def _load_with_ours(
     return model
 
 
+def load_part(
+    family: Any, prune: Callable[[Any], None], folder: Path, config: Any, dtype: torch.dtype
+) -> Any:
+    """What `prune` leaves of a model of one of transformers' own classes, widened if it is quantised."""
+    withheld = Withheld(folder, read_scheme(folder), packed=False)
+    return _load_with_ours(family, prune, withheld, folder, False, config=config, dtype=dtype)
+
+
 def _stored_dtype(folder: Path) -> torch.dtype:
     """The type of the checkpoint's matrices. Its config may name another."""
     found = set()

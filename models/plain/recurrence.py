@@ -22,7 +22,7 @@ class Recurrence:
         self.shape = shape
         self._device = device
         self._shapes = ((shape.taps - 1, shape.channels), (shape.heads, shape.key_size, shape.value_size))
-        self.state_bytes = -(-4 * sum(map(math.prod, self._shapes)) // 512) * 512
+        self.state_bytes = -(-4 * shape.numbers // 512) * 512
         self._states: list[Tensor] = []
 
     def allocate(self, places: int) -> None:

@@ -22,6 +22,8 @@ class Footprint:
     table_bytes: float  # the embeddings
     head_bytes: float
     stage_bytes: float = 0.0  # that every stage holds
+    token_bytes: int = 0  # of the cache, over all the stages
+    state_bytes: int = 0  # the same, for a row of a hybrid model
     last_cut: float = math.inf  # no stage starts after this layer
 
     def work(self, stage: range) -> float:

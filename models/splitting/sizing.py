@@ -1,18 +1,22 @@
 """How large a model is and how fast a device is, which is what placing layers goes by."""
 
 import time
+from copy import deepcopy
 from typing import Any
 
 import torch
+from transformers import AutoModel
 
-from ..checking import Shapes, check_kernels
+from ..checking import Shapes, check_kernels, heads_like
+from ..checkpoints.config import FULL, SLIDING, layer_kind
 from ..checkpoints.quantisation import quantised_width
 from ..devices import Device
 from ..errors import NotPageable
 from ..families import gemma4
-from ..families.hybrids import refuse_other_mixers
+from ..families.hybrids import refuse_other_mixers, state_shapes
 from ..loading.layers import find_trunk, skeleton
 from .placement import Footprint
+from .tensor import WHOLE
 
 WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}  # bytes in a number
 MEASURE_SECONDS = 1.0
@@ -44,6 +48,7 @@ def footprint(
         work += parameter.numel() * used
     head = _count(model.get_output_embeddings())
     table_bytes = _count(model.get_input_embeddings()) * table_width / tensor
+    table_bytes += getattr(text, "vision_parameters", 0) * other_width
     stage_bytes = 0
     if gemma4.embeds_for_each_layer(text):
         table_bytes = 0
@@ -56,8 +61,26 @@ def footprint(
         table_bytes=table_bytes,
         head_bytes=head * matrix_width,
         stage_bytes=stage_bytes,
+        token_bytes=_cached_numbers(text) * WIDTHS["bfloat16" if quantize and device == "cpu" else dtype],
+        state_bytes=sum(4 * shape.numbers for shape in state_shapes(layers)),
         last_cut=gemma4.last_cut(text),
     )
+
+
+def _cached_numbers(config: Any) -> int:
+    """For one token."""
+    layers = [
+        layer for layer in range(config.num_hidden_layers) if layer_kind(config, layer) in (FULL, SLIDING)
+    ]
+    owners = {gemma4.key_owner(config, layer) for layer in layers}
+    every_heads = [heads_like(config, layer, WHOLE, has_sinks=False) for layer in owners]
+    return sum(2 * heads.keys * heads.size for heads in every_heads)
+
+
+def whole_bytes(config: Any, dtype: str, trusted: bool) -> int:
+    """Of the weights on the general path. A head is left out, since most share the embeddings' matrix."""
+    with torch.device("meta"):
+        return _count(AutoModel.from_config(deepcopy(config), trust_remote_code=trusted)) * WIDTHS[dtype]
 
 
 def _count(module: torch.nn.Module) -> int:

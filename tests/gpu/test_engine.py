@@ -19,7 +19,7 @@ from batchline.engine.model_manager import ModelManager
 from batchline.engine.options import EngineOptions, Model
 from batchline.engine.pipeline.ring import Ring
 from batchline.engine.pipeline.stage_runner import StageRunner
-from batchline.engine.requests import Request
+from batchline.engine.requests import IMAGE_MARK, Request
 from batchline.engine.runners.general import GeneralRunner
 from batchline.engine.runners.paged import PagedRunner
 from batchline.engine.scheduler import Scheduler
@@ -44,7 +44,7 @@ NARROW_TYPES = [{"dtype": "float16"}, long_unless(GPU, {"quantize": "int8"})]
 NARROW_FAMILIES = ["llama3-rope"]
 if GPU:
     NARROW_TYPES.append({"dtype": "bfloat16"})
-    NARROW_FAMILIES += ["gpt2", "gemma2"]
+    NARROW_FAMILIES += ["gpt2", "gemma2", "qwen3.5", "granite4"]
 WAITING_OPERATIONS = ("item", "is_nonzero", "_local_scalar_dense", "nonzero", "masked_select", "equal")
 
 _request_ids = itertools.count(1)
@@ -71,7 +71,9 @@ def short_requests(**settings):
 @pytest.fixture
 def small(tiny):
     def small(family="llama"):
-        if GPU or family == "gemma3":  # whose config lists four layers
+        if (
+            GPU or {"layer_types", "hybrid_override_pattern"} & PAGED[family][1].keys()
+        ):  # which fix its layers
             return tiny(family)
         return tiny(family, num_hidden_layers=2)
 
@@ -159,6 +161,46 @@ def test_every_step_replays_a_graph_and_they_change_nothing(start, smallest, rep
 @pytest.mark.parametrize("rows", [long_unless(GPU, 4)])
 def test_graphs_take_chunks_of_prompts_and_copies_of_shared_pages(start, smallest, rows):
     compare(start(smallest, graphs=True, max_batch_tokens=37), smallest, varied_requests(rows, max_tokens=3))
+
+
+def test_graphs_take_a_hybrids_states_and_never_wait_for_the_device(start, tiny, replays):
+    halved = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_key_value_heads": 1}
+    folder = tiny(
+        "qwen3.5", num_hidden_layers=2, layer_types=("linear_attention", "full_attention"), **halved
+    )
+    engine = start(folder, graphs=True)
+    requests = [
+        Request(prompts=[[*range(5, 22), own]], max_tokens=2, logprobs=0, ignore_eos=True) for own in (7, 8)
+    ]
+    replays.clear()
+    results = run(engine, requests)
+    assert_all_greedy(folder, requests, results)
+    assert ([result["cached_tokens"] for result in results], len(replays)) == ([0, PAGE], 3)
+    with Waits() as waits:
+        run(engine, requests[:1])
+    assert waits.seen and not waits.found
+
+
+@pytest.mark.parametrize("graphs", [long_unless(GPU, True), long_unless(GPU, False)])
+def test_a_window_frees_its_old_pages(start, tiny, graphs):
+    folder = tiny("mistral", num_hidden_layers=1, num_key_value_heads=1)
+    engine = start(folder, graphs=graphs, kv_cache=8 * PAGE * token_bytes(folder), max_batch_tokens=32)
+    compare(
+        engine, folder, [Request(prompts=[list(range(2, 160))], max_tokens=3, logprobs=0, ignore_eos=True)]
+    )
+    assert engine.runner.sizes.window_pages
+
+
+@pytest.mark.parametrize("kind", [long_unless(GPU, "idefics3")])
+def test_images(start, tmp_path, kind):
+    images = pytest.importorskip("tests.support.images", reason="Pillow is not installed")
+    folder = images.make_seeing(tmp_path, kind)
+    content = images.saved(images.noise(1, 16, 8))
+    message = {"role": "user", "content": f"{IMAGE_MARK}Why?"}
+    request = Request(
+        messages=[message], images=[images.data_url(content)], max_tokens=5, logprobs=0, ignore_eos=True
+    )
+    images.assert_as_transformers(folder, [[content, "Why?"]], run(start(folder, graphs=True), [request]))
 
 
 @pytest.mark.parametrize("options", NARROW_TYPES, ids=str)

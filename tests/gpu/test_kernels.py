@@ -191,6 +191,8 @@ def test_every_kernel_compiles_for_a100_and_h100(name):
         "_expand",
         "_multiply_int8",
         "_multiply_grouped",
+        "_convolve",
+        "_scan",
         "_choose",
         "_mask",
     )

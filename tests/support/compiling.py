@@ -1,6 +1,7 @@
 """Compile each GPU kernel as the engine launches it, with no GPU. Prints its name, the card and its shared memory."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,11 +15,12 @@ from batchline.models.cuda.linear import Linear
 from batchline.models.cuda.low_rank import LowRank
 from batchline.models.cuda.matmul import Routing, multiply
 from batchline.models.cuda.pointwise import gate, rms_norm
+from batchline.models.cuda.recurrence import TunedRecurrence
 from batchline.models.cuda.sampling import choose_tokens, mask_logits
 from batchline.models.cuda.step import flatten, lay_out, unflatten
 from batchline.models.experts import group_by_expert
 from batchline.models.forms import made_up
-from batchline.models.kernels import Heads
+from batchline.models.kernels import Heads, StateShape
 from batchline.models.plain.matrices import Matrices
 from batchline.models.quantised import Code, Encoding
 from batchline.models.step import Step
@@ -49,6 +51,10 @@ for heads, decodes, rotated in (
     x = torch.zeros(decodes + 2, 4096, dtype=dtype)
     step = unflatten(torch.from_numpy(flatten(fields)), fields)
     PagedAttention(heads, x.device, dtype)(x, step, (x, x, x.float(), 1e-6) if rotated else None)
+recurrence = TunedRecurrence(StateShape(4096, 4, True, 16, 8, 128, 128, delta=True), x.device)
+step = replace(step, state_chunks=step.decodes, saves=step.slots)
+recurrence.convolve(x, x, x[0], step)
+recurrence.scan(x.float(), x.float(), x, x.float(), x.float(), step)
 rms_norm(x, x[0].float(), 1e-6)
 gate(x)
 for rows in (1, 64, 1000):

@@ -1,14 +1,13 @@
 """Tiny checkpoints, laid out as their families' makers publish them: older key names, shards and 16-bit weights."""
 
 import json
-import re
 from pathlib import Path
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from .tiny import make_tiny
+from .tiny import PAGED, make_tiny
 
 _OWN_CODE = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
 _LONGROPE = {"type": "longrope", "short_factor": [1.0] * 6, "long_factor": [2.0] * 6}
@@ -28,6 +27,12 @@ CONFIGS = {
     "gpt-neox": {"rotary_pct": 0.25, "rotary_emb_base": 10000, "rope_theta": None},
     "bloom": {"n_embed": 48, "hidden_size": None, "num_attention_heads": 6, "n_head": None},
     "falcon": _OWN_CODE,
+    "qwen3-next": {"full_attention_interval": 2},
+    "lfm2": {"full_attn_idxs": [2]},
+    **{
+        name: {"layer_types": PAGED[name][1]["layer_types"]}
+        for name in ("qwen3.5", "qwen3.5-moe", "granite4")
+    },
 }
 # These were saved from the model without its head.
 PREFIXES = {"gpt2": "transformer.", "bloom": "transformer.", "opt": "model."}
@@ -37,12 +42,25 @@ MASKS = {
     "gpt-j": "transformer.h.0.attn.bias",
 }
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "out_hidden_size": 48}
+_PATCHES = _VISION | {"image_size": 16, "patch_size": 4}
+# For each, the family of its text model, and the rest of its config.
 WRAPPERS = {
-    "gemma3": (
-        "gemma3",
-        {"vision_config": _VISION | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4},
+    "gemma3": ("gemma3", {"vision_config": _PATCHES, "mm_tokens_per_image": 4}),
+    "gemma4": ("gemma4", {"vision_config": _VISION | {"num_key_value_heads": 2, "head_dim": 8}}),
+    "mistral3": ("mistral", {"vision_config": _PATCHES | {"model_type": "pixtral", "head_dim": 8}}),
+    "idefics3": ("llama", {"vision_config": _PATCHES}),
+    "smolvlm": ("llama", {"vision_config": _PATCHES}),
+    "llava": ("llama", {"vision_config": _PATCHES | {"model_type": "clip_vision_model"}}),
+    "qwen2_vl": (
+        "qwen2",
+        {"vision_config": {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 48}},
     ),
-    "mistral3": ("mistral", {"vision_config": _VISION | {"model_type": "pixtral", "head_dim": 8}}),
+    "qwen2_5_vl": ("qwen2", {"vision_config": _QWEN_VISION}),
+    "qwen3_vl": ("qwen3", {"vision_config": _QWEN_VISION}),
+    "qwen3_vl_moe": ("qwen3-moe", {"vision_config": _QWEN_VISION}),
+    "qwen3_5": ("qwen3.5", {"vision_config": _QWEN_VISION}),
+    "qwen3_5_moe": ("qwen3.5-moe", {"vision_config": _QWEN_VISION}),
 }
 
 
@@ -59,6 +77,8 @@ def make_published(folder: Path, family: str) -> Path:
     scaling = {name: value for name, value in rope.items() if name != "rope_theta"}
     older = {"dtype": None, "torch_dtype": "bfloat16", "layer_types": None, "rope_parameters": None}
     older |= {"rope_theta": rope.get("rope_theta"), "rope_scaling": scaling if "factor" in scaling else None}
+    if family.startswith("gemma4"):  # which is newer than those names
+        older = {"dtype": "bfloat16"}
     edit_config(folder, **older | CONFIGS.get(family, {}))
     (folder / "own.py").write_text(
         "raise SystemExit('transformers has this model, so its own code must not run')"
@@ -72,19 +92,28 @@ def make_published(folder: Path, family: str) -> Path:
     return folder
 
 
-def make_wrapped(folder: Path, kind: str) -> Path:
+def make_wrapped(folder: Path, kind: str, text_changes=None, **changes) -> Path:
     """A model that also sees, around the tiny text model of its family."""
     family, rest = WRAPPERS[kind]
-    text = transformers.AutoModelForCausalLM.from_pretrained(make_tiny(folder, family))
+    text = transformers.AutoModelForCausalLM.from_pretrained(make_tiny(folder, family, **text_changes or {}))
+    stated = text.config.to_dict() | {"architectures": None, "pad_token_id": 1}
+    if "_vl" in kind:
+        del stated["model_type"]
+        half = (stated.get("head_dim") or 12) // 2
+        stated["rope_parameters"] |= {"mrope_section": [half - 4, 2, 2]}
     tied = {"tie_word_embeddings": text.config.tie_word_embeddings}
-    config = transformers.AutoConfig.for_model(kind, text_config=text.config.to_dict(), **rest, **tied)
-    config.text_config.architectures = None
+    config = transformers.AutoConfig.for_model(kind, text_config=stated, **rest | tied | changes)
     model = transformers.AutoModelForImageTextToText.from_config(config)
-    model.model.language_model.load_state_dict(text.model.state_dict())
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * 0.2
+    model.get_decoder().load_state_dict(text.model.state_dict())
     model.lm_head.load_state_dict(text.lm_head.state_dict())
     model.save_pretrained(folder)
     weights = load_file(folder / "model.safetensors")
-    assert any(re.match(r"language_model\.model\.layers", name) for name in weights)
+    if kind == "qwen3_vl_moe":
+        weights |= {
+            name: one.mT.contiguous() for name, one in model.state_dict().items() if ".experts." in name
+        }
     _save_in_shards(weights, folder)
     return folder
 

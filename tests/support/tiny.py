@@ -41,6 +41,17 @@ PAGED = {
     "qwen3": ("qwen3", _GROUPED | {"head_dim": 32}),
     "mistral": ("mistral", _GROUPED | {"sliding_window": 19}),
     "mixtral": ("mixtral", _GROUPED | {"num_local_experts": 4}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        _GROUPED
+        | {
+            "head_dim": 16,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 20,
+            "norm_topk_prob": True,
+        },
+    ),
     "gemma": ("gemma", _MLP | {"num_key_value_heads": 1, "head_dim": 16}),
     "gemma2": (
         "gemma2",
@@ -176,6 +187,7 @@ def save_sentencepiece(folder):
 
 def make_tiny(folder: Path, family: str = "llama", seed: int = 0, **changes) -> Path:
     kind, shape = (PAGED | GENERAL)[family]
+    changes = {name: list(value) if type(value) is tuple else value for name, value in changes.items()}
     ids = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(

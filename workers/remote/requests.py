@@ -8,6 +8,7 @@ from typing import Any
 from ...engine.grammars.validation import arguments_check, describe, output_check
 from ...engine.replies.calls import callable_tools, parameters_of
 from ...engine.requests import Refusal, Request
+from ...jobs.protocol.messages import content_with_images
 
 _DEFAULTS = vars(Request())
 _SAME_NAMES = (
@@ -109,6 +110,9 @@ def _chat(request: Request) -> dict[str, Any]:
     messages = [
         one | {"role": "system"} if one["role"] == "developer" else one for one in request.messages or ()
     ]
+    if request.images:
+        urls = iter(request.images)
+        messages = [one | {"content": content_with_images(one["content"], urls)} for one in messages]
     options = dict(request.template_options)
     body = {"messages": messages} | {
         name: options.pop(name) for name in _TEMPLATE_SWITCHES if name in options
