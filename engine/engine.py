@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from .detokenizer import Detokenizer
 from .input_processor import InputProcessor
 from .pipeline.recorder import Recorder
+from .plans import Sequence
 from .pooling import Pooling
 from .prompt import Prompt
 from .requests import Choice, OverWorkersLimit, Refusal, Request, Result
 from .runners.paged import PagedRunner
 from .runners.runner import Advance, Runner
 from .sampler import SamplingSettings
-from .scheduler import Sequence
 
 FEW_ROWS = 16  # that are tokenised at once, so that a direct request does not wait behind a job's
 TOKENIZED_AT_ONCE = 128  # rows

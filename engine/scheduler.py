@@ -8,7 +8,6 @@ from ..models.cache_sizes import CacheSizes
 from ..models.step import PAGE
 from .cache.pages import Child, Page, Pages
 from .cache.side_pools import Prefix, SidePools
-from .plans import RESERVED_TOKENS as RESERVED_TOKENS
 from .plans import Chunk, Plan, Sequence, pages_for
 from .waiting import WaitingQueue
 

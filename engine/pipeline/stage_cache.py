@@ -63,11 +63,6 @@ class LoadedStage:
             kernel = choose_kernel(self.device, self.stage.kernels.dtype)
             return self.stage.adapters.add(number, updates, self.targets().values(), kernel)
 
-    def count_pages(self) -> int:
-        """How many its KV cache may have. Ask once all ranks have loaded, since they may share their memory."""
-        room = self.stage.kernels.room() >> self.options.halvings
-        return (self.options.kv_cache or room) // self.stage.page_bytes
-
 
 class BackgroundLoader:
     """Runs one task at a time, since transformers cannot load two models at once.

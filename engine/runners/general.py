@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ..options import EngineOptions
+from ..plans import Sequence
 from ..requests import Score
 from ..sampler import Sampler, SamplingSettings, score
-from ..scheduler import Sequence
 from .padding import BatchQueue, WholeModelRunner, pad
 from .runner import Advance
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..options import EngineOptions
-from ..scheduler import RESERVED_TOKENS, Sequence
+from ..plans import RESERVED_TOKENS, Sequence
 from ..waiting import WaitingQueue
 from .runner import Advance
 

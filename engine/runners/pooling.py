@@ -2,8 +2,8 @@
 
 from ...models.pooling.pooler import Pooler
 from ..options import EngineOptions
+from ..plans import Sequence
 from ..sampler import SamplingSettings
-from ..scheduler import Sequence
 from ..waiting import WaitingQueue
 from .padding import WholeModelRunner
 from .runner import Advance

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from ..plans import Sequence
 from ..requests import Score
 from ..sampler import Draw, SamplingSettings
-from ..scheduler import Sequence
 
 
 @dataclass(slots=True)

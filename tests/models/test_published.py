@@ -14,13 +14,19 @@ from batchline.jobs.protocol.options import JobOptions
 from batchline.models.checkpoints.config import load_config
 from batchline.models.devices import Device
 from batchline.models.errors import ModelError
+from batchline.models.kernels import TUNED
 from batchline.models.stage import Stage
+from batchline.models.step import PAGE
 from batchline.workers.dry_run import check_job
 from tests.support.mirror import MODEL, Mirror
 from tests.support.published import WRAPPERS, edit_config, make_published, make_wrapped
 from tests.support.ranks import PAGED_PATH
-from tests.support.reference import assert_all_greedy, varied_requests
+from tests.support.reference import assert_all_greedy, long_unless, varied_requests
 from tests.support.tiny import GENERAL, PAGED
+
+# Those whose published layouts differ most from what transformers writes today. `make test-all` has the others.
+KEPT = {"gemma", "gemma3", "phi3", "gpt2", "gpt-neox", "bloom", "opt", "falcon", "qwen3-next"}
+KEPT |= {"gemma4", "mistral3", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5"}
 
 
 @pytest.fixture
@@ -36,7 +42,7 @@ def problems(site, folder):
     ]
 
 
-@pytest.mark.parametrize("family", [*PAGED, *GENERAL])
+@pytest.mark.parametrize("family", [long_unless(name in KEPT, name) for name in (*PAGED, *GENERAL)])
 def test_every_family_runs_as_published(ranks, tmp_path, family):
     """By a worker that trusts the checkpoint's own code, and must still prefer transformers'."""
     folder = make_published(tmp_path, family)
@@ -46,7 +52,7 @@ def test_every_family_runs_as_published(ranks, tmp_path, family):
     assert (ranks(2).path == PAGED_PATH) == (family in PAGED and not is_old_gpt_j)
 
 
-@pytest.mark.parametrize("kind", WRAPPERS)
+@pytest.mark.parametrize("kind", [long_unless(name in KEPT, name) for name in WRAPPERS])
 def test_the_text_model_of_one_that_sees_runs(ranks, embedded, tmp_path, kind):
     folder = make_wrapped(tmp_path / kind, kind)
     prompt = list(range(5, 60))
@@ -131,3 +137,22 @@ def test_a_mistake_of_ours_does_not_pass_for_the_models(tiny, monkeypatch):
     monkeypatch.setattr(stage, "share", None)
     with pytest.raises(AttributeError, match="'NoneType' object has no attribute 'of'"):
         stage.prove(16)
+
+
+def test_check_says_a_models_path_and_the_memory_that_it_needs(embedded, tiny):
+    folders = [tiny("qwen3.5"), tiny("mamba")]
+    rows = embedded.file([{"prompt": "a", "model": str(folder)} for folder in folders])
+    report = check_job(embedded.backend, str(rows), JobOptions(), EngineOptions(device="cpu"))
+    hybrid, general = ({one["name"]: one for one in report["models"]}[str(folder)] for folder in folders)
+    assert (hybrid["path"], general["path"][:16]) == (PAGED_PATH, "the general path")
+    for needs, folder in zip((hybrid, general), folders, strict=True):
+        assert needs["weights"] == pytest.approx((folder / "model.safetensors").stat().st_size, rel=0.05)
+    stage = Stage(
+        folders[0],
+        load_config(folders[0], False),
+        range(4),
+        Device("cpu", torch.device("cpu")).with_plain(TUNED).kernels("float32"),
+    )
+    stage.prove(16)
+    assert hybrid["cache_per_token"] == stage.cache_costs.page / PAGE
+    assert hybrid["cache_per_row"] == pytest.approx(stage.cache_costs.state, rel=0.1)

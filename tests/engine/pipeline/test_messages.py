@@ -5,6 +5,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
+from batchline.engine.cache.dividing import Room
 from batchline.engine.options import EngineOptions, Model
 from batchline.engine.pipeline import messages
 from batchline.engine.pipeline.messages import CODEC, Batch, Failure, Mark, Offer, RunStep, Sampling
@@ -12,8 +13,10 @@ from batchline.engine.prompt import Prompt
 from batchline.engine.requests import Request
 from batchline.engine.sampler import Draws, SamplingSettings
 from batchline.engine.steering import Rules, Thinking
+from batchline.models.cache_sizes import CacheCosts, CacheSizes
 from batchline.models.errors import ModelError, NotPageable, WorkerLacks
 from batchline.models.splitting.placement import Seat
+from batchline.models.step import StatePlaces
 
 pytestmark = pytest.mark.quick
 
@@ -23,7 +26,13 @@ PROMPT = Prompt(None, [4, 4, 3], 1, grammar='["regex", "é+"]', rules=RULES)
 STEP = RunStep(
     "model",
     Batch(
-        *(np.array(one, np.int32) for one in ([5, 6, -1], [[18, 2], [3, 1]], [1, 0], [[1, 1, 7]], [0, 2], []))
+        *(
+            np.array(one, np.int32)
+            for one in ([5, 6, -1], [[18, 2], [3, 1]], [1, 0], [[1, 1, 7]], [0, 2], [])
+        ),
+        states=StatePlaces(
+            np.array([[0, 2, -1, 4], [2, 1, 3, 3]], np.int32), np.array([-1, 5, -1], np.int32)
+        ),
     ),
     Sampling(np.array([9 << 40]), [0], [6], [2], [(9, SamplingSettings.of(REQUEST, PROMPT, 0))], [7]),
     Mark("torch", 4),
@@ -33,7 +42,7 @@ EXAMPLES = [
     messages.SetLoading(True),
     messages.LoadStage(Model("model", "name", "/folder", EngineOptions(quantize="int8")), [[0, 2], [2, 4]]),
     messages.DropStage("model"),
-    messages.AllocateCache("model", 100),
+    messages.AllocateCache("model", CacheSizes(100, 20, 5)),
     messages.VacateCache("model"),
     messages.ClearDevice(),
     messages.Survey([0.0, 1e9], [Offer(Seat(2.0, end=-1), float("inf"))]),
@@ -41,7 +50,9 @@ EXAMPLES = [
     messages.AwaitStage("model", Failure("WorkerLacks", "no copy")),
     messages.CheckKernels("model", {"linear": "it differs"}),
     messages.ProveStage("model"),
-    messages.CountPages("model", [8, 9]),
+    messages.MeasureRoom("model", [Room(800, CacheCosts(8, 9, 10, 512))]),
+    messages.LoadAdapter("model", 3, Model("adapter", "name", "/folder", EngineOptions()), bytes=64),
+    messages.DropAdapters("model", [3]),
     STEP,
     messages.StepWithActivations(STEP, 576, [3, 48], "float32", "none"),
     messages.StepReply(
