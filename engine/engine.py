@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from .detokenizer import Detokenizer
 from .input_processor import InputProcessor
+from .labels.tree import LabelWalk
 from .pipeline.recorder import Recorder
 from .plans import Sequence
 from .pooling import Pooling
@@ -65,6 +66,8 @@ class _Row:
 
     def _choices(self) -> list[Choice]:
         """`n` for each prompt: the likeliest, if `best_of` had more drawn. Refuses any that misses its grammar."""
+        if self.request.labels:
+            return [_labelled(sequence.labels.totals()) for sequence in self.detokenizers if sequence.labels]
         detokenizers = list(self.detokenizers.values())
         choices = []
         for first in range(0, len(detokenizers), self.samples_per_prompt):
@@ -73,6 +76,17 @@ class _Row:
                 candidates.sort(key=lambda candidate: -candidate.mean_logprob)
             choices += [candidate.choice() for candidate in candidates[: self.request.n]]
         return choices
+
+
+def _labelled(logprobs: dict[str, float]) -> Choice:
+    if not math.isfinite(sum(logprobs.values())):
+        raise Refusal("the model gave no finite logit for this row.", code="server_error")
+    return Choice(
+        text=max(logprobs, key=logprobs.__getitem__),
+        finish_reason="stop",
+        token_ids=[],
+        label_logprobs=logprobs,
+    )
 
 
 class Engine:
@@ -184,9 +198,10 @@ class Engine:
         for prompt_index, prompt in enumerate(prompts):
             settings = SamplingSettings.of(request, prompt, prompt_index)
             for sample in range(row.samples_per_prompt):
+                walk = LabelWalk(prompt.labels) if prompt.labels else None
                 sequence = Sequence(
                     id=next(self._sequence_ids),
-                    tokens=list(prompt.tokens),
+                    tokens=[*prompt.tokens, *(walk.path if walk else ())],
                     prompt_length=len(prompt.tokens),
                     max_tokens=prompt.max_tokens,
                     priority=request.priority,
@@ -195,6 +210,8 @@ class Engine:
                     scoring=request.prompt_alternatives,
                     token_types=prompt.token_types,
                     images=prompt.images,
+                    labels=walk,
+                    has_siblings=request.has_siblings,
                 )
                 sequences[sequence] = settings.for_sample(sample)
                 row.detokenizers[sequence] = Detokenizer(request, prompt, tokenizer, opens_text)

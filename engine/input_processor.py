@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from .generation_config import GenerationConfig
 from .grammars.guides import compile_grammar
 from .grammars.validation import describe
 from .images import ImagePlacer
+from .labels.spelling import LabelSpeller
 from .model_files import ModelFiles
 from .options import EngineOptions
 from .plans import PlacedImage
@@ -46,6 +48,7 @@ class InputProcessor:
             self._replies = ReplyFormat(name, self.tokenizer)
         self._spell_bad_words = lru_cache(maxsize=16)(self._spellings)
         self.images = ImagePlacer(name, folder, self.config)
+        self._labels = LabelSpeller(name, self.tokenizer, self.config.is_encoder_decoder)
         self.vocabulary: int = self.config.get_text_config().vocab_size
         self.context = context_length(self.config)
         if self.pooling:
@@ -157,6 +160,10 @@ class InputProcessor:
         if request.images:
             self.images.check()
         if self.pooling:
+            if request.labels:
+                raise Refusal(
+                    f"{name} writes no text, so it cannot score labels. Leave them out.", "candidate_labels"
+                )
             if request.is_from_template and not request.pools:
                 self.pooling.adopt(request)
             self.pooling.check(request)
@@ -249,6 +256,9 @@ class InputProcessor:
         self, request: Request, text: str | None, tokens: list[int], token_types: list[int] | None = None
     ) -> Prompt:
         param = _prompt_param(request)
+        labels = self._labels.tree(request, text) if request.labels else None
+        if labels:  # they need room in the context as an output would
+            request = replace(request, max_tokens=labels.depth + 1)
         if not tokens or request.add_bos:
             if not request.add_bos:
                 text = None  # the start token is all that there is to echo
@@ -270,6 +280,8 @@ class InputProcessor:
         limited = max_tokens != self._max_tokens(request, len(tokens), self._models_context)
         if max_tokens is None:
             raise self._too_long(request, f"{len(tokens):,} tokens", self._flag if limited else None)
+        if labels:
+            return Prompt(text, tokens, 0, images=images, labels=labels)
         if max_tokens < request.min_tokens:
             raise Refusal(
                 f"min_tokens is over the default max_tokens of {max_tokens:,}. State both.", "min_tokens"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..models.step import PAGE
 from .cache.pages import Page
+from .labels.tree import LabelWalk, Node
 
 # A sequence is admitted with room for this many more tokens. Most stop long before their max_tokens, so
 # reserving all of it would leave the cache empty; those that outgrow it may be preempted.
@@ -37,6 +38,10 @@ class Sequence:
     job: int = 0
     token_types: list[int] | None = None  # for a cross-encoder, which text of its pair each token is of
     images: tuple[PlacedImage, ...] = ()
+    labels: LabelWalk | None = (
+        None  # its tokens after the prompt are then the path at hand, and none is drawn
+    )
+    has_siblings: bool = False  # see `Request`
     adapter: int = 0  # the number of its LoRA adapter. 0 is the model itself
     pages: list[Page] = field(default_factory=list)
     table_row: int = 0  # in the ranks' page tables, while it holds pages
@@ -50,7 +55,7 @@ class Sequence:
     @property
     def shareable_tokens(self) -> int:
         """Only the prompt is shared, and the last token is always computed, since its logits are needed."""
-        return min(len(self.tokens) - 1, self.prompt_length)
+        return self.prompt_length - 1 if self.labels else min(len(self.tokens) - 1, self.prompt_length)
 
     def page_key(self, parent: int, index: int) -> Hashable:
         """A page is known by its parent and its tokens. A scored one holds the next token's logprob as well."""
@@ -61,8 +66,13 @@ class Sequence:
         return (parent if index else -self.adapter, self.scoring, *self.tokens[index * PAGE : end])
 
     @property
+    def longest(self) -> int:
+        """The most tokens that it will have keys for. The last one that is drawn is never fed back."""
+        return self.prompt_length + (self.labels.tree.depth if self.labels else (self.max_tokens or 1) - 1)
+
+    @property
     def reserved_pages(self) -> int:
-        longest = self.prompt_length + (self.max_tokens or 1) - 1  # the last token is never fed back
+        longest = self.longest
         soon = len(self.tokens) + RESERVED_TOKENS
         return -(-(soon if soon < longest else longest) // PAGE)
 
@@ -79,6 +89,7 @@ class Chunk:
     scored_pages: list[Page] | None = None  # if it is scored: the sequence's, as far as `end`
     origin: int | None = None  # the state that it starts from, unless that is its sequence's own. -1 for none
     saves: tuple[tuple[int, int], ...] = ()  # positions, each with the place to save the state after it in
+    nodes: tuple[Node, ...] = ()  # of its sequence's labels, that it scores
 
 
 @dataclass(slots=True)

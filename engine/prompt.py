@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from .labels.tree import LabelTree
 from .plans import PlacedImage
 from .replies.formats import ReplyPlan
 from .steering import Rules
@@ -20,3 +21,4 @@ class Prompt:
     rules: Rules | None = None
     reply: ReplyPlan | None = None
     images: tuple[PlacedImage, ...] = ()
+    labels: LabelTree | None = None  # which then take the place of max_tokens

@@ -55,10 +55,11 @@ class Request:
     tool_choice: str = "auto"  # or "none" or "required"
     allowed_tools: list[str] = field(default_factory=list)  # by name. Empty: all of them
     parallel_tool_calls: bool = True
+    labels: list[str] = field(default_factory=list)  # each is scored in full, and nothing is generated
+    has_siblings: bool = False  # other requests of its row share most of its prompt, and should run beside it
     classify: bool = False
-    queries: list[str] = field(
-        default_factory=list
-    )  # to score the prompts against: one for all, or one for each
+    # To score the prompts against: one for all, or one for each.
+    queries: list[str] = field(default_factory=list)
     use_activation: bool = True  # a classifier's logits become probabilities
     embed: bool = False
     dimensions: int | None = None  # that an embedding should have
@@ -78,6 +79,24 @@ class Request:
     def is_from_template(self) -> bool:
         """Such a row names no endpoint, and asks for whatever its model does."""
         return self.text_spans is not None
+
+    def for_labels(self, labels: list[str]) -> "Request":
+        """The same prompt, with those to score. Nothing is drawn, and the answer comes with no thinking before it."""
+        kept = (
+            "prompts",
+            "messages",
+            "images",
+            "text_spans",
+            "add_bos",
+            "truncate_prompt_tokens",
+            "truncation_side",
+        )
+        return Request(
+            **{name: getattr(self, name) for name in (*kept, "has_siblings", "priority", "job")},
+            template_options={"enable_thinking": False, "thinking": False} | self.template_options,
+            max_tokens=0,
+            labels=labels,
+        )
 
     @property
     def may_sample(self) -> bool:
@@ -133,6 +152,10 @@ class Choice(TypedDict):
     token_ids: list[int]
     tokens: NotRequired[list[Token]]
     prompt_logprobs: NotRequired[PromptLogprobs]
+    label_logprobs: NotRequired[
+        dict[str, float]
+    ]  # of each of the request's labels. The text is the likeliest
+    question: NotRequired[str]  # of a task, that it answers
     reasoning: NotRequired[str]  # the thinking, if it is not in the text
     tool_calls: NotRequired[list[ToolCall]]
 

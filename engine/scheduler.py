@@ -79,6 +79,20 @@ class Scheduler:
         draft.plan.chunks.sort(key=attrgetter("sequence.adapter"))
         return draft.plan
 
+    def turn(self, sequence: Sequence) -> bool:
+        """Once a sequence's path through its labels is in a step, put it on the next. False if that was the last.
+
+        The new path's keys overwrite the old one's, which is sound because every stage runs steps in order.
+        """
+        assert sequence.labels
+        shared = sequence.labels.turn()
+        if shared is None:
+            return False
+        sequence.tokens[sequence.prompt_length :] = sequence.labels.path
+        # A recurrent state is kept only at the end of the prompt.
+        sequence.computed = sequence.prompt_length + (0 if self.sizes.states else shared)
+        return True
+
     def returned(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             chunk.sequence.in_flight -= 1
@@ -119,7 +133,7 @@ class Scheduler:
             left = len(sequence.tokens) - start
             if not left or (left == 1 and not decodes):
                 continue
-            if left == 1 and sequence.prompt_length <= start < sequence.listed * PAGE:
+            if left == 1 and sequence.prompt_length <= start < sequence.listed * PAGE and not sequence.labels:
                 chunks.append(Chunk(sequence, start, start + 1, True))
                 sequence.computed += 1
                 sequence.in_flight += 1
@@ -166,7 +180,7 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence, arrival: int) -> None:
         output_size = sequence.max_tokens.bit_length()
-        if sequence.prompt_length >= LONG_PROMPT:
+        if sequence.prompt_length >= LONG_PROMPT or sequence.has_siblings:
             output_size = LONGEST_OUTPUT_SIZE
         # Long outputs start first, so that the job does not end on a thin batch. Sorting by tokens then puts each
         # prompt next to the one that it shares most with.
@@ -221,7 +235,8 @@ class Scheduler:
             self.pages.forget(prefix.passed_over)
         for page in shared:
             self.pages.hold(page)
-        own = [self.pages.take() for _ in range(pages_for(len(sequence.tokens)) - len(shared))]
+        needed = pages_for(sequence.longest if sequence.labels else len(sequence.tokens))
+        own = [self.pages.take() for _ in range(needed - len(shared))]
         sequence.pages = shared + own
         sequence.computed = len(shared) * PAGE
         sequence.table_row = self._free_table_rows.pop() if self._free_table_rows else len(self.running)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import ceil
 
 from ...models.cache_sizes import CacheCosts, CacheSizes
+from ..labels.tree import MAX_LABEL_TOKENS
 from ..plans import Sequence, pages_for
 from .states import SPARE_STATES
 from .windows import widest_quota, window_quota
@@ -66,8 +67,7 @@ class CacheDivider:
         demand = Demand(
             sum(row.reserved_pages for row in rows) / len(rows),
             sum(window_quota(row, self.window) for row in rows) / len(rows),
-            # The last token is never fed back.
-            pages_for(max(row.prompt_length + (row.max_tokens or 1) - 1 for row in rows)),
+            pages_for(max(row.longest for row in rows)),
         )
         now = demand.rows_within(sizes)
         if now >= min(len(rows), self._most_rows):
@@ -92,7 +92,7 @@ class CacheDivider:
             states = rows + SPARE_STATES if self.has_states else 0
             options.append(self._with_pages(0, states))
             if self.window:
-                least = widest_quota(self.window)
+                least = widest_quota(self.window, MAX_LABEL_TOKENS)
                 wanted = max(ceil(rows * demand.window_pages), least) + self._step_pages
                 options.append(self._with_pages(wanted if rows > 1 else least, states))
             rows = rows * 4 // 5

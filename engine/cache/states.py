@@ -7,7 +7,7 @@ from ..plans import Chunk, Plan, Sequence
 from .pages import Page, Pages
 
 FORKS_AWAITED = 2  # a sequence waits for room to save this many. It saves more only if there is room anyway
-SPARE_STATES = 1 + FORKS_AWAITED  # that a sequence may need beside its own, to start
+SPARE_STATES = 2 + FORKS_AWAITED  # that a sequence may need beside its own, to start
 REMEMBERED_STATES = 8  # on a host, of those that no sequence holds
 
 
@@ -17,6 +17,7 @@ class _Held:
 
     own: Page
     origin: Page | None  # the saved state that its first chunk will start from
+    after_prompt: Page | None  # from which each path through its labels starts
     unsaved: dict[int, Page]  # for each fork that it has yet to reach, the place to save it in
 
 
@@ -46,14 +47,15 @@ class States:
     def has_room(self, sequence: Sequence, shared: list[Page], forks: list[int]) -> bool:
         origin = self._saved_after(shared)
         is_idle = origin is not None and not origin.holders
-        return 1 + is_idle + min(len(forks), FORKS_AWAITED) <= self.places.available
+        return 1 + bool(sequence.labels) + is_idle + min(len(forks), FORKS_AWAITED) <= self.places.available
 
     def admit(self, sequence: Sequence, shared: list[Page], forks: list[int]) -> None:
         if origin := self._saved_after(shared):
             self.places.hold(origin)
         own = self.places.take()
+        after_prompt = self.places.take() if sequence.labels else None
         unsaved = {fork: self.places.take() for fork in forks[::-1][: self.places.available]}
-        self._held[sequence] = _Held(own, origin, unsaved)
+        self._held[sequence] = _Held(own, origin, after_prompt, unsaved)
         sequence.state = own.number
 
     def reach(self, sequence: Sequence, end: int) -> int:
@@ -68,6 +70,10 @@ class States:
             held.origin = None
         elif not chunk.start:
             chunk.origin = -1
+        if held.after_prompt and chunk.start == sequence.prompt_length:
+            chunk.origin = held.after_prompt.number
+        elif held.after_prompt and chunk.start < sequence.prompt_length <= chunk.end:
+            chunk.saves += ((sequence.prompt_length - 1, held.after_prompt.number),)
         for fork in [fork for fork in held.unsaved if fork * PAGE <= chunk.end]:
             place = held.unsaved.pop(fork)
             chunk.saves += ((fork * PAGE - 1, place.number),)
@@ -76,7 +82,9 @@ class States:
 
     def release(self, sequence: Sequence) -> None:
         held = self._held.pop(sequence)
-        self.places.release([held.own, *held.unsaved.values(), *filter(None, [held.origin])])
+        self.places.release(
+            [held.own, *held.unsaved.values(), *filter(None, [held.origin, held.after_prompt])]
+        )
 
     def _saved_after(self, shared: list[Page]) -> Page | None:
         return self.places.find(shared[-1].serial) if shared else None

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from ...models.tokenizer import Tokenizer
 from . import calls, patterns, schemas
+from .literals import RECALLED_BYTES, Literals, Speller
 from .validation import arguments_check, describe, output_check, unenforceable
 
 _JSON_OPTIONS: Any = {
@@ -20,8 +22,6 @@ _JSON_OPTIONS: Any = {
     "lenient": True,
     "coerce_one_of": True,
 }
-
-Guide = Any  # llguidance's matcher: one sequence's place in its grammar
 
 MAX_THREADS = 16
 MOST_CHOICE_TOKENS = 10_000  # a grammar of tokens takes half a second to build by here, and fails at 65,000
@@ -92,6 +92,15 @@ def _in_own_tokens(choices: list[str], index: Any) -> str | None:
     return LLMatcher.grammar_from_lark("start: " + " | ".join(rules))
 
 
+@dataclass(slots=True)
+class Guide:
+    """One sequence's place in its grammar."""
+
+    matcher: Any  # llguidance's
+    literals: Literals | None
+    text: bytes = b""  # the end of the output so far, if there are literals
+
+
 class Guides:
     """Owns llguidance's index of one model's vocabulary, and an unused matcher for each recent grammar.
 
@@ -108,33 +117,46 @@ class Guides:
         self._words = -(-size // 32)
         self._threads = LLExecutor(num_threads=min(os.cpu_count() or 1, MAX_THREADS))
 
+        speller = Speller(index)
+
         @lru_cache(maxsize=256)
-        def unused_matcher(described: str) -> Any:
+        def unused_guide(described: str) -> Guide:
             kind, shape = json.loads(described)
             grammar = _in_own_tokens(shape, index) if kind == "choice" else None
-            return LLMatcher(index, grammar or compile_grammar(described), log_level=0)
+            matcher = LLMatcher(index, grammar or compile_grammar(described), log_level=0)
+            return Guide(matcher, (kind in ("json", "calls") and Literals(shape, speller)) or None)
 
-        self._unused_matcher = unused_matcher
+        self._unused_guide = unused_guide
+        self._pieces = tokenizer.pieces
 
     def begin(self, described: str) -> Guide:
         """It must then be given every token that its sequence draws, in order."""
-        return self._unused_matcher(described).deep_copy()
+        unused = self._unused_guide(described)
+        return Guide(unused.matcher.deep_copy(), unused.literals)
 
     def allowed(self, guides: list[Guide]) -> np.ndarray:
         """int32 [guides, words]: a bit for each token that may come next. The guides are asked in parallel."""
         bits = np.empty((len(guides), self._words), np.int32)
-        rows = [(guide, row) for row, guide in enumerate(guides)]
+        rows = [(guide.matcher, row) for row, guide in enumerate(guides)]
         self._threads.unsafe_compute_mask_ptr(rows, bits.ctypes.data, bits[0].nbytes, len(bits))
+        for guide, own in zip(guides, bits.view(np.uint32), strict=True):
+            if guide.literals:
+                guide.literals.narrow(guide.text, own)
         return bits
 
     def accept(self, guides: dict[int, Guide], tokens: list[int], errors: dict[int, str]) -> list[int]:
         """Give each row's guide its token. Returns the rows that are complete, and adds to `errors`."""
         complete = []
         for row, guide in guides.items():
-            if tokens[row] >= 0 and not guide.is_stopped():
-                guide.consume_token(tokens[row])
-            if guide.is_error():
-                errors[row] = f"the grammar could not be followed: {guide.get_error().splitlines()[0][:300]}."
-            elif guide.is_stopped():
+            matcher = guide.matcher
+            if tokens[row] >= 0 and not matcher.is_stopped():
+                matcher.consume_token(tokens[row])
+                if guide.literals:
+                    guide.text = guide.text[-RECALLED_BYTES:] + self._pieces[tokens[row]]
+            if matcher.is_error():
+                errors[row] = (
+                    f"the grammar could not be followed: {matcher.get_error().splitlines()[0][:300]}."
+                )
+            elif matcher.is_stopped():
                 complete.append(row)
         return complete

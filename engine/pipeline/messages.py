@@ -188,7 +188,7 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """What the last stage does with a step's logits. Each wanted token is either scored or sampled from."""
+    """What the last stage does with a step's logits. Each wanted token is scored, or a node, or sampled from."""
 
     sampled: np.ndarray  # for each sampled one, its sequence
     scored: list[int] = field(default_factory=list)  # the indices of the scored ones, among the wanted
@@ -196,6 +196,10 @@ class Sampling:
     alternatives: list[int] = field(default_factory=list)  # and how many others to list beside that
     begun: list[tuple[int, SamplingSettings]] = field(default_factory=list)  # sequences new to the sampler
     ended: list[int] = field(default_factory=list)  # sequences that the sampler may forget after this step
+    # The indices of those in a tree of labels, among the wanted.
+    nodes: list[int] = field(default_factory=list)
+    # For each of those, the tokens that may follow it.
+    branches: list[list[int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,6 +233,7 @@ class StepReply:
     """
 
     scores: Sequence[Score]  # one for each of `Sampling.targets`
+    branches: list[list[float]]  # the logprobs of `Sampling.branches`
     draws: list[Draws]  # end to end, one token for each of `Sampling.sampled`
     mark: Mark | None
     seconds: list[float]  # that each stage computed for

@@ -12,6 +12,7 @@ from ...models.errors import ModelError, loading
 from ...models.splitting.tensor import WHOLE, Share
 from ...models.transfers import Stopwatch, upload
 from ..cache.dividing import Room
+from ..labels.scoring import score_branches
 from ..requests import Score
 from ..sampler import Draws, score
 from .messages import (
@@ -204,15 +205,19 @@ class StageRunner:
 
     def _score_and_sample(
         self, loaded: LoadedStage, sampling: Sampling, hidden: Tensor
-    ) -> Callable[[], tuple[list[Score], list[Draws]]]:
+    ) -> Callable[[], tuple[list[Score], list[list[float]], list[Draws]]]:
         """Queue the head's work on hidden [wanted, width]. What it returns waits for the device."""
         stage = loaded.stage
         for sequence, settings in sampling.begun:
             loaded.sampler.begin(sequence, settings)
-        to_score, to_sample = _split_wanted(hidden, sampling)
+        to_score, nodes, to_sample = _split_wanted(hidden, sampling)
         scores = [
             score(stage.logits(to_score[rows]), sampling.targets[rows], sampling.alternatives[rows])
             for rows in _blocks(len(to_score), stage.logit_rows)
+        ]
+        branches = [
+            score_branches(stage.logits(nodes[rows]), sampling.branches[rows])
+            for rows in _blocks(len(nodes), stage.logit_rows)
         ]
         sampled = [
             loaded.sampler.sample(stage.logits(to_sample[rows]), sampling.sampled[rows].tolist())
@@ -223,6 +228,7 @@ class StageRunner:
             loaded.sampler.forget(sequence)
         return lambda: (
             [one for block in scores for one in block()],
+            [one for block in branches for one in block()],
             [block.draws() for block in sampled],
         )
 
@@ -235,16 +241,14 @@ def _failure_of(action: Callable[[str], None], key: str) -> Failure | None:
     return None
 
 
-def _split_wanted(hidden: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """The rows of hidden [wanted, width] that are scored, and those that are sampled from."""
-    if not sampling.targets:
-        return hidden[:0], hidden
-    scored = np.zeros(len(hidden), bool)
-    scored[sampling.scored] = True
-    return (
-        hidden[upload(np.flatnonzero(scored), hidden.device)],
-        hidden[upload(np.flatnonzero(~scored), hidden.device)],
-    )
+def _split_wanted(hidden: Tensor, sampling: Sampling) -> list[Tensor]:
+    """The rows of hidden [wanted, width] that are scored, that are nodes, and that are sampled from."""
+    if not sampling.scored and not sampling.nodes:
+        return [hidden[:0], hidden[:0], hidden]
+    kinds = np.full(len(hidden), 2)
+    kinds[sampling.scored] = 0
+    kinds[sampling.nodes] = 1
+    return [hidden[upload(np.flatnonzero(kinds == kind), hidden.device)] for kind in range(3)]
 
 
 def _blocks(count: int, size: int) -> list[slice]:

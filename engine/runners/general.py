@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from ..labels.scoring import walk_whole_model
 from ..options import EngineOptions
 from ..plans import Sequence
 from ..requests import Score
@@ -114,6 +115,9 @@ class GeneralRunner(WholeModelRunner):
             return self._sample(self._generations[-1])
         batch = self._waiting.take()
         if not batch or not batch[0].max_tokens:  # then none of the batch generates anything
+            for sequence in batch:
+                if sequence.labels:
+                    walk_whole_model(self._model, sequence.tokens[: sequence.prompt_length], sequence.labels)
             return [Advance(sequence, prompt_scores=self._score_prompt(sequence)) for sequence in batch]
         self._generations.append(_Generation(self._model, batch, self._waiting.steps(batch)))
         return self._sample(self._generations[-1])

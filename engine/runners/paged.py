@@ -13,6 +13,7 @@ from ...models.errors import WorkerLacks
 from ...models.step import PAGE, StatePlaces
 from ..cache.dividing import CacheDivider, Room
 from ..images import ImageEmbedder, mark_images
+from ..labels.tree import LabelWalk
 from ..options import EngineOptions
 from ..pipeline.messages import AllocateCache, Batch, RunStep, Sampling, StepReply, VacateCache
 from ..pipeline.stage_runner import StageRunner
@@ -44,6 +45,22 @@ class _Scoring:
         wanted += range(offset, offset + len(targets))
         self.targets += targets
         self.alternatives += [chunk.scoring or 0] * len(targets)
+
+
+@dataclass(slots=True)
+class _Nodes:
+    """The tokens of a step that are nodes of some row's labels. See `Sampling`."""
+
+    places: list[int] = field(default_factory=list)
+    branches: list[list[int]] = field(default_factory=list)
+
+    def add(self, chunk: Chunk, walk: LabelWalk, offset: int, wanted: list[int]) -> None:
+        root = chunk.sequence.prompt_length - 1  # its position
+        first = max(chunk.start, root)
+        chunk.nodes = tuple(walk.path[: position - root] for position in range(first, chunk.end))
+        self.places += range(len(wanted), len(wanted) + len(chunk.nodes))
+        wanted += range(offset + first - chunk.start, offset + chunk.end - chunk.start)
+        self.branches += [walk.tree.branches[node] for node in chunk.nodes]
 
 
 class PagedRunner:
@@ -150,12 +167,16 @@ class PagedRunner:
         wanted: list[int] = []
         drawing: list[Sequence] = []
         scoring = _Scoring()
+        nodes = _Nodes()
         for chunk in chunks:
             sequence = chunk.sequence
             if chunk.scoring is not None:
                 scoring.add(chunk, len(tokens), wanted)
             tokens += sequence.tokens[chunk.start : chunk.end]
-            if chunk.last and sequence.max_tokens:
+            if sequence.labels:
+                nodes.add(chunk, sequence.labels, len(tokens) - (chunk.end - chunk.start), wanted)
+                chunk.last = chunk.last and not self._scheduler.turn(sequence)
+            elif chunk.last and sequence.max_tokens:
                 wanted.append(len(tokens) - 1)
                 drawing.append(sequence)
         if self._images:
@@ -190,6 +211,8 @@ class PagedRunner:
             scoring.alternatives,
             begun,
             self._ended,
+            nodes.places,
+            nodes.branches,
         )
         self._ended = []
         return RunStep(self._key, batch, sampling, self._stage_runner.ring.recorder.mark(), seconds=[])
@@ -202,10 +225,13 @@ class PagedRunner:
         self._scheduler.returned(chunks)
         self._count_seconds(reply.seconds)
         scores = iter(reply.scores)
+        branches = iter(reply.branches)
         draws = chain.from_iterable(block.each() for block in reply.draws)
         advances = []
         for chunk in chunks:
             prompt_scores = None if chunk.scoring is None else _keep_scores(chunk, scores)
+            if walk := chunk.sequence.labels:
+                walk.logprobs.update(zip(chunk.nodes, branches, strict=False))
             if chunk.last:
                 draw = next(draws) if chunk.sequence.max_tokens else None
                 advances.append(Advance(chunk.sequence, draw, prompt_scores))

@@ -24,9 +24,8 @@ class Packing:
         self.runs = [
             (len(list(same)), length) for length, same in groupby(lengths)
         ]  # texts, and their length
-        self.real = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(
-            place
-        )  # [texts, longest]
+        # [texts, longest]
+        self.real = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(place)
         self._texts, self._positions = self.real.nonzero(as_tuple=True)
 
     def pack(self, padded: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ def test_no_page_is_leaked_or_double_booked_and_every_row_finishes(pools, rows, 
         sequences[sequence] = row
     pages = max(pages_for(sequence.prompt_length + sequence.max_tokens) for sequence in sequences) + spare
     sizes = CacheSizes(
-        pages, (widest_quota(WINDOW) + spare) * ("window" in pools), (4 + spare // 3) * ("states" in pools)
+        pages, (widest_quota(WINDOW, 0) + spare) * ("window" in pools), (5 + spare // 3) * ("states" in pools)
     )
     scheduler = Scheduler(sizes, budget, most, stages, remembered=spare, window=WINDOW)
     cache = Cache(sizes)

@@ -51,9 +51,8 @@ def test_no_expert_is_left_to_transformers(mixture, kind):
     "options", [long_unless(False, {"dtype": "bfloat16"}), long_unless(False, {"quantize": "int8"})], ids=str
 )
 def test_narrow_types_stay_near_transformers(ranks, tmp_path, options):
-    folder = make_mixture(
-        tmp_path, "mixtral", num_experts_per_tok=4
-    )  # so that rounding changes no token's experts
+    # So that rounding changes no token's experts.
+    folder = make_mixture(tmp_path, "mixtral", num_experts_per_tok=4)
     requests = varied_requests(4)
     assert_all_greedy(folder, requests, ranks(2).run(folder, requests, **options), tolerance=0.4)
 

@@ -33,9 +33,8 @@ from .simd import (
 from .tile import TILE_COLUMNS
 
 ROWS = 6  # in a tile, whose sums then fill 12 of AVX2's 16 registers
-HALF_PANEL = (
-    TILE_COLUMNS // 2
-)  # a gated layer's outputs are this many of the gate's and of the other's in turn
+# A gated layer's outputs are this many of the gate's and of the other's in turn.
+HALF_PANEL = TILE_COLUMNS // 2
 AHEAD = 32 * LINE  # bytes of a strip that are prefetched
 
 

@@ -34,7 +34,9 @@ STEP = RunStep(
             np.array([[0, 2, -1, 4], [2, 1, 3, 3]], np.int32), np.array([-1, 5, -1], np.int32)
         ),
     ),
-    Sampling(np.array([9 << 40]), [0], [6], [2], [(9, SamplingSettings.of(REQUEST, PROMPT, 0))], [7]),
+    Sampling(
+        np.array([9 << 40]), [0], [6], [2], [(9, SamplingSettings.of(REQUEST, PROMPT, 0))], [7], [1], [[4, 5]]
+    ),
     Mark("torch", 4),
     [0.25],
 )
@@ -56,7 +58,11 @@ EXAMPLES = [
     STEP,
     messages.StepWithActivations(STEP, 576, [3, 48], "float32", "none"),
     messages.StepReply(
-        [[-0.5, [[6, -0.5]], 1]], [Draws([8, -1], [], [0], [[1, "failed"]])], None, [0.25, 0.5]
+        [[-0.5, [[6, -0.5]], 1]],
+        [[-0.5, -2.0]],
+        [Draws([8, -1], [], [0], [[1, "failed"]])],
+        None,
+        [0.25, 0.5],
     ),
 ]
 

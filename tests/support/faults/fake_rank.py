@@ -10,7 +10,7 @@ import sys
 import threading
 from dataclasses import dataclass, field
 
-from made_up import made_up_text
+from made_up import made_up_scores, made_up_text
 from patching import FAULTS, note
 from rank_faults import disturb_step
 
@@ -57,6 +57,9 @@ def answer(model, row):
         seed = request.seed if request.temperature else None
         text = made_up_text(model.fingerprint, request.messages or request.prompts[0], seed, sample)
         choices.append({"text": text, "finish_reason": "length", "token_ids": [1] * row.generated})
+    if request.labels:
+        scores = made_up_scores(model.fingerprint, request.messages or request.prompts[0], request.labels)
+        choices[0] |= {"text": max(scores, key=scores.get), "finish_reason": "stop", "label_logprobs": scores}
     return {
         "id": request.id,
         "choices": choices,

@@ -1,0 +1,1 @@
+"""Scoring every label of a row in full."""

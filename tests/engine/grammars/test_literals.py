@@ -1,0 +1,42 @@
+"""A schema's enums and booleans come only in the tokenizer's own tokens, and every value can still come."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from batchline.engine.requests import Request
+from tests.support.ranks import SMOL, checkpoint
+
+MOODS = ["positive", "negative", "negative tone", "neutral"]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "mood": {"$ref": "#/$defs/Mood"},
+        "sure": {"type": "boolean"},
+        "others": {"type": "array", "items": {"$ref": "#/$defs/Mood"}, "minItems": 2, "maxItems": 2},
+        "code": {"type": "string", "pattern": "^[a-z]$"},
+    },
+    "required": ["mood", "sure", "others", "code"],
+    "additionalProperties": False,
+    "$defs": {"Mood": {"enum": MOODS}},
+}
+
+
+@pytest.mark.parametrize("schema", [SCHEMA, {"enum": MOODS}], ids=["object", "bare"])
+def test_no_value_is_reached_through_a_fragment(ranks, schema):
+    """At this temperature, every token that is allowed is about as likely as any other."""
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint(SMOL).folder)
+    request = Request(prompts=["JSON:"], max_tokens=60, temperature=50.0, n=32, grammar=("json", schema))
+    choices = ranks(2).run(SMOL, [request])[0]["choices"]
+    answers = [json.loads(choice["text"]) for choice in choices]
+    for choice, answer in zip(choices, answers, strict=True):
+        values = (
+            [answer["mood"], *answer["others"], f" {answer['sure']}".lower()]
+            if schema is SCHEMA
+            else [answer]
+        )
+        drawn = f" {' '.join(map(str, choice['token_ids']))} "
+        assert all(f" {' '.join(map(str, tokenizer.encode(value)))} " in drawn for value in values)
+    assert {answer["mood"] if schema is SCHEMA else answer for answer in answers} == set(MOODS)
+    assert schema is not SCHEMA or len({answer["code"] for answer in answers}) > 8
