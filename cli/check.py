@@ -7,7 +7,6 @@ import click
 from rich.filesize import decimal
 
 from ..engine.options import EngineOptions
-from ..jobs.protocol.options import JobOptions
 from .help import CommandWithHeadings
 from .jobs import client
 from .options import job_options, json_option, pick_job_options, precision_options
@@ -34,7 +33,8 @@ def check(input: str, max_context: int | None, trust_remote_code: bool, as_json:
         trust_remote_code=trust_remote_code,
         **{name: given[name] for name in ("device", "dtype", "quantize")},
     )
-    report = check_job(client()._backend, input, JobOptions.checked(pick_job_options(given)), engine)
+    jobs = client()
+    report = check_job(jobs._backend, input, jobs._read_options(pick_job_options(given)), engine)
     if as_json:
         say_json(report)
     else:

@@ -16,7 +16,7 @@ from ..storage.locations import absolute, is_s3, open_output
 from ..storage.tables import ACTIVE, ENDED
 from .help import CommandWithHeadings
 from .options import job_option, job_options, json_option, pick_job_options, result_option, result_options
-from .summary import exit_code, summary
+from .summary import calibration_advice, exit_code, options_line, summary
 from .terminal import say, say_json, say_table
 from .values import duration
 
@@ -119,6 +119,8 @@ def status(job: str, as_json: bool, watch: bool) -> None:
         return
     say(summary(found))
     say(f"Input: {found['input']}\nModel: {', '.join(model['name'] for model in found['models'])}")
+    for line in (*options_line(found), *calibration_advice(client()._backend, found)):
+        say(line)
     for event in found["history"]:
         say(f"  {event['at']}  {event['status']}")
 
@@ -133,14 +135,23 @@ def list_(status: str | None, limit: int | None, as_json: bool) -> None:
     if as_json:
         say_json(found)
         return
-    say_table(("ID", "STATUS", "ROWS", "SUCCEEDED", "FAILED", "SUBMITTED", "INPUT"), map(_table_row, found))
+    say_table(
+        ("ID", "STATUS", "ROWS", "SUCCEEDED", "FAILED", "SUBMITTED", "INPUT", "NAME"), map(_table_row, found)
+    )
 
 
 def _table_row(job: JobStatus) -> list[str]:
     rows = job["rows"]
     counts = [f"{count:,}" for count in (rows["total"], rows["succeeded"], rows["failed"])]
     submitted = datetime.fromisoformat(job["history"][0]["at"])
-    return [job["id"], job["status"], *counts, f"{submitted:%Y-%m-%dT%H:%M:%SZ}", job["input"]]
+    return [
+        job["id"],
+        job["status"],
+        *counts,
+        f"{submitted:%Y-%m-%dT%H:%M:%SZ}",
+        job["input"],
+        job["name"] or "",
+    ]
 
 
 @click.command()

@@ -21,6 +21,8 @@ COMMANDS = {
     "wait": "jobs:wait",
     "list": "jobs:list_",
     "results": "jobs:results",
+    "evaluate": "evaluate:evaluate",
+    "compare": "evaluate:compare",
     "cancel": "jobs:cancel",
     "retry": "jobs:retry",
     "delete": "jobs:delete",

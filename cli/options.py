@@ -50,7 +50,9 @@ def with_variable(flag: str, heading: str, **details: Any) -> Decorator:
 
 
 result_option = partial(click.option, cls=Option, heading="Results")
-_prompt_option = partial(click.option, cls=Option, heading="Model and prompts")
+_model_option = partial(click.option, cls=Option, heading="Model and parameters")
+_prompt_option = partial(click.option, cls=Option, heading="Prompts")
+_label_option = partial(click.option, cls=Option, heading="Labels and tables")
 job_option = partial(click.option, cls=Option, heading="The job")
 _hardware_option = partial(with_variable, heading="Hardware and precision")
 _limit_option = partial(with_variable, heading="Memory and limits")
@@ -70,8 +72,8 @@ result_options = together(
 )
 
 job_options = together(
-    _prompt_option("--model", metavar="M", help="A hub name, an alias or a folder. Overrides every row's."),
-    _prompt_option("--revision", metavar="R", help="A branch, tag or commit on the hub."),
+    _model_option("--model", metavar="M", help="A hub name, an alias or a folder. Overrides every row's."),
+    _model_option("--revision", metavar="R", help="A branch, tag or commit on the hub."),
     _prompt_option(
         "--template",
         cls=_OnlyOnce,
@@ -96,26 +98,57 @@ job_options = together(
         metavar="TEXT",
         help="Score the template's text against this one, with a cross-encoder or an embedding model.",
     ),
-    _prompt_option(
+    _model_option(
         "--set",
         multiple=True,
         callback=parameters,
         metavar="KEY=VALUE",
         help="Override a parameter in every row. KEY=@FILE reads the value from a file.",
     ),
-    _prompt_option(
+    _model_option(
         "--default",
         multiple=True,
         callback=parameters,
         metavar="KEY=VALUE",
         help="Fill in a parameter that a row leaves out.",
     ),
-    _prompt_option(
+    _model_option(
         "--generation-config",
         is_flag=True,
         help="Take the sampling settings that a row leaves out from the model's generation_config.json.",
     ),
-    _prompt_option("--seed", type=int, help="For rows that have none of their own. Random if left out."),
+    _model_option("--seed", type=int, help="For rows that have none of their own. Random if left out."),
+    _label_option(
+        "--labels",
+        cls=_OnlyOnce,
+        metavar="A,B,C",
+        help="Give each a probability. @FILE has one on each line.",
+    ),
+    _label_option(
+        "--task", cls=_OnlyOnce, metavar="FILE", help="A TOML file with several questions for each row."
+    ),
+    _label_option(
+        "--calibrate",
+        metavar="blank|COLUMN",
+        help="Correct the model's bias: by the template with no data, or by the gold labels in a column.",
+    ),
+    _label_option("--cascade", metavar="M", help="A small model, which answers the rows that it is sure of."),
+    _label_option(
+        "--agreement", metavar="SHARE", help="Of a cascade's labels, with the large model's.  [default: 0.95]"
+    ),
+    _label_option(
+        "--typed", is_flag=True, help="Give a table's columns their types, and a schema's fields columns."
+    ),
+    _label_option(
+        "--skip-empty", is_flag=True, help="Leave unanswered each row with an empty cell in its prompt."
+    ),
+    job_option(
+        "--sample",
+        type=POSITIVE,
+        metavar="N",
+        help="Run only N random rows, which the whole job then reuses.",
+    ),
+    job_option("--name", metavar="NAME", help="For the job. Commands take it in place of the id."),
     job_option("--encoding", metavar="NAME", help="Of an input that is not Unicode, such as cp1252."),
     job_option(
         "--quoting/--no-quoting",
@@ -198,7 +231,7 @@ engine_options = together(
     _limit_option("--max-context", type=POSITIVE, help="Fail rows longer than this."),
     with_variable(
         "--trust-remote-code",
-        heading="Model and prompts",
+        heading="Model and parameters",
         is_flag=True,
         help="Run the code, and open the pickles, that a model brings.",
     ),
@@ -224,7 +257,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def pick_job_options(given: Flags) -> dict[str, Any]:
     """As keyword arguments for `Client.submit`, which checks them."""
-    picked = {name: given[name] for name in JobOptions.model_fields if name in given}
+    picked = {name: given[name] for name in (*JobOptions.model_fields, "task") if name in given}
     file: IO[str] | None = given["template_file"]
     if file:
         if given["template"] is not None:

@@ -10,6 +10,7 @@ import click
 
 from ..engine.options import EngineOptions
 from ..jobs.backend import Backend
+from ..jobs.inputs.job_options import read_options
 from ..jobs.inputs.records import Warnings
 from ..jobs.inputs.submission import find_unfinished, spooled_for_submitter, submit
 from ..jobs.protocol.options import JobOptions
@@ -27,6 +28,7 @@ from ..workers.group.group import Group
 from ..workers.group.rendezvous import Rendezvous
 from ..workers.group.torchrun import TorchrunRendezvous
 from ..workers.options import WorkerOptions
+from ..workers.question_check import check_questions
 from ..workers.remote.engine import RemoteEngine
 from ..workers.worker import Worker
 from .help import CommandWithHeadings
@@ -42,7 +44,7 @@ from .options import (
 )
 from .progress import Phase, ProgressDisplay, download_phase, rows_phase
 from .remote import pick_remote_options, remote_options
-from .summary import exit_code, failure_lines, speed_line, summary
+from .summary import calibration_advice, exit_code, failure_lines, speed_line, summary
 from .terminal import say
 
 INTERRUPTED = 130  # the exit code
@@ -68,8 +70,13 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
     settings = load_settings(click.get_current_context().obj)
     backend = Backend(settings)
     failure_log.disabled = True  # the summary says it all
-    options = JobOptions.checked(pick_job_options(given))
+    options = read_options(pick_job_options(given))
+    check_questions(options, settings.aliases)
     remote = pick_remote_options(given, settings)
+    if remote and options.label_sets:
+        raise Refused(
+            "labels are scored only by batchline's own engine. With another, use --set guided_choice."
+        )
     fetcher = (NameFetcher if remote else Fetcher)(given["trust_remote_code"], settings.home)
     engine_settings, rendezvous = _plan_ranks(given, settings, fetcher)
     leads = rendezvous.standing(None).leads
@@ -184,4 +191,5 @@ def _sum_up(backend: Backend, status: JobStatus, before: JobStatus, began: float
             failures = failures_by_cause(connection, status["id"])
         if len(failures) > 1 or not status["error"]:  # a failed job's error already names the commonest
             lines += failure_lines(failures)
+    lines += calibration_advice(backend, status)
     say("\n".join(lines), err=True)

@@ -61,7 +61,7 @@ def add(name: str, input: str, cron: str, tz: str, output: str | None, check: bo
     options = pick_job_options(given)
     check_cron(cron, tz)  # before the checks that take time
     if check:
-        _check(jobs._backend, input, JobOptions.checked(options))
+        _check(jobs._backend, input, jobs._read_options(options))
     jobs.add_schedule(name, input, cron=cron, tz=tz, output=output, check=False, **options)
     _say_next(name)
 

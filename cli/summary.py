@@ -1,17 +1,24 @@
 """How a job went, in a few lines and in an exit code."""
 
+import json
 from datetime import datetime
 
+from ..jobs.backend import Backend
+from ..jobs.protocol.options import JobOptions
 from ..jobs.queue.lifecycle import Failure
 from ..jobs.queue.status import JobStatus, TokenCounts
+from ..jobs.results.calibration import lopsided_label
 
 SHOWN_CAUSES = 5
+OPTION_CHARACTERS = 200
 
 
 def summary(status: JobStatus) -> str:
     lines = [_rows_line(status)]
     if status["tokens"]["prompt"]:
         lines.append(_tokens_line(status))
+    if "cascade" in status["options"]:
+        lines.append(_cascade_line(status))
     if status["error"]:
         lines.append(f"Error: {status['error']}")
     if status["waiting"]:
@@ -25,6 +32,24 @@ def summary(status: JobStatus) -> str:
         state = f"{output['state']}: {output['error']}" if output["error"] else output["state"]
         lines.append(f"Output: {output['location']} ({state})")
     return "\n".join(lines)
+
+
+def options_line(status: JobStatus) -> list[str]:
+    texts = {name: json.dumps(value, ensure_ascii=False) for name, value in status["options"].items()}
+    cut = (
+        f"  {name} = {text[:OPTION_CHARACTERS]}{'…' * (len(text) > OPTION_CHARACTERS)}"
+        for name, text in texts.items()
+    )
+    return ["Options:", *cut, "History:"] if texts else []
+
+
+def calibration_advice(backend: Backend, status: JobStatus) -> list[str]:
+    options = JobOptions(**status["options"])
+    has_labels = status["status"] == "finished" and options.label_sets
+    if not has_labels or not (label := lopsided_label(backend, status["id"], options)):
+        return []
+    advice = "If that is not so, try --calibrate blank, or --calibrate COLUMN with some gold labels."
+    return [f"Nearly every row got the label {label[:60]!r}. {advice}"]
 
 
 def failure_lines(failures: list[Failure]) -> list[str]:
@@ -61,8 +86,25 @@ def _rows_line(status: JobStatus) -> str:
     rows = status["rows"]
     counts = [f"{rows['succeeded']:,} of {rows['total']:,} rows succeeded"]
     others = {"failed": rows["failed"], "cut off at max_tokens": rows["truncated"], "reused": rows["reused"]}
+    others |= {"repeats of other rows": rows["repeated"], "skipped": rows["skipped"]}
     counts += [f"{count:,} {what}" for what, count in others.items() if count]
     return f"{status['id']} {status['status']}: {', '.join(counts)}."
+
+
+def _cascade_line(status: JobStatus) -> str:
+    small = status["options"]["cascade"]
+    decision = status["cascade"]
+    if not decision:
+        return f"Cascade: no threshold yet. {small} labels every row first, and the large model a sample."
+    agreed = f"On {decision['sample']:,} sampled rows the two agree in {decision['sample_agreement']:.1%}."
+    if decision["threshold"] is None:
+        return f"Cascade: {small} is no help, since the sample is too small to vouch for any of its labels. {agreed}"
+    verdict = "" if decision["helps"] else f" So {small} is no help here."
+    return (
+        f"Cascade: {small} answers {decision['saved']:.1%} of the rows, those with a confidence above "
+        f"{decision['threshold']:.4f}. With {decision['confidence']:.0%} confidence, at least {decision['bound']:.1%} "
+        f"of the labels are the large model's. {agreed}{verdict}"
+    )
 
 
 def _tokens_line(status: JobStatus) -> str:

@@ -26,10 +26,10 @@ def say_json(value: Any) -> None:
 
 def say_table(names: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Column, Table
     from rich.text import Text
 
-    table = Table(*names, box=None, pad_edge=False)
+    table = Table(*(Column(Text(printable(name))) for name in names), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text("-" if cell is None else printable(cell)) for cell in row))
     Console(width=10_000).print(table)  # an id that is cut or wrapped cannot be copied

@@ -7,34 +7,43 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from ..storage.errors import Refused, Unavailable
+from ..storage.errors import BatchlineError, Refused, Unavailable
 from ..storage.tables import ACTIVE, ENDED
 from . import sweeping
 from .backend import Backend
+from .inputs.job_options import read_options
 from .inputs.records import Warnings
-from .inputs.submission import spooled_for_submitter, submit
+from .inputs.submission import Input, spooled_for_submitter, submit
 from .protocol.options import JobOptions
 from .queue import lifecycle
 from .queue.roster import WorkerReport, describe_workers
 from .queue.status import JobStatus, full_job_id, is_over, job_status, list_jobs
 from .queue.waking import wake_workers
+from .results import evaluation
+from .results.calibration import final_outcomes
 from .results.delivery import check_destination
 from .results.export import write_results
-from .results.merging import outcomes
 from .results.traces import Trace, read_trace
 from .schedules import definitions, ticks
 from .settings import load_settings
+
+if TYPE_CHECKING:
+    from ..workers.dry_run import Report
 
 Location = str | os.PathLike[str]
 log = logging.getLogger("batchline")
 
 
 class Client:
-    """One installation's jobs, schedules and workers. It holds only connections, and runs no model.
+    """One installation's jobs, schedules and workers. It holds only connections.
 
-    Wherever a method takes a job, a unique start of its id will do.
+    Wherever a method takes a job, its name or a unique start of its id will do. `run` and `check` import what
+    they need only when they are called, so that other programs never load it.
     """
 
     def __init__(self, config: Location | None = None, **settings: Any) -> None:
@@ -49,7 +58,7 @@ class Client:
         self, input: Location, *, key: str | None = None, output: Location | None = None, **options: Any
     ) -> str:
         """Queue a job and return its id. Bad rows are logged as warnings, to the `batchline` logger."""
-        checked = JobOptions.checked(options)
+        checked = self._read_options(options)
         destination = None
         if output:
             destination = check_destination(self._backend, os.fspath(output), os.fspath(input))
@@ -60,6 +69,39 @@ class Client:
             log.warning("%s", warning)
         wake_workers(self._backend, job_id)
         return job_id
+
+    def run(self, table: Any, *, progress: bool = True, **options: Any) -> Any:
+        """Run a job here, and return the table with its answers. The options are a job's and the engine's."""
+        from ..workers.in_process import run_job, take_engine_options
+        from .frames import with_answers
+
+        engine = take_engine_options(options)
+        checked = self._read_options(options | {"typed": True})
+        with _spooled_table(table) as source:
+            warnings = Warnings(source.name)
+            status = run_job(self._backend, source, checked, engine, warnings, progress)
+        for warning in warnings:
+            log.warning("%s", warning)
+        if status["status"] != "finished":
+            raise BatchlineError(f"{status['id']} {status['status']}. {status['error'] or ''}".strip())
+        return with_answers(table, self._backend, status["id"], checked)
+
+    def check(self, table: Any, **options: Any) -> "Report":
+        """What `batchline check --json` prints. It takes the same as `run`, and imports torch."""
+        from ..workers.dry_run import check_input
+        from ..workers.in_process import take_engine_options
+
+        engine = take_engine_options(options)
+        with _spooled_table(table) as source:
+            return check_input(self._backend, source, self._read_options(options), engine)
+
+    def evaluate(self, job: str, gold: str, *, question: str | None = None) -> evaluation.Evaluation:
+        return evaluation.evaluate(self._backend, self._full_id(job), gold, question)
+
+    def compare(
+        self, one: str, other: str, *, gold: str | None = None, question: str | None = None
+    ) -> evaluation.Comparison:
+        return evaluation.compare(self._backend, self._full_id(one), self._full_id(other), gold, question)
 
     def status(self, job: str) -> JobStatus:
         return job_status(self._backend.database, self._full_id(job))
@@ -95,7 +137,7 @@ class Client:
 
     def results(self, job: str) -> Iterator[dict[str, Any]]:
         """In input order. While the job runs, these are the rows saved so far."""
-        return (json.loads(row.json) for row in outcomes(self._backend, self._full_id(job)))
+        return (json.loads(row.json) for row in final_outcomes(self._backend, self._full_id(job)))
 
     def write_results(
         self, job: str, output: Location, *, errors: Location | None = None, format: str | None = None
@@ -141,7 +183,7 @@ class Client:
         **options: Any,
     ) -> None:
         """Unless `check` is false, the options are tried on the input's files, if it has any yet."""
-        checked = JobOptions.checked(options)
+        checked = self._read_options(options)
         definitions.add(
             self._backend,
             name,
@@ -172,5 +214,22 @@ class Client:
     def workers(self) -> builtins.list[WorkerReport]:
         return describe_workers(self._backend)
 
+    def _read_options(self, given: dict[str, Any]) -> JobOptions:
+        options = read_options(given)
+        if options.labels or options.questions:
+            from ..workers.question_check import check_questions
+
+            check_questions(options, self._backend.settings.aliases)
+        return options
+
     def _full_id(self, job: str) -> str:
         return full_job_id(self._backend.database, job)
+
+
+@contextmanager
+def _spooled_table(table: Any) -> Iterator[Input]:
+    from .frames import as_file, kind_of  # which loads pyarrow
+
+    with as_file(table) as location, spooled_for_submitter(location) as source:
+        is_file = kind_of(table) == "path"
+        yield source if is_file else replace(source, name=Path(location).name, image_folder=Path.cwd())

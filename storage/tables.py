@@ -29,6 +29,8 @@ COUNTERS = (
     "failed",
     "truncated",
     "reused",
+    "repeated",
+    "skipped",
     "prompt_tokens",
     "cached_tokens",
     "completion_tokens",
@@ -79,6 +81,10 @@ jobs = Table(
     Column("run_key", Text, index=True, unique=True),
     Column("expires_at", Double, index=True),  # set for a direct request, which is never listed
     Column("schedule_id", ForeignKey("schedules.id", ondelete="SET NULL"), index=True),
+    Column("given_name", Text, index=True),  # its --name
+    Column("sample_of", Text, index=True),  # for a --sample, the identity of the whole job
+    # Set if it has rows in `repeats`: the job whose answers serve for those beside its own. A sample's, or itself.
+    Column("answers_from", Text),
     CheckConstraint(f"status IN {ACTIVE + ENDED}", name="known_status"),
     CheckConstraint(f"(ended_at IS NULL) = (status IN {ACTIVE})", name="ended_when_not_active"),
     CheckConstraint("status != 'failed' OR error IS NOT NULL", name="failure_has_a_cause"),
@@ -175,6 +181,23 @@ answers = Table(
     _required("result", LargeBinary),
 )
 
+# See jobs/queue/repeats.py.
+repeats = Table(
+    "repeats",
+    metadata,
+    Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("prompt_hash", BigInteger, primary_key=True),
+)
+
+# A job with --cascade. See jobs/results/cascade.py.
+cascades = Table(
+    "cascades",
+    metadata,
+    Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("decision", _Json),  # null until its threshold is chosen
+    *_lease_columns(),
+)
+
 schedules = _numbered(
     "schedules",
     _required("name", Text, unique=True),
@@ -256,4 +279,4 @@ BATCH_IS_UNREAD = batches.c.job_id.is_(None) & batches.c.outcome.is_(None)
 # Counts that no job holds any more, so that the metrics never go down.
 totals = Table("totals", metadata, Column("name", Text, primary_key=True), _required("count", BigInteger))
 
-LEASED = (shards, outputs, ticks, batches, formations)
+LEASED = (shards, outputs, ticks, batches, formations, cascades)

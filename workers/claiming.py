@@ -54,9 +54,8 @@ class _Situation:
     running: RunningWork | None
     engine_is_ready: bool
     fetches: int
-    shards: (
-        int | None
-    )  # None while the backlog is more than half full, so that it is topped up in large steps
+    # None while the backlog is more than half full, so that it is topped up in large steps.
+    shards: int | None
 
 
 class Claimer:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import TypedDict
 
 import transformers
@@ -12,11 +13,13 @@ from ..engine.options import EngineOptions
 from ..engine.requests import Refusal, Request
 from ..jobs.backend import Backend
 from ..jobs.inputs.aliases import resolve_model
-from ..jobs.inputs.records import Warnings
+from ..jobs.inputs.reading import load_template
+from ..jobs.inputs.records import SKIPPED, Warnings
 from ..jobs.inputs.sharding import MAX_MODELS, WINDOW_ROWS
-from ..jobs.inputs.submission import spooled_for_submitter
+from ..jobs.inputs.submission import Input, spooled_for_submitter
 from ..jobs.inputs.validation import validate_rows
 from ..jobs.protocol.options import JobOptions
+from ..jobs.protocol.questions import asks_of
 from ..jobs.protocol.rows import Row
 from ..jobs.queue.history import earlier_paces, latest_pin
 from ..jobs.queue.shards import cause_of
@@ -29,6 +32,7 @@ from .describing import Describer, Description
 
 BATCH_ROWS = 256  # that are tokenized together
 REMEMBERED_PAGES = 1_000_000
+LONG_FIXED_TOKENS = 2 * PAGE
 MAX_CAUSES = 1000  # after which problems are told apart only by their codes
 # An estimate is widened by these, since no run repeats an earlier one's pace exactly.
 BEST_CASE_FACTOR = 0.8
@@ -36,11 +40,12 @@ WORST_CASE_FACTOR = 1.25
 
 
 class RowCounts(TypedDict):
-    """Every row is either runnable or bad. Those over the context are bad, and reused ones runnable."""
+    """Every row is runnable, bad or skipped. Those over the context are bad, and reused ones runnable."""
 
     total: int
     runnable: int
     bad: int
+    skipped: int
     over_context: int
     reused: int
 
@@ -105,15 +110,19 @@ class _Counts:
 
 
 def check_job(backend: Backend, location: str, options: JobOptions, engine: EngineOptions) -> Report:
+    with spooled_for_submitter(location) as source:
+        return check_input(backend, source, options, engine)
+
+
+def check_input(backend: Backend, source: Input, options: JobOptions, engine: EngineOptions) -> Report:
     transformers.logging.set_verbosity_error()
     check = _JobCheck(backend, options, engine)
-    with spooled_for_submitter(location) as source:
-        warnings = Warnings(source.name)
-        lenient = options.model_copy(update={"strict": False})
-        for record, row in validate_rows(
-            source.file, source.name, lenient, warnings, image_folder=source.image_folder
-        ):
-            check.add(record.line, row)
+    warnings = Warnings(source.name)
+    lenient = options.model_copy(update={"strict": False})
+    for record, row in validate_rows(
+        source.file, source.name, lenient, warnings, image_folder=source.image_folder
+    ):
+        check.add(record.line, row)
     return check.finish(warnings)
 
 
@@ -126,13 +135,17 @@ class _JobCheck:
         self._engine = engine
         self._describer = Describer(engine)
         self._total = 0
+        self._skipped = 0
+        self._small_is_checked = False
         self._models: dict[str, _ModelCheck] = {}
         self._pending: dict[str, list[tuple[int, Row]]] = defaultdict(list)  # by model, each with its line
         self._problems: dict[str, Problem] = {}  # by cause
 
     def add(self, line: int, row: Row | Refusal) -> None:
         self._total += 1
-        if isinstance(row, Refusal):
+        if isinstance(row, Refusal) and row.error["code"] == SKIPPED:
+            self._skipped += 1
+        elif isinstance(row, Refusal):
             self._add_problem(line, row)
         else:
             self._pending[row.model].append((line, row))
@@ -152,7 +165,8 @@ class _JobCheck:
             "rows": {
                 "total": self._total,
                 "runnable": runnable,
-                "bad": self._total - runnable,
+                "bad": self._total - runnable - self._skipped,
+                "skipped": self._skipped,
                 "over_context": sum(problem["rows"] for problem in over_context),
                 "reused": sum(model.counts.reused for model in models),
             },
@@ -169,10 +183,20 @@ class _JobCheck:
                 first_prompts, key=lambda prompt: (prompt["line"], prompt["text"]), default=None
             ),
             "problems": problems,
-            "warnings": [*warnings, *(note for model in models for note in model.notes)],
+            "warnings": [
+                *warnings,
+                *(note for model in models for note in (*model.notes, model.order_advice()) if note),
+            ],
         }
 
     def _check_pending(self) -> None:
+        if (small := self._options.cascade) and self._pending and not self._small_is_checked:
+            self._small_is_checked = True
+            model = resolve_model(small, self._backend.settings.aliases)
+            try:
+                self._describer.describe(model, None)
+            except ModelError as error:
+                raise Refused(f"--cascade cannot load {small}: {error}.") from None
         while self._pending:
             name, rows = self._pending.popitem()
             if name not in self._models:
@@ -213,6 +237,7 @@ class _ModelCheck:
         self.notes: list[str] = []
         self._backend = backend
         self._name = name
+        self._options = options
         self._seen_pages: set[int] = set()  # a hash of each, and of all that comes before it
         self._weights: str | None = None  # known only if earlier answers could be reused
         try:
@@ -230,17 +255,47 @@ class _ModelCheck:
         if isinstance(processor := self._input_processor, Refusal):
             yield from ((line, processor) for line, _ in rows)
             return
-        keys = [answer_key(self._weights, row) if self._weights else None for _, row in rows]
-        answered = look_up(self._backend.database, filter(None, keys))
-        prepared = processor.prepare([row.request for _, row in rows])
-        for (line, row), key, prompts in zip(rows, keys, prepared, strict=True):
-            if isinstance(prompts, Refusal):
-                yield line, prompts
+        asked = [[ask.request for ask in asks_of(row, self._options) if not ask.is_blank] for _, row in rows]
+        keys = [
+            [
+                answer_key(self._weights, request, row.seeded) if self._weights else None
+                for request in requests
+            ]
+            for (_, row), requests in zip(rows, asked, strict=True)
+        ]
+        answered = look_up(self._backend.database, filter(None, chain(*keys)))
+        prepared = iter(processor.prepare([*chain(*asked)]))
+        for (line, _), requests, own_keys in zip(rows, asked, keys, strict=True):
+            outcomes = [next(prepared) for _ in requests]
+            each_prompts = [one for one in outcomes if not isinstance(one, Refusal)]
+            if len(each_prompts) < len(outcomes):
+                yield line, next(one for one in outcomes if isinstance(one, Refusal))
                 continue
             if not self.first_prompt:
-                text = processor.tokenizer.inner.decode(prompts[0].tokens, clean_up_tokenization_spaces=False)
+                tokens = each_prompts[0][0].tokens
+                text = processor.tokenizer.inner.decode(tokens, clean_up_tokenization_spaces=False)
                 self.first_prompt = FirstPrompt(line=line, text=text)
-            self._count(row.request, prompts, reused=key in answered)
+            self.counts.rows += 1
+            self.counts.reused += all(key in answered for key in own_keys)
+            for request, key, prompts in zip(requests, own_keys, each_prompts, strict=True):
+                self._count(request, prompts, reused=key in answered)
+
+    def order_advice(self) -> str | None:
+        """For a template whose varying text comes before a long fixed part."""
+        template = load_template(self._options)
+        if not template or isinstance(self._input_processor, Refusal) or self._input_processor.pooling:
+            return None
+        pieces = self._input_processor.tokenizer.encode(
+            template.fixed_after_varying(), add_special_tokens=False
+        )
+        fixed = sum(len(piece) for piece in pieces if len(piece) >= LONG_FIXED_TOKENS)
+        saved = fixed * (self.counts.rows - 1)
+        if saved <= 0:
+            return None
+        return (
+            f"the template has {fixed:,} fixed tokens after a column, and every row computes them again. "
+            f"Put them before its first column, which would save about {saved:,} tokens."
+        )
 
     def estimate_seconds(self) -> tuple[float, float] | None:
         """From the best pace with outputs as short as they have been, to the worst with all at max_tokens."""
@@ -273,16 +328,16 @@ class _ModelCheck:
 
     def _count(self, request: Request, prompts: list[Prompt], reused: bool) -> None:
         counts = self.counts
-        counts.rows += 1
         counts.prompt_tokens += sum(len(prompt.tokens) for prompt in prompts)
         if reused:
-            counts.reused += 1
             return
         for prompt in prompts:
             shared = 0 if request.pools else self._count_shared(prompt.tokens)
             generated = prompt.max_tokens * max(request.n, request.best_of)
             counts.shared_tokens += shared
-            counts.computed_tokens += len(prompt.tokens) - shared
+            counts.computed_tokens += (
+                len(prompt.tokens) - shared + (len(prompt.labels.branches) if prompt.labels else 0)
+            )
             counts.most_generated += generated
             if request.ignore_eos:
                 counts.least_generated += generated

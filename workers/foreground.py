@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from ..jobs.queue import roster
 from ..jobs.queue.status import JobStatus, job_status
+from ..jobs.results.cascade import decide_due
 from ..storage.errors import BatchlineError, Unavailable
 from ..storage.tables import ACTIVE
 from .engine_client import EngineClient
@@ -32,6 +33,8 @@ def work_on(worker: Worker, job_id: str) -> Generator[JobStatus, None, None]:
                 yield status
                 if done and status["status"] in ACTIVE:
                     draining.result()
+                    if status["options"].get("cascade"):
+                        decide_due(worker.backend, worker.options.id, job_id)
                     own = [one for one in status["declined"] if one["worker"] == worker.options.id]
                     if own and status["stuck"]:
                         reason = own[0]["reason"]

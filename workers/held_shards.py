@@ -1,7 +1,5 @@
 """The shards that a worker holds: their rows on the way in, and their results on the way out."""
 
-import itertools
-import json
 import logging
 import time
 from collections import Counter, deque
@@ -13,13 +11,16 @@ from ..engine.requests import Refusal, Request, Result, RowError
 from ..jobs.backend import Backend
 from ..jobs.protocol import replies
 from ..jobs.protocol.json_codec import DECODER, encode
-from ..jobs.protocol.rows import Row, is_openai, parse_row
+from ..jobs.protocol.questions import asks_of, combine
+from ..jobs.protocol.rows import is_openai, parse_row
 from ..jobs.queue.declines import Decline
 from ..jobs.queue.offers import Offer
+from ..jobs.queue.repeats import prompt_hash, repeated_among
 from ..jobs.queue.shards import Entry, Part, read_entries, row_id
 from ..jobs.queue.work import LeasedShard, Queue
-from ..jobs.results.reuse import answer_key, look_up
+from ..jobs.results.reuse import StoredAnswer, answer_key, look_up
 from ..storage.errors import Damaged, Unavailable
+from .open_rows import COMPUTED, REPEATED, REUSED, Answer, OpenRow, OpenRows
 
 SAVE_SECONDS = 3.0
 PART_BYTES = 4 << 20
@@ -27,34 +28,16 @@ PART_BYTES = 4 << 20
 log = logging.getLogger("batchline")
 
 
-@dataclass(frozen=True)
-class _OpenRow:
-    """A row that has no result yet."""
-
-    entry: Entry
-    row: Row
-    reuse_key: bytes | None  # under which its answer is looked up and kept
-
-
-@dataclass(frozen=True)
-class _DoubtfulRow:
-    """A row whose result here may not be what another worker would give. It stands only if none will take the row."""
-
-    open_row: _OpenRow
-    result: Result
-    decline: Decline
-    ran: bool
-
-
 @dataclass(eq=False)
 class _Progress:
     """How far one held shard has got."""
 
     shard: LeasedShard
-    open_rows: dict[int, _OpenRow] = field(default_factory=dict)  # by request's id
+    open_rows: set[OpenRow] = field(default_factory=set)
     filling: dict[bool, Part] = field(default_factory=dict)  # by whether its rows failed
     sealed: deque[Part] = field(default_factory=deque)  # these no longer change, so saving can be tried again
-    doubtful: list[_DoubtfulRow] = field(default_factory=list)
+    # Their results here may not be what another worker would give, and stand only if none will take the rows.
+    doubtful: list[OpenRow] = field(default_factory=list)
     save_at: float = 0.0
     begun: bool = False  # some row has finished
 
@@ -74,14 +57,17 @@ class HeldShards:
         self._on_dropped = on_dropped
         self._save_seconds = min(SAVE_SECONDS, backend.settings.lease_seconds / 5)
         self._progress: dict[LeasedShard, _Progress] = {}  # the oldest first
-        self._progress_of_request: dict[int, _Progress] = {}
-        self._request_ids = itertools.count(1)
+        self._open_rows = OpenRows()
         self._crashes = Counter[str]()  # by model, since a row of it last succeeded
         self.unsaved_rows = 0
-        self.unsaved_bytes = 0
+        self._unsaved_bytes = 0
 
     def __len__(self) -> int:
         return len(self._progress)
+
+    @property
+    def unsaved_bytes(self) -> int:
+        return self._unsaved_bytes + self._open_rows.waiting_bytes
 
     @property
     def held(self) -> list[LeasedShard]:
@@ -92,7 +78,7 @@ class HeldShards:
         return [shard for shard in self._progress if shard.offer.id == offer.id]
 
     def with_requests(self, ids: Iterable[int]) -> set[LeasedShard]:
-        return {self._progress_of_request[id].shard for id in ids if id in self._progress_of_request}
+        return self._open_rows.shards_waiting_for(ids)
 
     def unfinished_offers(self) -> list[Offer]:
         return [shard.offer for shard, progress in self._progress.items() if progress.open_rows]
@@ -106,18 +92,17 @@ class HeldShards:
         `weights` describes the model, for finding answers to reuse.
         """
         progress = _Progress(shard)
+        opened: list[OpenRow] = []
         refused: list[tuple[Entry, object, RowError]] = []
         try:
             for entry in read_entries(self._store, shard.key, shard.sha256):
                 if entry.row not in shard.saved_rows:
                     value = DECODER.decode(entry.json.decode())
                     try:
-                        open_row = self._open(shard.offer, entry, value, weights)
-                        progress.open_rows[open_row.row.request.id] = open_row
+                        opened.append(_open(shard, entry, value))
                     except Refusal as refusal:  # another release accepted it
                         refused.append((entry, value, refusal.error))
-            keys = {id: row.reuse_key for id, row in progress.open_rows.items() if row.reuse_key}
-            known = look_up(self._database, keys.values())
+            stored = self._find_answers(shard.offer, opened, weights)
         except Damaged as error:
             log.info("leaving %s to other workers: %s", shard.offer.job_id, error)
             self.release([shard])
@@ -134,12 +119,15 @@ class HeldShards:
         self.count_by_offer[shard.offer.id] += 1
         for entry, value, error in refused:
             self._add_failure(progress, entry, value, error, ran=True)
-        for id, key in keys.items():
-            if answer := known.get(key):
-                self._add_success(progress, progress.open_rows.pop(id), json.loads(answer), reused=answer)
+        requests = []
+        for row in opened:
+            requests += self._open_rows.open(row, stored)
+            if row.is_answered:
+                self._add_result(progress, row)
                 progress.save_at = 0
-        self._progress_of_request.update(dict.fromkeys(progress.open_rows, progress))
-        return [open_row.row.request for open_row in progress.open_rows.values()]
+            else:
+                progress.open_rows.add(row)
+        return requests
 
     def record(self, results: Iterable[Result]) -> None:
         """Results of shards that are no longer held are ignored."""
@@ -183,70 +171,77 @@ class HeldShards:
         if self._progress:
             self.release(self._queue.unwanted(self.held))
 
-    def _open(self, offer: Offer, entry: Entry, value: object, weights: str) -> _OpenRow:
-        row = parse_row(value, offer.options)
-        row.request.id = next(self._request_ids)
-        row.request.priority = offer.priority
-        row.request.job = offer.id
-        if not row.seeded:
-            row.request.seed = (offer.seed << 32) + entry.row
-        return _OpenRow(entry, row, answer_key(weights, row) if offer.options.reuse else None)
+    def _find_answers(self, offer: Offer, rows: list[OpenRow], weights: str) -> dict[bytes, StoredAnswer]:
+        """Give a key to each ask that may come again, and return the stored answers that this job may use."""
+        hashes = [
+            prompt_hash(one.row.request, one.row.seeded) if offer.answers_from else None for one in rows
+        ]
+        repeated = repeated_among(self._database, offer.job_id, hashes) if offer.answers_from else ()
+        for row, hash in zip(rows, hashes, strict=True):
+            is_shared = offer.options.reuse or hash in repeated
+            row.keys = [
+                answer_key(weights, ask.request, row.row.seeded) if is_shared or ask.is_blank else None
+                for ask in row.asks
+            ]
+        stored = look_up(self._database, (key for row in rows for key in row.keys if key))
+        own = (offer.job_id, offer.answers_from)
+        return {key: answer for key, answer in stored.items() if offer.options.reuse or answer.job_id in own}
 
     def _record(self, result: Result, doubt: Decline | None, ran: bool) -> None:
-        if progress := self._progress_of_request.pop(result["id"], None):
-            open_row = progress.open_rows.pop(result["id"])
-            if doubt:
-                progress.doubtful.append(_DoubtfulRow(open_row, result, doubt, ran))
+        for row in self._open_rows.answer(Answer(result, COMPUTED, doubt, ran)):
+            progress = self._progress[row.shard]
+            progress.open_rows.remove(row)
+            if any(answer.doubt for answer in row.answers.values()):
+                progress.doubtful.append(row)
             else:
-                self._add_result(progress, open_row, result, ran)
+                self._add_result(progress, row)
 
     def _settle_doubts(self, progress: _Progress) -> None:
         """The shard's other rows are saved. Leave these to other workers, or else let their results stand."""
         shard = progress.shard
-        declines = [row.decline for row in progress.doubtful]
+        declines = [one.doubt for row in progress.doubtful for one in row.answers.values() if one.doubt]
         decline = next((one for one in declines if one.blames == "worker"), declines[0])
         if self._queue.decline(shard.offer, decline, shard):
             for row in progress.doubtful:
-                self._add_result(progress, row.open_row, row.result, row.ran)
+                self._add_result(progress, row)
             progress.doubtful.clear()
         else:
             log.info(
                 "leaving %d rows of %s to other workers: %s",
-                len(declines),
+                len(progress.doubtful),
                 shard.offer.job_id,
                 decline.reason,
             )
             self.release([shard])
 
-    def _add_result(self, progress: _Progress, open_row: _OpenRow, result: Result, ran: bool) -> None:
+    def _add_result(self, progress: _Progress, row: OpenRow) -> None:
+        answers = [row.answers[index] for index in range(len(row.asks))]
+        result = combine(row.asks, [answer.result for answer in answers])
         if "error" in result:
-            self._add_failure(progress, open_row.entry, open_row.row.value, result["error"], ran)
-        else:
-            self._crashes.pop(progress.shard.offer.model, None)
-            self._add_success(progress, open_row, result)
-
-    def _add_success(
-        self, progress: _Progress, open_row: _OpenRow, result: Result, reused: bytes | None = None
-    ) -> None:
-        request = open_row.row.request
-        reply = replies.success(open_row.row, result, row_id(progress.shard.offer.job_id, open_row.entry.row))
-        entry = open_row.entry._replace(json=encode(reply))
+            ran = all(answer.ran for answer in answers)
+            self._add_failure(progress, row.entry, row.row.value, result["error"], ran)
+            return
+        reply = replies.success(row.row, result, row_id(row.shard.offer.job_id, row.entry.row))
+        entry = row.entry._replace(json=encode(reply))
         cut = [choice for choice in result.get("choices", ()) if choice["finish_reason"] == "length"]
-        truncated = bool(cut) and request.max_tokens != 0
+        sources = {answer.source for ask, answer in zip(row.asks, answers, strict=True) if not ask.is_blank}
+        computed = [answer.result for answer in answers if answer.source == COMPUTED]
+        if computed:
+            self._crashes.pop(row.shard.offer.model, None)
         part = self._part_for(entry, progress, failed=False)
-        if reused:
-            part.add(entry, succeeded=1, truncated=truncated, reused=1)
-        else:
-            part.add(
-                entry,
-                succeeded=1,
-                truncated=truncated,
-                prompt_tokens=result.get("prompt_tokens", 0),
-                cached_tokens=result.get("cached_tokens", 0),
-                completion_tokens=result.get("completion_tokens", 0),
-            )
-        if open_row.reuse_key and "limited_by" not in result:
-            part.answers[open_row.reuse_key] = reused or encode(result)
+        part.add(
+            entry,
+            succeeded=1,
+            truncated=bool(cut) and row.row.request.max_tokens != 0,
+            reused=REUSED in sources and COMPUTED not in sources,
+            repeated=sources == {REPEATED},
+            prompt_tokens=sum(one.get("prompt_tokens", 0) for one in computed),
+            cached_tokens=sum(one.get("cached_tokens", 0) for one in computed),
+            completion_tokens=sum(one.get("completion_tokens", 0) for one in computed),
+        )
+        for key, answer in zip(row.keys, answers, strict=True):
+            if key and answer.source != REPEATED and "limited_by" not in answer.result:
+                part.answers[key] = encode(answer.result)
 
     def _add_failure(
         self, progress: _Progress, entry: Entry, value: object, error: RowError, ran: bool
@@ -264,7 +259,7 @@ class HeldShards:
             progress.filling[failed] = Part(progress.shard.offer.job_id)
         progress.begun = True
         self.unsaved_rows += 1
-        self.unsaved_bytes += len(entry.json)
+        self._unsaved_bytes += len(entry.json)
         return progress.filling[failed]
 
     def _commit_sealed(self, progress: _Progress) -> bool:
@@ -286,14 +281,26 @@ class HeldShards:
             del self.count_by_offer[shard.offer.id]
         for part in (*progress.sealed, *progress.filling.values()):
             self._uncount(part)
-        for id in progress.open_rows:
-            del self._progress_of_request[id]
-        if progress.open_rows:
-            self._on_dropped(list(progress.open_rows))
+        if unwanted := self._open_rows.drop(shard, bool(progress.open_rows)):
+            self._on_dropped(unwanted)
 
     def _uncount(self, part: Part) -> None:
         self.unsaved_rows -= len(part.entries)
-        self.unsaved_bytes -= part.size
+        self._unsaved_bytes -= part.size
+
+
+def _open(shard: LeasedShard, entry: Entry, value: object) -> OpenRow:
+    offer = shard.offer
+    row = parse_row(value, offer.options)
+    if offer.options.cascade:
+        row.model = offer.model
+    asks = asks_of(row, offer.options)
+    for ask in asks:
+        ask.request.priority = offer.priority
+        ask.request.job = offer.id
+        if not row.seeded:
+            ask.request.seed = (offer.seed << 32) + entry.row
+    return OpenRow(shard, entry, row, asks)
 
 
 def _over_limit(flag: str) -> Decline:

@@ -8,7 +8,7 @@ from typing import IO, TYPE_CHECKING, Protocol, cast
 
 from ...storage.errors import Refused
 from ..protocol.options import JobOptions
-from .formats import csv_files, json_files, parquet_files
+from .formats import csv_files, excel_files, json_files, parquet_files
 from .records import InputFile, Record, Warnings
 
 if TYPE_CHECKING:
@@ -28,12 +28,13 @@ class InputFormat(Protocol):
 
 
 # The first that recognises a file reads it. JSON takes whatever is left, so it stays last.
-FORMATS: tuple[InputFormat, ...] = (parquet_files, csv_files, json_files)
+FORMATS: tuple[InputFormat, ...] = (excel_files, parquet_files, csv_files, json_files)
 
 _GZIP = b"\x1f\x8b"
+_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 _UNREADABLE = {
-    b"PK\x03\x04": "a zip file or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"PK\x03\x04": "a zip file",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook in the old format, or with a password",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zX": "compressed with xz",
 }
@@ -45,8 +46,7 @@ def read_records(
     """The file must be seekable. With a template, each record comes as the native row made from it."""
     template = load_template(options, image_folder)
     try:
-        if _peek(file, len(_GZIP)) == _GZIP:
-            file = cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb"))
+        file = unpacked(file)
         opened = InputFile(name, file, _peek(file, 4096), options, template, warnings)
         for record in _format_of(opened).read(opened):
             yield template.apply(record, warnings) if template else record
@@ -54,8 +54,22 @@ def read_records(
         encoding = getattr(error, "encoding", options.encoding)
         advice = "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
         raise Refused(f"{name} is not {encoding} text. {advice}") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except _GZIP_ERRORS as error:
         raise Refused(f"{name} is a damaged gzip file: {error}") from None
+
+
+def unpacked(file: IO[bytes]) -> IO[bytes]:
+    is_gzip = _peek(file, len(_GZIP)) == _GZIP
+    return cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")) if is_gzip else file
+
+
+def is_parquet(file: IO[bytes]) -> bool:
+    try:
+        return unpacked(file).read(len(parquet_files.PARQUET_START)) == parquet_files.PARQUET_START
+    except _GZIP_ERRORS:
+        return False  # reading it will say what is wrong
+    finally:
+        file.seek(0)
 
 
 def load_template(options: JobOptions, image_folder: Path | None = None) -> "Template | None":
@@ -64,12 +78,12 @@ def load_template(options: JobOptions, image_folder: Path | None = None) -> "Tem
         return None
     from .templates import Template  # a job with no template need not wait for Jinja to load
 
-    return Template(options.template, options.system, options.query, image_folder)
+    return Template(options.template, options.system, options.query, image_folder, options.skip_empty)
 
 
 def _format_of(file: InputFile) -> InputFormat:
-    if kind := _UNREADABLE.get(file.first_bytes[:4]):
-        advice = "Give batchline JSONL, CSV, TSV or Parquet, as it is or gzipped."
+    if (kind := _UNREADABLE.get(file.first_bytes[:4])) and not excel_files.recognises(file):
+        advice = "Give batchline JSONL, CSV, TSV, Parquet or .xlsx, as it is or gzipped."
         raise Refused(f"{file.name} is {kind}. {advice}")
     return next(known for known in FORMATS if known.recognises(file))
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .templates import Template
 
 MAX_WARNINGS = 50
+SKIPPED = "skipped"  # the code of a record's problem that is no failure
 
 
 class Record(NamedTuple):
@@ -70,6 +71,13 @@ class InputFile:
     @property
     def suffix(self) -> str:
         return self.name.lower().removesuffix(".gz").rpartition(".")[2]
+
+    def table_template(self) -> "Template":
+        """For a format that can hold only a table."""
+        if not self.template:
+            advice = "Say how its columns make a prompt, as in --template 'Classify: {{ text }}'."
+            raise Refused(f"{self.name} is a table. {advice}")
+        return self.template
 
     @cached_property
     def text(self) -> io.TextIOWrapper:

@@ -17,7 +17,7 @@ from ..protocol import native, replies
 from ..protocol.json_codec import DECODER, encode
 from ..protocol.rows import Row, is_openai
 from ..queue.shards import Entry, Part, row_id
-from .records import Record
+from .records import SKIPPED, Record
 from .validation import Checked
 
 WINDOW_ROWS = 65_536
@@ -32,11 +32,11 @@ _Sortable = tuple[str, int, int, bytes]
 
 @dataclass(frozen=True)
 class Shard:
-    """Rows that are stored together. Either they run on one model, or all were refused and have their results."""
+    """Rows that are stored together. Either they are to run on one model, or `part` has all their results."""
 
     entries: list[Entry]
     model: str | None = None
-    refusals: Part | None = None
+    part: Part | None = None
 
 
 def cut_windows(
@@ -63,6 +63,7 @@ class _Window:
         self._least_shard_rows = least_shard_rows
         self._runnable: dict[str, list[_Sortable]] = defaultdict(list)  # by model
         self._refused: list[tuple[Entry, RowError]] = []
+        self._skipped: list[tuple[Entry, str]] = []
         # These two are of the whole file.
         self._models: dict[str, str] = {}  # by the name that rows give
         self._file_is_openai: bool | None = None  # as its first valid row is
@@ -72,7 +73,11 @@ class _Window:
         self.rows += 1
         self.size += len(text)
         if isinstance(row, Refusal):
-            self._refused.append((Entry(number, record.line, text), row.error))
+            entry = Entry(number, record.line, text)
+            if row.error["code"] == SKIPPED:
+                self._skipped.append((entry, str(row)))
+            else:
+                self._refused.append((entry, row.error))
             return
         if row.model not in self._models:
             self._add_model(row.model)
@@ -87,7 +92,10 @@ class _Window:
             for entries in _split(rows, self._least_shard_rows)
         ]
         if self._refused:
-            shards.append(Shard([entry for entry, _ in self._refused], refusals=self._answer_refused()))
+            shards.append(Shard([entry for entry, _ in self._refused], part=self._answer_refused()))
+        if self._skipped:
+            shards.append(Shard([entry for entry, _ in self._skipped], part=self._answer_skipped()))
+        self._skipped.clear()
         self._runnable.clear()
         self._refused.clear()
         self.rows = 0
@@ -112,6 +120,22 @@ class _Window:
             part.add_failed(entry._replace(json=encode(reply)), error["message"])
         return part
 
+    def _answer_skipped(self) -> Part:
+        part = Part(self._job_id)
+        for entry, why in self._skipped:
+            reply = native.skipped(DECODER.decode(entry.json.decode()), why)
+            part.add(entry._replace(json=encode(reply)), succeeded=1, skipped=1)
+        return part
+
+
+def cut_again(numbered: Iterable[tuple[int, Record, Row]], model: str) -> list[Shard]:
+    """A second copy of some rows, for another model."""
+    rows = [
+        (_sort_key(row.request), number, record.line, record.json or encode(record.value))
+        for number, record, row in numbered
+    ]
+    return [Shard(entries, model) for entries in _split(rows, 1)]
+
 
 def _sort_key(request: Request) -> str:
     if request.messages:
@@ -132,12 +156,15 @@ def _split(rows: list[_Sortable], least_rows: int) -> Iterator[list[Entry]]:
     most_rows = max(math.ceil(len(rows) / shard_count), least_rows)
     entries: list[Entry] = []
     size = 0
-    for _, number, line, text in rows:
-        entries.append(Entry(number, line, text))
-        size += len(text)
-        if len(entries) == most_rows or size >= SHARD_BYTES:
+    last_prompt = None
+    for prompt, number, line, text in rows:
+        # Equal prompts stay together a little longer, so that two workers do not each compute them.
+        if len(entries) >= most_rows * (2 if prompt == last_prompt else 1) or size >= SHARD_BYTES:
             yield entries
             entries = []
             size = 0
+        entries.append(Entry(number, line, text))
+        size += len(text)
+        last_prompt = prompt
     if entries:
         yield entries

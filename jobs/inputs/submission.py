@@ -8,7 +8,6 @@ import hashlib
 import secrets
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -21,17 +20,22 @@ from sqlalchemy.exc import IntegrityError
 from ...storage.database import Database
 from ...storage.errors import Missing, Refused, Unavailable
 from ...storage.locations import open_input
-from ...storage.tables import ACTIVE, events, job_models, jobs, outputs, parts, shards, unfiled
+from ...storage.tables import ACTIVE, cascades, events, jobs, outputs, unfiled
 from ..backend import Backend
 from ..protocol.json_codec import digest
 from ..protocol.options import JobOptions
+from ..protocol.rows import Row
 from ..queue.leases import Renewal, renewal_seconds
 from ..queue.lifecycle import settle
-from ..queue.shards import PartRecord, prefix_of, write_entries
+from ..queue.repeats import RepeatFinder, adopt_repeats, prompt_hash
+from ..queue.shards import SAMPLE_WINDOW, input_key, prefix_of
 from .aliases import resolve_model
-from .records import Warnings
-from .sharding import MAX_MODELS, Shard, cut_windows
-from .validation import validate_rows, warn_of_bad
+from .filing import StoredShard, counts_of, file_shards, store_window
+from .reading import is_parquet, unpacked
+from .records import Record, Warnings
+from .sampling import Sample, cascade_sample_size
+from .sharding import MAX_MODELS, cut_again, cut_windows
+from .validation import Checked, validate_rows, warn_of_bad
 
 
 @dataclass(frozen=True)
@@ -52,23 +56,13 @@ class _NewJob:
     name: str
     key: str | None  # hashed
     identity: str
+    whole_identity: str  # which it has in common with its samples
+    seed: int
     options: JobOptions
     output: str | None
     schedule_id: int | None
     expires_at: ColumnElement[float] | None
     foreground: bool
-
-
-@dataclass(frozen=True)
-class _StoredShard:
-    """A shard that is in the store, and not yet in the database."""
-
-    window: int
-    key: str
-    sha256: str
-    rows: int
-    model: str | None
-    refusals: PartRecord | None  # for rows that cannot run, the record of the part with their results
 
 
 @contextmanager
@@ -135,6 +129,8 @@ def submit(
         name=source.name,
         key=key and digest(key).hex(),
         identity=_identity(backend, source, options, output),
+        whole_identity=digest([source.sha256, options.template, options.system, options.query]).hex(),
+        seed=secrets.randbits(62) if options.seed is None else options.seed,
         options=options,
         output=output,
         schedule_id=schedule_id,
@@ -147,31 +143,29 @@ def submit(
         with backend.database.write() as connection:
             reserve(connection, backend.database, job.id)
 
-    stored: list[_StoredShard] = []
-    try:
-        model_of = lru_cache(MAX_MODELS)(lambda name: resolve(name, backend.settings.aliases))
-        rows = validate_rows(source.file, source.name, options, warnings, model_of, source.image_folder)
-        checked = warn_of_bad(rows, warnings)
-        with keeping_reserved(backend, job.id):
-            for number, window in enumerate(
-                cut_windows(job.id, checked, model_of, urgent=options.priority > 0)
-            ):
-                stored += _store_window(backend, job.id, number, window)
-    except (Refused, KeyboardInterrupt):
-        discard(backend, job.id)
-        raise
-
-    try:
-        with backend.database.write() as connection:
-            _file(connection, backend.database, job, stored)
-            in_transaction(connection)
-    except IntegrityError:  # the same submission may have been quicker elsewhere, or its schedule may be gone
-        discard(backend, job.id)
-        if earlier := _made_already(backend, job):
-            return earlier
-        if schedule_id:
-            raise Refused("its schedule has been removed.") from None
-        raise
+    with closing(RepeatFinder()) as repeats:
+        try:
+            with keeping_reserved(backend, job.id):
+                stored = _store_rows(backend, job, source, warnings, resolve, repeats)
+                # A sample's rows will come again, in the whole job.
+                has_repeats = repeats.finish(least=1 if options.sample else 2)
+        except (Refused, KeyboardInterrupt):
+            discard(backend, job.id)
+            raise
+        try:
+            with backend.database.write() as connection:
+                _file(connection, backend.database, job, stored, has_repeats)
+                repeats.record(connection, job.id)
+                _follow_sample(connection, job)
+                in_transaction(connection)
+        except IntegrityError:
+            # The same submission may have been quicker elsewhere, or its schedule may be gone.
+            discard(backend, job.id)
+            if earlier := _made_already(backend, job):
+                return earlier
+            if schedule_id:
+                raise Refused("its schedule has been removed.") from None
+            raise
     return job.id
 
 
@@ -236,21 +230,57 @@ def _made_already(backend: Backend, job: _NewJob) -> str | None:
     return earlier.id if earlier else None
 
 
-def _store_window(backend: Backend, job_id: str, number: int, window: list[Shard]) -> list[_StoredShard]:
-    store = backend.store
+def _store_rows(
+    backend: Backend,
+    job: _NewJob,
+    source: Input,
+    warnings: Warnings,
+    resolve: Callable[[str, dict[str, str]], str],
+    repeats: RepeatFinder,
+) -> list[StoredShard]:
+    """In a cascade, every row goes to the small model, and a sample of them to the large one as well."""
+    options = job.options
+    model_of = lru_cache(MAX_MODELS)(lambda name: resolve(name, backend.settings.aliases))
+    if options.cascade and model_of(options.cascade) == model_of(options.model):
+        raise Refused("--cascade names the job's own model. Name a smaller one.")
+    keeps_input = options.is_typed and is_parquet(source.file)  # for its columns' types
+    sample = Sample[tuple[int, Record, Row]](cascade_sample_size(options.agreement), job.seed)
 
-    def write(index: int, shard: Shard) -> _StoredShard:
-        written = write_entries(store, f"{prefix_of(job_id)}shards/{number}-{index}", shard.entries)
-        refusals = shard.refusals.write(store) if shard.refusals else None
-        return _StoredShard(
-            number, written["key"], written["sha256"], len(shard.entries), shard.model, refusals
-        )
+    def checked() -> Iterator[Checked]:
+        rows = validate_rows(source.file, source.name, options, warnings, model_of, source.image_folder)
+        for number, (record, row) in enumerate(warn_of_bad(rows, warnings)):
+            if isinstance(row, Row):
+                repeats.add(prompt_hash(row.request, row.seeded))
+                if options.cascade:
+                    sample.offer((number, record, row))
+            yield record, row
 
-    with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(write, range(len(window)), window))
+    stored = []
+    windows = cut_windows(
+        job.id, checked(), lambda name: model_of(options.cascade or name), options.priority > 0
+    )
+    for number, window in enumerate(windows):
+        stored += store_window(backend, job.id, number, window)
+    if options.cascade:
+        chosen = sample.items(cascade_sample_size(options.agreement, sample.offered))
+        stored += store_window(backend, job.id, SAMPLE_WINDOW, cut_again(chosen, model_of(options.model)))
+    if keeps_input:
+        source.file.seek(0)
+        backend.store.put_file(input_key(job.id), unpacked(source.file))
+    return stored
 
 
-def _file(connection: Connection, database: Database, job: _NewJob, stored: list[_StoredShard]) -> None:
+def _follow_sample(connection: Connection, job: _NewJob) -> None:
+    """Have the job use the answers of the latest sample of it, if one has run."""
+    samples = select(jobs.c.id).where(jobs.c.sample_of == job.whole_identity, jobs.c.id != job.id)
+    if sample_id := connection.scalar(samples.order_by(jobs.c.created_at.desc()).limit(1)):
+        adopt_repeats(connection, job.id, sample_id)
+        connection.execute(update(jobs).where(jobs.c.id == job.id).values(answers_from=sample_id))
+
+
+def _file(
+    connection: Connection, database: Database, job: _NewJob, stored: list[StoredShard], has_repeats: bool
+) -> None:
     """Enter a job and its shards in the database."""
     take_reservation(connection, job.id)
     connection.execute(
@@ -260,13 +290,16 @@ def _file(connection: Connection, database: Database, job: _NewJob, stored: list
             key=job.key,
             identity=job.identity,
             options=job.options.stored(),
-            seed=secrets.randbits(62) if job.options.seed is None else job.options.seed,
+            seed=job.seed,
             queue=job.options.queue,
             priority=job.options.priority,
             schedule_id=job.schedule_id,
             status="queued",
             total=sum(shard.rows for shard in stored),
-            failed=sum(shard.rows for shard in stored if shard.refusals),
+            **counts_of(stored),
+            given_name=job.options.name,
+            sample_of=job.whole_identity if job.options.sample else None,
+            answers_from=job.id if has_repeats else None,
             created_at=database.now,
             turn_at=database.now,
             run_key=job.identity if job.foreground else None,
@@ -276,28 +309,7 @@ def _file(connection: Connection, database: Database, job: _NewJob, stored: list
     connection.execute(insert(events).values(job_id=job.id, status="queued", at=database.now))
     if job.output:
         connection.execute(insert(outputs).values(job_id=job.id, location=job.output))
-    _file_shards(connection, job.id, stored)
+    if job.options.cascade:
+        connection.execute(insert(cascades).values(job_id=job.id))
+    file_shards(connection, job.id, stored)
     settle(connection, database, job.id)
-
-
-def _file_shards(connection: Connection, job_id: str, stored: list[_StoredShard]) -> None:
-    model_ids: dict[str | None, int] = {}
-    runnable = []
-    for shard in stored:
-        row = {
-            "job_id": job_id,
-            "window": shard.window,
-            "key": shard.key,
-            "sha256": shard.sha256,
-            "rows": shard.rows,
-        }
-        if shard.refusals:
-            closed = insert(shards).values(**row, open=False, saved=shard.rows)
-            shard_id = connection.scalar(closed.returning(shards.c.id))
-            connection.execute(insert(parts).values(**shard.refusals, shard_id=shard_id))
-            continue
-        if shard.model not in model_ids:
-            named = insert(job_models).values(job_id=job_id, model=shard.model)
-            model_ids[shard.model] = connection.execute(named.returning(job_models.c.id)).scalar_one()
-        runnable.append(row | {"job_model_id": model_ids[shard.model], "open": True})
-    connection.execute(insert(shards), runnable)

@@ -5,17 +5,18 @@ import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from jinja2 import TemplateError, meta
+from jinja2 import TemplateError, meta, nodes
 
 from ...engine.requests import Refusal, Span
 from ...storage.errors import Refused
 from ..protocol.native import CELL_SPANS
 from .image_files import ImageCells
-from .records import Record, Warnings
+from .records import SKIPPED, Record, Warnings
 from .sandbox import OutOfTime, Sandbox, TooMuchWork
 
 MAX_SOURCE = 1 << 20  # characters
@@ -30,9 +31,16 @@ class Template:
     """A job's --template, with any --system or --query, compiled. Together they use at least one column."""
 
     def __init__(
-        self, prompt: str, system: str | None, query: str | None = None, image_folder: Path | None = None
+        self,
+        prompt: str,
+        system: str | None,
+        query: str | None = None,
+        image_folder: Path | None = None,
+        skip_empty: bool = False,
     ) -> None:
         sources = [source for source in (system, query, prompt) if source is not None]
+        self._sources = sources
+        self._skip_empty = skip_empty
         self._makes_pairs = query is not None
         if sum(map(len, sources)) > MAX_SOURCE:
             raise Refused(f"the template is over the limit of {MAX_SOURCE:,} characters.")
@@ -67,6 +75,28 @@ class Template:
         listed = ", ".join(repr(name[:60]) for name in columns[:50]) or "none"
         return f"the template needs the column {self.missing(columns)[0]!r}, and the columns are {listed}."
 
+    def blank_row(self) -> dict[str, Any]:
+        """With "N/A" for every column. Raises Refused."""
+        try:
+            return self._make_row(Record(0, dict.fromkeys(self._variables, "N/A")), Warnings(""))
+        except Refusal as refusal:
+            advice = "Calibrate by a column of gold labels instead."
+            raise Refused(
+                f'--calibrate blank puts "N/A" in every column, and then {refusal} {advice}'
+            ) from None
+
+    def fixed_after_varying(self) -> list[str]:
+        """The pieces of fixed text that follow the first column, and so cannot be a shared prefix."""
+        outputs = [
+            output
+            for source in self._sources
+            for output in self._sandbox.parse(source).find_all(nodes.Output)
+        ]
+        parts = dropwhile(
+            lambda part: isinstance(part, nodes.TemplateData), chain(*(one.nodes for one in outputs))
+        )
+        return [part.data for part in parts if isinstance(part, nodes.TemplateData)]
+
     def apply(self, record: Record, warnings: Warnings) -> Record:
         """The columns go under a field of their own, so that one called `model` or `n` is not a parameter."""
         kept = {"columns": record.value}
@@ -83,8 +113,10 @@ class Template:
             raise Refusal("the row is not a JSON object.")
         values = {name: columns[column] for name, column in self._columns_of(tuple(columns)).items()}
         for name, value in values.items():
-            if value is None or value == "":
-                advice = "Remove any row of totals or units."
+            if value is None or (isinstance(value, str) and not value.strip()):
+                if self._skip_empty:
+                    raise Refusal(f"{name} is empty.", code=SKIPPED)
+                advice = "Remove any row of totals or units, or pass --skip-empty."
                 warnings.add(record.line, f"{name} is empty, and the row runs all the same. {advice}")
         self._rows += 1
         try:
@@ -191,6 +223,13 @@ def _spans_between(text: str, own_marks: set[int]) -> list[Span]:
             last = max(text.rfind(mark, before + 1, after) for mark in "<[|")
             spans.append((first.start(), last + 1))
     return spans
+
+
+def find_column(name: str, columns: Iterable[str]) -> str | None:
+    """The one of that name, or else the only one that a template would call so."""
+    columns = list(columns)
+    matching = [name] if name in columns else _spellings(name, columns)
+    return matching[0] if len(matching) == 1 else None
 
 
 def _spellings(variable: str, columns: Iterable[str]) -> list[str]:

@@ -12,8 +12,10 @@ from ..protocol import openai, parameters
 from ..protocol.options import JobOptions
 from ..protocol.rows import EXPECTED, Row, parse_row
 from ..queue.shards import cause_of
+from .gold import GoldCheck
 from .reading import read_records
-from .records import Record, Warnings
+from .records import SKIPPED, Record, Warnings
+from .sampling import Sample
 
 MAX_ROWS = 100_000_000
 MAX_BAD_AT_START = 10_000  # a file that opens with this many is in some other format
@@ -32,8 +34,10 @@ def validate_rows(
     """Raises Refused if no row is valid. `resolve` may refuse a row for the model that it names."""
     first_problem = None
     any_valid = False
+    gold = GoldCheck(options, name)
     with closing(_CustomIds()) as custom_ids:
-        for count, record in enumerate(read_records(file, name, options, warnings, image_folder), 1):
+        records = read_records(file, name, options, warnings, image_folder)
+        for count, record in enumerate(_sampled(records, options) if options.sample else records, 1):
             if count > MAX_ROWS:
                 raise Refused(f"{name} has more than {MAX_ROWS:,} rows. Split it.")
             try:
@@ -41,10 +45,14 @@ def validate_rows(
                 if isinstance(row, Row):
                     resolve(row.model)
                     any_valid = True
+                    gold.count(record)
             except Refusal as refusal:
                 row = refusal
             if isinstance(row, Refusal):
                 first_problem = first_problem or f"{name}:{record.line}: {row}"
+                if row.error["code"] == SKIPPED:
+                    yield record, row
+                    continue
                 if options.strict:
                     advice = "Without --strict, this row would fail and the others run."
                     raise Refused(f"{first_problem}\n{advice}")
@@ -54,11 +62,19 @@ def validate_rows(
     if not any_valid:
         problem = f"{first_problem}\nNo valid row was found." if first_problem else f"{name} has no rows."
         raise Refused(problem if options.template else f"{problem} {EXPECTED}")
+    gold.finish(warnings)
+
+
+def _sampled(records: Iterable[Record], options: JobOptions) -> list[Record]:
+    sample = Sample[Record](options.sample or 0, options.seed or 0)
+    for record in records:
+        sample.offer(record)
+    return sample.items()
 
 
 def warn_of_bad(checked: Iterable[Checked], warnings: Warnings) -> Iterator[Checked]:
     for record, row in checked:
-        if isinstance(row, Refusal):
+        if isinstance(row, Refusal) and row.error["code"] != SKIPPED:
             warnings.add(record.line, str(row), cause_of(str(row)))
         yield record, row
 

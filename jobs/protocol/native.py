@@ -72,6 +72,10 @@ def success(value: Any, endpoint: Endpoint, row: FinishedRow) -> dict[str, Any]:
     return _line(value, "result", {**completion, "request_time": timing})
 
 
+def skipped(value: Any, why: str) -> dict[str, Any]:
+    return _line(value, "result", {"choices": [], "skipped": why})
+
+
 def failure(value: Any, error: LineError) -> dict[str, Any]:
     return _line(value, "error", error)
 

@@ -1,13 +1,20 @@
 """The options that a job is submitted with."""
 
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
 
 from ...storage.errors import Refused
+from .fields import fields_of
+from .labels import Labels
 from .parameters import check_given
 
 QUEUE_NAME = r"^[A-Za-z0-9][\w.-]{0,63}$"
+BLANK = "blank"  # as a calibration. Any other names a column
+DEFAULT_AGREEMENT = 0.95
+MAX_QUESTIONS = 100
+MAX_SAMPLE = 1_000_000
 
 
 def _share(value: Any) -> Any:
@@ -17,6 +24,28 @@ def _share(value: Any) -> Any:
     if isinstance(value, str) and not 0 <= float(value) < 1:
         raise ValueError("should be a share of the rows, such as 5%")
     return value
+
+
+def _fraction(value: Any) -> Any:
+    return _share(value) if isinstance(value, str) and value.strip().endswith("%") else value
+
+
+class Question(BaseModel):
+    """One question of a task. With neither labels nor a schema, its answer is free text."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    ask: Annotated[str, Field(min_length=1)]
+    labels: Labels | None = None
+    json_schema: dict[str, JsonValue] | None = None
+    max_tokens: Annotated[int, Field(ge=1, le=10**9)] | None = None
+    calibrate: str | None = None
+
+    def columns(self, name: str) -> list[str]:
+        """In a table of results."""
+        fields = fields_of(self.json_schema) if self.json_schema else []
+        own = [field.column(name) for field in fields if field.path]
+        return [name, f"{name}_confidence"] if self.labels else [name, *own]
 
 
 class JobOptions(BaseModel):
@@ -41,6 +70,32 @@ class JobOptions(BaseModel):
     system: str | None = None
     query: str | None = None  # a template too, for the first text of a pair
     generation_config: bool = False
+    name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,200}$")] | None = None
+    labels: Labels | None = None
+    questions: Annotated[dict[str, Question], Field(max_length=MAX_QUESTIONS)] = {}
+    calibrate: str | None = None
+    blank: dict[str, JsonValue] | None = None  # the template's row, with "N/A" for its columns
+    typed: bool = False
+    skip_empty: bool = False
+    sample: Annotated[int, Field(ge=1, le=MAX_SAMPLE)] | None = None
+    cascade: str | None = None  # the small model
+    agreement: Annotated[float, BeforeValidator(_fraction), Field(ge=0.5, le=0.999)] = DEFAULT_AGREEMENT
+
+    @property
+    def label_sets(self) -> dict[str, list[str]]:
+        """By the name of their question, which is empty for --labels."""
+        sets = {name: question.labels for name, question in self.questions.items() if question.labels}
+        return {"": self.labels} if self.labels else sets
+
+    @property
+    def calibrations(self) -> dict[str, str]:
+        """Likewise, for those that have one."""
+        own = {name: question.calibrate for name, question in self.questions.items()}
+        return {name: how for name in self.label_sets if (how := own.get(name) or self.calibrate)}
+
+    @property
+    def is_typed(self) -> bool:
+        return bool(self.typed or self.labels or self.questions)
 
     @classmethod
     def checked(cls, given: dict[str, Any]) -> "JobOptions":
@@ -48,9 +103,8 @@ class JobOptions(BaseModel):
             options = cls(**{name: value for name, value in given.items() if value is not None})
         except ValidationError as error:
             first = error.errors()[0]
-            raise Refused(
-                f"job option {first['loc'][0]}: {first['msg'].removeprefix('Value error, ')}"
-            ) from None
+            place = ".".join(map(str, first["loc"] if first["loc"][0] == "questions" else first["loc"][:1]))
+            raise Refused(f"job option {place}: {first['msg'].removeprefix('Value error, ')}") from None
         if options.system is not None and options.template is None:
             raise Refused(
                 "--system goes with --template. In a file of chat rows, each row has its own messages."
@@ -61,8 +115,53 @@ class JobOptions(BaseModel):
             )
         check_given("--set", options.set)
         check_given("--default", options.default)
+        if problem := _question_problem(options) or _labelling_problem(options):
+            raise Refused(problem)
         return options
 
     def stored(self) -> dict[str, Any]:
         """Defaults are left out, so that adding an option does not change the identity of older jobs."""
         return self.model_dump(exclude_defaults=True)
+
+
+def _question_problem(options: JobOptions) -> str | None:
+    if not options.questions:
+        return None
+    if options.template is None or options.labels or options.query:
+        return 'a task needs a template, such as "Ticket: {{ text }}", and goes with neither --labels nor --query.'
+    if (options.default | options.set).get("n", 1) != 1:
+        return "a task has one answer to each question, so it cannot go with n."
+    columns = Counter(["error", "answered_by"])
+    for name, question in options.questions.items():
+        if not name.strip():
+            return "a question has no name. Give it one, as in [questions.topic]."
+        if question.labels and question.json_schema is not None:
+            return f"the question {name} has both labels and a schema. Keep one."
+        if question.calibrate and not question.labels:
+            return f"the question {name} has no labels to calibrate."
+        if "{{" in question.ask:
+            return f"the question {name} uses a column. Put that in the template, which comes before every question."
+        columns.update(question.columns(name))
+    [(column, count)] = columns.most_common(1)
+    return f"two columns of the results would be called {column!r}. Rename a question." if count > 1 else None
+
+
+def _labelling_problem(options: JobOptions) -> str | None:
+    columns = [how for how in options.calibrations.values() if how != BLANK]
+    if options.skip_empty and options.template is None:
+        return "--skip-empty goes with --template."
+    if options.calibrate and not options.label_sets:
+        return "--calibrate goes with --labels, or with a task's labels."
+    if BLANK in options.calibrations.values() and options.template is None:
+        return "--calibrate blank goes with --template, whose columns it leaves blank."
+    if len(set(columns)) < len(columns):
+        return (
+            'one column cannot calibrate two questions. In the task, give each its own calibrate = "COLUMN".'
+        )
+    if not options.cascade:
+        return "--agreement goes with --cascade." if options.agreement != DEFAULT_AGREEMENT else None
+    if not options.model or len(options.label_sets) < max(len(options.questions), 1):
+        return "--cascade needs --model for the large model, and --labels or a task whose questions all have labels."
+    if options.revision or columns:
+        return "--cascade goes with neither --revision nor --calibrate COLUMN, since each would suit only one model."
+    return None

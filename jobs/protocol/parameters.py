@@ -20,6 +20,7 @@ from pydantic import (
 from ...engine.requests import Refusal, Request
 from ...storage.errors import Refused
 from .json_codec import decode
+from .labels import Labels
 from .tools import MAX_TOOLS, set_tools
 
 MAX_SAMPLES = 4096  # in one row: prompts times the larger of n and best_of
@@ -161,6 +162,7 @@ class Parameters(_Model):
     add_bos: bool = False
     response_format: ResponseFormat | None = None
     guided_choice: Annotated[list[Text], Field(min_length=1)] | None = None
+    candidate_labels: Labels | None = None
     guided_json: Schema | None = None
     guided_regex: Text | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -221,7 +223,7 @@ class Parameters(_Model):
         request = Request(
             logprobs=self._alternatives(),
             template_options=self._template_options(),
-            grammar=self._grammar(),
+            grammar=self.grammar(),
             max_tokens=default_max_tokens if self.max_tokens is None else self.max_tokens,
             fit_context=self.max_tokens is None,
             temperature=default_temperature if self.temperature is None else self.temperature,
@@ -253,7 +255,20 @@ class Parameters(_Model):
             use_activation=self.use_activation,
         )
         set_tools(request, self.tools or [], self.tool_choice, self.parallel_tool_calls)
-        return request
+        if not self.candidate_labels:
+            return request
+        if (
+            request.grammar
+            or request.tools
+            or request.echo
+            or request.n > 1
+            or request.prompt_alternatives is not None
+        ):
+            others = "structured output, tools, n, echo or prompt_logprobs"
+            raise Refusal(
+                f"labels are scored and not generated, so they cannot go with {others}.", "candidate_labels"
+            )
+        return request.for_labels(self.candidate_labels)
 
     def _alternatives(self) -> int | None:
         """How many tokens to list beside each chosen one. Chats say it in top_logprobs, completions in logprobs."""
@@ -276,7 +291,7 @@ class Parameters(_Model):
             options["add_generation_prompt"] = self.add_generation_prompt
         return options
 
-    def _grammar(self) -> tuple[str, Any] | None:
+    def grammar(self) -> tuple[str, Any] | None:
         asked = [("choice", self.guided_choice), ("json", self.guided_json), ("regex", self.guided_regex)]
         if outputs := self.structured_outputs:
             asked += [("choice", outputs.choice), ("json", outputs.json_), ("regex", outputs.regex)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from ...engine.requests import Choice, Request, Result, Token
+from .labels import shares
 from .shapes import (
     ChatAlternative,
     ChatChoice,
@@ -144,6 +145,10 @@ def _text_choice(row: FinishedRow, index: int, choice: Choice) -> TextChoice:
     }
     if "prompt_logprobs" in choice:
         shown["prompt_logprobs"] = choice["prompt_logprobs"]
+    if "question" in choice:
+        shown["question"] = choice["question"]
+    if "label_logprobs" in choice:
+        shown["probabilities"] = shares(choice["label_logprobs"])
     _add_thinking_and_calls(shown, choice, f"{row.row_id}/{index}")
     return shown
 
@@ -178,12 +183,10 @@ def _chat_choice(row: FinishedRow, index: int, choice: Choice) -> ChatChoice:
     content = (choice["text"] or None) if "tool_calls" in choice else choice["text"]
     message: ChatMessage = {"role": "assistant", "content": content, "refusal": None}
     _add_thinking_and_calls(message, choice, f"{row.row_id}/{index}")
-    return {
-        "index": index,
-        "message": message,
-        "finish_reason": choice["finish_reason"],
-        "logprobs": logprobs,
-    }
+    shown = ChatChoice(index=index, message=message, finish_reason=choice["finish_reason"], logprobs=logprobs)
+    if "label_logprobs" in choice:
+        shown["probabilities"] = shares(choice["label_logprobs"])
+    return shown
 
 
 def _chat_token(token: Token) -> ChatToken:

@@ -75,6 +75,13 @@ def dialect_of(value: Any) -> Dialect:
     return openai if is_openai(value) else native
 
 
+def columns_of(value: Any, options: JobOptions) -> dict[str, Any]:
+    """A stored row's own data: what its template was given, or else the fields that its dialect keeps."""
+    if options.template:
+        return value["columns"] if isinstance(value["columns"], dict) else {}
+    return dialect_of(value).own_columns(value)
+
+
 def parse_row(value: Any, options: JobOptions) -> Row:
     """Raises a Refusal that names the first thing wrong with the row."""
     dialect = dialect_of(value)
@@ -83,6 +90,8 @@ def parse_row(value: Any, options: JobOptions) -> Row:
         given = parameters.stated(options.default) | given | parameters.stated(options.set)
     if options.model:
         given["model"] = options.model
+    if options.labels:
+        given["candidate_labels"] = options.labels
 
     endpoint = dialect.endpoint_of(value, given)
     own_fields = [name for name in parameters.unknown(given) if name not in endpoint.fields]
@@ -106,7 +115,7 @@ def parse_row(value: Any, options: JobOptions) -> Row:
     if options.template:  # its control tokens work, in a message too, and those of its cells do not
         texts = request.messages or [*request.queries, *request.prompts]
         request.text_spans = given.get(native.CELL_SPANS) or [[] for _ in texts]
-    if options.generation_config and not endpoint.pools:
+    if options.generation_config and not (endpoint.pools or request.labels):
         request.checkpoint_defaults = [name for name in parameters.CHECKPOINT_DEFAULTS if name not in given]
 
     if len(request.prompts) * max(request.n, request.best_of) > MAX_SAMPLES:

@@ -49,6 +49,8 @@ class TextChoice(TypedDict):
     prompt_logprobs: NotRequired[PromptLogprobs]
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[ChatToolCall]]  # in a native row's answer to a chat
+    probabilities: NotRequired[dict[str, float]]  # of each label
+    question: NotRequired[str]
 
 
 class ChatAlternative(TypedDict):
@@ -91,6 +93,7 @@ class ChatChoice(TypedDict):
     message: ChatMessage
     finish_reason: str
     logprobs: ChatLogprobs | None
+    probabilities: NotRequired[dict[str, float]]
 
 
 @final

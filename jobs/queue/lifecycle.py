@@ -13,6 +13,7 @@ from ...storage.tables import (
     ACTIVE,
     COUNTERS,
     ENDED,
+    cascades,
     declines,
     events,
     job_models,
@@ -87,7 +88,11 @@ def settle(connection: Connection, database: Database, job_id: str) -> str | Non
     elif job.succeeded + job.failed < job.total:
         return None
     elif job.succeeded:
-        advance(connection, database, job_id, "finished")
+        undecided = select(cascades.c.job_id).where(
+            cascades.c.job_id == job_id, cascades.c.decision.is_(None)
+        )
+        if not (job.options.get("cascade") and connection.scalar(undecided)):
+            advance(connection, database, job_id, "finished")
         return None
     else:
         cause = "no row succeeded."

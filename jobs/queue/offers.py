@@ -30,6 +30,7 @@ class Offer:
     commit: str | None = None  # of the weights that it is pinned to
     foreground: bool = False  # it belongs to a `run`
     declined_before: bool = False  # by this worker
+    answers_from: str | None = None  # as in the jobs table
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Offers:
                 jobs.c.seed,
                 jobs.c.options,
                 jobs.c.run_key,
+                jobs.c.answers_from,
                 declined_before.label("declined_before"),
             )
             .join(jobs)
@@ -119,4 +121,5 @@ def _offer_of(row: DatabaseRow) -> Offer:
         commit=row.commit,
         foreground=row.run_key is not None,
         declined_before=bool(row.declined_before),
+        answers_from=row.answers_from,
     )

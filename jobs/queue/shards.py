@@ -15,6 +15,8 @@ from ...storage.errors import Damaged, Missing
 from ...storage.objects import ObjectStore
 
 MAX_CAUSES = 20  # remembered for each part
+# Of the shards that a cascade's large model labels first. Results are never merged from it.
+SAMPLE_WINDOW = -1
 
 
 class Entry(NamedTuple):
@@ -42,6 +44,8 @@ class PartRecord(StoredObject):
     failed: int
     truncated: int
     reused: int
+    repeated: int
+    skipped: int
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
@@ -49,6 +53,11 @@ class PartRecord(StoredObject):
 
 def prefix_of(job_id: str) -> str:
     return f"jobs/{job_id}/"
+
+
+def input_key(job_id: str) -> str:
+    """Where a typed job keeps an input that is Parquet, so that its columns can come back with their own types."""
+    return f"{prefix_of(job_id)}input/table"
 
 
 def row_id(job_id: str, row: int) -> str:
@@ -115,6 +124,8 @@ class Part:
             failed=self._counts["failed"],
             truncated=self._counts["truncated"],
             reused=self._counts["reused"],
+            repeated=self._counts["repeated"],
+            skipped=self._counts["skipped"],
             prompt_tokens=self._counts["prompt_tokens"],
             cached_tokens=self._counts["cached_tokens"],
             completion_tokens=self._counts["completion_tokens"],

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Row, exists, select
 
 from ...storage.database import Database
 from ...storage.errors import Refused
-from ...storage.tables import ACTIVE, events, job_models, jobs, outputs, shards
+from ...storage.tables import ACTIVE, cascades, events, job_models, jobs, outputs, shards
 from . import declines
 from .leases import is_free
 from .lifecycle import find_job
@@ -52,13 +52,15 @@ class DeclinedBy(TypedDict):
 
 
 class RowCounts(TypedDict):
-    """Truncated and reused rows are among those that succeeded."""
+    """Truncated, reused, repeated and skipped rows are among those that succeeded."""
 
     total: int
     succeeded: int
     failed: int
     truncated: int
     reused: int
+    repeated: int  # equal to another row of the job, and not computed again
+    skipped: int
 
 
 class TokenCounts(TypedDict):
@@ -69,10 +71,24 @@ class TokenCounts(TypedDict):
     completion: int
 
 
+class CascadeDecision(TypedDict):
+    """How a cascade has divided its rows."""
+
+    # The small model's label stands where its confidence is above this. None: nowhere.
+    threshold: float | None
+    saved: float  # the share of the rows that the large model does not see
+    bound: float  # at least this share of the labels are the large model's own, with that confidence
+    confidence: float
+    sample: int  # rows
+    sample_agreement: float  # between the two models, on all of those
+    helps: bool
+
+
 class JobStatus(TypedDict):
     """What `status --json` prints, and `Client.status` returns."""
 
     id: str
+    name: str | None
     status: str
     error: str | None
     waiting: str | None  # why no worker is computing its rows
@@ -87,15 +103,23 @@ class JobStatus(TypedDict):
     rows: RowCounts
     tokens: TokenCounts
     history: list[StatusEvent]
+    options: dict[str, Any]  # those that differ from their defaults
+    cascade: CascadeDecision | None  # None until its threshold is chosen
 
 
 def full_job_id(database: Database, given: str) -> str:
-    """The id that starts with what was typed, with or without its `job_`. Anything else is returned as it came."""
-    if not (match := _SHORT_ID.fullmatch(given)):
+    """Of the latest job with this name, or else the id that starts so. Anything else is returned as it came."""
+    match = _SHORT_ID.fullmatch(given)
+    if match and len(match[1]) == 16:
+        return f"job_{match[1]}"
+    if given.isprintable():  # Postgres refuses a NUL
+        named = select(jobs.c.id).where(jobs.c.given_name == given).order_by(jobs.c.created_at.desc())
+        with database.read() as connection:
+            if latest := connection.scalar(named.limit(1)):
+                return latest
+    if not match:
         return given
     prefix = f"job_{match[1]}"
-    if len(match[1]) == 16:
-        return prefix
     listed = select(jobs.c.id).where(
         jobs.c.id.startswith(prefix, autoescape=True), jobs.c.expires_at.is_(None)
     )
@@ -145,10 +169,15 @@ def _describe(connection: Connection, database: Database, found: Sequence[Row[An
         output.job_id: Output(location=output.location, state=output.state, error=output.error)
         for output in connection.execute(select(outputs).where(outputs.c.job_id.in_(ids)))
     }
+    decisions = {}
+    if cascading := [job.id for job in found if job.options.get("cascade")]:
+        decided = connection.execute(select(cascades).where(cascades.c.job_id.in_(cascading)))
+        decisions = {cascade.job_id: cascade.decision for cascade in decided}
     waits = _why_waiting(connection, database, [job for job in found if job.status in ACTIVE])
     return [
         JobStatus(
             id=job.id,
+            name=job.given_name,
             status=job.status,
             error=job.error,
             waiting=waits[job.id].reason,
@@ -166,11 +195,15 @@ def _describe(connection: Connection, database: Database, found: Sequence[Row[An
                 failed=job.failed,
                 truncated=job.truncated,
                 reused=job.reused,
+                repeated=job.repeated,
+                skipped=job.skipped,
             ),
             tokens=TokenCounts(
                 prompt=job.prompt_tokens, cached=job.cached_tokens, completion=job.completion_tokens
             ),
             history=history[job.id],
+            options={name: value for name, value in job.options.items() if name != "blank"},
+            cascade=decisions.get(job.id),
         )
         for job in found
     ]

@@ -12,45 +12,55 @@ from typing import IO, cast
 from ...storage.errors import Refused
 from ...storage.locations import absolute, has_content, open_output
 from ..backend import Backend
+from ..extras import require
 from ..protocol.json_codec import as_one_line
 from ..protocol.options import JobOptions
 from ..queue.lifecycle import find_job
-from .formats import loom, tables
-from .merging import Outcome, outcomes
+from .calibration import final_outcomes
+from .formats import loom, spreadsheets
+from .merging import JobInput, Outcome
 
 
 @dataclass(frozen=True)
 class OutputFormat:
     """One value of --format. Its writer is given each row once, in input order."""
 
-    write: Callable[[Iterable[Outcome], JobOptions, IO[bytes]], None]
+    write: Callable[[Iterable[Outcome], JobInput, IO[bytes]], None]
     suffixes: tuple[
         str, ...
     ] = ()  # an output whose name ends so gets this format, unless another is asked for
     needs_input: bool = True  # whether it shows the rows as they came, which then have to be read too
+    extra: str | None = None  # the optional one that it needs
 
 
 class OldResultsKept(Refused):
     """No row of the job succeeded, so a file that was already there has been left as it is."""
 
 
-def _write_jsonl(rows: Iterable[Outcome], options: JobOptions, file: IO[bytes]) -> None:
+def _write_jsonl(rows: Iterable[Outcome], source: JobInput, file: IO[bytes]) -> None:
     # The first release stored some line ends raw.
     file.writelines(as_one_line(row.json) + b"\n" for row in rows)
 
 
+def _write_parquet(rows: Iterable[Outcome], source: JobInput, file: IO[bytes]) -> None:
+    from .formats import parquet  # slow to import, and most outputs are not Parquet
+
+    parquet.write(rows, source, file)
+
+
 FORMATS = {
     "jsonl": OutputFormat(_write_jsonl, needs_input=False),
-    "csv": OutputFormat(tables.write_csv, ("csv",)),
-    "tsv": OutputFormat(partial(tables.write_csv, separator="\t"), ("tsv", "tab")),
-    "parquet": OutputFormat(tables.write_parquet, ("parquet", "parq", "pq")),
+    "csv": OutputFormat(spreadsheets.write_csv, ("csv",)),
+    "tsv": OutputFormat(partial(spreadsheets.write_csv, separator="\t"), ("tsv", "tab")),
+    "parquet": OutputFormat(_write_parquet, ("parquet", "parq", "pq")),
+    "xlsx": OutputFormat(spreadsheets.write_xlsx, ("xlsx",), extra="excel"),
     "loom": OutputFormat(loom.write),
 }
 # A name that ends in one of these promises a format that we do not write.
 _OTHER_SUFFIXES = re.compile(
     r"7z|br|bz2|gzip|lz4|lzma|snappy|tar|tgz|xz|zip|zstd?|"
     r"arrow|avro|db|duckdb|feather|h5|ipc|np[yz]|orc|pickle|pkl|psv|sqlite3?|"
-    r"docx|html?|ods|pdf|xls[bmx]?|xml|ya?ml"
+    r"docx|html?|ods|pdf|xls[bm]?|xml|ya?ml"
 )
 
 
@@ -61,20 +71,18 @@ def write_results(
     check_names(output, errors, form)
     with backend.database.read() as connection:
         job = find_job(connection, job_id)
-    options = JobOptions(**job.options)
+    source = JobInput(JobOptions(**job.options), backend.store, job_id)
     keeps_old = not job.succeeded and has_content(output)
     needs_input = any(_choose_format(*one).needs_input for one in [(output, form), (errors or "", None)])
-    rows = outcomes(backend, job_id, with_input=needs_input)
+    rows = final_outcomes(backend, job_id, with_input=needs_input)
     with ExitStack() as stack:
         if not keeps_old:
             file = stack.enter_context(_open(output))
             failed = stack.enter_context(tempfile.SpooledTemporaryFile(32 << 20))
-            _choose_format(output, form).write(
-                _divert_failed(rows, failed) if errors else rows, options, file
-            )
+            _choose_format(output, form).write(_divert_failed(rows, failed) if errors else rows, source, file)
             rows = _read_back(failed)
         if errors:
-            _choose_format(errors, None).write(rows, options, stack.enter_context(_open(errors)))
+            _choose_format(errors, None).write(rows, source, stack.enter_context(_open(errors)))
     if keeps_old:
         raise OldResultsKept(
             f"no row succeeded, so {output} is kept as it was. `batchline results {job_id}` prints the errors."
@@ -83,11 +91,11 @@ def write_results(
 
 def check_names(output: str, errors: str | None = None, form: str | None = None) -> None:
     """Refuse now what would otherwise be refused only after all the work."""
-    _choose_format(output, form)
-    if errors:
-        _choose_format(errors, None)
-        if absolute(errors) == absolute(output):
-            raise Refused("the results and the errors cannot go to the same place.")
+    for chosen in (_choose_format(output, form), _choose_format(errors or "", None)):
+        if chosen.extra:
+            require(chosen.extra)
+    if errors and absolute(errors) == absolute(output):
+        raise Refused("the results and the errors cannot go to the same place.")
 
 
 def _choose_format(location: str, name: str | None) -> OutputFormat:
@@ -97,7 +105,7 @@ def _choose_format(location: str, name: str | None) -> OutputFormat:
         return FORMATS[name]
     _, dot, suffix = location.lower().removesuffix(".gz").rpartition(".")
     if dot and _OTHER_SUFFIXES.fullmatch(suffix):
-        advice = "Name it .jsonl, .csv, .tsv or .parquet, with .gz after that to compress it."
+        advice = "Name it .jsonl, .csv, .tsv, .parquet or .xlsx, with .gz after that to compress it."
         raise Refused(
             f"{location} would not be what its name says: batchline writes no .{suffix} files. {advice}"
         )
@@ -117,7 +125,7 @@ def _open(location: str) -> Iterator[IO[bytes]]:
 def _divert_failed(rows: Iterable[Outcome], spool: IO[bytes]) -> Iterator[Outcome]:
     for row in rows:
         if row.failed:
-            spool.write(b"%b\n%b\n" % (row.json, row.given or b""))
+            spool.write(b"%b\n%b\n%d\n" % (row.json, row.given or b"", row.line))
         else:
             yield row
 
@@ -125,4 +133,4 @@ def _divert_failed(rows: Iterable[Outcome], spool: IO[bytes]) -> Iterator[Outcom
 def _read_back(spool: IO[bytes]) -> Iterator[Outcome]:
     spool.seek(0)
     while line := spool.readline():
-        yield Outcome(line[:-1], True, spool.readline()[:-1])
+        yield Outcome(line[:-1], True, spool.readline()[:-1], int(spool.readline()))

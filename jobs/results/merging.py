@@ -1,27 +1,31 @@
 """Merging a job's parts into input order, one window at a time."""
 
 import json
+import shutil
 import tempfile
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from sqlalchemy import func, select
 
 from ...engine.requests import RowError
 from ...storage.database import DatabaseRow
-from ...storage.errors import Damaged, Unavailable
+from ...storage.errors import Damaged, Missing, Unavailable
 from ...storage.objects import ObjectStore
 from ...storage.tables import ENDED, parts, shards
 from ..backend import Backend
 from ..protocol import replies
 from ..protocol.json_codec import DECODER, encode
+from ..protocol.options import JobOptions
 from ..protocol.rows import is_openai
 from ..protocol.shapes import ResponseOrError
 from ..queue.lifecycle import find_job
-from ..queue.shards import Entry, read_entries, row_id
+from ..queue.shards import Entry, input_key, read_entries, row_id
 
 READ_AHEAD = 4  # objects, to hide the store's latency
 
@@ -32,6 +36,7 @@ class Outcome(NamedTuple):
     json: bytes  # the row's line in the results
     failed: bool
     given: bytes | None  # the row as it came, if that was asked for
+    line: int  # in the input
 
     def input_row(self) -> Any:
         return DECODER.decode((self.given or b"null").decode())
@@ -44,7 +49,25 @@ class Outcome(NamedTuple):
         return line.get("result") or line["response"]["body"]
 
 
-def outcomes(backend: Backend, job_id: str, with_input: bool = False) -> Iterator[Outcome]:
+@dataclass(frozen=True)
+class JobInput:
+    """What a format may need to know of a job beside its outcomes."""
+
+    options: JobOptions
+    store: ObjectStore
+    job_id: str
+
+    @contextmanager
+    def parquet(self) -> Iterator[IO[bytes] | None]:
+        """A seekable copy of the input, if the job has kept it."""
+        with tempfile.TemporaryFile() as copy:
+            if self.options.is_typed:
+                with suppress(Missing), self.store.reader(input_key(self.job_id)) as stored:
+                    shutil.copyfileobj(stored, copy)
+            yield copy if copy.tell() else None
+
+
+def outcomes(backend: Backend, job_id: str, with_input: bool = False) -> Generator[Outcome, None, None]:
     """Every row of a job that has ended, or else the rows that are saved so far."""
     with backend.database.read() as connection:
         job = find_job(connection, job_id)
@@ -73,12 +96,14 @@ def _merge(backend: Backend, job: DatabaseRow, window: int, with_input: bool) ->
 
     # A window's input is bounded but its output is not, so the lines wait on disk.
     with tempfile.SpooledTemporaryFile(32 << 20) as spool:
-        places: dict[int, tuple[int, int, bool]] = {}  # by row: its line's offset and size, and if it failed
+        places: dict[
+            int, tuple[int, int, bool, int]
+        ] = {}  # by row: its result's offset and size, if it failed, its line
         for part, entries in _fetch(backend.store, own_parts):
             offset = spool.tell()
             failed = bool(part.failed)
             for entry in entries:
-                places[entry.row] = (offset, len(entry.json), failed)
+                places[entry.row] = (offset, len(entry.json), failed, entry.line)
                 offset += len(entry.json)
             spool.write(b"".join(entry.json for entry in entries))
 
@@ -91,13 +116,13 @@ def _merge(backend: Backend, job: DatabaseRow, window: int, with_input: bool) ->
                 for entry in entries:
                     if entry.row not in places:
                         line = _never_ran(job, entry, shard.error)
-                        places[entry.row] = (spool.tell(), len(line), True)
+                        places[entry.row] = (spool.tell(), len(line), True, entry.line)
                         spool.write(line)
 
         for row in sorted(places):
-            offset, size, failed = places[row]
+            offset, size, failed, input_line = places[row]
             spool.seek(offset)
-            yield Outcome(spool.read(size), failed, given.get(row))
+            yield Outcome(spool.read(size), failed, given.get(row), input_line)
 
 
 def _is_cut_short(job: DatabaseRow, shard: DatabaseRow) -> bool:

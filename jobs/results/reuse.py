@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import date
+from typing import NamedTuple
 
 from sqlalchemy import select
 
@@ -9,11 +10,17 @@ from ...engine.requests import Request
 from ...storage.database import Database
 from ...storage.tables import answers
 from ..protocol.json_codec import digest
-from ..protocol.rows import Row
 
 VERSION = 2  # of the key. Raise it whenever a row's result changes, so that older answers are not served.
 LOOKUP_KEYS = 1000
 _DEFAULTS = vars(Request())
+
+
+class StoredAnswer(NamedTuple):
+    """A Result as JSON, and the latest job that used it."""
+
+    result: bytes
+    job_id: str
 
 
 def describe_weights(fingerprint: str, precision: str, dated: bool) -> str:
@@ -21,28 +28,26 @@ def describe_weights(fingerprint: str, precision: str, dated: bool) -> str:
     return f"{fingerprint} {precision} {date.today() if dated else ''}"
 
 
-def answer_key(weights: str, row: Row) -> bytes | None:
+def answer_key(weights: str, request: Request, seeded: bool) -> bytes | None:
     """None for a sampled row with no seed of its own, which is meant to come out differently each time."""
-    if row.request.may_sample and not row.seeded:
+    if request.may_sample and not seeded:
         return None
-    ignored = ("id", "job", "priority") if row.request.may_sample else ("id", "job", "priority", "seed")
+    ignored = ("id", "job", "priority") if request.may_sample else ("id", "job", "priority", "seed")
     # Every field counts unless it is named above. Defaults are left out, so a new field keeps old keys good.
     asked = {
         name: value
-        for name, value in vars(row.request).items()
+        for name, value in vars(request).items()
         if name not in ignored and value != _DEFAULTS[name]
     }
     return digest([VERSION, weights, asked])
 
 
-def look_up(database: Database, keys: Iterable[bytes]) -> dict[bytes, bytes]:
-    """The stored Result, as JSON, of each key that has one."""
+def look_up(database: Database, keys: Iterable[bytes]) -> dict[bytes, StoredAnswer]:
+    """For each key that has one."""
     wanted = list(set(keys))
-    found: dict[bytes, bytes] = {}
+    found: dict[bytes, StoredAnswer] = {}
     for start in range(0, len(wanted), LOOKUP_KEYS):
-        query = select(answers.c.key, answers.c.result).where(
-            answers.c.key.in_(wanted[start : start + LOOKUP_KEYS])
-        )
+        query = select(answers).where(answers.c.key.in_(wanted[start : start + LOOKUP_KEYS]))
         with database.read() as connection:
-            found.update((row.key, row.result) for row in connection.execute(query))
+            found.update((row.key, StoredAnswer(row.result, row.job_id)) for row in connection.execute(query))
     return found

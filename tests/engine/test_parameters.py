@@ -181,10 +181,8 @@ def test_checkpoint_fills_in_only_what_the_row_and_the_job_leave_out(tiny, tmp_p
 
 def test_row_that_the_checkpoint_may_sample_is_reused_only_with_its_seed():
     def key(generation_config=True, **row):
-        return answer_key(
-            "weights",
-            parse_row({"prompt": "a", **row}, JobOptions(model="m", generation_config=generation_config)),
-        )
+        parsed = parse_row({"prompt": "a", **row}, JobOptions(model="m", generation_config=generation_config))
+        return answer_key("weights", parsed.request, parsed.seeded)
 
     assert key() is None
     keys = [key(seed=1), key(seed=2), key(temperature=0), key(False, temperature=0)]

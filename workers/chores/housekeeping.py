@@ -9,11 +9,11 @@ from sqlalchemy import ColumnElement, exists, select
 from ...jobs.backend import Backend
 from ...jobs.queue import roster
 from ...jobs.queue.leases import is_free
-from ...jobs.results import delivery
+from ...jobs.results import cascade, delivery
 from ...jobs.schedules import ticks
 from ...jobs.supervision import Supervisor
 from ...jobs.sweeping import sweep_expired, sweep_unfiled
-from ...storage.tables import outputs
+from ...storage.tables import cascades, outputs
 
 LOOK_SECONDS = 2.0
 SWEEP_SECONDS = 60.0
@@ -42,6 +42,11 @@ def start_housekeeping(backend: Backend, worker_id: str, stop: threading.Event) 
             Supervisor(backend, "writing outputs"),
             exists().where(delivery.is_due(database), is_free(database, outputs)),
             lambda: delivery.deliver_due(backend, worker_id),
+        ),
+        _Chore(
+            Supervisor(backend, "choosing cascades' thresholds"),
+            exists().where(cascade.is_due(), is_free(database, cascades)),
+            lambda: cascade.decide_due(backend, worker_id),
         ),
         _Chore(
             Supervisor(backend, "firing schedules"),

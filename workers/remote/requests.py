@@ -41,6 +41,9 @@ def check(request: Request) -> None:
     if request.best_of > request.n or request.add_bos:
         name = "add_bos" if request.add_bos else "best_of"
         raise Refusal(f"{name} works only on batchline's own engine.", name, "unsupported_parameter")
+    if request.labels:
+        message = "labels are scored only by batchline's own engine. With this one, use guided_choice."
+        raise Refusal(message, "candidate_labels", "unsupported_parameter")
     if request.checkpoint_defaults:
         message = "--generation-config works only on batchline's own engine. Use --default, or the server's own flag."
         raise Refusal(message, code="unsupported_parameter")

@@ -27,12 +27,10 @@ def recognises(file: InputFile) -> bool:
 
 def read(file: InputFile) -> Iterator[Record]:
     lines = _bounded_lines(file)
-    if not file.template:
-        advice = "Say how its columns make a prompt, as in --template 'Classify: {{ text }}'."
-        raise Refused(f"{file.name} is a table. {advice}")
+    template = file.table_template()
     csv.field_size_limit(MAX_LINE)
     top = _top_lines(lines)
-    header = find_header(top, file.options.quoting is not False, file.name, file.template)
+    header = find_header(top, file.options.quoting is not False, file.name, template)
     above = top[: header.line - 1]
     if any(line.strip(SEPARATORS + ' "\r\n') for line in above):
         file.warnings.add(

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from ....storage.errors import Refused
 from ..records import InputFile, Record, column_names
 
+PARQUET_START = b"PAR1\x15"
 BATCH_ROWS = 1024
 BATCH_BYTES = 16 << 20
 
 
 def recognises(file: InputFile) -> bool:
     """A CSV may begin with the same four letters, but never with a page's header after them."""
-    return file.first_bytes.startswith(b"PAR1\x15") or (
+    return file.first_bytes.startswith(PARQUET_START) or (
         file.first_bytes.startswith(b"PAR1") and file.suffix not in ("csv", "tsv")
     )
 

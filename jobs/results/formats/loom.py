@@ -10,7 +10,7 @@ from ...protocol.options import JobOptions
 from ...protocol.responses import text_of
 from ...protocol.rows import parse_row
 from ...protocol.shapes import ChatLogprobs, LineError, TextLogprobs
-from ..merging import Outcome
+from ..merging import JobInput, Outcome
 
 Prompt = str | list[int] | None  # None for a chat
 
@@ -61,8 +61,8 @@ class LoomLine(TypedDict):
     error: NotRequired[LineError]
 
 
-def write(rows: Iterable[Outcome], options: JobOptions, file: IO[bytes]) -> None:
-    file.writelines(encode(line) + b"\n" for row in rows for line in _lines(row, options))
+def write(rows: Iterable[Outcome], source: JobInput, file: IO[bytes]) -> None:
+    file.writelines(encode(line) + b"\n" for row in rows for line in _lines(row, source.options))
 
 
 def _lines(row: Outcome, options: JobOptions) -> Iterator[LoomLine]:
@@ -70,8 +70,10 @@ def _lines(row: Outcome, options: JobOptions) -> Iterator[LoomLine]:
     if "error" in response:
         yield {**_empty_line(model=None), "error": response["error"]}
         return
-    if "choices" not in response:  # embeddings, classes or scores, for which loom has no place
-        yield _empty_line(response["model"])
+    if (
+        "choices" not in response or not response["choices"]
+    ):  # embeddings, classes or scores, for which loom has no place
+        yield _empty_line(response.get("model"))
         return
     request = parse_row(row.input_row(), options).request
     prompts: list[Prompt] = [*request.prompts] or [None]

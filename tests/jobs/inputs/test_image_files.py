@@ -42,7 +42,9 @@ def test_a_file_beside_the_table_goes_into_the_row_and_its_reuse_key(tmp_path):
     sent = generating_call("m", row.request, 0, 0).body["messages"][0]["content"]
     assert sent == [image_part(b"first"), {"type": "text", "text": "What is <s>?"}]
     (tmp_path / "a.PNG").write_bytes(b"other")
-    assert answer_key("w", rows_of(tmp_path, ["a.PNG"])[0]) != answer_key("w", row)
+    assert answer_key("w", rows_of(tmp_path, ["a.PNG"])[0].request, False) != answer_key(
+        "w", row.request, False
+    )
 
 
 def test_images_stand_in_the_order_that_they_are_printed_in(tmp_path):

@@ -168,7 +168,7 @@ def test_ragged_rows_are_never_misread_silently():
         (json.dumps(ROWS)[:-1], {}, "cut short"),
         ('[\n{"prompt": "a"},\n{"prompt": oops}]', {}, "input:3: the row that starts here"),
         (gzip.compress(JSONL.encode())[:-9], {}, "damaged gzip"),
-        (b"PK\x03\x04rest", {}, "Excel workbook"),
+        (b"PK\x03\x04rest", {}, "is a zip file"),
         (b"PAR1 and no more", {}, "not a readable Parquet file"),
         (
             table(delimiter=";"),
@@ -200,7 +200,7 @@ BAD_ROWS = {
     '{"prompt": 7}': "prompt: should be a text",
     '{"prompt": ["a", [1]]}': "prompt: should hold only texts",
     '{"messages": []}': "messages: should be a list, and should not be empty",
-    '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}': "part 0 is of type 'image_url'",
+    '{"messages": [{"role": "user", "content": [{"type": "audio"}]}]}': "part 0 is of type 'audio'",
     '{"prompt": "a\\ud800b"}': "prompt holds a lone surrogate",
     '{"prompt": "a", "max_tokens": -1}': "max_tokens: should be greater",
     '{"prompt": "a", "max_tokens": true}': "max_tokens: should be a number",
@@ -220,7 +220,7 @@ BAD_ROWS = {
     openai(prompt="a", max_token=3): "'max_token' is not a parameter. Did you mean max_tokens?",
     openai(
         url="/v1/chat/completions", messages=[{"role": "user", "content": "a"}], tools=[{}]
-    ): "tools is not supported",
+    ): "tools.0.function.name",
     openai(url="/v1/chat/completions", prompt="a"): "messages is missing",
     openai(url="/v1/responses", input="a"): "url '/v1/responses' is not supported",
 }

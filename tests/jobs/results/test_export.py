@@ -76,7 +76,7 @@ def test_a_file_is_in_the_format_that_its_name_says(embedded):
 
 def test_a_format_that_we_lack_is_refused_before_any_work(embedded):
     rows = embedded.file([{"prompt": "a", "model": "m"}])
-    assert "writes no .xlsx files" in embedded.cli("run", rows, "-o", "r.xlsx", code=2, faults=FAKE).stderr
+    assert "writes no .xls files" in embedded.cli("run", rows, "-o", "r.xls", code=2, faults=FAKE).stderr
     with pytest.raises(Refused, match=r"no \.zst files"):
         embedded.client.submit(rows, output=embedded.folder / "r.jsonl.zst")
     with pytest.raises(Refused, match=r"no \.xls files"):

@@ -1,0 +1,33 @@
+"""A seeded random sample of rows, in one pass."""
+
+import heapq
+from hashlib import blake2b
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Sample(Generic[T]):
+    """Keeps the items whose numbers hash lowest. So with one seed, a smaller sample is part of a larger one."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self.offered = 0
+        self._size = size
+        self._seed = seed
+        self._heap: list[tuple[int, int, T]] = []
+
+    def offer(self, item: T) -> None:
+        draw = int.from_bytes(blake2b(b"%d/%d" % (self._seed, self.offered), digest_size=8).digest())
+        keep = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
+        keep(self._heap, (-draw, self.offered, item))
+        self.offered += 1
+
+    def items(self, most: int | None = None) -> list[T]:
+        """In the order in which they were offered."""
+        chosen = heapq.nlargest(most or self._size, self._heap)
+        return [item for _, _, item in sorted(chosen, key=lambda one: one[1])]
+
+
+def cascade_sample_size(agreement: float, rows: int = 10**12) -> int:
+    """Enough to expect 25 disagreements at the limit. A small job gets a fifth of its rows, or enough to expect 5."""
+    return min(max(rows // 5, round(5 / (1 - agreement))), round(25 / (1 - agreement)), rows)
