@@ -38,9 +38,8 @@ class Sequence:
     job: int = 0
     token_types: list[int] | None = None  # for a cross-encoder, which text of its pair each token is of
     images: tuple[PlacedImage, ...] = ()
-    labels: LabelWalk | None = (
-        None  # its tokens after the prompt are then the path at hand, and none is drawn
-    )
+    # Its tokens after the prompt are then the path at hand, and none is drawn.
+    labels: LabelWalk | None = None
     has_siblings: bool = False  # see `Request`
     adapter: int = 0  # the number of its LoRA adapter. 0 is the model itself
     pages: list[Page] = field(default_factory=list)

@@ -44,9 +44,8 @@ class Request:
     bad_words: list[str] = field(default_factory=list)
     prompt_logprobs: int | None = None  # how many alternatives to list beside each of the prompt's tokens
     truncate_prompt_tokens: int | None = None  # -1: as many as fit
-    truncation_side: str | None = (
-        None  # the end that is lost. None: "left", but "right" of a text that is pooled
-    )
+    # The end that is lost. None: "left", but "right" of a text that is pooled.
+    truncation_side: str | None = None
     checkpoint_defaults: list[str] = field(default_factory=list)  # fields that generation_config.json may set
     reasoning_effort: str | None = None
     thinking_token_budget: int | None = None

@@ -41,9 +41,8 @@ class Step:
     adapters: np.ndarray | None = None  # [tokens] the number of each one's LoRA adapter, unless all are 0
     image_tokens: np.ndarray | None = None  # the indices of those whose embeddings come with the step
     states: StatePlaces | None = None  # for a model with recurrent layers
-    windowed: "Step | None" = (
-        None  # the step as sliding-window layers see it, if they have pages of their own
-    )
+    # The step as sliding-window layers see it, if they have pages of their own.
+    windowed: "Step | None" = None
 
     @classmethod
     def pack(

@@ -28,9 +28,8 @@ from .setbacks import Setbacks
 LOOK_SECONDS = 1.0  # between a busy worker's looks at the queue, when nothing is known to have changed
 HAND_BACK_SECONDS = 2.0
 ROSTER_SECONDS = 0.25  # for which a look at the other workers serves. They report only twice a second.
-ROSTER_SECONDS_FOR_EACH = (
-    0.02  # in a large fleet, or reading the roster would grow with the square of its size
-)
+# In a large fleet, or reading the roster would grow with the square of its size.
+ROSTER_SECONDS_FOR_EACH = 0.02
 QUICK_FETCH_SECONDS = 0.02  # enough to find a model that is in a folder
 
 

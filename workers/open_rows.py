@@ -21,9 +21,7 @@ class Answer:
     """The result of one of a row's asks."""
 
     result: Result
-    source: (
-        str  # COMPUTED for this very row, REUSED from another job, or REPEATED from another row of its own
-    )
+    source: str  # COMPUTED for this very row, REUSED from another job, or REPEATED from a row of its own
     doubt: Decline | None = None  # another worker might give another result
     ran: bool = True  # false if it stands for a crash
 
@@ -59,9 +57,7 @@ class OpenRows:
     """Owns the ids of the requests in the engine. Asks of one job that have the same key are computed once."""
 
     def __init__(self) -> None:
-        self.waiting_bytes = (
-            0  # of the rows that wait for another's request, and so are no load to the engine
-        )
+        self.waiting_bytes = 0  # of rows that wait for another's request, and so are no load to the engine
         self._ids = itertools.count(1)
         self._computing: dict[int, _Computing] = {}  # by request's id
         self._id_of: dict[_Key, int] = {}

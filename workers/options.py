@@ -9,9 +9,8 @@ class HostOptions:
 
     ranks: int = 1
     interface: str | None = None
-    throughput: float | str = (
-        "auto"  # a rank's GFLOP/s, "auto" to measure it once, or "eval" to measure it again
-    )
+    # A rank's GFLOP/s, "auto" to measure it once, or "eval" to measure it again.
+    throughput: float | str = "auto"
     layers: tuple[int, int] | None = None  # an end of -1 is the model's own
     max_layers: int | None = None
 

@@ -49,9 +49,8 @@ class Prefix:
     pages: list[Page]
     ready: bool = True  # if not, this step is still computing it, and the sequence starts in the next
     forks: list[int] = field(default_factory=list)  # those beyond it, in rising order
-    passed_over: Page | None = (
-        None  # the first page that it has in common with the cache, but cannot resume after
-    )
+    # The first page that it has in common with the cache, but cannot resume after.
+    passed_over: Page | None = None
 
 
 class SidePools:

@@ -89,9 +89,9 @@ def _labels(given: Any, folder: Path) -> Any:
     try:
         if re.match(r'\s*\[\s*"', text) or given.lower().endswith(".json"):
             return json.loads(text)
-        lines = [line for line in (line.strip(",; \t") for line in text.splitlines()) if line]
+        lines = [line.strip(",; \t") for line in text.strip().splitlines()]
         cells = (
-            _one_to_a_line(lines) if len(lines) > 1 else next(csv.reader(lines, skipinitialspace=True), [])
+            _one_to_a_line(lines) if any(lines[1:]) else next(csv.reader(lines, skipinitialspace=True), [])
         )
     except (ValueError, RecursionError, csv.Error) as error:
         raise Refused(f"the labels {given[:60]!r} cannot be read: {error}.") from None
@@ -104,15 +104,19 @@ def _labels(given: Any, folder: Path) -> Any:
 
 
 def _one_to_a_line(lines: list[str]) -> list[str]:
-    """Raises ValueError for what is more likely a table than a list."""
-    if lines[0].strip('"').casefold() in _HEADINGS:
-        raise ValueError(f"its first line, {lines[0]!r}, looks like a heading. Leave only the labels")
-    if any(
-        all(mark in re.sub('".*?"', "", line) for line in lines[1:]) and mark in lines[0] for mark in ",;\t"
+    """Raises ValueError for what may be more than a list of labels."""
+    filled = [line for line in lines if line]
+    is_set_off = not lines[1] and all(lines[2:]) and len(filled) > 2
+    if (
+        is_set_off
+        or filled[0].strip('"').casefold() in _HEADINGS
+        or filled[0].startswith(("# ", "```", "sep="))
     ):
+        raise ValueError(f"its first line, {filled[0][:60]!r}, looks like a heading. Leave only the labels")
+    if any(all(mark in re.sub('"[^"]*"', "", line) for line in filled) for mark in ",;\t"):
         raise ValueError("it seems to have several columns. Put one label on each line, in quotes if need be")
     # A spreadsheet puts quotes round a cell that holds a comma.
-    return [next(csv.reader([line]))[0] if line.startswith('"') else line for line in lines]
+    return [next(csv.reader([line], strict=True))[0] if line.startswith('"') else line for line in filled]
 
 
 def _json(path: Path) -> Any:

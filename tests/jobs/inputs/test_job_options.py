@@ -17,7 +17,7 @@ labels = ["card", "transfer"]
 """
 WAYS = {
     "lines": "a\nb, c\nd é\n".encode(),
-    "from Notepad": "a \r\n\r\nb, c\r\nd é".encode("utf-16"),
+    "from Notepad": "a \r\nb, c\r\n\r\nd é".encode("utf-16"),
     "from Excel": 'a\r\n"b, c"\r\nd é\r\n'.encode("utf-8-sig"),
     "on one line": 'a, "b, c", d é,\n'.encode(),
     "as JSON": json.dumps(["a", "b, c", "d é"], indent=1).encode(),
@@ -45,7 +45,13 @@ def test_a_tasks_files_lie_beside_it_and_flags_come_first(tmp_path):
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("Label\na\nb\n", "heading"), ("a,cards\nb,loans\n", "several columns"), ("a;b;c", "commas")],
+    [
+        ("Label\na\nb\n", "heading"),
+        ("Our labels\n\na\nb", "heading"),
+        ("sep=;\na\nb", "heading"),
+        ("a,cards\nb,loans\n", "several columns"),
+        ("a;b;c", "commas"),
+    ],
 )
 def test_a_file_of_labels_that_could_be_misread_is_refused(tmp_path, text, cause):
     (tmp_path / "labels.csv").write_text(text)
