@@ -68,6 +68,8 @@ def speed_line(status: JobStatus, tokens_before: TokenCounts, began: float) -> s
     generated = status["tokens"]["completion"] - tokens_before["completion"]
     if not prompt or seconds <= 0:
         return None
+    if not generated:
+        return f"Speed: {prompt / seconds:,.0f} tokens/s of prompts."
     return f"Speed: {generated / seconds:,.0f} tokens/s generated, and {prompt / seconds:,.0f} tokens/s of prompts."
 
 

@@ -151,9 +151,8 @@ class Choice(TypedDict):
     token_ids: list[int]
     tokens: NotRequired[list[Token]]
     prompt_logprobs: NotRequired[PromptLogprobs]
-    label_logprobs: NotRequired[
-        dict[str, float]
-    ]  # of each of the request's labels. The text is the likeliest
+    # Of each of the request's labels. The text is the likeliest.
+    label_logprobs: NotRequired[dict[str, float]]
     question: NotRequired[str]  # of a task, that it answers
     reasoning: NotRequired[str]  # the thinking, if it is not in the text
     tool_calls: NotRequired[list[ToolCall]]

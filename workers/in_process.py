@@ -51,9 +51,8 @@ def run_job(
     progress: bool,
 ) -> JobStatus:
     """Returns its last status. After an interruption, the same call resumes the job."""
-    with closing(
-        Group(engine, backend.settings.step_seconds)
-    ) as group:  # its ranks start while the file is read
+    # The ranks start while the file is read.
+    with closing(Group(engine, backend.settings.step_seconds)) as group:
         job_id = find_unfinished(backend, source, options) or submit(
             backend, source, options, warnings, foreground=True
         )

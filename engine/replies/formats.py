@@ -196,9 +196,8 @@ class ReplyFormat:
         """The format that a grammar holds the calls to. None where the model is left to write as it likes."""
         if request.tool_choice != "required" and not request.grammar:
             return None
-        if (
-            not self._shows_tools
-        ):  # a model that was not trained on tools would repeat its call until it is cut short
+        # A model that was not trained on tools would repeat its call until it is cut short.
+        if not self._shows_tools:
             return replace(COMMON_FORMAT, between=None)
         own = self._calls
         # A call that starts as JSON does could not be told from an answer in a schema.

@@ -137,9 +137,8 @@ class Queue:
             job = _lock_if_active(connection, offer.job_id)
             if not job:
                 return False
-            _end_turn(
-                connection, self._database, job.id
-            )  # or many declined jobs could keep it from all others
+            # Or many declined jobs could keep it from all others.
+            _end_turn(connection, self._database, job.id)
             patience = 0 if job.expires_at else self._patience  # the caller of a direct request is waiting
             return declines.record(
                 connection, self._database, job, offer.id, shard_id, owner, decline, patience

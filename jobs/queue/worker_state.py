@@ -5,9 +5,8 @@ from typing import Literal
 
 Role = Literal["leader", "member", "spare", "waiting", "refused"]
 Layers = list[list[int]]  # for each stage, its first layer and the one after its last
-Terms = dict[
-    str, str | int | list[str] | None
-]  # the versions and flags on which a group's members must agree
+# The versions and flags on which a group's members must agree.
+Terms = dict[str, str | int | list[str] | None]
 
 
 @dataclass(frozen=True)

@@ -149,8 +149,10 @@ class _Labelling:
 
 def _choose_question(job_id: str, options: JobOptions, asked: str | None, gold: str | None) -> str:
     names = list(options.questions)
-    if not names or asked in names:
-        return asked or "" if names else ""
+    if not names:
+        return ""
+    if asked and asked in names:
+        return asked
     if not asked and gold in names:
         return gold or ""
     if not asked and len(likely := list(options.label_sets) or names) == 1:

@@ -21,9 +21,8 @@ class Packing:
     """Where the tokens of texts that are padded on the right lie, once they are put end to end."""
 
     def __init__(self, lengths: list[int], place: torch.device) -> None:
-        self.runs = [
-            (len(list(same)), length) for length, same in groupby(lengths)
-        ]  # texts, and their length
+        # Texts, and their length.
+        self.runs = [(len(list(same)), length) for length, same in groupby(lengths)]
         # [texts, longest]
         self.real = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(place)
         self._texts, self._positions = self.real.nonzero(as_tuple=True)

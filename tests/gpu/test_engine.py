@@ -71,9 +71,8 @@ def short_requests(**settings):
 @pytest.fixture
 def small(tiny):
     def small(family="llama"):
-        if (
-            GPU or {"layer_types", "hybrid_override_pattern"} & PAGED[family][1].keys()
-        ):  # which fix its layers
+        # These settings fix its layers.
+        if GPU or {"layer_types", "hybrid_override_pattern"} & PAGED[family][1].keys():
             return tiny(family)
         return tiny(family, num_hidden_layers=2)
 

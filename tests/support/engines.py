@@ -61,10 +61,11 @@ def as_gguf(folder, path):
     size = config["hidden_size"] // config["num_attention_heads"]
     for name, weight in load_file(folder / "model.safetensors").items():
         parts = name.split(".")
+        # llama.cpp rotates neighbours, and transformers a head's two halves.
         if parts[-2] in (
             "q_proj",
             "k_proj",
-        ):  # llama.cpp rotates neighbours, and transformers a head's two halves
+        ):
             weight = weight.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
         block = f"blk.{parts[2]}." if parts[1] == "layers" else ""
         writer.add_tensor(f"{block}{_NAMES[parts[-2]]}.weight", weight.float().numpy())

@@ -84,9 +84,8 @@ def test_rows_too_long_for_one_cache_come_out_as_on_a_larger_one(embedded, tiny)
     embedded.worker()
     *results, chat = embedded.finish(job)
     assert len(texts(results)) == 40
-    assert (
-        chat["result"]["usage"]["completion_tokens"] == 256
-    )  # the default, and more than the first had room for
+    # The default, and more than the first had room for.
+    assert chat["result"]["usage"]["completion_tokens"] == 256
 
 
 def test_max_context_fails_longer_rows_at_once_when_every_worker_has_it(embedded, tiny):

@@ -13,13 +13,14 @@ from ...jobs.protocol.messages import content_with_images
 _DEFAULTS = vars(Request())
 _SAME_NAMES = (
     *("top_p", "presence_penalty", "frequency_penalty", "logit_bias", "stop", "echo"),
+    # vLLM added these, and others took them up.
     *(
         "top_k",
         "min_p",
         "repetition_penalty",
         "stop_token_ids",
         "ignore_eos",
-    ),  # which vLLM added, and others took up
+    ),
     *("min_tokens", "allowed_token_ids", "bad_words", "prompt_logprobs", "thinking_token_budget"),
     *("truncate_prompt_tokens", "truncation_side"),
 )

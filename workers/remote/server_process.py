@@ -36,10 +36,11 @@ class ServerProcess:
         self.url = f"http://127.0.0.1:{self._port}/v1"
         words = shlex.split(command)
         if "vllm" in map(os.path.basename, words) and "--host" not in command:
+            # Alone among the usual servers, it would listen on every interface.
             words += [
                 "--host",
                 "127.0.0.1",
-            ]  # alone among the usual servers, it would listen on every interface
+            ]
         arguments = [word.replace("{port}", str(self._port)).replace("{model}", model) for word in words]
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_OUR_SECRETS)}
         self._run = TiedProcess(

@@ -70,9 +70,8 @@ def _lines(row: Outcome, options: JobOptions) -> Iterator[LoomLine]:
     if "error" in response:
         yield {**_empty_line(model=None), "error": response["error"]}
         return
-    if (
-        "choices" not in response or not response["choices"]
-    ):  # embeddings, classes or scores, for which loom has no place
+    # loom has no place for embeddings, classes or scores.
+    if "choices" not in response or not response["choices"]:
         yield _empty_line(response.get("model"))
         return
     request = parse_row(row.input_row(), options).request

@@ -46,9 +46,8 @@ def column_types(table: Table, columns: Iterable[int]) -> dict[int, Any]:
     for batch in batches(table):
         for index, kind in types.items():
             types[index] = None if kind is None else _widened(kind, [row.cells[index] for row in batch])
-    for batch in batches(
-        table
-    ):  # a type may have grown beyond what an earlier batch fits, as integers do floats
+    # A type may have grown beyond what an earlier batch fits, as integers do floats.
+    for batch in batches(table):
         for index, kind in types.items():
             if kind is not None and not _holds(kind, [row.cells[index] for row in batch]):
                 types[index] = None

@@ -27,9 +27,7 @@ class Table:
     """The rows wait on disk, and can be read more than once."""
 
     own: list[str]  # the user's columns, which come first
-    added: dict[
-        str, Field | None
-    ]  # the others, by their names in the rows, with what is known of their values
+    added: dict[str, Field | None]  # the others, by their names in the rows, with their kinds if known
     prefix: str  # of all those names in the header, if one of them is also the user's
     _spool: IO[bytes]
 

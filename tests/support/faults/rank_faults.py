@@ -38,9 +38,8 @@ def install():
 
     @before(StageRunner, "handle")
     def _(runner, message, _hidden=None):
-        if isinstance(message, RunStep) and (tokens := message.batch.tokens.tolist()) != [
-            0
-        ]:  # not the warm-up
+        # Not the warm-up.
+        if isinstance(message, RunStep) and (tokens := message.batch.tokens.tolist()) != [0]:
             disturb_step(tokens, last=runner.ring.rank == runner.ring.size - 1)
 
 
