@@ -44,7 +44,15 @@ def test_run_writes_every_row_in_order_in_its_own_dialect(embedded, tiny):
         "model_loaded",
         "finished",
     ]
-    assert job["rows"] == {"total": 3, "succeeded": 2, "failed": 1, "truncated": 2, "reused": 0}
+    assert job["rows"] == {
+        "total": 3,
+        "succeeded": 2,
+        "failed": 1,
+        "truncated": 2,
+        "reused": 0,
+        "repeated": 0,
+        "skipped": 0,
+    }
     assert job["tokens"]["completion"] == 7
     assert read_rows(embedded.cli("results", job["id"], "--errors", "bad.jsonl").stdout) == [plain, openai]
     assert read_rows((embedded.folder / "bad.jsonl").read_text()) == [bad]

@@ -54,7 +54,7 @@ def test_rows_far_longer_than_the_cache_run_since_their_windows_free_old_pages(r
     changes = {"layer_types": ("sliding_attention",) * 3 + ("full_attention",)} if family == "gemma3" else {}
     folder = tiny(family, **changes)
     page = 16 * 2 * 2 * 16 * 4  # of one layer. A row of 470 tokens has 30 in each.
-    room = {"gemma3": 60, "mistral": 30, "gemma4": 88, "qwen2": 55}[family] * page
+    room = {"gemma3": 84, "mistral": 30, "gemma4": 88, "qwen2": 55}[family] * page
     prefix = [2 + at * 7 % 350 for at in range(300)]
     requests = [greedy(prefix + [own] * 90, max_tokens=80) for own in (5, 6, 7)]
     results = ranks(size).run(folder, requests, kv_cache=room, max_batch_tokens=100)

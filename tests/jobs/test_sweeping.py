@@ -43,14 +43,14 @@ def test_sweep_frees_old_jobs_and_leftovers_and_nothing_else(site):
 
 
 def test_submission_that_was_swept_does_not_become_a_job(site, monkeypatch):
-    store_window = submission._store_window
+    store_window = submission.store_window
 
     def store_and_stall(*arguments):
         stored = store_window(*arguments)
         sweep_unfiled(site.backend, -1)
         return stored
 
-    monkeypatch.setattr(submission, "_store_window", store_and_stall)
+    monkeypatch.setattr(submission, "store_window", store_and_stall)
     with pytest.raises(Unavailable, match="Submit it again"):
         site.submit(numbered(3))
     assert site.client.list() == []

@@ -210,7 +210,7 @@ def test_updates_of_a_vision_tower_are_refused_unless_they_are_zero(tiny, tmp_pa
         return write_adapter(tmp_path, tiny(), change=lambda tensors: tensors.update(tower))
 
     assert "it adapts model.vision_tower.encoder.layers.0" in refusal(with_tower(1.0))
-    assert Describer(EngineOptions()).describe(str(with_tower(0.0)), None).folder == tiny()
+    assert Describer(EngineOptions()).describe(str(with_tower(0.0)), None).needs.path == "the paged path"
 
 
 def test_an_adapter_does_not_get_round_allow_model(tiny, adapters, tmp_path):

@@ -60,7 +60,14 @@ def test_check_foretells_a_run_and_an_unchanged_run_loads_no_weights(embedded, t
     path = embedded.file([*good[:10], "{", "{", {"prompt": [5] * 600}, *good[10:], {"prompt": [5] * 700}])
     options = [path, "--model", model, "--reuse"]
     before = json.loads(embedded.cli("check", *options, "--json", code=3).stdout)
-    assert before["rows"] == {"total": 24, "runnable": 20, "bad": 4, "over_context": 2, "reused": 0}
+    assert before["rows"] == {
+        "total": 24,
+        "runnable": 20,
+        "bad": 4,
+        "over_context": 2,
+        "reused": 0,
+        "skipped": 0,
+    }
     assert [problem["lines"] for problem in before["problems"]] == [[[11, 12]], [[13, 13], [24, 24]]]
     assert before["first_prompt"] == {"line": 1, "text": f"<s>[user] {shared}0\n[assistant]"}
     assert (before["seconds"], embedded.client.list()) == (None, [])

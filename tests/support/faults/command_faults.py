@@ -51,12 +51,12 @@ def install():
     if "while_writing" in FAULTS:
         from batchline.jobs.results import export
 
-        outcomes = export.outcomes
-        replace(export, "outcomes", lambda *given, **named: _die_after(200, outcomes(*given, **named)))
+        outcomes = export.final_outcomes
+        replace(export, "final_outcomes", lambda *given, **named: _die_after(200, outcomes(*given, **named)))
     if "meet_before_filing" in FAULTS:
         from batchline.jobs.inputs import submission
 
-        before(submission, "_store_window")(lambda *_: _meet(Path(FAULTS["meet_before_filing"])))
+        before(submission, "store_window")(lambda *_: _meet(Path(FAULTS["meet_before_filing"])))
     if "before_commit" in FAULTS:
         from batchline.jobs.queue.work import Queue
 
