@@ -19,10 +19,14 @@ from tests.support.tiny import PAGED
 # Each splits in a way of its own: a fused layer, one KV head for all, projections that are stored as one matrix,
 # transposed ones, ones that are interleaved by head, and a slope for each head.
 KEPT_STAGES = {"llama": 2, "gemma": 1, "phi3": 1, "gpt2": 1, "gpt-neox": 2, "bloom": 1}
+UNSPLIT = (
+    *("mixtral", "qwen3-moe", "gemma4", "gemma4-moe"),
+    *("qwen3.5", "qwen3.5-moe", "qwen3-next", "granite4", "nemotron-h", "lfm2"),
+)
 FAMILY_CASES = [
     long_unless(KEPT_STAGES.get(family) == stages, family, stages)
     for family in PAGED
-    if family != "mixtral"
+    if family not in UNSPLIT
     for stages in (1, 2)
 ]
 REAL_CASES = [
@@ -41,6 +45,13 @@ def test_every_family_splits_by_tensor(ranks, tiny, family, stages):
     results = split.run(tiny(family), requests, max_batch_tokens=37)
     assert (split.path, len(split.layers)) == (PAGED_PATH, stages)
     assert_all_greedy(tiny(family), requests, results)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", UNSPLIT)
+def test_mixtures_hybrids_and_gemma_4_refuse_a_tensor_split(ranks, tiny, family):
+    with pytest.raises(ModelError, match="Only --tensor 1 would work"):
+        ranks(1, tensor=2).run(tiny(family), varied_requests(4))
 
 
 @pytest.mark.parametrize(("name", "stages"), REAL_CASES)
