@@ -17,9 +17,8 @@ class LabelTree:
         for tokens in spellings.values():
             for length, token in enumerate(tokens):
                 branches.setdefault(tokens[:length], {})[token] = None
-        self.branches = {
-            node: list(tokens) for node, tokens in branches.items()
-        }  # the tokens that may follow each
+        # The tokens that may follow each node.
+        self.branches = {node: list(tokens) for node, tokens in branches.items()}
         nodes = sorted(branches)
         # The nodes with none below them, in depth-first order.
         self.paths = [node for node, after in pairwise(nodes) if after[: len(node)] != node] + nodes[-1:]

@@ -39,14 +39,14 @@ class RepeatFinder:
         if hash is not None:
             self._pending.append((hash,))
             if len(self._pending) == AT_ONCE:
-                self._run("INSERT INTO seen VALUES (?)")
+                self._flush()
 
     def finish(self, least: int) -> bool:
         """Find those that came at least this often, and say whether there are any."""
-        self._run("INSERT INTO seen VALUES (?)")
-        self._pending = [(least,)]
+        self._flush()
         self._database.execute("CREATE TABLE found (hash INTEGER)")
-        return self._run("INSERT INTO found SELECT hash FROM seen GROUP BY hash HAVING COUNT(*) >= ?") > 0
+        find = "INSERT INTO found SELECT hash FROM seen GROUP BY hash HAVING COUNT(*) >= ?"
+        return self._run(find, [(least,)]) > 0
 
     def record(self, connection: Connection, job_id: str) -> None:
         found = self._database.execute("SELECT hash FROM found")
@@ -56,10 +56,13 @@ class RepeatFinder:
     def close(self) -> None:
         self._database.close()
 
-    def _run(self, statement: str) -> int:
-        pending, self._pending = self._pending, []
+    def _flush(self) -> None:
+        self._run("INSERT INTO seen VALUES (?)", self._pending)
+        self._pending = []
+
+    def _run(self, statement: str, values: list[tuple[int]]) -> int:
         try:
-            return self._database.executemany(statement, pending).rowcount
+            return self._database.executemany(statement, values).rowcount
         except sqlite3.OperationalError as error:
             raise Unavailable(f"cannot keep the rows' hashes in the temporary folder: {error}") from error
 
