@@ -47,10 +47,16 @@ class PagedAttention:
     def page_bytes(self) -> int:
         return self.cache[0].nbytes
 
-    def into(self, qkv: np.ndarray, step: Step, out: np.ndarray, rotary: Rotary = NO_ROTARY) -> np.ndarray:
-        """qkv is [tokens, (queries + 2 * keys) * size], and out [tokens, queries * size]."""
+    def into(
+        self, qkv: np.ndarray, step: Step, out: np.ndarray, rotary: Rotary = NO_ROTARY, last: bool = False
+    ) -> np.ndarray:
+        """qkv is [tokens, (queries + 2 * keys) * size], and out [tokens, queries * size].
+
+        In the model's `last` layer every token is cached, but only the step's wanted ones need have their `out`.
+        """
+        wanted = step.wanted if last else np.arange(len(qkv), dtype=np.int32)
         work = scratch("attention", torch.get_num_threads(), self._work_floats)
-        layout = (step.positions, step.slots, step.starts, step.pages, step.page_starts)
+        layout = (step.positions, step.slots, step.starts, step.pages, step.page_starts, wanted)
         tickets = np.zeros(16, np.int64)  # two counters, a cache line apart
         attend = load_kernel(self._variant)
         attend(qkv, out, self.cache, layout, step.copies, rotary, self._shape, self._scoring, work, tickets)

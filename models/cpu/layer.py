@@ -62,7 +62,7 @@ class FusedLayer(nn.Module):
         if update := self.updates.due("qkv"):
             update.add_to(heads, x, tiles, self.first_norm, self.epsilon)
         mixed = scratch("mixed", len(x), output.in_features)
-        self.attention.into(heads, step, mixed, (cos, sin, self.head_norms, self.epsilon))
+        self.attention.into(heads, step, mixed, (cos, sin, self.head_norms, self.epsilon), self.last)
         if self.last:  # the other tokens were needed only for their keys and values
             x = x[step.wanted]
             mixed = mixed[step.wanted]

@@ -17,10 +17,10 @@ from ..loading.quantise import to_int8
 from ..quantised import Matrix, QuantisedWeight, stored_in
 from .compiling import load_kernel
 from .jit import widening
-from .jit.formats import GROUP, GROUP_BYTES, KINDS
+from .jit.formats import GROUP, KINDS, run_bytes, steps_for
 from .jit.matmul import BLOCK_ROWS, PANEL_BYTES
 from .jit.simd import LANES, LINE
-from .jit.tile import STRIPS, TILE_COLUMNS
+from .jit.tile import RUN, STRIPS, TILE_COLUMNS
 from .kernel_cache import Variant
 from .memory import aligned, scratch
 
@@ -128,14 +128,13 @@ def _fields(weight: QuantisedWeight) -> list[Tensor]:
 
 def _steps(inputs: int, weights: str) -> int:
     """The length of a strip. int8 is multiplied in whole groups."""
-    return {"float32": inputs, "bfloat16": ceil(inputs / 2), "int8": ceil(inputs / GROUP) * GROUP // 4}[
-        weights
-    ]
+    return steps_for(KINDS[weights], ceil(inputs / GROUP) * GROUP if weights == "int8" else inputs)
 
 
 def _left_floats(inputs: int, weights: str) -> int:
     """The room for one row of x, once the kernel has put it in the weights' format."""
-    group_bytes = {"float32": GROUP * 4, "bfloat16": GROUP * 2, "int8": GROUP_BYTES}[weights]
+    kind = KINDS[weights]
+    group_bytes = steps_for(kind, GROUP) // RUN * run_bytes(kind)
     lines = ceil(inputs / GROUP) * group_bytes // LINE
     # One more, since rows a power of two apart would compete for the same sets of the cache.
     return (lines + 1) * LANES

@@ -10,7 +10,7 @@ from numba import prange
 from numba.core import types
 
 from ...step import PAGE
-from .formats import number_bytes, write, write_column, write_row
+from .formats import left_number_bytes, number_bytes, write, write_column, write_row
 from .matmul import rms_factor
 from .simd import (
     LANES,
@@ -29,14 +29,14 @@ from .simd import (
     sum_lanes,
     take_tickets,
 )
-from .tile import STRIPS, TILE_COLUMNS, TILE_ROWS, paged_tile, tile
+from .tile import RUN, STRIPS, TILE_COLUMNS, TILE_ROWS, paged_tile, tile
 
 QUERY_TOKENS = 32  # of one chunk that share each pass over its keys
 LONE_TOKENS = 8  # of different chunks with one prefix, that do the same
 KEY_BLOCK = 256  # keys scored at a time, so that memory does not grow with the context
 # The facts about a token: where its page table starts, its position, whether no other chunk reads its key,
-# and whether it ends its chunk.
-TABLE, POSITION, PRIVATE, LAST = range(4)
+# whether it ends its chunk, and whether its output is wanted.
+TABLE, POSITION, PRIVATE, LAST, WANTED = range(5)
 PEAK, TOTAL = range(2)  # a row's running softmax: its highest score, and the sum of its weights
 # cos and sin [tokens, size], the norms' weights for queries and keys [2, size], and the norms' epsilon
 Rotary = tuple[np.ndarray, np.ndarray, np.ndarray, float]
@@ -124,7 +124,7 @@ def _softmax(
     total = splat(0)
     for column in range(0, count, LANES):
         weight = exp(load(scores + column * 4) - splat(peak))
-        write(cache, scores + column * number_bytes(cache), weight)
+        write(cache, scores + column * left_number_bytes(cache), weight)
         total = total + weight
     if peak > state[PEAK, row] and state[TOTAL, row] > 0:
         shrink = exp(splat(state[PEAK, row] - peak))
@@ -176,7 +176,7 @@ def _attend(
         )
         for d in range(0, width, LANES):
             query = load_first(source + d * 4, size - d, 0) * splat(scale)
-            write(cache, queries + row * width * 4 + d * number_bytes(cache), query)
+            write(cache, queries + row * width * 4 + d * left_number_bytes(cache), query)
             store(sums + (row * width + d) * 4, splat(0))
         state[PEAK, row] = -1e30
         state[TOTAL, row] = 0
@@ -209,6 +209,7 @@ def _attend(
                 continue
             # scores = queries @ keys
             first, last = begin // PAGE, (end - 1) // PAGE
+            is_unread = top == 0 or not _same_block(tables, leader, facts[token + (top - 1) // group], block)
             for page in range(first, last + 1, STRIPS):
                 strips = (
                     keys + pages[page] * page_bytes,
@@ -217,7 +218,9 @@ def _attend(
                     keys + pages[min(page + 3, last)] * page_bytes,
                 )
                 target = (address(scores) + (page - first) * LINE, KEY_BLOCK * 4)
-                ahead = (strips[0] + cache.strides[2], LINE)
+                apart = values - keys
+                their_values = (strips[0] + apart, strips[1] + apart, strips[2] + apart, strips[3] + apart)
+                ahead = (their_values, RUN if is_unread else 0)
                 tile(
                     cache, height, (queries + top * width * 4, width * 4), strips, depth, target, False, ahead
                 )
@@ -249,9 +252,8 @@ def _attend(
                 )
                 table = (address(pages) + first * 4, page_bytes)
                 target = (sums + (top * width + d) * 4, width * 4)
-                paged_tile(
-                    cache, height, (address(scores), KEY_BLOCK * 4), strips, table, end - begin, target
-                )
+                weights = (address(scores), KEY_BLOCK * 4)
+                paged_tile(cache, height, weights, strips, table, end - begin, target)
 
     for row in range(rows):
         result = (
@@ -269,8 +271,10 @@ def _spans(layout: tuple[np.ndarray, ...]) -> tuple[np.ndarray, np.ndarray]:
 
     A private token is a lone one that does not fill its page, so no other chunk reads its key.
     """
-    positions, slots, starts, pages, page_starts = layout
-    facts = np.empty((len(positions), 4), np.int64)
+    positions, slots, starts, pages, page_starts, wanted = layout
+    facts = np.zeros((len(positions), 5), np.int64)
+    for token in wanted:
+        facts[token, WANTED] = 1
     spans = np.empty((len(starts) + starts[-1] // QUERY_TOKENS, 2), np.int64)
     count = 0
     joinable = False
@@ -316,6 +320,9 @@ def _share(
         if index >= len(spans):
             return
         token, tokens = spans[index]
+        unwanted = 0
+        while unwanted < tokens and not facts[token + unwanted, WANTED]:
+            unwanted += 1
         for head in range(first, first + heads):
             for one in range(token, token + tokens):
                 if facts[one, PRIVATE] == attend:
@@ -327,8 +334,9 @@ def _share(
                         for at in range(start, start + cache.strides[1], LINE):
                             prefetch(at)
                     _write(qkv, slots[one], cache, rotary, group, size, one, head, facts[one, LAST])
-            if attend:
-                _attend(qkv, out, cache, pages, facts, (token, tokens, head), shape, scoring, work)
+            if attend and unwanted < tokens:
+                span = (token + unwanted, tokens - unwanted, head)
+                _attend(qkv, out, cache, pages, facts, span, shape, scoring, work)
 
 
 def kernel(
@@ -343,7 +351,7 @@ def kernel(
     work: np.ndarray,
     tickets: np.ndarray,
 ) -> None:
-    _, slots, _, pages, _ = layout
+    _, slots, _, pages, _, _ = layout
     # A parallel loop cannot take these tuples whole.
     group, size, window = shape
     cos, sin, norms, epsilon = rotary
@@ -371,7 +379,7 @@ def signature(number: types.Type) -> tuple[types.Type, ...]:
     """The types of the kernel's arguments, for a cache of such numbers."""
     matrix = types.float32[:, ::1]
     cache = types.Array(number, 5, "C")
-    layout = types.UniTuple(types.int32[::1], 5)
+    layout = types.UniTuple(types.int32[::1], 6)
     copies = types.int32[:, ::1]
     rotary = types.Tuple([matrix, matrix, matrix, types.float64])
     shape = types.UniTuple(types.int64, 3)

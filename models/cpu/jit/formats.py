@@ -3,7 +3,7 @@
 An array's dtype names its format, so Numba compiles a kernel for a format only when it is used.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,11 @@ KINDS = {"float32": FLOAT, "bfloat16": PAIR, "int8": QUAD}
 GROUP = 64
 GROUP_BYTES = GROUP + 8  # the values, their scale, and the sum that undoes the weights' 128
 
+MULTIPLIES_PAIRS = "avx512bf16" in FEATURES
+# Without VNNI, x86's fastest int8 instruction adds two products in 16 bits. They fit if two neighbouring activations
+# together are at most 128 in size, so there a group is scaled by its largest such pair and not its largest number.
+_SUMS_IN_SHORTS = "avx2" in FEATURES and "avx512vnni" not in FEATURES
+
 _SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _WIDE_SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 
@@ -60,7 +65,7 @@ def _ints(value: int) -> Any:
 
 def _to_halves(builder: Any, value: Any) -> Any:
     """Round to the nearest bfloat16."""
-    if "avx512bf16" in FEATURES:
+    if MULTIPLIES_PAIRS:
         rounded = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFLOAT, LANES), value)
         return builder.bitcast(rounded, _SHORTS)
     bits = builder.bitcast(value, INTS)
@@ -74,58 +79,92 @@ def emit_pairs(builder: Any, first: Any, second: Any) -> Any:
     return builder.or_(low, builder.shl(high, _ints(16)))
 
 
-def emit_read(builder: Any, kind: Any, address: Any) -> Any:
-    return emit_load(builder, address, FLOATS if kind is FLOAT else INTS)
+def _is_float_on_left(kind: Any) -> bool:
+    """A processor with no instruction for pairs multiplies floats, so rounding the left matrix would only cost time."""
+    return kind is FLOAT or (kind is PAIR and not MULTIPLIES_PAIRS)
+
+
+def steps_for(kind: Any, numbers: int) -> int:
+    return -(-numbers // {FLOAT: 1, PAIR: 2, QUAD: 4}[kind])
+
+
+def step_bytes(kind: Any) -> int:
+    """Of one step along a row of the left matrix."""
+    return 8 if kind is PAIR and _is_float_on_left(kind) else 4
+
+
+def run_bytes(kind: Any) -> int:
+    """Of 16 such steps, which in QUAD are a group."""
+    return GROUP_BYTES if kind is QUAD else GROUP // 4 * step_bytes(kind)
 
 
 def emit_factor(builder: Any, kind: Any, address: Any) -> Any:
-    """One step of one row of the left matrix, in every lane."""
-    return emit_splat(builder, emit_load(builder, address, F32 if kind is FLOAT else I32))
+    """Four bytes of a row of the left matrix, in every lane."""
+    return emit_splat(builder, emit_load(builder, address, F32 if _is_float_on_left(kind) else I32))
 
 
-def emit_turns(builder: Any, kind: Any) -> Iterator[Callable[[Any], Any]]:
-    """For each turn that a step takes, what makes a factor of what was read.
+def emit_rights(builder: Any, kind: Any, addresses: list[Any]) -> Iterator[list[Any]]:
+    """One step of these strips, in one turn or, if pairs are multiplied as floats, in a turn for each half."""
 
-    A processor with no instruction for pairs multiplies their halves as floats, one after the other.
-    """
-    if kind is not PAIR or "avx512bf16" in FEATURES:
-        yield lambda read: read
+    def read() -> list[Any]:
+        return [emit_load(builder, address, FLOATS if kind is FLOAT else INTS) for address in addresses]
+
+    if step_bytes(kind) == 4:
+        yield read()
         return
-    yield lambda read: builder.bitcast(builder.shl(read, _ints(16)), FLOATS)
+    yield [builder.bitcast(builder.shl(pairs, _ints(16)), FLOATS) for pairs in read()]
     # This makes LLVM read the pairs again. Keeping them would push the sums out of the registers.
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-    yield lambda read: builder.bitcast(builder.and_(read, _ints(-0x10000)), FLOATS)
+    yield [builder.bitcast(builder.and_(pairs, _ints(-0x10000)), FLOATS) for pairs in read()]
 
 
 def emit_multiply_add(builder: Any, kind: Any, left: Any, right: Any, sums: Any) -> Any:
     """sums + left * right for one turn, with the processor's own instruction for the format if it has one."""
-    if kind is PAIR and "avx512bf16" in FEATURES:
-        pairs = ir.VectorType(_BFLOAT, 2 * LANES)
-        return call(
-            builder,
-            "llvm.x86.avx512bf16.dpbf16ps.512",
-            FLOATS,
-            sums,
-            builder.bitcast(right, pairs),
-            builder.bitcast(left, pairs),
-        )
-    if kind is QUAD and "avx512vnni" in FEATURES:
+    if _is_float_on_left(kind):
+        return emit_fma(builder, left, right, sums)
+    if kind is PAIR:
+        pairs = (builder.bitcast(one, ir.VectorType(_BFLOAT, 2 * LANES)) for one in (right, left))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)
+    if "avx512vnni" in FEATURES:
         return call(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, sums, right, left)
-    if kind is QUAD:  # written so that LLVM finds pmaddwd, which cannot saturate as pmaddubsw would
-        wide = ir.VectorType(I32, 2 * LANES)
-        eight = _WIDE_SHORTS([8] * 2 * LANES)
-        left, right = builder.bitcast(left, _WIDE_SHORTS), builder.bitcast(right, _WIDE_SHORTS)
-        for a, b in ((builder.shl(left, eight), builder.shl(right, eight)), (left, right)):
-            products = builder.mul(
-                builder.sext(builder.ashr(a, eight), wide), builder.sext(builder.lshr(b, eight), wide)
-            )
-            even, odd = (
-                builder.shuffle_vector(products, products, INTS(list(range(first, 2 * LANES, 2))))
-                for first in (0, 1)
-            )
-            sums = builder.add(sums, builder.add(even, odd))
-        return sums
-    return emit_fma(builder, left, right, sums)
+    if _SUMS_IN_SHORTS:
+        return builder.add(sums, _quad_products_in_shorts(builder, left, right))
+    wide = ir.VectorType(I32, 2 * LANES)
+    eight = _WIDE_SHORTS([8] * 2 * LANES)
+    left, right = builder.bitcast(left, _WIDE_SHORTS), builder.bitcast(right, _WIDE_SHORTS)
+    for a, b in ((builder.shl(left, eight), builder.shl(right, eight)), (left, right)):
+        products = builder.mul(
+            builder.sext(builder.ashr(a, eight), wide), builder.sext(builder.lshr(b, eight), wide)
+        )
+        even, odd = (_lanes(builder, products, range(first, 2 * LANES, 2)) for first in (0, 1))
+        sums = builder.add(sums, builder.add(even, odd))
+    return sums
+
+
+def _lanes(builder: Any, value: Any, lanes: range, more: Any = None) -> Any:
+    """Those lanes of a vector, or of two end to end."""
+    return builder.shuffle_vector(value, more or value, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def _quad_products_in_shorts(builder: Any, left: Any, right: Any) -> Any:
+    """Each lane's four products, summed. The first instruction adds them in twos, in 16 bits."""
+    is_whole = "avx512bw" in FEATURES
+    lanes = LANES if is_whole else LANES // 2
+    names = (
+        ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
+        if is_whole
+        else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+    )
+    shorts = ir.VectorType(ir.IntType(16), 2 * lanes)
+    parts = []
+    for first in range(0, LANES, lanes):
+        factors = (_lanes(builder, one, range(first, first + lanes)) for one in (right, left))
+        as_bytes = (builder.bitcast(one, ir.VectorType(ir.IntType(8), 4 * lanes)) for one in factors)
+        twos = call(builder, f"llvm.x86.{names[0]}", shorts, *as_bytes)
+        parts.append(
+            call(builder, f"llvm.x86.{names[1]}", ir.VectorType(I32, lanes), twos, shorts([1] * 2 * lanes))
+        )
+    return _lanes(builder, parts[0], range(LANES), parts[-1])
 
 
 @instruction_by_dtype(types.int64)
@@ -134,10 +173,16 @@ def number_bytes(_builder: Any, kind: Any) -> Any:
     return I64(4 if kind is FLOAT else 2)
 
 
+@instruction_by_dtype(types.int64)
+def left_number_bytes(_builder: Any, kind: Any) -> Any:
+    """The same, in a left matrix."""
+    return I64(4 if _is_float_on_left(kind) else 2)
+
+
 @instruction_by_dtype(types.void, types.int64, vector)
 def write(builder: Any, kind: Any, address: Any, value: Any) -> Any:
     """Store 16 numbers of a left matrix's row, as FLOAT or PAIR."""
-    emit_store(builder, address, value if kind is FLOAT else _to_halves(builder, value))
+    emit_store(builder, address, value if _is_float_on_left(kind) else _to_halves(builder, value))
 
 
 @instruction_by_dtype(types.void, types.int64, vector)
@@ -170,7 +215,11 @@ def write_group(builder: Any, kind: Any, address: Any, group: Any) -> Any:
     if kind is QUAD:
         peaks = FLOATS([1e-30] * LANES)
         for value in values:
-            peaks = larger(builder, call(builder, "llvm.fabs.v16f32", FLOATS, value), peaks)
+            sizes = call(builder, "llvm.fabs.v16f32", FLOATS, value)
+            if _SUMS_IN_SHORTS:
+                neighbours = builder.shuffle_vector(sizes, sizes, INTS([lane ^ 1 for lane in range(LANES)]))
+                sizes = builder.fadd(sizes, neighbours)
+            peaks = larger(builder, sizes, peaks)
         scale = builder.fdiv(emit_max_lane(builder, peaks), F32(127))
         inverse = emit_splat(builder, builder.fdiv(F32(1), scale))
         rounded = [
@@ -185,9 +234,9 @@ def write_group(builder: Any, kind: Any, address: Any, group: Any) -> Any:
             builder.trunc(builder.fptosi(value, INTS), ir.VectorType(ir.IntType(8), LANES))
             for value in rounded
         ]
-    elif kind is PAIR:
+    elif not _is_float_on_left(kind):
         values = [_to_halves(builder, value) for value in values]
-    size = {FLOAT: LINE, PAIR: LINE // 2, QUAD: LINE // 4}[kind]
+    size = steps_for(kind, LANES) * step_bytes(kind)
     for index, value in enumerate(values):
         emit_store(builder, builder.add(address, I64(index * size)), value)
     return builder.add(address, I64(GROUP_BYTES if kind is QUAD else len(values) * size))
@@ -196,4 +245,4 @@ def write_group(builder: Any, kind: Any, address: Any, group: Any) -> Any:
 @instruction_by_dtype(types.int64, types.int64)
 def left_bytes(builder: Any, kind: Any, steps: Any) -> Any:
     """How far into a left row a number of steps leads. For QUAD it must be whole groups."""
-    return builder.sdiv(builder.mul(steps, I64(GROUP_BYTES if kind is QUAD else GROUP)), I64(GROUP // 4))
+    return builder.sdiv(builder.mul(steps, I64(run_bytes(kind))), I64(GROUP // 4))

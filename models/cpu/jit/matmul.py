@@ -21,7 +21,7 @@ from .simd import (
     sum_lanes,
     take_tickets,
 )
-from .tile import STRIPS, TILE_ROWS, tile
+from .tile import RUN, STRIPS, TILE_ROWS, tile
 from .widening import UNQUANTISED, Layout, depth_of, widen
 
 STORE, ADD, GATE = 0, 1, 2  # what becomes of the product: out = y, out += y, out = silu(gate) * up
@@ -82,6 +82,11 @@ def _finish(
 
 
 @serial
+def strips_from(first: int, stride: int) -> tuple[int, int, int, int]:
+    return first, first + stride, first + 2 * stride, first + 3 * stride
+
+
+@serial
 def multiply_panel(
     x: np.ndarray,
     weights: np.ndarray,
@@ -105,25 +110,26 @@ def multiply_panel(
     cuts = -(-STRIPS * depth * LINE // PANEL_BYTES)
     cut_depth = -(-depth // (cuts * LANES)) * LANES
     # Each tile fetches its part of the next weights, so that memory and arithmetic overlap.
-    pace = -(-LINE // max(count // STRIPS, 1))
+    pace = -(-RUN // count)  # lines of each strip, for each run of steps
     for start in range(0, depth, cut_depth):
         steps = min(cut_depth, depth - start)
         here = address(weights) + panel * STRIPS * strip_bytes + start * LINE
-        strips = (here, here + strip_bytes, here + 2 * strip_bytes, here + 3 * strip_bytes)
+        strips = strips_from(here, strip_bytes)
         done = start + steps == depth
         following = address(weights) + next_panel * STRIPS * strip_bytes if done else here + steps * LINE
         if layout is not None and layout[0] != UNQUANTISED:
             room = PANEL_BYTES // STRIPS
             widen(weights, layout, here - start * LINE, start, steps, widened, room)
-            strips = (widened, widened + room, widened + 2 * room, widened + 3 * room)
+            strips = strips_from(widened, room)
             following, pace = here - start * LINE, 0  # they are few, and read in order
         for turn in range(count):
             row = len(x) * (first + turn) // tiles
             rows = len(x) * (first + turn + 1) // tiles - row
-            ahead = following + turn % STRIPS * strip_bytes + turn // STRIPS * pace * steps
+            lines = max(min(pace, RUN - turn * pace), 0)
+            ahead = (strips_from(following + turn * pace * steps * LINE // RUN, strip_bytes), lines)
             partial = sums + (turn * TILE_ROWS * STRIPS * LINE if cuts > 1 else 0)
             left = (address(x) + row * x.strides[0] + left_bytes(weights, start), x.strides[0])
-            tile(weights, rows, left, strips, steps, (partial, STRIPS * LINE), start > 0, (ahead, pace))
+            tile(weights, rows, left, strips, steps, (partial, STRIPS * LINE), start > 0, ahead)
             if done:
                 _finish(partial, rows, affine, out, row, panel, mode)
 

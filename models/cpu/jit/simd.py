@@ -150,18 +150,27 @@ def store(builder: Any, address: Any, value: Any) -> Any:
     emit_store(builder, address, value)
 
 
+def _first_lanes(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", INTS(list(range(LANES))), emit_splat(builder, builder.trunc(count, I32)))
+
+
 @instruction(types.void, types.int64, vector, types.int64)
 def store_first(builder: Any, address: Any, value: Any, count: Any) -> Any:
     """Store the first `count` lanes, and touch no memory beyond them."""
-    mask = builder.icmp_signed("<", INTS(list(range(LANES))), emit_splat(builder, builder.trunc(count, I32)))
-    pointer = builder.inttoptr(address, FLOATS.as_pointer())
-    call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), value, pointer, I32(4), mask)
+    # On AMD's processors before Zen 4, a masked store takes ten times as long as a whole one.
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, partial):
+        with whole:
+            emit_store(builder, address, value)
+        with partial:
+            pointer = builder.inttoptr(address, FLOATS.as_pointer())
+            mask = _first_lanes(builder, count)
+            call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), value, pointer, I32(4), mask)
 
 
 @instruction(vector, types.int64, types.int64, types.float32)
 def load_first(builder: Any, address: Any, count: Any, fill: Any) -> Any:
     """Load the first `count` lanes, and touch no memory beyond them."""
-    mask = builder.icmp_signed("<", INTS(list(range(LANES))), emit_splat(builder, builder.trunc(count, I32)))
+    mask = _first_lanes(builder, count)
     pointer = builder.inttoptr(address, FLOATS.as_pointer())
     return call(
         builder, "llvm.masked.load.v16f32.p0", FLOATS, pointer, I32(4), mask, emit_splat(builder, fill)

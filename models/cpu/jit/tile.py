@@ -1,7 +1,8 @@
 """The inner loop of every matmul and of attention: a few rows times four strips, held in registers.
 
 A strip is 16 columns of the right-hand matrix, stored as one vector for each step along the shared
-dimension. A tile's result is TILE_ROWS x TILE_COLUMNS floats at most.
+dimension. A tile's result is TILE_ROWS x TILE_COLUMNS floats at most. A caller with fewer than four strips repeats its
+last, and must not read the columns of the repeats.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,8 +11,18 @@ from typing import Any
 
 from numba.core import cgutils, types
 
-from .formats import FLOAT, GROUP, GROUP_BYTES, QUAD, emit_factor, emit_multiply_add, emit_read, emit_turns
+from .formats import (
+    GROUP,
+    QUAD,
+    emit_factor,
+    emit_multiply_add,
+    emit_rights,
+    run_bytes,
+    step_bytes,
+    steps_for,
+)
 from .simd import (
+    F32,
     FEATURES,
     FLOATS,
     I32,
@@ -30,33 +41,52 @@ from .simd import (
 TILE_ROWS = 6
 STRIPS = 4
 TILE_COLUMNS = STRIPS * LANES
-# Six rows of sums fill 24 of AVX-512's 32 registers with four strips, and 12 of AVX2's 16 with one.
-STRIPS_AT_ONCE = 4 if "avx512f" in FEATURES else 1
+# The vectors of sums that stay in registers: 24 of AVX-512's 32, or 12 of AVX2's 16 at two for each vector.
+_HELD_SUMS = 24 if "avx512f" in FEATURES else 6
+RUN = GROUP // 4  # steps between two rounds of prefetching. In int8 they are one group.
 
 _INT = types.int64
 _MATRIX = types.UniTuple(_INT, 2)  # address, bytes between rows
 _STRIPS = types.UniTuple(_INT, STRIPS)  # addresses
-_AHEAD = types.UniTuple(_INT, 2)  # what to prefetch meanwhile: address, bytes for each step
+# What to prefetch meanwhile: an address for each strip, and how many lines from there on for each run of steps
+_AHEAD = types.Tuple([_STRIPS, _INT])
 
 
-class _Sums:
-    """The running sums of one pass over a tile. LLVM keeps them in registers."""
+def _strips_at_once(rows: int) -> int:
+    """As many as fit, since each sum must wait for its last addition."""
+    return next(strips for strips in (4, 2, 1) if rows * strips <= _HELD_SUMS)
 
-    def __init__(self, builder: Any, kind: Any, rows: int, strips: range, out: Any) -> None:
+
+class _Pass:
+    """One pass over a tile's rows, for as many of its strips as there are registers for. LLVM keeps the sums in them."""
+
+    def __init__(self, builder: Any, kind: Any, rows: int, first_strip: Any, out: Any) -> None:
+        self._strips = range(_strips_at_once(rows))
         self.builder = builder
         self.kind = kind
         self.rows = range(rows)
-        self.strips = strips
-        held = INTS if kind is QUAD else FLOATS
-        self.cells = {(r, s): cgutils.alloca_once(builder, held) for r in self.rows for s in strips}
-        self.out = {(r, s): self.offset(self.row(out, r), I64(s), LINE) for r, s in self.cells}
+        self._first_strip = first_strip
+        places = [(r, s) for r in self.rows for s in self._strips]
+        self.cells = {
+            place: cgutils.alloca_once(builder, INTS if kind is QUAD else FLOATS) for place in places
+        }
+        starts = [self.offset(start, first_strip, LINE) for start in self.rows_of(out)]
+        self.out = {(r, s): self.offset(starts[r], I64(s), LINE) for r, s in places}
 
     def offset(self, address: Any, index: Any, size: int) -> Any:
         return self.builder.add(address, self.builder.mul(index, I64(size)))
 
-    def row(self, matrix: Any, row: int) -> Any:
+    def moved(self, addresses: list[Any], index: Any, size: int) -> list[Any]:
+        return [self.offset(address, index, size) for address in addresses]
+
+    def rows_of(self, matrix: Any) -> list[Any]:
         address, stride = cgutils.unpack_tuple(self.builder, matrix)
-        return self.offset(address, stride, row)
+        return [self.offset(address, stride, row) for row in self.rows]
+
+    def own(self, strips: Any) -> list[Any]:
+        """Of an address for each of the tile's strips, those of this pass."""
+        indices = (self.builder.add(self._first_strip, I64(s)) for s in self._strips)
+        return [_item(self.builder, strips, index) for index in indices]
 
     @contextmanager
     def added_to_out(self, accumulate: Any) -> Iterator[None]:
@@ -70,58 +100,78 @@ class _Sums:
         for key, cell in self.cells.items():
             emit_store(self.builder, self.out[key], self.builder.load(cell))
 
-    def multiply(self, left: list[Any], strips: list[Any], steps: Any, ahead: list[Any]) -> None:
+    @contextmanager
+    def runs(self, steps: Any, length: int) -> Iterator[tuple[Any, Any]]:
+        """A loop over `steps` in runs of this length. Gives each run's index, and its number of steps."""
+        builder = self.builder
+        with cgutils.for_range(
+            builder, builder.sdiv(builder.add(steps, I64(length - 1)), I64(length))
+        ) as loop:
+            rest = self.offset(steps, loop.index, -length)
+            yield loop.index, builder.select(builder.icmp_signed("<", rest, I64(length)), rest, I64(length))
+
+    def prefetch(self, addresses: list[Any], run: Any, lines: Any) -> None:
+        """A few lines at a time: a burst would wait for the memory, and a prefetch in every step slows the loop."""
+        starts = self.moved(addresses, self.builder.mul(run, lines), LINE)
+        with cgutils.for_range(self.builder, lines) as loop:
+            for address in self.moved(starts, loop.index, LINE):
+                emit_prefetch(self.builder, address)
+
+    def multiply(self, left: list[Any], strips: list[Any], steps: Any) -> None:
         """Add `steps` outer products, of each left row from its address on and the strips' vectors."""
         builder = self.builder
         kind = self.kind
         with cgutils.for_range(builder, steps) as loop:
-            if self.strips.start == 0 and ahead:
-                emit_prefetch(builder, builder.add(ahead[0], builder.mul(loop.index, ahead[1])))
-            for as_factor in emit_turns(builder, kind):
-                places = {s: self.offset(strips[s], loop.index, LINE) for s in self.strips}
-                right = {s: as_factor(emit_read(builder, kind, place)) for s, place in places.items()}
+            factors = self.moved(left, loop.index, step_bytes(kind))
+            for turn, rights in enumerate(emit_rights(builder, kind, self.moved(strips, loop.index, LINE))):
                 for r in self.rows:
-                    factor = as_factor(emit_factor(builder, kind, self.offset(left[r], loop.index, 4)))
-                    for s in self.strips:
+                    factor = emit_factor(builder, kind, self.offset(factors[r], I64(turn), 4))
+                    for s, right in enumerate(rights):
                         cell = self.cells[r, s]
-                        total = emit_multiply_add(builder, kind, factor, right[s], builder.load(cell))
-                        builder.store(total, cell)
+                        builder.store(
+                            emit_multiply_add(builder, kind, factor, right, builder.load(cell)), cell
+                        )
 
-    def multiply_groups(
-        self, left: list[Any], strips: list[Any], steps: Any, ahead: list[Any], accumulate: Any
-    ) -> None:
-        """For int8: sum each group exactly, then scale it into the result."""
+    def multiply_group(self, groups: list[Any], strips: list[Any], steps: Any) -> None:
+        """For int8: sum one group of each left row exactly, and then scale it into the result."""
         builder = self.builder
-        group_steps = GROUP // 4
-        # A zero that LLVM cannot see keeps it from calling memset, and from unrolling and spilling the sums.
-        zero = builder.srem(steps, I64(group_steps))
-        with builder.if_then(builder.not_(accumulate)):
-            for out in self.out.values():
-                emit_store(builder, out, emit_splat(builder, builder.trunc(zero, I32)))
-        with cgutils.for_range(builder, builder.sdiv(steps, I64(group_steps))) as loop:
-            groups = [self.offset(start, loop.index, GROUP_BYTES) for start in left]
-            for (r, _), cell in self.cells.items():
-                builder.store(emit_factor(builder, QUAD, builder.add(groups[r], I64(GROUP + 4))), cell)
-            moved = [self.offset(strip, loop.index, group_steps * LINE) for strip in strips]
-            further = [self.offset(ahead[0], builder.mul(loop.index, ahead[1]), group_steps), ahead[1]]
-            self.multiply(groups, moved, builder.add(I64(group_steps), zero), further)
-            for (r, s), cell in self.cells.items():
-                scale = emit_factor(builder, FLOAT, builder.add(groups[r], I64(GROUP)))
-                total = emit_fma(
-                    builder,
-                    builder.sitofp(builder.load(cell), FLOATS),
-                    scale,
-                    emit_load(builder, self.out[r, s]),
-                )
-                emit_store(builder, self.out[r, s], total)
+        for (r, _), cell in self.cells.items():
+            builder.store(emit_factor(builder, QUAD, builder.add(groups[r], I64(GROUP + 4))), cell)
+        self.multiply(groups, strips, steps)
+        for (r, s), cell in self.cells.items():
+            scale = emit_splat(builder, emit_load(builder, builder.add(groups[r], I64(GROUP)), F32))
+            sums = builder.sitofp(builder.load(cell), FLOATS)
+            emit_store(
+                builder, self.out[r, s], emit_fma(builder, sums, scale, emit_load(builder, self.out[r, s]))
+            )
+
+    def clear_out(self, zero: Any) -> None:
+        for out in self.out.values():
+            emit_store(self.builder, out, emit_splat(self.builder, self.builder.trunc(zero, I32)))
 
 
-def _for_each_shape(builder: Any, kind: Any, rows: Any, out: Any, emit: Callable[[_Sums], None]) -> None:
+def _item(builder: Any, addresses: Any, index: Any) -> Any:
+    """Of a tuple, by an index that is known only at run time."""
+    chosen, *others = cgutils.unpack_tuple(builder, addresses)
+    for place, other in enumerate(others, 1):
+        chosen = builder.select(builder.icmp_signed("==", index, I64(place)), other, chosen)
+    return chosen
+
+
+def _for_each_pass(
+    builder: Any, kind: Any, rows: Any, strips: Any, out: Any, emit: Callable[[_Pass], None]
+) -> None:
     """Write one unrolled copy of the loop for each number of rows, and pick among them at run time."""
+    addresses = cgutils.unpack_tuple(builder, strips)
     for count in range(1, TILE_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", rows, I64(count))):
-            for first in range(0, STRIPS, STRIPS_AT_ONCE):
-                emit(_Sums(builder, kind, count, range(first, first + STRIPS_AT_ONCE), out))
+            at_once = _strips_at_once(count)
+            passes = I64(1)
+            for first in range(at_once, STRIPS, at_once):
+                is_new = builder.icmp_signed("!=", addresses[first], addresses[first - 1])
+                passes = builder.select(is_new, I64(first // at_once + 1), passes)
+            with cgutils.for_range(builder, passes) as loop:
+                emit(_Pass(builder, kind, count, builder.mul(loop.index, I64(at_once)), out))
 
 
 @instruction_by_dtype(types.void, _INT, _MATRIX, _STRIPS, _INT, _MATRIX, types.boolean, _AHEAD)
@@ -129,18 +179,26 @@ def tile(
     builder: Any, kind: Any, rows: Any, left: Any, strips: Any, steps: Any, out: Any, add: Any, ahead: Any
 ) -> Any:
     """out (+)= left[rows, steps] @ strips."""
-    strips = cgutils.unpack_tuple(builder, strips)
-    ahead = cgutils.unpack_tuple(builder, ahead)
+    following, lines = cgutils.unpack_tuple(builder, ahead)
 
-    def emit(sums: _Sums) -> None:
-        starts = [sums.row(left, r) for r in sums.rows]
+    def emit(one: _Pass) -> None:
+        starts, own, fetched = one.rows_of(left), one.own(strips), one.own(following)
+
+        def in_runs(multiply: Callable[[list[Any], list[Any], Any], None]) -> None:
+            with one.runs(steps, RUN) as (run, count):
+                one.prefetch(fetched, run, lines)
+                multiply(one.moved(starts, run, run_bytes(kind)), one.moved(own, run, RUN * LINE), count)
+
         if kind is QUAD:
-            sums.multiply_groups(starts, strips, steps, ahead, add)
+            with builder.if_then(builder.not_(add)):
+                # A zero that LLVM cannot see keeps it from calling memset.
+                one.clear_out(builder.srem(steps, I64(RUN)))
+            in_runs(one.multiply_group)
         else:
-            with sums.added_to_out(add):
-                sums.multiply(starts, strips, steps, ahead)
+            with one.added_to_out(add):
+                in_runs(one.multiply)
 
-    _for_each_shape(builder, kind, rows, out, emit)
+    _for_each_pass(builder, kind, rows, strips, out, emit)
 
 
 @instruction_by_dtype(types.void, _INT, _MATRIX, _STRIPS, _MATRIX, _INT, _MATRIX)
@@ -152,20 +210,14 @@ def paged_tile(
     `pages` is the address of the int32 page numbers and the size of a page; `strips` point into page 0.
     """
     table, page_bytes = cgutils.unpack_tuple(builder, pages)
-    count = builder.sdiv(builder.add(tokens, I64(LANES - 1)), I64(LANES))
-    depth = tokens if kind is FLOAT else builder.lshr(builder.add(tokens, I64(1)), I64(1))
-    page_steps = I64(LANES if kind is FLOAT else LANES // 2)
+    page_steps = steps_for(kind, LANES)
+    depth = tokens if page_steps == LANES else builder.lshr(builder.add(tokens, I64(1)), I64(1))
 
-    def emit(sums: _Sums) -> None:
-        with sums.added_to_out(cgutils.true_bit), cgutils.for_range(builder, count) as loop:
-            page = builder.sext(emit_load(builder, sums.offset(table, loop.index, 4), I32), I64)
-            rest = builder.sub(depth, builder.mul(loop.index, page_steps))
-            steps = builder.select(builder.icmp_signed("<", rest, page_steps), rest, page_steps)
-            moved = [
-                builder.add(strip, builder.mul(page, page_bytes))
-                for strip in cgutils.unpack_tuple(builder, strips)
-            ]
-            done = builder.mul(loop.index, page_steps)
-            sums.multiply([sums.offset(sums.row(left, r), done, 4) for r in sums.rows], moved, steps, [])
+    def emit(one: _Pass) -> None:
+        starts, own = one.rows_of(left), one.own(strips)
+        with one.added_to_out(cgutils.true_bit), one.runs(depth, page_steps) as (run, count):
+            page = builder.sext(emit_load(builder, one.offset(table, run, 4), I32), I64)
+            in_page = one.moved(own, builder.mul(page, page_bytes), 1)
+            one.multiply(one.moved(starts, run, page_steps * step_bytes(kind)), in_page, count)
 
-    _for_each_shape(builder, kind, rows, out, emit)
+    _for_each_pass(builder, kind, rows, strips, out, emit)
