@@ -92,7 +92,7 @@ class FreeStage:
         SCRIPT.positions = step.positions[step.wanted]
         return torch.empty(len(step.wanted), 0)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, needs: object = None) -> Tensor:
         return torch.empty(len(hidden), VOCABULARY, device="meta")
 
     def room(self) -> int:

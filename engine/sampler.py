@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..models.devices import Device
+from ..models.logit_needs import LogitNeeds
 from ..models.tokenizer import Tokenizer
 from ..models.transfers import download, upload
 from .grammars.guides import Guide, Guides
@@ -159,24 +160,31 @@ class Sampler:
             state.edits = None
 
     @torch.inference_mode()
-    def sample(self, logits: Tensor, sequences: list[int]) -> Sampled:
-        """Draw a token from each row of logits [sequences, vocabulary], which are overwritten."""
+    def sample(self, head: Callable[[LogitNeeds], Tensor], sequences: list[int]) -> Sampled:
+        """Draw a token for each. `head` gives their logits [sequences, vocabulary], which are overwritten."""
         states = [self._states[sequence] for sequence in sequences]
         edits = {row: state.edits for row, state in enumerate(states) if state.edits}
         limited = {row: state for row, state in enumerate(states) if state.guide or state.steering}
         remembering = {sequences[row] for row in (*edits, *limited)}
         self._catch_up(remembering)  # by now this step's layers are queued, so the device has work meanwhile
-        logprobs = _Logprobs(logits, states)
-        if edits:
-            self._edits.apply(logits, edits)
         steerings = {row: state.steering for row, state in limited.items() if state.steering}
         guides = {
             row: state.guide
             for row, state in limited.items()
             if state.guide and (not state.steering or state.steering.asks_guide)
         }
-        if guides or steerings:
-            self._mask(logits, guides, steerings)
+        needs = LogitNeeds(
+            np.array([state.settings.logprobs is not None for state in states]),
+            np.array([not state.settings.temperature and not state.edits for state in states]),
+            *self._masks(guides, steerings),
+        )
+        logits = head(needs)
+        logprobs = _Logprobs(logits, states)
+        if edits:
+            self._edits.apply(logits, edits)
+        if len(needs.masked_rows):
+            masks = (upload(one, logits.device) for one in (needs.masked_rows, needs.allowed))
+            self._device.mask_logits(logits, *masks)
         tokens = self._choose_tokens(logits, states)
         await_scores = logprobs.score(tokens)
         await_tokens = download(tokens)
@@ -211,9 +219,13 @@ class Sampler:
             self._unheard.append((remembering, tell))
         return Sampled(tokens, draws)
 
-    def _mask(self, logits: Tensor, guides: dict[int, Guide], steerings: dict[int, Steering]) -> None:
-        """Rule out the tokens that may not come next. Both go by row."""
+    def _masks(
+        self, guides: dict[int, Guide], steerings: dict[int, Steering]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that may take only some tokens next, and a bit for each of those tokens. Both go by row."""
         rows = [*guides, *(row for row in steerings if row not in guides)]
+        if not rows:
+            return np.zeros(0, np.int64), np.zeros((0, 0), np.int32)
         allowed = self._guides.allowed([*guides.values()]) if guides else None
         if allowed is None or len(allowed) < len(rows):
             guided = allowed
@@ -224,9 +236,7 @@ class Sampler:
         for row, bits in zip(rows, allowed.view(np.uint32), strict=True) if steerings else ():
             if row in steerings:
                 steerings[row].restrict(bits)
-        self._device.mask_logits(
-            logits, upload(np.array(rows), logits.device), upload(allowed, logits.device)
-        )
+        return np.array(rows), allowed
 
     def _catch_up(self, sequences: set[int]) -> None:
         """Wait for these sequences' last tokens, but not for another micro-batch's."""

@@ -22,6 +22,7 @@ from .families import bloom, gemma4, hybrids
 from .kernels import Kernels
 from .loading.layers import Absent, find_trunk, load_layers, replace
 from .loading.swapping import swap_modules
+from .logit_needs import LogitNeeds, SelectiveHead
 from .splitting.tensor import WHOLE, Share
 from .step import PAGE, StatePlaces, Step
 from .transfers import upload
@@ -97,8 +98,12 @@ class Stage:
         self.shapes = Shapes.of(text, modules, layers, share)
         self._recurrences = hybrids.swap_mixers(modules, kernels)
         self._attentions = swap_modules(self._model, modules, kernels, share)
+        self._head = self._model.get_output_embeddings()
         self._model.set_submodule(name, _GivenHidden())
         self.adapters = Adapters(modules, text, kernels, share)
+        self.selective_head: SelectiveHead | None = (
+            None  # once `prove` has found that it may leave logits out
+        )
 
         # Activations enter at the layer itself: `inputs_embeds` would be scaled or given positions again.
         # The hook holds the list and not the stage, so that dropping a stage frees it at once.
@@ -172,14 +177,18 @@ class Stage:
         return output.last_hidden_state[0][torch.as_tensor(step.wanted, device=device)]
 
     @torch.inference_mode()
-    def logits(self, hidden: Tensor) -> Tensor:
-        """float32 [rows, vocabulary], valid until the next call."""
+    def logits(self, hidden: Tensor, needs: LogitNeeds | None = None) -> Tensor:
+        """float32 [rows, vocabulary], valid until the next call. Without `needs`, every one is computed."""
+        if self.selective_head:
+            self.selective_head.needs = needs
         return self._model(inputs_embeds=hidden[None], use_cache=False).logits[0].float()
 
     def prove(self, step_tokens: int) -> None:
         """Check that the model takes packed steps, and size the largest. Call it on the thread that runs steps."""
         with self.adapters.watching():
-            self._check_packing()
+            hidden = self._check_packing()
+        if isinstance(self._head, SelectiveHead) and self._may_select(self._head, hidden):
+            self.selective_head = self._head
 
         def largest_step() -> None:
             chunks = ceil(step_tokens / PAGE)
@@ -196,8 +205,26 @@ class Stage:
         noise = torch.randn(tokens, self._width, generator=torch.Generator().manual_seed(0))
         return noise.to(self.kernels.device, self.kernels.dtype)
 
-    def _check_packing(self) -> None:
-        """A sequence run in two steps must give what it gives in one, or tokens mix outside our attention."""
+    def _may_select(self, head: SelectiveHead, hidden: Tensor) -> bool:
+        """Whether the model's code after the head keeps the logits in their order, and the head finds their best."""
+        raw: list[Tensor] = []
+        with head.register_forward_hook(lambda _head, _given, logits: raw.append(logits[0].clone())):
+            whole = self.logits(hidden).clone()
+        if [one.shape for one in raw] != [whole.shape]:
+            return False
+        in_order = whole.gather(1, raw[0].argsort())
+        if in_order.diff().min() < -1e-4:  # a soft cap's rounding may swap near neighbours
+            return False
+        head.needs = LogitNeeds.greedy(len(hidden))
+        best = self.logits(hidden).argmax(1)
+        head.needs = None
+        return torch.equal(best, whole.argmax(1))
+
+    def _check_packing(self) -> Tensor:
+        """A sequence run in two steps must give what it gives in one, or tokens mix outside our attention.
+
+        Returns some of the stage's output.
+        """
         hidden = self._noise(6)
 
         def run(begin: int, end: int) -> Tensor:
@@ -220,6 +247,7 @@ class Stage:
         differs = (in_one_step - in_two_steps).norm() > tolerance * in_two_steps.norm()
         if differs or self._attentions.keys() != self._caching:
             raise NotPageable("it mixes tokens outside transformers' attention interface")
+        return in_one_step
 
 
 def _trial_step(token_ids: list[int], chunks: list[list[int]]) -> Step:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar, assert_never
 
 import numpy as np
@@ -220,7 +221,7 @@ class StageRunner:
             for rows in _blocks(len(nodes), stage.logit_rows)
         ]
         sampled = [
-            loaded.sampler.sample(stage.logits(to_sample[rows]), sampling.sampled[rows].tolist())
+            loaded.sampler.sample(partial(stage.logits, to_sample[rows]), sampling.sampled[rows].tolist())
             for rows in _blocks(len(to_sample), stage.logit_rows)
         ]
         self._drawn = torch.cat([block.tokens for block in sampled]) if sampled else None

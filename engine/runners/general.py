@@ -136,7 +136,9 @@ class GeneralRunner(WholeModelRunner):
     def _sample(self, generation: _Generation) -> list[Advance]:
         live = {row: sequence for row, sequence in enumerate(generation.batch) if not sequence.done}
         logits = generation.logits()[list(live)].float()
-        draws = self._sampler.sample(logits, [sequence.id for sequence in live.values()]).draws().each()
+        draws = (
+            self._sampler.sample(lambda _: logits, [sequence.id for sequence in live.values()]).draws().each()
+        )
         return [
             Advance(sequence, draw, self._score_prompt(sequence))
             for sequence, draw in zip(live.values(), draws, strict=True)

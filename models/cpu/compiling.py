@@ -17,7 +17,7 @@ import numba
 from numba.core import caching
 
 from . import kernel_cache
-from .jit import attention, convolution, grouped, low_rank, matmul, sampling, scan
+from .jit import attention, convolution, grouped, low_rank, matmul, sampling, scan, selecting
 from .jit.formats import KINDS
 from .jit.simd import njit
 from .kernel_cache import Variant
@@ -30,6 +30,7 @@ _MODULES = {
     "low_rank": low_rank,
     "matmul": matmul,
     "sampling": sampling,
+    "selecting": selecting,
 }
 
 

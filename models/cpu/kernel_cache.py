@@ -23,7 +23,9 @@ _HERE = Path(__file__).parent
 class Variant:
     """One kernel, compiled for one format of numbers."""
 
-    kernel: Literal["attention", "convolution", "scan", "grouped", "low_rank", "matmul", "sampling"]
+    kernel: Literal[
+        "attention", "convolution", "scan", "grouped", "low_rank", "matmul", "sampling", "selecting"
+    ]
     numbers: str  # "float32", "bfloat16" or "int8"
 
     @property
@@ -35,9 +37,13 @@ SAMPLING = Variant("sampling", "float32")
 
 
 def variants(weights: str) -> list[Variant]:
-    """All that a dense, unquantised model runs on. With int8 weights, the KV cache is bfloat16."""
+    """All that a dense, unquantised model runs on. With int8 weights, the KV cache is bfloat16.
+
+    Whatever the weights, logits are estimated in int8.
+    """
     kv_cache = "float32" if weights == "float32" else "bfloat16"
-    return [Variant("attention", kv_cache), Variant("matmul", weights), SAMPLING]
+    matmuls = [Variant("matmul", numbers) for numbers in dict.fromkeys([weights, "int8"])]
+    return [Variant("attention", kv_cache), *matmuls, Variant("selecting", weights), SAMPLING]
 
 
 def is_compiled(weights: str) -> bool:

@@ -13,8 +13,9 @@ from ..quantised import Matrix
 from ..splitting.tensor import Share
 from .attention import PagedAttention
 from .experts import PackedExperts
+from .head import PackedHead
 from .layer import FusedLayer
-from .linear import PackedHead, PackedLinear
+from .linear import PackedLinear
 from .recurrence import TunedRecurrence
 
 

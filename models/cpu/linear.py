@@ -7,29 +7,23 @@ from torch import Tensor, nn
 from ..quantised import Matrix
 from .jit.matmul import ADD, GATE, STORE
 from .matrices import NO_NORM, PackedMatrices
-from .memory import scratch
 
 
 class PackedLinear(nn.Module):
     """`nn.Linear` on its own packed copy of the weights, as `weights` says: float32, bfloat16 or int8.
 
-    With a `gate` it computes silu(gate(x)) * linear(x). `offset` is subtracted from every row of the weight.
+    With a `gate` it computes silu(gate(x)) * linear(x).
     """
 
     def __init__(
-        self,
-        weight: Matrix,
-        bias: Tensor | None,
-        weights: str,
-        gate: nn.Linear | None = None,
-        offset: Tensor | None = None,
+        self, weight: Matrix, bias: Tensor | None, weights: str, gate: nn.Linear | None = None
     ) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self._mode = STORE if gate is None else GATE
         parts = [(weight, bias)] if gate is None else [(gate.weight, gate.bias), (weight, bias)]
         self._matrix = PackedMatrices(1, weight, weights, len(parts))
-        self._matrix.put(0, parts, offset)
+        self._matrix.put(0, parts)
 
     @property
     def packed(self) -> np.ndarray:
@@ -54,33 +48,5 @@ class PackedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).contiguous().numpy()
-        out = self.into(rows, self._output(len(rows)))
+        out = self.into(rows, np.empty((len(rows), self.out_features), np.float32))
         return torch.from_numpy(out).view(*x.shape[:-1], self.out_features)
-
-    def _output(self, rows: int) -> np.ndarray:
-        return np.empty((rows, self.out_features), np.float32)
-
-
-class PackedHead(PackedLinear):
-    """The output head. Logits are too large to allocate afresh, so each call overwrites the last one's."""
-
-    def __init__(self, weight: Matrix, bias: Tensor | None, weights: str) -> None:
-        shared = _shared_row(weight) if isinstance(weight, Tensor) else None
-        super().__init__(weight, bias, weights, offset=shared)
-        self.shared = shared
-
-    def forward(self, x: Tensor) -> Tensor:
-        logits = super().forward(x)
-        if self.shared is not None:
-            logits += (x @ self.shared)[..., None]
-        return logits
-
-    def _output(self, rows: int) -> np.ndarray:
-        return scratch("logits", rows, self.out_features)
-
-
-def _shared_row(weight: Tensor) -> Tensor | None:
-    """Pythia's logits lie near 1,000. Summing what they all share apart keeps its rounding out of a softmax."""
-    sample = weight[:: len(weight) // 1000 + 1].float()
-    mean = sample.mean(0)
-    return mean if mean.norm() > (sample - mean).norm(dim=1).mean() else None

@@ -5,7 +5,7 @@ the inputs. A step is four bytes of an output's weights: one float32, two bfloat
 quantised weights keep their own bits, as jit/widening.py describes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import ceil
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..loading.mapping import blocks
 from ..loading.quantise import to_int8
 from ..quantised import Matrix, QuantisedWeight, stored_in
 from .compiling import load_kernel
-from .jit import widening
+from .jit import selecting, widening
 from .jit.formats import GROUP, KINDS, run_bytes, steps_for
 from .jit.matmul import BLOCK_ROWS, PANEL_BYTES
 from .jit.simd import LANES, LINE
@@ -32,6 +32,7 @@ _SCALE_KINDS = {
 }
 
 Part = tuple[Matrix, Tensor | None]  # a weight and its bias
+Rewrite = Callable[[Tensor], Tensor]
 
 
 class PackedMatrices:
@@ -61,13 +62,13 @@ class PackedMatrices:
         self._affine = np.zeros((count, 2, panels * TILE_COLUMNS), np.float32)  # each output's scale and bias
         self._orders: dict[int, np.ndarray] = {}  # of the matrices whose inputs are reordered
 
-    def put(self, index: int, parts: Sequence[Part], offset: Tensor | None = None) -> None:
-        """`offset` is subtracted from every row of the weight."""
+    def put(self, index: int, parts: Sequence[Part], rewrite: Rewrite | None = None) -> None:
+        """`rewrite` is given the weight's rows in order, a block at a time, and returns what to pack in their place."""
         # A gate takes the first half of each panel, so that one tile holds both factors.
         strips = torch.from_numpy(self.packed[index].view(np.int32)).chunk(len(parts), dim=1)
         affine = torch.from_numpy(self._affine[index]).view(2, -1, TILE_COLUMNS).chunk(len(parts), dim=2)
         for (weight, bias), own_strips, own_affine in zip(parts, strips, affine, strict=True):
-            _pack(weight, bias, self._weights, offset, own_strips, own_affine)
+            _pack(weight, bias, self._weights, rewrite, own_strips, own_affine)
             if isinstance(weight, QuantisedWeight) and weight.order is not None:
                 self._orders[index] = weight.order.numpy()
 
@@ -84,6 +85,26 @@ class PackedMatrices:
         if self._orders and len(norm):
             norm = norm[self._orders[0]]
         return self.multiply_groups(x, np.arange(len(x)), [0, len(x)], out, mode, norm, epsilon)
+
+    def select(
+        self,
+        x: np.ndarray,
+        masks: np.ndarray,
+        allowed: np.ndarray,
+        errors: np.ndarray,
+        margins: np.ndarray,
+        out: np.ndarray,
+    ) -> np.ndarray:
+        """Some outputs of the only matrix, as jit/selecting.py describes. Returns which rows it has filled."""
+        threads = torch.get_num_threads()
+        left = scratch("left", threads, self._left_floats)
+        work = scratch("selecting", threads, selecting.work_floats(self.outputs))
+        done = np.zeros(len(x), bool)
+        load_kernel(Variant("selecting", self._weights))(
+            *(x, self.packed[0], self._affine[0], masks, allowed, errors, margins),
+            *(out, done, left, work, np.zeros(1, np.int64)),
+        )
+        return done
 
     def multiply_groups(
         self,
@@ -141,7 +162,7 @@ def _left_floats(inputs: int, weights: str) -> int:
 
 
 def _pack(
-    weight: Matrix, bias: Tensor | None, weights: str, offset: Tensor | None, strips: Tensor, affine: Tensor
+    weight: Matrix, bias: Tensor | None, weights: str, rewrite: Rewrite | None, strips: Tensor, affine: Tensor
 ) -> None:
     """Fill strips [panels, strips, steps, lanes] and affine [2, panels, outputs] from weight [outputs, inputs].
 
@@ -151,8 +172,8 @@ def _pack(
     steps = strips.shape[2]
     scales = torch.ones(panels * width)
     for start, block in blocks(stored_in(weight), width):
-        if offset is not None:
-            block = block.float() - offset
+        if rewrite:
+            block = rewrite(block)
         rows = ceil(len(block) / width) * width
         target = strips[start // width : (start + rows) // width]
         if isinstance(weight, QuantisedWeight):

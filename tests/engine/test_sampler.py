@@ -35,8 +35,8 @@ def draw(logits, settings, over_positions=False):
     for seed in range(1 if over_positions else DRAWS):
         sampler.begin(seed, SamplingSettings.of(Request(seed=seed, **settings), Prompt(None, [0], 1), 0))
     if over_positions:
-        return [sampler.sample(logits[None].clone(), [0]).tokens.item() for _ in range(DRAWS)]
-    return sampler.sample(logits.repeat(DRAWS, 1), list(range(DRAWS))).tokens.tolist()
+        return [sampler.sample(lambda _: logits[None].clone(), [0]).tokens.item() for _ in range(DRAWS)]
+    return sampler.sample(lambda _: logits.repeat(DRAWS, 1), list(range(DRAWS))).tokens.tolist()
 
 
 @pytest.mark.parametrize(("settings", "over_positions"), CASES, ids=str)

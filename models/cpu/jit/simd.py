@@ -198,6 +198,15 @@ def where_at_least(builder: Any, value: Any, floor: Any, chosen: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">=", value, floor), chosen, _constant(0))
 
 
+@instruction(vector, types.int64, vector, vector)
+def where_bits(builder: Any, bits: Any, chosen: Any, other: Any) -> Any:
+    """`chosen` in the lanes whose bit is set, and `other` in the rest."""
+    own = builder.and_(
+        emit_splat(builder, builder.trunc(bits, I32)), INTS([1 << lane for lane in range(LANES)])
+    )
+    return builder.select(builder.icmp_signed("!=", own, INTS(None)), chosen, other)
+
+
 @instruction(vector, vector)
 def exp(builder: Any, x: Any) -> Any:
     """e**x to float32 precision. Exactly zero below -80, which keeps slow denormals out of later sums."""

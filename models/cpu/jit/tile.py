@@ -58,7 +58,7 @@ def _strips_at_once(rows: int) -> int:
 
 
 class _Pass:
-    """One pass over a tile's rows, for as many of its strips as there are registers for. LLVM keeps the sums in them."""
+    """One pass over a tile's rows, for as many of its strips as LLVM can keep the sums of in registers."""
 
     def __init__(self, builder: Any, kind: Any, rows: int, first_strip: Any, out: Any) -> None:
         self._strips = range(_strips_at_once(rows))

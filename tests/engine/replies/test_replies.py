@@ -85,11 +85,8 @@ def reply(model, script, **body):
     while not detokenizer.finish_reason:
         wishes = [10 + len(piece) if piece and left.startswith(piece) else 0 for piece in pieces]
         wishes[1] = 5
-        [draw] = (
-            sampler.sample(torch.tensor([wishes]) + torch.rand(VOCABULARY, generator=noise), [0])
-            .draws()
-            .each()
-        )
+        logits = torch.tensor([wishes]) + torch.rand(VOCABULARY, generator=noise)
+        [draw] = sampler.sample(lambda _, logits=logits: logits, [0]).draws().each()
         assert not draw.error
         detokenizer.append(draw)
         left = left.removeprefix(pieces[draw.token])

@@ -1,0 +1,28 @@
+"""Which logits the sampler will read, so that a head can leave out the others."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import nn
+
+
+@dataclass(frozen=True, slots=True)
+class LogitNeeds:
+    """For the rows of one call of the head. A logit that is not needed may come back as minus infinity."""
+
+    every: np.ndarray  # bool [rows]: it reports logprobs, which take the whole vocabulary
+    only_best: np.ndarray  # bool [rows]: it takes the highest of its allowed logits, unchanged
+    masked_rows: np.ndarray  # those that may take only some tokens
+    allowed: np.ndarray  # int32 [masked rows, words]: a bit for each such token
+
+    @classmethod
+    def greedy(cls, rows: int) -> "LogitNeeds":
+        return cls(
+            np.zeros(rows, bool), np.ones(rows, bool), np.zeros(0, np.int64), np.zeros((0, 0), np.int32)
+        )
+
+
+class SelectiveHead(nn.Module):
+    """A head that can save work. The model's own code calls it, so its stage sets `needs` around the call."""
+
+    needs: LogitNeeds | None = None
