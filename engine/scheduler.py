@@ -8,6 +8,7 @@ from ..models.cache_sizes import CacheSizes
 from ..models.step import PAGE
 from .cache.pages import Child, Page, Pages
 from .cache.side_pools import Prefix, SidePools
+from .pacing import paced_tokens
 from .plans import Chunk, Plan, Sequence, pages_for
 from .waiting import WaitingQueue
 
@@ -39,8 +40,10 @@ class Scheduler:
         micro_batches: int = 1,
         remembered: int | None = None,
         window: int = 0,
+        paced: bool = False,
     ) -> None:
         """`max_tokens` is for one step, and `max_sequences` for all the micro-batches together."""
+        self._paced = paced
         self.sizes = sizes
         self.pages = Pages(sizes.pages, remembered)
         self._remembered = remembered
@@ -66,7 +69,7 @@ class Scheduler:
 
     def plan(self) -> Plan:
         """The next step, which may have no chunks. Pass those to `returned` before appending their tokens."""
-        draft = _Draft(self._max_tokens)
+        draft = _Draft(self._step_tokens())
         self._sides.begin_step()
         # The most urgent sequences fill the step first, and the others have what room is left.
         may_start = True
@@ -106,6 +109,12 @@ class Scheduler:
         self._sides = SidePools(sizes, self._window, frugal=self._remembered is not None)
         for sequence in self._waiting:
             self._sides.expect(sequence)
+
+    def _step_tokens(self) -> int:
+        if not self._paced:
+            return self._max_tokens
+        paced = paced_tokens(self.running, self._waiting.at_most(self._max_sequences), self._micro_batches)
+        return min(paced or self._max_tokens, self._max_tokens)
 
     def _priorities(self) -> list[int]:
         """The highest first."""

@@ -30,6 +30,11 @@ class WaitingQueue:
             for heap in jobs.values():
                 yield from (sequence for *_, sequence in heap if not sequence.done)
 
+    def at_most(self, count: int) -> list[Sequence]:
+        """All of them if there are no more than this, and otherwise none."""
+        queued = sum(len(heap) for jobs in self._heaps.values() for heap in jobs.values())
+        return list(self) if queued <= count else []
+
     def priorities(self) -> set[int]:
         return set(self._heaps)
 

@@ -103,7 +103,13 @@ class PagedRunner:
             raise WorkerLacks("--kv-cache is too small for a single page of it")
         self.sizes = self._divider.first  # that the cache has, or will have before the next step is planned
         self._scheduler = Scheduler(
-            self.sizes, options.step_tokens, most_rows, micro_batches, remembered, self._divider.window
+            self.sizes,
+            options.step_tokens,
+            most_rows,
+            micro_batches,
+            remembered,
+            self._divider.window,
+            paced=not gpu,
         )
 
     def add(self, sequences: dict[Sequence, SamplingSettings]) -> None:

@@ -20,6 +20,8 @@ from .tensor import WHOLE
 
 WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}  # bytes in a number
 MEASURE_SECONDS = 1.0
+# Of the time that its size suggests. A CPU estimates most logits in int8, and its last layer leaves out most of a prompt.
+CPU_HEAD_SHARE = 0.5
 
 
 def footprint(
@@ -56,7 +58,7 @@ def footprint(
     return Footprint(
         layers=len(layers),
         layer_work=work / (len(layers) * tensor),
-        head_work=head,
+        head_work=head * (CPU_HEAD_SHARE if device == "cpu" else 1),
         layer_bytes=size / (len(layers) * tensor),
         table_bytes=table_bytes,
         head_bytes=head * matrix_width,

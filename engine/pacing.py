@@ -1,0 +1,30 @@
+"""Spreading a job's last prompts over the steps that its longest output will take anyway.
+
+Otherwise the job ends on many thin steps, each of which waits for all the weights to be read. In a pipeline, steps of
+one size and one mix also keep the stages equally busy.
+"""
+
+from collections.abc import Collection
+
+from .plans import Sequence
+
+LEAST_TOKENS = 48  # in a step that has prompts to fill it with. Below this, a CPU waits for its memory.
+
+
+def paced_tokens(running: Collection[Sequence], waiting: list[Sequence], micro_batches: int) -> int | None:
+    """How many tokens the next step should have, or None for as many as fit.
+
+    `waiting` must be all the sequences that have yet to start.
+    """
+    if not running or not waiting or len({sequence.job for sequence in (*running, *waiting)}) > 1:
+        return None
+    rounds = max(sequence.longest + 1 - len(sequence.tokens) for sequence in running)
+    if any(
+        sequence.max_tokens >= rounds for sequence in waiting
+    ):  # each step that it waits makes the job longer
+        return None
+    tokens = sum(sequence.longest - sequence.computed for sequence in (*running, *waiting))
+    steps = (
+        rounds - min(sequence.max_tokens for sequence in waiting)
+    ) * micro_batches  # before the last must start
+    return max(-(-tokens // steps), len(running) // micro_batches + 1, LEAST_TOKENS)
