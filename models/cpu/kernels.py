@@ -15,7 +15,7 @@ from .attention import PagedAttention
 from .experts import PackedExperts
 from .head import PackedHead
 from .layer import FusedLayer
-from .linear import PackedLinear
+from .linear import make_linear
 from .recurrence import TunedRecurrence
 
 
@@ -42,8 +42,8 @@ class CpuKernels(PlainKernels):
     def linear(self, weight: Matrix, bias: Tensor | None, head: bool) -> nn.Module:
         if "linear" in self._plain:
             return super().linear(weight, bias, head)
-        kind = PackedHead if head else PackedLinear
-        return kind(weight, bias, self._weights)
+        make = PackedHead if head else make_linear
+        return make(weight, bias, self._weights)
 
     def experts(self, weights: ExpertWeights) -> nn.Module:
         if "experts" in self._plain:

@@ -11,9 +11,10 @@ from ..families.llama import stacked
 from ..splitting.tensor import Share
 from ..step import Step
 from .attention import PagedAttention
-from .linear import PackedLinear
+from .linear import PackedLinear, make_linear
 from .low_rank import room_for_factors
 from .memory import scratch
+from .onednn import OneDnnLinear
 
 
 def _weight(norm: Any) -> np.ndarray:
@@ -42,10 +43,10 @@ class FusedLayer(nn.Module):
             self.head_norms = np.stack([_weight(source.q_norm), _weight(source.k_norm)])
         # In a tuple, since nn.Module is slow to look up a sub-module by name.
         self.linears = (
-            PackedLinear(*stacked(source.q_proj, source.k_proj, source.v_proj), weights),
-            PackedLinear(source.o_proj.weight, source.o_proj.bias, weights),
-            PackedLinear(mlp.up_proj.weight, mlp.up_proj.bias, weights, gate=mlp.gate_proj),
-            PackedLinear(mlp.down_proj.weight, mlp.down_proj.bias, weights),
+            make_linear(*stacked(source.q_proj, source.k_proj, source.v_proj), weights),
+            make_linear(source.o_proj.weight, source.o_proj.bias, weights),
+            make_linear(mlp.up_proj.weight, mlp.up_proj.bias, weights, gate=mlp.gate_proj),
+            make_linear(mlp.down_proj.weight, mlp.down_proj.bias, weights),
         )
 
     def forward(
@@ -83,7 +84,7 @@ class FusedLayer(nn.Module):
         return hidden
 
     def _add_residual(
-        self, linear: PackedLinear, call: str, inputs: np.ndarray, x: np.ndarray, tiles: Any
+        self, linear: PackedLinear | OneDnnLinear, call: str, inputs: np.ndarray, x: np.ndarray, tiles: Any
     ) -> None:
         """x += linear(inputs), summed over the stage's ranks. Only the first carries what x held."""
         linear.into(inputs, x, add=self.share.index == 0)

@@ -5,8 +5,19 @@ import torch
 from torch import Tensor, nn
 
 from ..quantised import Matrix
+from . import onednn
 from .jit.matmul import ADD, GATE, STORE
 from .matrices import NO_NORM, PackedMatrices
+from .onednn import OneDnnLinear
+
+
+def make_linear(
+    weight: Matrix, bias: Tensor | None, weights: str, gate: nn.Linear | None = None
+) -> "PackedLinear | OneDnnLinear":
+    """On whichever kernel is faster on this processor."""
+    if weights == "bfloat16" and isinstance(weight, Tensor) and onednn.is_faster():
+        return OneDnnLinear(weight, bias, torch.bfloat16, gate)
+    return PackedLinear(weight, bias, weights, gate)
 
 
 class PackedLinear(nn.Module):

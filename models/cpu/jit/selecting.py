@@ -59,7 +59,7 @@ def _score(
     allowed: np.ndarray,
     logits: np.ndarray,
     sums: int,
-) -> float:
+) -> np.float32:
     """Write the logits of these strips, and return the highest that is allowed."""
     best = _LOWEST
     last = len(strips) - 1

@@ -39,6 +39,22 @@ def test_rows_with_one_prefix_get_exactly_what_each_gets_alone(window, narrow):
         torch.testing.assert_close(found, expected.flatten(), atol=0.01 if narrow else 1e-5, rtol=1e-6)
 
 
+def test_the_last_layer_attends_only_from_the_wanted_tokens():
+    qkv = np.random.default_rng(0).standard_normal((141, (GROUP + 2) * SIZE), np.float32)
+    step = Step.pack([0] * 141, [[0, 100], [0, 40], [0, 1]], range(11), [99, 140])
+    outs = []
+    for last in (False, True):
+        attention = PagedAttention(Heads(GROUP, 1, SIZE, 0.2), narrow=False)
+        attention.allocate(11)
+        outs.append(
+            (attention.into(qkv, step, np.zeros((141, GROUP * SIZE), np.float32), last=last), attention.cache)
+        )
+    (whole, whole_cache), (some, some_cache) = outs
+    assert np.flatnonzero(some.any(1)).tolist() == [99, 140]
+    assert np.array_equal(some[step.wanted], whole[step.wanted])
+    assert np.array_equal(some_cache, whole_cache)
+
+
 def filled(size, narrow, value):
     attention = PagedAttention(Heads(GROUP, 1, size, 0.2), narrow)
     attention.allocate(4)

@@ -3,8 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaDecoderLayer
 
+from batchline.models.checking import Shapes, find_faults
+from batchline.models.cpu import linear, onednn
 from batchline.models.cpu.linear import PackedLinear
+from batchline.models.cpu.low_rank import room_for_factors
+from batchline.models.cpu.onednn import OneDnnLinear
+from batchline.models.devices import open_device
 
 TOLERANCES = {"float32": 2e-6, "bfloat16": 8e-3, "int8": 3e-2}
 
@@ -43,6 +49,52 @@ def test_threads_add_each_tile_once(monkeypatch, threads, rows, outputs):
         x.numpy(), np.ones((rows, outputs), np.float32), add=True
     )
     assert torch.equal(torch.from_numpy(found), x @ weight.T + 1)
+
+
+def test_int8_equals_torch_where_every_product_is_as_large_as_can_be():
+    """Some processors add two products in 16 bits."""
+    x = torch.tensor([[1.0] * 64, [-1.0] * 64, [1.0, 0.0] * 32, [1.0, 0.99] * 32])
+    weight = torch.tensor([[1.0] * 64, [-1.0] * 64])
+    torch.testing.assert_close(PackedLinear(weight, None, "int8")(x), x @ weight.T, rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("rows", [0, 5, 300])
+@torch.inference_mode()
+def test_onednn_does_what_the_tile_does(rows):
+    """In bfloat16, as it runs for AMX, wherever oneDNN has that."""
+    narrow = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    torch.manual_seed(0)
+    x, norm = torch.randn(rows, 100).numpy(), torch.rand(100).numpy()
+    gate, up = torch.nn.Linear(100, 70), torch.nn.Linear(100, 70)
+
+    def outputs(kind, numbers):
+        plain, gated = (kind(up.weight, up.bias, numbers, one) for one in (None, gate))
+        assert torch.equal(plain(torch.from_numpy(x))[-1:], plain(torch.from_numpy(x[-1:])))
+        return [
+            plain.into(x, np.ones((rows, 70), np.float32), add=True),
+            gated.into(x, np.ones((rows, 70), np.float32), norm=norm, epsilon=0.1),
+            gated.into(x, room_for_factors(rows, 70), gated=False)[:, :192].copy(),
+        ]
+
+    found = outputs(OneDnnLinear, torch.bfloat16 if narrow else torch.float32)
+    for own, expected in zip(found, outputs(PackedLinear, "float32"), strict=True):
+        np.testing.assert_allclose(own, expected, atol=0.04 if narrow else 1e-5)
+
+
+def test_a_fused_layer_on_onednn_passes_its_check(monkeypatch):
+    made = []
+    dtype = torch.bfloat16 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+
+    def make(weight, bias, _dtype, gate):
+        made.append(OneDnnLinear(weight, bias, dtype, gate))
+        return made[-1]
+
+    monkeypatch.setattr(onednn, "is_faster", lambda: True)
+    monkeypatch.setattr(linear, "OneDnnLinear", make)
+    config = LlamaConfig(hidden_size=96, intermediate_size=200, num_attention_heads=4, num_key_value_heads=2)
+    shapes = Shapes(100, matrices=frozenset({(70, 96)}), fused=LlamaDecoderLayer, config=config)
+    assert find_faults(open_device("cpu", torch.get_num_threads()), "bfloat16", None, shapes) == {}
+    assert len(made) == 1 + 4
 
 
 def test_int8_takes_a_quarter_of_the_memory():
