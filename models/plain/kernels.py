@@ -87,6 +87,7 @@ class PlainKernels:
 
     def rehearse(self, largest_step: Callable[[], None]) -> None:
         """The cache takes only a share of the memory, which leaves plenty for a step."""
+        keep_freed_memory()  # checking the kernels has freed some
 
     def room(self) -> int:
         return int(free_memory() * KV_MEMORY_SHARE / self._sharers)

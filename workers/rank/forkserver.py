@@ -10,6 +10,7 @@ import warnings
 from contextlib import suppress
 from importlib import import_module
 
+from .hiding import GPU_ONLY, UNUSED, hide, reveal
 from .messages import EVENTS, Exited
 
 
@@ -18,8 +19,10 @@ def main() -> None:
     worker = socket.socket(fileno=0)
     threading.Thread(target=_end_with, args=[worker], daemon=True).start()
     gc.disable()  # the imports make a million objects and no garbage, and scanning them takes a second
+    hide(UNUSED + GPU_ONLY)
     rank = import_module(".main", __package__)
     rank.import_ahead()
+    reveal(GPU_ONLY)
     gc.freeze()
     gc.enable()
     # Nothing here has used a thread pool or a GPU, and the threads that do exist hold no lock.

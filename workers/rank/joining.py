@@ -23,6 +23,7 @@ from ...models.errors import ModelError, WorkerLacks
 from ...models.splitting.sizing import measure_speed
 from ...models.splitting.tensor import Share
 from .channel import Channel
+from .hiding import UNUSED, reveal
 from .messages import Join, Locate, Located, Open, Opened
 
 CACHE_SHARE = 0.3  # of a host's memory, for the models that stay loaded
@@ -32,6 +33,8 @@ _served_stores: list[dist.TCPStore] = []  # a store stops listening once nothing
 def join(channel: Channel, on_failure: Callable[[BaseException], NoReturn]) -> StageRunner:
     opening = channel.expect(Open)
     options = opening.options
+    if options.trust_remote_code:  # a model's own code may import anything
+        reveal(UNUSED)
     plain = options.kernels == "plain"
     device = open_device(options.device, options.threads, opening.local_rank, opening.local_ranks, plain)
     dtype = options.precision(device.kind, "bfloat16", device.bfloat16).partition("+")[0]
