@@ -26,6 +26,10 @@ def refuse_host_options(given: Flags, needs: str) -> None:
 
 
 def this_host(name: str, given: Flags, settings: Settings, fetcher: Fetcher) -> ThisHost:
+    if (given["replicas"] or 1) > 1:
+        raise click.UsageError(
+            "--replicas is for one machine. With --group or torchrun, start several groups."
+        )
     if interface := given["net_interface"]:
         address_of(interface)  # refuses one that this host lacks
     options = HostOptions(

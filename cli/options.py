@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import click
 
-from ..engine.options import EngineOptions
+from ..engine.options import DTYPES, EngineOptions
 from ..jobs.protocol.options import JobOptions
 from ..jobs.results.export import FORMATS
 from .help import Option
@@ -55,6 +55,7 @@ _prompt_option = partial(click.option, cls=Option, heading="Prompts")
 _label_option = partial(click.option, cls=Option, heading="Labels and tables")
 job_option = partial(click.option, cls=Option, heading="The job")
 _hardware_option = partial(with_variable, heading="Hardware and precision")
+_rank_option = partial(with_variable, heading="Ranks")
 _limit_option = partial(with_variable, heading="Memory and limits")
 host_option = partial(with_variable, heading="Across hosts")
 
@@ -178,9 +179,9 @@ precision_options = together(
     ),
     _hardware_option(
         "--dtype",
-        type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
+        type=click.Choice(DTYPES),
         default="auto",
-        help="auto is float32 on a CPU, and the checkpoint's own on a GPU.",
+        help="auto is float32 on a CPU, and the checkpoint's own on a GPU. fastest is 16 bits wherever that is faster.",
     ),
     _hardware_option("--quantize", type=click.Choice(["int8"]), help="Round the weights as they load."),
 )
@@ -193,31 +194,34 @@ engine_options = together(
         default="auto",
         help="plain uses only torch's own operations, which is slower.",
     ),
-    _hardware_option(
-        "--threads", type=POSITIVE, help="For each rank.  [default: an even share of the cores]"
+    _hardware_option("--graphs/--no-graphs", default=True, help="Replay steps as CUDA graphs."),
+    _rank_option("--threads", type=POSITIVE, help="For each rank.  [default: an even share of the cores]"),
+    _rank_option(
+        "--replicas",
+        type=click.IntRange(1, 256),
+        help="Copies of the model that share the rows.  [default: one for every 16 cores of a CPU]",
     ),
-    _hardware_option(
+    _rank_option(
         "--pipeline", type=click.IntRange(1, 256), help="Stages to split the model into.  [default: 1]"
     ),
-    _hardware_option(
+    _rank_option(
         "--tensor",
         type=click.IntRange(1, 256),
         default=1,
         help="Ranks that share each stage's heads and MLPs.",
     ),
-    _hardware_option(
+    _rank_option(
         "--compression",
         type=click.Choice(["none", "bfloat16", "int8"]),
         default="none",
         help="Of activations between stages.",
     ),
-    _hardware_option(
+    _rank_option(
         "--balance-quality",
         type=click.FloatRange(0, 1),
         default=0.75,
         help="Place the layers again below this share of the best split's speed.",
     ),
-    _hardware_option("--graphs/--no-graphs", default=True, help="Replay steps as CUDA graphs."),
     _limit_option(
         "--model-cache",
         type=size,

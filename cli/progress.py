@@ -64,6 +64,13 @@ class ProgressDisplay:
         else:
             self._print(phases)
 
+    def tell(self, lines: list[str]) -> None:
+        """Each stays on the screen, and is printed only once."""
+        for line in lines:
+            if line not in self._printed:
+                self._printed.add(line)
+                self._bars.console.print(line, markup=False, highlight=False, soft_wrap=True)
+
     def _draw(self, phases: list[Phase]) -> None:
         for name in self._bar_of.keys() - {phase.name for phase in phases}:
             self._bars.remove_task(self._bar_of.pop(name))

@@ -25,7 +25,7 @@ from ..storage.locations import check_output
 from ..workers.fetching import Fetcher, NameFetcher
 from ..workers.foreground import follow, work_on
 from ..workers.group.group import Group
-from ..workers.group.rendezvous import Rendezvous
+from ..workers.group.replicas import Replicas, start_engine
 from ..workers.group.torchrun import TorchrunRendezvous
 from ..workers.options import WorkerOptions
 from ..workers.question_check import check_questions
@@ -44,7 +44,7 @@ from .options import (
 )
 from .progress import Phase, ProgressDisplay, download_phase, rows_phase
 from .remote import pick_remote_options, remote_options
-from .summary import calibration_advice, exit_code, failure_lines, speed_line, summary
+from .summary import calibration_advice, exit_code, failure_lines, precision_advice, speed_line, summary
 from .terminal import say
 
 INTERRUPTED = 130  # the exit code
@@ -78,8 +78,8 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
             "labels are scored only by batchline's own engine. With another, use --set guided_choice."
         )
     fetcher = (NameFetcher if remote else Fetcher)(given["trust_remote_code"], settings.home)
-    engine_settings, rendezvous = _plan_ranks(given, settings, fetcher)
-    leads = rendezvous.standing(None).leads
+    engine_settings, launched = _plan_ranks(given, settings, fetcher)
+    leads = not launched or launched.standing(None).leads
     check_names(output, errors, form)
     for location in (output, errors):
         if location and leads:
@@ -88,20 +88,24 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
         signal.signal(number, signal.default_int_handler)
 
     # The ranks start while the file is read.
-    engine = RemoteEngine(remote) if remote else Group(engine_settings, settings.step_seconds, rendezvous)
+    if remote:
+        engine = RemoteEngine(remote)
+    elif launched:
+        engine = Group(engine_settings, settings.step_seconds, launched)
+    else:
+        engine = start_engine(engine_settings, settings.step_seconds, settings.form_seconds)
     with closing(engine):
         if not leads:
             follow(engine)
             return
-        if isinstance(engine, Group) and engine_settings.device in ("cuda", "mps"):
+        if not isinstance(engine, RemoteEngine) and engine_settings.device in ("cuda", "mps"):
             _insist_on_gpu(engine)
         job_id = _submit_or_resume(backend, input, options)
         try:
             began = backend.database.clock()
             before = job_status(backend.database, job_id)
-            status = _work(
-                Worker(backend, engine, WorkerOptions(new_owner_id(), only=job_id), fetcher), before
-            )
+            worker = Worker(backend, engine, WorkerOptions(new_owner_id(), only=job_id), fetcher)
+            status = _work(worker, before, None if remote else engine_settings)
         except KeyboardInterrupt:
             say(
                 f"Stopped. The finished rows of {job_id} are saved, and the same command goes on from them.",
@@ -124,16 +128,19 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
     sys.exit(exit_code(status))
 
 
-def _plan_ranks(given: Flags, settings: Settings, fetcher: Fetcher) -> tuple[EngineOptions, Rendezvous]:
+def _plan_ranks(
+    given: Flags, settings: Settings, fetcher: Fetcher
+) -> tuple[EngineOptions, TorchrunRendezvous | None]:
+    """With no rendezvous unless torchrun launched the ranks."""
     engine = pick_engine_options(given)
     if launched := under_torchrun(engine, given):
         host = this_host(f"rank {os.environ['RANK']}", given, settings, fetcher)
         return launched, TorchrunRendezvous(launched, host)
     refuse_host_options(given, "torchrun")
-    return engine, Rendezvous(engine, settings.form_seconds)
+    return engine, None
 
 
-def _insist_on_gpu(group: Group) -> None:
+def _insist_on_gpu(group: Group | Replicas) -> None:
     """Only torch can say whether it has a GPU, and only a rank imports it."""
     try:
         group.wait_for_device()
@@ -154,10 +161,12 @@ def _submit_or_resume(backend: Backend, location: str, options: JobOptions) -> s
     return job_id
 
 
-def _work(worker: Worker, status: JobStatus) -> JobStatus:
-    """Returns the job's last status."""
+def _work(worker: Worker, status: JobStatus, options: EngineOptions | None) -> JobStatus:
+    """Returns the job's last status. `options` are those of our own engine."""
     with ProgressDisplay() as display, closing(work_on(worker, status["id"])) as statuses:
         for status in statuses:
+            if options and status["status"] == "model_loaded" and (device := worker.engine.status.device):
+                display.tell(precision_advice(options, device))
             display.show(_phases(worker, status))
     return status
 

@@ -1,8 +1,10 @@
 """How a job went, in a few lines and in an exit code."""
 
 import json
+from dataclasses import replace
 from datetime import datetime
 
+from ..engine.options import EngineOptions
 from ..jobs.backend import Backend
 from ..jobs.protocol.options import JobOptions
 from ..jobs.queue.lifecycle import Failure
@@ -50,6 +52,16 @@ def calibration_advice(backend: Backend, status: JobStatus) -> list[str]:
         return []
     advice = "If that is not so, try --calibrate blank, or --calibrate COLUMN with some gold labels."
     return [f"Nearly every row got the label {label[:60]!r}. {advice}"]
+
+
+def precision_advice(options: EngineOptions, device: str) -> list[str]:
+    """For a user who has left the precision to us."""
+    if device != "cpu" or options.dtype != "auto" or options.quantize:
+        return []
+    if replace(options, dtype="fastest").precision(device, None) == options.precision(device, None):
+        return []
+    advice = "--dtype fastest would be much faster, with slightly different results."
+    return [f"hint: this processor multiplies bfloat16, so {advice}"]
 
 
 def failure_lines(failures: list[Failure]) -> list[str]:

@@ -16,7 +16,7 @@ from ..jobs.settings import load_settings
 from ..workers.fetching import Fetcher, NameFetcher
 from ..workers.group.group import Group
 from ..workers.group.membership import Membership
-from ..workers.group.rendezvous import Rendezvous
+from ..workers.group.replicas import start_engine
 from ..workers.options import WorkerOptions
 from ..workers.remote.engine import RemoteEngine
 from ..workers.service import serve
@@ -92,11 +92,11 @@ def worker(queues: tuple[str, ...], group: str | None, **given: Any) -> None:
                 f"--ranks is more than the {size} that --pipeline and --tensor make together."
             )
         host = this_host(options.id, given, settings, fetcher)
-        rendezvous = Membership(engine, host, backend, group, list(queues))
+        ranks = Group(engine, settings.step_seconds, Membership(engine, host, backend, group, list(queues)))
     else:
         refuse_host_options(given, "--group")
-        rendezvous = Rendezvous(engine, settings.form_seconds)
-    serve(Worker(backend, Group(engine, settings.step_seconds, rendezvous), options, fetcher))
+        ranks = start_engine(engine, settings.step_seconds, settings.form_seconds)
+    serve(Worker(backend, ranks, options, fetcher))
 
 
 def _check_name(flag: str, name: str) -> None:

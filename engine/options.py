@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+from ..models import processor
+
+DTYPES = ("auto", "fastest", "float32", "bfloat16", "float16")
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -11,6 +15,7 @@ class EngineOptions:
     dtype: str = "auto"
     quantize: str | None = None
     threads: int | None = None  # for each rank; None shares the machine's cores among the ranks
+    replicas: int | None = None  # groups on this machine; None leaves it to its cores
     pipeline: int = 1
     tensor: int = 1  # ranks in each stage
     compression: str = "none"  # of activations between stages
@@ -34,8 +39,11 @@ class EngineOptions:
     def precision(self, device: str, stated: str | None, has_bfloat16: bool = True) -> str:
         """All that these options change in a result, given the type that the checkpoint states."""
         dtype = self.dtype
-        if dtype == "auto":
-            dtype = stated if device != "cpu" and stated in ("bfloat16", "float16") else "float32"
+        if dtype == "fastest" and device == "cpu":
+            dtype = "bfloat16" if processor.multiplies_bfloat16() else "float32"
+        elif dtype in ("auto", "fastest"):
+            otherwise = "float32" if dtype == "auto" else "bfloat16"
+            dtype = stated if device != "cpu" and stated in ("bfloat16", "float16") else otherwise
             if dtype == "bfloat16" and not has_bfloat16:
                 dtype = "float16"
         parts = [dtype]

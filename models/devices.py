@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import processor
 from .errors import ModelError
 from .host_memory import free_memory
 from .kernels import TUNED, Kernels
@@ -97,7 +98,7 @@ def open_device(kind: str, threads: int | None, rank: int = 0, ranks: int = 1, p
             )
         return Device("mps", torch.device("mps"), ranks).with_plain(TUNED)
     if kind != "cpu" and torch.cuda.is_available():
-        torch.set_num_threads(threads or max(torch.get_num_threads() // ranks, 1))
+        torch.set_num_threads(threads or max(processor.usable_cores() // ranks, 1))
         return _open_card(rank, ranks, plain)
     if kind == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
         torch.set_num_threads(1)
@@ -106,7 +107,10 @@ def open_device(kind: str, threads: int | None, rank: int = 0, ranks: int = 1, p
         )
     if kind == "cuda":
         raise ModelError(f"--device cuda needs a GPU, and torch {torch.__version__} finds none here.")
-    return _open_cpu(threads or max(_physical_cores() // ranks, 1), ranks, plain)
+    threads = threads or max(processor.usable_cores() // ranks, 1)
+    if node := processor.node_for(rank, ranks, threads):
+        os.sched_setaffinity(0, node.cpus)  # threads that start from now on inherit it
+    return _open_cpu(threads, ranks, plain)
 
 
 def _open_card(rank: int, ranks: int, plain: bool) -> Device:
@@ -141,10 +145,3 @@ def _open_cpu(threads: int, ranks: int, plain: bool) -> Device:
         return device.with_plain(TUNED, f"Numba does not work here: {error}")
     torch.set_num_threads(numba.get_num_threads())
     return device
-
-
-def _physical_cores() -> int:
-    import psutil  # `make gpu-check` must run without it
-
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, max(psutil.cpu_count(logical=False) or allowed, 2))

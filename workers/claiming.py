@@ -125,6 +125,7 @@ class Claimer:
             shards=self._shards.count_by_offer,
             unsaved_bytes=self._shards.unsaved_bytes,
             on_cpu=self._engine.status.device == "cpu",
+            replicas=self._engine.status.replicas,
         )
 
     def _other_workers(self) -> list[WorkerState]:

@@ -59,6 +59,7 @@ class EngineStatus:
     loaded: list[Checkpoint]  # all that are ready to run
     preparing: list[Checkpoint]  # those on their way there
     tokens: int  # generated so far
+    replicas: int = 1  # each of which needs a backlog of rows
 
     @property
     def is_running(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..engine.options import EngineOptions
+from ..engine.options import DTYPES, EngineOptions
 from ..jobs.backend import Backend
 from ..jobs.inputs.records import Warnings
 from ..jobs.inputs.submission import Input, find_unfinished, submit
@@ -17,17 +17,17 @@ from ..jobs.queue.status import JobStatus, job_status
 from ..storage.errors import Refused
 from .fetching import Fetcher
 from .foreground import work_on
-from .group.group import Group
+from .group.replicas import start_engine
 from .options import WorkerOptions
 from .worker import Worker
 
 _CHOICES = {
     "device": ("auto", "cpu", "cuda", "mps"),
-    "dtype": ("auto", "float32", "bfloat16", "float16"),
+    "dtype": DTYPES,
     "quantize": ("int8",),
     "kernels": ("auto", "plain"),
 }
-_COUNTS = ("threads", "pipeline", "tensor", "kv_cache", "max_batch_tokens", "max_context")
+_COUNTS = ("threads", "replicas", "pipeline", "tensor", "kv_cache", "max_batch_tokens", "max_context")
 
 
 def take_engine_options(given: dict[str, Any]) -> EngineOptions:
@@ -52,11 +52,12 @@ def run_job(
 ) -> JobStatus:
     """Returns its last status. After an interruption, the same call resumes the job."""
     # The ranks start while the file is read.
-    with closing(Group(engine, backend.settings.step_seconds)) as group:
+    settings = backend.settings
+    with closing(start_engine(engine, settings.step_seconds, settings.form_seconds)) as group:
         job_id = find_unfinished(backend, source, options) or submit(
             backend, source, options, warnings, foreground=True
         )
-        fetcher = Fetcher(engine.trust_remote_code, backend.settings.home)
+        fetcher = Fetcher(engine.trust_remote_code, settings.home)
         worker = Worker(backend, group, WorkerOptions(new_owner_id(), only=job_id), fetcher)
         with tqdm(desc=options.name or job_id, unit=" rows", disable=not progress) as bar:
             with closing(work_on(worker, job_id)) as statuses:

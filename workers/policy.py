@@ -37,11 +37,12 @@ class Load:
     shards: Mapping[int, int] = field(default_factory=dict)  # by offer's id
     unsaved_bytes: int = 0
     on_cpu: bool = True
+    replicas: int = 1
 
     def fullness(self, priority: int) -> float:
         """1 is a full backlog, for a new row of this priority. Less urgent rows do not count against it."""
         ahead = sum(tokens for level, tokens in self.tokens.items() if level >= priority)
-        return ahead / (BACKLOG_TOKENS if self.on_cpu else LARGE_BACKLOG_TOKENS)
+        return ahead / self.replicas / (BACKLOG_TOKENS if self.on_cpu else LARGE_BACKLOG_TOKENS)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from .tensor import WHOLE
 
 WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}  # bytes in a number
 MEASURE_SECONDS = 1.0
-# Of the time that its size suggests. A CPU estimates most logits in int8, and its last layer leaves out most of a prompt.
+# Of the time that its size suggests. A CPU estimates most logits in int8, and its last layer skips most of a prompt.
 CPU_HEAD_SHARE = 0.5
 
 

@@ -209,3 +209,21 @@ def test_a_job_may_be_named_by_a_unique_start_of_its_id(site):
     for nothing in ("job_", "", "job_%"):
         with pytest.raises(Refused, match="there is no job"):
             site.client.status(nothing)
+
+
+@pytest.mark.parametrize(
+    ("has_it", "flags", "hints", "precision"),
+    [
+        (True, [], 1, "float32"),
+        (True, ["--dtype", "fastest"], 0, "bfloat16"),
+        (False, [], 0, "float32"),
+    ],
+    ids=str,
+)
+def test_run_says_when_fastest_would_be_much_faster(embedded, tiny, has_it, flags, hints, precision):
+    rows = embedded.file(sampled_rows(tiny(), 1, max_tokens=50))
+    faults = {"bfloat16": has_it, "slow": 0.05}
+    done = embedded.cli("run", rows, "-o", "-", "--device", "cpu", *flags, faults=faults)
+    assert done.stderr.count("--dtype fastest would be much faster") == hints
+    [status] = embedded.client.list()
+    assert [model["precision"] for model in status["models"]] == [precision]

@@ -109,7 +109,7 @@ def test_no_page_is_leaked_or_double_booked_and_every_row_finishes(pools, rows, 
     sizes = CacheSizes(
         pages, (widest_quota(WINDOW, 0) + spare) * ("window" in pools), (5 + spare // 3) * ("states" in pools)
     )
-    scheduler = Scheduler(sizes, budget, most, stages, remembered=spare, window=WINDOW)
+    scheduler = Scheduler(sizes, budget, most, stages, remembered=spare, window=WINDOW, paced=spare % 2 == 0)
     cache = Cache(sizes)
     in_flight = deque()
     aborted = set()

@@ -31,7 +31,8 @@ class Rendezvous:
 
     depends_on_others = False  # if so, ranks that open but never form are not this host's fault
 
-    def __init__(self, options: EngineOptions, form_seconds: float = 60) -> None:
+    def __init__(self, options: EngineOptions, form_seconds: float = 60, replica: int = 0) -> None:
+        self._replica = replica
         self.ranks = options.pipeline * options.tensor  # on this host
         self._size = self.ranks  # of the whole group
         self._options = options
@@ -44,7 +45,9 @@ class Rendezvous:
 
     def opening(self, index: int) -> Open:
         """What one of this host's ranks is told as it starts."""
-        return Open(self._options, index, self.ranks)
+        return Open(
+            self._options, self._replica * self.ranks + index, (self._options.replicas or 1) * self.ranks
+        )
 
     def join(self, opened: list[Opened]) -> list[Join] | None:
         """Given what each rank said on taking its device: what to tell each next, or None for not yet."""

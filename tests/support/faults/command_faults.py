@@ -12,6 +12,9 @@ from patching import FAULTS, before, die, replace
 KEYS = {
     "patience",  # seconds for which jobs with a loaded model may go ahead of an older one
     "never_polls",  # an idle worker looks at the queue only when it is woken
+    "bfloat16",  # whether the processor seems to multiply it
+    "cores",  # that the machine seems to have
+    "free_memory",  # that it seems to have for replicas, in bytes
     "deaf",  # a worker gets no news from the database
     "break",  # names in BREAKABLE, of functions that are to raise
     "break_while",  # a file without which "break" does nothing
@@ -42,6 +45,19 @@ def install():
 
         replace(service, "LOOK_SECONDS", 3600)
         replace(service, "POLL_SECONDS", 3600)
+    if "bfloat16" in FAULTS:
+        replace(
+            import_module("batchline.models.processor"), "multiplies_bfloat16", lambda: FAULTS["bfloat16"]
+        )
+    if "cores" in FAULTS:
+        from batchline.models import processor
+
+        replace(processor, "nodes", lambda: [processor.Node(frozenset(), FAULTS["cores"])])
+        replace(processor, "usable_cores", lambda: FAULTS["cores"])
+    if "free_memory" in FAULTS:
+        replace(
+            import_module("batchline.workers.group.replicas"), "free_memory", lambda: FAULTS["free_memory"]
+        )
     if "deaf" in FAULTS:
         from batchline.storage.database import Database
 
