@@ -82,6 +82,13 @@ def pipeline(runs: int) -> None:
         ratios({"two one-thread ranks": partial(bare, two, rows), "one": partial(bare, one, rows)}, runs)
 
 
+def replicas(runs: int) -> None:
+    rows = make_rows("decode", 256)
+    with tempfile.TemporaryDirectory() as folder, Site(folder, lease_seconds=30) as site:
+        job = partial(run_job, site, rows, "--model", SMOL, "--replicas")
+        ratios({"one replica": partial(job, 1), "two": partial(job, 2)}, runs)
+
+
 def service(runs: int) -> None:
     rows = make_rows("shared-prefix", 256)
     with ExitStack() as stack:
@@ -145,4 +152,4 @@ def memory(_runs: int) -> None:
 
 
 if __name__ == "__main__":
-    choose(__doc__, [sampling, scoring, pipeline, service, reuse, quality, memory])
+    choose(__doc__, [sampling, scoring, pipeline, replicas, service, reuse, quality, memory])

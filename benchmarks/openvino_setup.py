@@ -15,7 +15,7 @@ def _pip(*arguments: str) -> None:
 
 
 def exported(folder: Path, weights: str) -> Path:
-    """The model in OpenVINO's format, with fp32 or int8 weights."""
+    """The model in OpenVINO's format, with fp32, int8 or int4 weights."""
     if not (HOME / "bin/optimum-cli").exists():
         subprocess.run([sys.executable, "-m", "venv", HOME], check=True)
         _pip("install", "-r", _CONSTRAINTS)
