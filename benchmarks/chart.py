@@ -4,6 +4,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 LEFT, UNIT, BAR, GAP = 210, 200, 12, 10  # pixels
+TIMES = "\N{MULTIPLICATION SIGN}"
 COLOURS = ["#31688e", "#35b779", "#e08a1e", "#a8507c"]  # one for each column of ratios
 
 section = (DOCS / "performance.md").read_text().partition("## Throughput")[2]
@@ -18,11 +19,11 @@ first = top = top + GAP
 for model, job, _count, _floor, *cells in rows:
     shapes.append(f'<text x="{LEFT - 8}" y="{top + 2 * BAR + 4}" text-anchor="end">{model}, {job}</text>')
     for cell, colour in zip(cells, COLOURS, strict=True):
-        ratio = cell.partition("\N{MULTIPLICATION SIGN}")[0]
+        ratio = cell.partition(TIMES)[0]
         width = float(ratio) * UNIT
         shapes += [
             f'<rect x="{LEFT}" y="{top}" width="{width:.0f}" height="{BAR - 1}" fill="{colour}"/>',
-            f'<text x="{LEFT + max(width, UNIT) + 6:.0f}" y="{top + 10}" font-size="11">{ratio}\N{MULTIPLICATION SIGN}</text>',
+            f'<text x="{LEFT + max(width, UNIT) + 6:.0f}" y="{top + 10}" font-size="11">{ratio}{TIMES}</text>',
         ]
         top += BAR
     top += GAP

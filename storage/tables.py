@@ -156,6 +156,7 @@ parts = _numbered(
     _required("row_numbers", _Json),
     *(_required(name, BigInteger, default=0) for name in COUNTERS),
     Column("causes", _Json),  # of failed rows: {cause: [rows, one whole message]}
+    Column("saved_at", Double),  # by a worker. None for rows that never ran, and in parts of older releases
 )
 
 # Where a job's results are to be written when it ends.

@@ -38,6 +38,8 @@ class WorkerReport(TypedDict):
     speeds: list[float] | None
     jobs: list[str]
     tokens_per_second: float
+    busy: list[float] | None  # for each stage of the group, and only in its leader's report
+    kv_cache_use: float | None  # likewise
     last_heartbeat: str
     silent_seconds: float
 
@@ -140,6 +142,8 @@ def _report(row: Row[Any], leader: WorkerState | None) -> WorkerReport:
         speeds=state.speeds,
         jobs=state.jobs,
         tokens_per_second=state.tokens_per_second,
+        busy=state.busy,
+        kv_cache_use=state.kv_cache_use,
         last_heartbeat=timestamp(row.heartbeat_at),
         silent_seconds=round(row.now - row.heartbeat_at, 1),
     )

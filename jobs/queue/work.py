@@ -117,7 +117,8 @@ class Queue:
                 return True
             if not job or not connection.execute(progress).rowcount:
                 return False
-            connection.execute(insert(parts), {**part, "shard_id": shard.lease.key})
+            saving = insert(parts).values(saved_at=self._database.now)
+            connection.execute(saving, {**part, "shard_id": shard.lease.key})
             if reusable:
                 # In order, so that two jobs with rows in common cannot deadlock.
                 rows = [{"key": key, "job_id": job_id, "result": reusable[key]} for key in sorted(reusable)]

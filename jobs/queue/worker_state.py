@@ -52,6 +52,8 @@ class WorkerState:
     layers: Layers | None = None
     models: list[str] = field(default_factory=list)  # all that are loaded
     tokens_per_second: float = 0.0
+    busy: list[float] | None = None  # the share of the last seconds in which each stage computed
+    kv_cache_use: float | None = None  # the share of the running model's pages that rows hold
     machine: list[str | int] = field(default_factory=list)  # within which `pid` means something
     pid: int = 0
     member: Member | None = None
