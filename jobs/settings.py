@@ -5,9 +5,11 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from ..storage.errors import Refused
+from .protocol.webhook_signing import signing_key
+from .protocol.webhook_urls import parse_host
 
 
 class Settings(BaseModel):
@@ -29,6 +31,26 @@ class Settings(BaseModel):
     form_seconds: float = Field(default=60, ge=1)
     log_seconds: float = Field(default=30, gt=0)
     aliases: dict[str, str] = {}
+    webhook_secret: str | None = Field(default=None, repr=False)
+    webhook_hosts: list[str] = []
+
+    @field_validator("webhook_secret")
+    @classmethod
+    def _check_secret(cls, secret: str | None) -> str | None:
+        if secret:
+            signing_key(secret)
+        return secret
+
+    @field_validator("webhook_hosts", mode="before")
+    @classmethod
+    def _split_hosts(cls, given: Any) -> Any:
+        """A variable has commas between them."""
+        return given.replace(",", " ").split() if isinstance(given, str) else given
+
+    @field_validator("webhook_hosts")
+    @classmethod
+    def _check_hosts(cls, entries: list[str]) -> list[str]:
+        return [parse_host(entry) for entry in entries]
 
 
 def load_settings(config: str | os.PathLike[str] | None = None, **given: Any) -> Settings:
@@ -50,6 +72,6 @@ def load_settings(config: str | os.PathLike[str] | None = None, **given: Any) ->
     except ValidationError as error:
         first = error.errors()[0]  # its input is left out, since it may be a secret
         problem = "there is no such setting" if first["type"] == "extra_forbidden" else first["msg"]
-        raise Refused(f"setting {first['loc'][0]}: {problem}") from None
+        raise Refused(f"setting {first['loc'][0]}: {problem.removeprefix('Value error, ')}") from None
     settings.home = settings.home.expanduser().absolute()
     return settings

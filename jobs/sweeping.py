@@ -5,10 +5,10 @@ Only prefixes that this database knows of are touched, so a store that it shares
 
 from contextlib import suppress
 
-from sqlalchemy import ColumnElement, delete, select, update
+from sqlalchemy import ColumnElement, delete, exists, select, update
 
 from ..storage.errors import Refused
-from ..storage.tables import batches, jobs, outputs, parts, shards, unfiled, uploads
+from ..storage.tables import batches, jobs, outputs, parts, shards, unfiled, uploads, webhooks
 from .api.batch_files import delete_result_file, list_result_files
 from .api.direct import forget
 from .api.uploads import delete_upload
@@ -16,10 +16,11 @@ from .backend import Backend
 from .inputs.submission import discard
 from .queue.lifecycle import remove
 from .queue.shards import prefix_of
+from .queue.webhooks import IS_UNSENT, forget_orphans
 
 
 def delete_older_than(backend: Backend, seconds: float) -> list[str]:
-    """Returns the ids of the jobs that it deleted. One whose output is still to be written is spared."""
+    """Returns the ids of the jobs that it deleted. One with an output to write or a webhook to send is spared."""
     database = backend.database
     ended = (
         select(jobs.c.id, jobs.c.ended_at)
@@ -27,6 +28,7 @@ def delete_older_than(backend: Backend, seconds: float) -> list[str]:
         .where(
             jobs.c.ended_at.is_not(None), jobs.c.expires_at.is_(None), outputs.c.state.is_distinct_from("due")
         )
+        .where(~exists().where(webhooks.c.job_id == jobs.c.id, IS_UNSENT))
     )
     with database.read() as connection:
         found = connection.execute(ended).all()
@@ -44,6 +46,7 @@ def delete_older_than(backend: Backend, seconds: float) -> list[str]:
         connection.execute(
             delete(batches).where(batches.c.outcome.is_not(None), batches.c.created_at <= cutoff)
         )
+        forget_orphans(connection, cutoff)
     sweep_unfiled(backend, 2 * backend.settings.lease_seconds)
     return deleted
 

@@ -1,4 +1,4 @@
-"""What a server does besides answering: it reads the files of new batches, and sweeps what has expired."""
+"""What a server does besides answering: it reads new batches' files, sends webhooks and sweeps what has expired."""
 
 import asyncio
 import logging
@@ -11,6 +11,7 @@ from fastapi.concurrency import run_in_threadpool
 from ..jobs.api.batches import claim_unread, end_unread, validate
 from ..jobs.backend import Backend
 from ..jobs.queue.leases import Lease, LeaseHolder, new_owner_id
+from ..jobs.results.webhook_sender import WebhookSender
 from ..jobs.supervision import Supervisor, count_chore_error
 from ..jobs.sweeping import sweep_expired
 from ..storage.errors import Unavailable
@@ -35,6 +36,7 @@ class Chores:
         reading, sweeping = self.supervisors
         reading.repeat(self._claim, LOOK_SECONDS, stop)
         sweeping.repeat(lambda: sweep_expired(self._backend), LOOK_SECONDS, stop)
+        WebhookSender(self._backend, self._holder.owner, stop).keep_sending()
 
     async def validate(self, batch_id: str, seconds: float) -> None:
         """Start on it now if there is room, and wait a little."""

@@ -1,6 +1,6 @@
 """What a server is started with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -13,3 +13,4 @@ class ServerOptions:
     timeout: float  # of a direct request, in seconds
     max_pending: int  # direct requests that may wait at once
     max_upload: int  # in bytes
+    notify: str | None = field(default=None, repr=False)  # the URL that hears when a batch ends

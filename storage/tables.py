@@ -85,6 +85,7 @@ jobs = Table(
     Column("sample_of", Text, index=True),  # for a --sample, the identity of the whole job
     # Set if it has rows in `repeats`: the job whose answers serve for those beside its own. A sample's, or itself.
     Column("answers_from", Text),
+    Column("notify", Text),  # its --notify. It may hold a token, so it is never shown whole
     CheckConstraint(f"status IN {ACTIVE + ENDED}", name="known_status"),
     CheckConstraint(f"(ended_at IS NULL) = (status IN {ACTIVE})", name="ended_when_not_active"),
     CheckConstraint("status != 'failed' OR error IS NOT NULL", name="failure_has_a_cause"),
@@ -208,6 +209,7 @@ schedules = _numbered(
     _required("tz", Text),
     _required("options", _Json),
     Column("next_at", Double),  # null while it is paused
+    Column("notify", Text),  # for its jobs, and for its ticks that fail
 )
 
 ticks = _numbered(
@@ -273,11 +275,31 @@ batches = Table(
     Column("keep_seconds", Double),  # its result files, after it has ended
     _required("output_deleted", Boolean, default=False),
     _required("errors_deleted", Boolean, default=False),
+    Column("notify", Text),  # for its job, or for its end if it never has one
 )
 
 BATCH_IS_UNREAD = batches.c.job_id.is_(None) & batches.c.outcome.is_(None)
 
+# Events for a --notify URL. See jobs/queue/webhooks.py.
+webhooks = _numbered(
+    "webhooks",
+    _required("event_id", Text),
+    _required("type", Text),
+    _required("data", _Json),
+    _required("created_at", Double),
+    Column("job_id", ForeignKey("jobs.id", ondelete="SET NULL"), index=True),
+    Column("tick_id", ForeignKey("ticks.id", ondelete="SET NULL"), index=True),
+    Column("url", Text),
+    _required("receiver", Text),  # as much of the URL as may be shown
+    _required("state", Text, index=True, default="due"),
+    Column("error", _Json),  # of the last try
+    *_lease_columns(),  # each attempt is one try
+    _required("not_before", Double, default=0),
+    CheckConstraint("state IN ('due', 'sent', 'failed')", name="known_webhook_state"),
+    CheckConstraint("(url IS NOT NULL) = (state = 'due')", name="url_kept_while_due"),
+)
+
 # Counts that no job holds any more, so that the metrics never go down.
 totals = Table("totals", metadata, Column("name", Text, primary_key=True), _required("count", BigInteger))
 
-LEASED = (shards, outputs, ticks, batches, formations, cascades)
+LEASED = (shards, outputs, ticks, batches, formations, cascades, webhooks)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from ..jobs.queue import roster
 from ..jobs.queue.status import JobStatus, job_status
 from ..jobs.results.cascade import decide_due
+from ..jobs.results.webhook_sender import WebhookSender
 from ..storage.errors import BatchlineError, Unavailable
 from ..storage.tables import ACTIVE
 from .engine_client import EngineClient
@@ -22,6 +23,8 @@ def work_on(worker: Worker, job_id: str) -> Generator[JobStatus, None, None]:
     resumed = status["status"] != "queued"
     with ThreadPoolExecutor(1) as pool:
         try:
+            # Those that earlier runs have left, on a machine where nothing else would send them.
+            WebhookSender(worker.backend, worker.options.id, worker.stopping).keep_sending()
             yield status
             draining = pool.submit(worker.drain)
             while status["status"] in ACTIVE:

@@ -25,6 +25,7 @@ from ...storage.tables import (
     unfiled,
 )
 from ..backend import Backend
+from . import webhooks
 from .leases import UNOWNED
 from .shards import prefix_of, read_entries
 
@@ -60,8 +61,11 @@ def advance(
     earlier = ACTIVE if status in ENDED else ACTIVE[: ACTIVE.index(status)]
     ended_at = database.now if status in ENDED else None
     change = update(jobs).where(jobs.c.id == job_id, jobs.c.status.in_(earlier))
-    if moved := connection.execute(change.values(status=status, error=error, ended_at=ended_at)).rowcount:
+    change = change.values(status=status, error=error, ended_at=ended_at)
+    if moved := connection.execute(change.returning(*webhooks.JOB_COLUMNS)).first():
         connection.execute(insert(events).values(job_id=job_id, status=status, at=database.now))
+        if moved.notify and status in ENDED:
+            webhooks.record_job_end(connection, database, moved)
         add_totals(connection, {"failed_jobs": int(status == "failed")})
     return bool(moved)
 

@@ -15,6 +15,7 @@ from . import declines
 from .leases import is_free
 from .lifecycle import find_job
 from .roster import living, timestamp
+from .webhooks import WebhookReport, reports_by_job, shown_receiver
 from .worker_state import WorkerState
 
 JOBS_AT_ONCE = 500  # described by one set of queries
@@ -96,6 +97,8 @@ class JobStatus(TypedDict):
     declined: list[DeclinedBy]  # the living workers that leave some of its rows to others
     input: str
     output: Output | None
+    notify: str | None  # its URL, without the path and the query
+    webhooks: list[WebhookReport]  # one for each time that it has ended
     queue: str
     priority: int
     seed: int
@@ -173,6 +176,7 @@ def _describe(connection: Connection, database: Database, found: Sequence[Row[An
     if cascading := [job.id for job in found if job.options.get("cascade")]:
         decided = connection.execute(select(cascades).where(cascades.c.job_id.in_(cascading)))
         decisions = {cascade.job_id: cascade.decision for cascade in decided}
+    notified = reports_by_job(connection, [job.id for job in found if job.notify])
     waits = _why_waiting(connection, database, [job for job in found if job.status in ACTIVE])
     return [
         JobStatus(
@@ -185,6 +189,8 @@ def _describe(connection: Connection, database: Database, found: Sequence[Row[An
             declined=waits[job.id].declined,
             input=job.name,
             output=written.get(job.id),
+            notify=shown_receiver(job.notify),
+            webhooks=notified.get(job.id, []),
             queue=job.queue,
             priority=job.priority,
             seed=job.seed,

@@ -10,6 +10,7 @@ from ...jobs.backend import Backend
 from ...jobs.queue import roster
 from ...jobs.queue.leases import is_free
 from ...jobs.results import cascade, delivery
+from ...jobs.results.webhook_sender import WebhookSender
 from ...jobs.schedules import ticks
 from ...jobs.supervision import Supervisor
 from ...jobs.sweeping import sweep_expired, sweep_unfiled
@@ -32,7 +33,9 @@ class _Chore:
 def start_housekeeping(backend: Backend, worker_id: str, stop: threading.Event) -> None:
     """One query says which chores are due, so a worker with nothing to do asks the database little."""
     database = backend.database
+    sender = WebhookSender(backend, worker_id, stop)
     chores = [
+        _Chore(sender.supervisor, sender.any_due(), sender.start_due),
         _Chore(
             Supervisor(backend, "looking for dead workers"),
             roster.any_late_here(backend),
