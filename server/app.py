@@ -19,6 +19,7 @@ from .bodies import EXPLAINED, explain
 from .chores import Chores
 from .guard import Guard, is_loopback
 from .options import ServerOptions
+from .page.routes import add_page
 from .waiting import Waiting
 
 DRAIN_SECONDS = 5
@@ -46,10 +47,11 @@ def make_app(backend: Backend, options: ServerOptions) -> FastAPI:
         title="batchline", version=version("batchline"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
     app.include_router(files.routes(backend))
-    app.include_router(batches.routes(backend, JobOptions(queue=options.queue), chores))
+    app.include_router(batches.routes(backend, JobOptions(queue=options.queue), chores, options.notify))
     app.include_router(completions.routes(backend, waiting, options.queue))
     app.include_router(megatron.routes(waiting))
     app.include_router(monitoring.routes(backend, waiting, [*chores.supervisors, waiting.supervisor]))
+    add_page(app, backend, options.queue)
     for kind in EXPLAINED:
         app.add_exception_handler(kind, explain)
     app.add_middleware(Guard, key=backend.settings.api_key, max_upload=options.max_upload)

@@ -3,15 +3,16 @@
 import hmac
 import ipaddress
 from contextlib import suppress
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..jobs.protocol.json_codec import MAX_LINE
 from .bodies import error
+from .page import access
 
 FORM_BYTES = 64 << 10  # that an upload's form may add to its file
 
@@ -31,6 +32,7 @@ def _is_local(address: str) -> bool:
 class Guard:
     """Middleware. No request but GET /healthz reaches a route from a stranger, or with a body over its limit.
 
+    With a key, a stranger gets only the page that asks for it, and that page's static files.
     Starlette's own limit on bodies answers in plain text, which OpenAI's clients cannot read as an error.
     """
 
@@ -43,12 +45,18 @@ class Guard:
         if scope["type"] != "http" or (scope["path"] == "/healthz" and scope["method"] == "GET"):
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        refusal = _check_key(headers, self._key) if self._key else _check_local(headers)
+        if access.is_page(scope["path"]):
+            send = _with_page_headers(send)
+            refusal = _check_page(scope, headers, self._key)
+        else:
+            refusal = _check_key(headers, self._key) if self._key else _check_local(headers)
         if refusal:
             return await refusal(scope, receive, send)
 
-        is_upload = scope["path"] == "/v1/files"
+        is_upload = scope["path"] in ("/v1/files", access.NEW_JOB)
         limit = self._max_upload if is_upload else MAX_LINE
+        if scope["path"] == access.SIGN_IN:  # anyone may send this one
+            limit = FORM_BYTES
         most_bytes = limit + FORM_BYTES if is_upload else limit
         too_large = f"the body is over the limit of {limit:,} bytes."
         if int(headers.get("content-length", 0)) > most_bytes:
@@ -64,6 +72,32 @@ class Guard:
             return message
 
         await self._app(scope, receive_within_limit, send)
+
+
+def _with_page_headers(send: Send) -> Send:
+    async def send_with_headers(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message).update(access.HEADERS)
+        await send(message)
+
+    return send_with_headers
+
+
+def _check_page(scope: Scope, headers: Headers, key: str | None) -> Response | None:
+    """The page's paths take its cookie in place of the key, and an action only from the page itself."""
+    path = scope["path"]
+    only_reads = scope["method"] in ("GET", "HEAD")
+    if not only_reads and access.is_from_another_site(headers):
+        return error(403, "another site cannot act on this server. Use the server's own page.")
+    if not key:
+        return _check_local(headers)
+    if access.needs_no_key(path) or access.has_session(headers, key):
+        return None
+    refusal = _check_key(headers, key)
+    if not refusal or path.startswith("/api/") or "text/html" not in headers.get("accept", ""):
+        return refusal
+    asked = f"{path}?{scope['query_string'].decode('latin-1')}".removesuffix("?")
+    return RedirectResponse(f"{access.SIGN_IN}?{urlencode({'then': asked if only_reads else '/'})}", 303)
 
 
 def _check_key(headers: Headers, key: str) -> Response | None:

@@ -29,7 +29,7 @@ SOURCES = [path for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py
 
 
 # Within jobs/, each of these imports only from those of a lower level.
-JOBS_LEVELS = {"protocol": 0, "queue": 1, "inputs": 2, "results": 3, "api": 4, "schedules": 4}
+JOBS_LEVELS = {"protocol": 0, "queue": 1, "inputs": 2, "results": 3, "api": 4, "schedules": 4, "watching": 4}
 
 
 def imports():

@@ -1,0 +1,1 @@
+"""What the web page shows of jobs. Nothing here makes a caller wait for all of a job's results to be read."""
