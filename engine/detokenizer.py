@@ -29,6 +29,7 @@ class Detokenizer:
         self._prompt = prompt
         self._tokenizer = tokenizer
         self._opens_text = opens_text and not prompt.grammar  # a grammar sees every token with its space
+        self._stop_string: str | None = None
         self._stops = StopFinder(request.stop) if request.stop else None
         # "stop" promises output that fits its grammar, so a stop that comes sooner counts as a cut.
         self._early_reason = "length" if prompt.grammar else "stop"
@@ -62,6 +63,9 @@ class Detokenizer:
             text += piece
         stop_at = self._stops.find(text, piece, is_special) if self._stops else None
         if stop_at is not None and len(self.tokens) > self._request.min_tokens:
+            self._stop_string = next(
+                (stop for stop in self._request.stop if text.startswith(stop.encode(), stop_at)), None
+            )
             del text[stop_at:]
             self.finish_reason = self._early_reason
         elif draw.complete:
@@ -77,6 +81,8 @@ class Detokenizer:
         """Raises a Refusal if the output has ended, and misses its grammar."""
         request = self._request
         choice = Choice(text=self.text, finish_reason=self.finish_reason or "length", token_ids=self.tokens)
+        if self._stop_string and self.finish_reason == "stop":
+            choice["stop_string"] = self._stop_string
         if self._prompt.reply:
             self._prompt.reply.fill_in(choice, *self._spell_output())
         elif self._prompt.grammar and self.finish_reason == "stop":

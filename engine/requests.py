@@ -154,6 +154,7 @@ class Choice(TypedDict):
     # Of each of the request's labels. The text is the likeliest.
     label_logprobs: NotRequired[dict[str, float]]
     question: NotRequired[str]  # of a task, that it answers
+    stop_string: NotRequired[str]  # the one of the request's that ended it
     reasoning: NotRequired[str]  # the thinking, if it is not in the text
     tool_calls: NotRequired[list[ToolCall]]
 

@@ -32,7 +32,13 @@ class NewBatch(Body):
 
     input_file_id: str
     endpoint: Literal[
-        "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/classify", "/v1/score", "/v1/rerank"
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/embeddings",
+        "/v1/classify",
+        "/v1/score",
+        "/v1/rerank",
+        "/v1/responses",
     ]
     completion_window: str = Field("24h", max_length=16)
     metadata: Annotated[Metadata, Field(max_length=16)] | None = None
@@ -152,7 +158,7 @@ def _errors(progress: Progress) -> BatchErrors:
     }
 
 
-def routes(backend: Backend, options: JobOptions, chores: Chores) -> APIRouter:
+def routes(backend: Backend, options: JobOptions, chores: Chores, notify: str | None = None) -> APIRouter:
     router = APIRouter(prefix="/v1/batches")
 
     @router.post("", openapi_extra=documented(NewBatch))
@@ -162,7 +168,9 @@ def routes(backend: Backend, options: JobOptions, chores: Chores) -> APIRouter:
             endpoint=given.endpoint, completion_window=given.completion_window, metadata=given.metadata
         )
         keep = given.output_expires_after.seconds if given.output_expires_after else None
-        batch_id = await run_in_threadpool(add_batch, backend, given.input_file_id, echoed, options, keep)
+        batch_id = await run_in_threadpool(
+            add_batch, backend, given.input_file_id, echoed, options, keep, notify
+        )
         await chores.validate(batch_id, VALIDATION_SECONDS)
         return await run_in_threadpool(retrieve, batch_id)
 

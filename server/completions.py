@@ -9,6 +9,7 @@ from ..engine.requests import Refusal
 from ..jobs.backend import Backend
 from ..jobs.inputs.aliases import resolve_model
 from ..jobs.protocol.endpoints import CHAT, CLASSIFY, COMPLETIONS, EMBEDDINGS, ENDPOINTS, RERANK, SCORE
+from ..jobs.protocol.openai import RESPONSES_URL
 from ..jobs.protocol.parameters import Parameters
 from ..jobs.queue.roster import living
 from ..storage.errors import Unknown
@@ -30,6 +31,19 @@ class _Message(Body):
 
     role: str
     content: str | list[dict[str, Any]]
+
+
+class _NewResponse(Body):
+    """The commonest fields of a request to the Responses API."""
+
+    model: str | None = None
+    input: str | list[dict[str, Any]]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    text: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
 
 
 _Texts = str | list[str]
@@ -62,6 +76,7 @@ def routes(backend: Backend, waiting: Waiting, queue: str) -> APIRouter:
 
     for endpoint in ENDPOINTS.values():
         router.post(endpoint.url, openapi_extra=documented(_BODIES[endpoint]))(answer)
+    router.post(RESPONSES_URL, openapi_extra=documented(_NewResponse))(answer)
     for endpoint in (CLASSIFY, SCORE, RERANK):  # where vLLM's clients look for them
         router.post(endpoint.url.removeprefix("/v1"), include_in_schema=False)(answer)
 

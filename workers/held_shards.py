@@ -12,7 +12,7 @@ from ..jobs.backend import Backend
 from ..jobs.protocol import replies
 from ..jobs.protocol.json_codec import DECODER, encode
 from ..jobs.protocol.questions import asks_of, combine
-from ..jobs.protocol.rows import is_openai, parse_row
+from ..jobs.protocol.rows import dialect_of, parse_row
 from ..jobs.queue.declines import Decline
 from ..jobs.queue.offers import Offer
 from ..jobs.queue.repeats import prompt_hash, repeated_among
@@ -247,7 +247,7 @@ class HeldShards:
         self, progress: _Progress, entry: Entry, value: object, error: RowError, ran: bool
     ) -> None:
         id = row_id(progress.shard.offer.job_id, entry.row)
-        reply = replies.failure(value, error, entry.line, id, is_openai(value), ran)
+        reply = replies.failure(value, error, entry.line, id, dialect_of(value), ran)
         entry = entry._replace(json=encode(reply))
         self._part_for(entry, progress, failed=True).add_failed(entry, error["message"])
 

@@ -70,7 +70,7 @@ def read_result_file(backend: Backend, file: ResultFile) -> Iterator[bytes]:
     block = bytearray()
     for row in outcomes(backend, file.job_id):
         if row.failed == (file.kind == "errors"):
-            block += row.json + b"\n"
+            block += row.shown() + b"\n"
         if len(block) >= BLOCK:
             yield bytes(block)
             block.clear()

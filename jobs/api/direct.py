@@ -51,13 +51,15 @@ def answers(backend: Backend, job_ids: Collection[str]) -> dict[str, Response | 
         ended = connection.scalars(
             select(jobs.c.id).where(jobs.c.id.in_(job_ids), jobs.c.ended_at.is_not(None))
         ).all()
-    return {job_id: _answer_in(json.loads(row.json)) for job_id in ended for row in outcomes(backend, job_id)}
+    return {
+        job_id: _answer_in(json.loads(row.shown())) for job_id in ended for row in outcomes(backend, job_id)
+    }
 
 
 def _answer_in(line: BatchLine) -> Response | Refusal:
     if line["response"]:
-        body = line["response"]["body"]
-        if "error" not in body:
+        body: Any = line["response"]["body"]
+        if line["response"]["status_code"] == 200:
             return body
         return _refusal(body["error"]["message"], body["error"]["param"], body["error"]["code"])
     # The row never ran. Only a model that cannot be had is the caller's doing.

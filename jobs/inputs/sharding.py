@@ -15,7 +15,7 @@ from ...engine.requests import IMAGE_MARK, Refusal, Request, RowError
 from ...storage.errors import Refused
 from ..protocol import native, replies
 from ..protocol.json_codec import DECODER, encode
-from ..protocol.rows import Row, is_openai
+from ..protocol.rows import Dialect, Row, dialect_of
 from ..queue.shards import Entry, Part, row_id
 from .records import SKIPPED, Record
 from .validation import Checked
@@ -66,7 +66,7 @@ class _Window:
         self._skipped: list[tuple[Entry, str]] = []
         # These two are of the whole file.
         self._models: dict[str, str] = {}  # by the name that rows give
-        self._file_is_openai: bool | None = None  # as its first valid row is
+        self._file_dialect: Dialect | None = None  # its first valid row's
 
     def add(self, number: int, record: Record, row: Row | Refusal) -> None:
         text = record.json or encode(record.value)
@@ -82,8 +82,7 @@ class _Window:
         if row.model not in self._models:
             self._add_model(row.model)
         self._runnable[self._models[row.model]].append((_sort_key(row.request), number, record.line, text))
-        if self._file_is_openai is None:
-            self._file_is_openai = is_openai(record.value)
+        self._file_dialect = self._file_dialect or row.dialect
 
     def cut(self) -> list[Shard]:
         shards = [
@@ -113,10 +112,10 @@ class _Window:
         for entry, error in self._refused:
             value = DECODER.decode(entry.json.decode())
             # A row in no dialect at all is answered in the file's.
-            openai = is_openai(value) or (bool(self._file_is_openai) and not native.has_input(value))
-            reply = replies.failure(
-                value, error, entry.line, row_id(self._job_id, entry.row), openai, ran=is_openai(value)
-            )
+            own = dialect_of(value)
+            dialect = self._file_dialect or own if own is native and not native.has_input(value) else own
+            id = row_id(self._job_id, entry.row)
+            reply = replies.failure(value, error, entry.line, id, dialect, ran=own is not native)
             part.add_failed(entry._replace(json=encode(reply)), error["message"])
         return part
 

@@ -8,7 +8,7 @@ from typing import IO
 
 from ...engine.requests import Refusal
 from ...storage.errors import Refused, Unavailable
-from ..protocol import openai, parameters
+from ..protocol import native, parameters
 from ..protocol.options import JobOptions
 from ..protocol.rows import EXPECTED, Row, parse_row
 from ..queue.shards import cause_of
@@ -106,7 +106,7 @@ class _CustomIds:
 
 def _parse(record: Record, options: JobOptions, custom_ids: _CustomIds, warnings: Warnings) -> Row:
     row = parse_row(record.value, options)
-    if row.dialect is openai:
+    if row.dialect is not native and "custom_id" in record.value:
         custom_ids.add(str(record.value["custom_id"]), record.line)
     for field in row.own_fields:
         if near := parameters.nearest(field):

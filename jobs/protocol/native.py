@@ -30,6 +30,13 @@ def has_input(value: Any) -> bool:
     return isinstance(body, dict) and ("prompt" in body or "messages" in body)
 
 
+def claims(value: dict[str, Any]) -> bool:
+    """Whether no vendor should be asked about a row. Vertex wraps Anthropic's requests just as HELM wraps ours."""
+    body = body_of(value)
+    is_for_vertex = body is not value and "anthropic_version" in body
+    return ("prompt" in body or "messages" in body or "text_1" in body) and not is_for_vertex
+
+
 def parameters_of(value: Any) -> dict[str, Any]:
     if not isinstance(body := body_of(value), dict):
         raise Refusal("the row is not a JSON object.")
@@ -76,7 +83,7 @@ def skipped(value: Any, why: str) -> dict[str, Any]:
     return _line(value, "result", {"choices": [], "skipped": why})
 
 
-def failure(value: Any, error: LineError) -> dict[str, Any]:
+def failure(value: Any, error: LineError, param: str | None, row_id: str, ran: bool) -> dict[str, Any]:
     return _line(value, "error", error)
 
 

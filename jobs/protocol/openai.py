@@ -13,6 +13,7 @@ from .responses import FinishedRow
 from .shapes import LineError, Response
 
 ALLOWS_OWN_FIELDS = False
+RESPONSES_URL = "/v1/responses"  # whose rows are a dialect of their own
 
 
 class ApiError(LineError):
@@ -61,18 +62,27 @@ def parameters_of(value: Any) -> dict[str, Any]:
     return stated(body)
 
 
-def endpoint_of(value: Any, given: dict[str, Any]) -> Endpoint:
+def check_line(value: Any) -> None:
     if type(value.get("custom_id")) not in (str, int):
         raise Refusal("custom_id is missing, or is not a text.", "custom_id")
     if str(value.get("method") or "POST").strip().upper() != "POST":
         raise Refusal("method should be POST.", "method")
+
+
+def url_of(value: Any) -> str:
+    """In its usual spelling."""
+    return "/v1/" + str(value.get("url")).lower().strip("/ ").removeprefix("v1/").replace(
+        "v2/rerank", "rerank"
+    )
+
+
+def endpoint_of(value: Any, given: dict[str, Any]) -> Endpoint:
+    check_line(value)
     if not value.get("url"):  # Together leaves it out
         return next((endpoint for endpoint in ENDPOINTS.values() if endpoint.fields[0] in given), CHAT)
-    url = "/v1/" + str(value["url"]).lower().strip("/ ").removeprefix("v1/").replace("v2/rerank", "rerank")
-    if url not in ENDPOINTS:
-        raise Refusal(
-            f"url {str(value['url'])[:80]!r} is not supported. Use one of {', '.join(ENDPOINTS)}.", "url"
-        )
+    if (url := url_of(value)) not in ENDPOINTS:
+        known = ", ".join([*ENDPOINTS, RESPONSES_URL])
+        raise Refusal(f"url {str(value['url'])[:80]!r} is not supported. Use one of {known}.", "url")
     return ENDPOINTS[url]
 
 
@@ -85,25 +95,22 @@ def request_for(parameters: Parameters, endpoint: Endpoint) -> Request:
 
 
 def success(value: Any, endpoint: Endpoint, row: FinishedRow) -> BatchLine:
-    return _answered(value, row.row_id, 200, endpoint.respond(row))
+    return answered(value, row.row_id, 200, endpoint.respond(row))
 
 
-def failure(value: Any, error: LineError, param: str | None, row_id: str) -> BatchLine:
-    """The line of a row that was answered with an error."""
+def failure(value: Any, error: LineError, param: str | None, row_id: str, ran: bool) -> BatchLine:
+    if not ran:
+        return {"id": f"batch_req_{row_id}", "custom_id": _custom_id(value), "response": None, "error": error}
     ours = error["code"] == "server_error"
     kind = "server_error" if ours else "invalid_request_error"
-    return _answered(value, row_id, 500 if ours else 400, {"error": {**error, "type": kind, "param": param}})
-
-
-def unanswered(value: Any, error: LineError, row_id: str) -> BatchLine:
-    return {"id": f"batch_req_{row_id}", "custom_id": _custom_id(value), "response": None, "error": error}
+    return answered(value, row_id, 500 if ours else 400, {"error": {**error, "type": kind, "param": param}})
 
 
 def own_columns(value: Any) -> dict[str, Any]:
     return {"custom_id": _custom_id(value)}
 
 
-def _answered(value: Any, row_id: str, status: int, body: Response | ErrorBody) -> BatchLine:
+def answered(value: Any, row_id: str, status: int, body: Any) -> BatchLine:
     response: HttpResponse = {"status_code": status, "request_id": f"req_{row_id}", "body": body}
     return {"id": f"batch_req_{row_id}", "custom_id": _custom_id(value), "response": response, "error": None}
 

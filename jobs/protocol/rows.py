@@ -1,7 +1,6 @@
 """A row of any dialect, as the request that it makes."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Final, Protocol
@@ -13,6 +12,8 @@ from .openai import is_openai
 from .options import JobOptions
 from .parameters import MAX_SAMPLES, Parameters
 from .responses import FinishedRow
+from .shapes import LineError
+from .vendors.dialect import VENDORS
 
 EXPECTED = (
     'Each row should be a JSON object like {"model": "…", "prompt": "…"}, or in OpenAI\'s Batch format, '
@@ -38,8 +39,12 @@ class Dialect(Protocol):
         """A request with the dialect's defaults filled in, and no prompt yet."""
         ...
 
-    def success(self, value: Any, endpoint: Endpoint, row: FinishedRow) -> Mapping[str, object]:
-        """Its line in the results."""
+    def success(self, value: Any, endpoint: Endpoint, row: FinishedRow) -> object:
+        """Its line, as that is stored."""
+        ...
+
+    def failure(self, value: Any, error: LineError, param: str | None, row_id: str, ran: bool) -> object:
+        """The same. `ran` is false for a row that was never answered."""
         ...
 
     def own_columns(self, value: Any) -> dict[str, Any]:
@@ -72,6 +77,11 @@ class _Settings:
 
 
 def dialect_of(value: Any) -> Dialect:
+    """A native row may have fields of its own by any vendor's names."""
+    if isinstance(value, dict) and not native.claims(value):
+        for dialect in VENDORS.values():
+            if dialect.vendor.recognises(value):
+                return dialect
     return openai if is_openai(value) else native
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypedDict
 
 from ...storage.errors import Damaged, Missing
 from ...storage.objects import ObjectStore
+from ..protocol.vendors.dialect import as_shown
 
 MAX_CAUSES = 20  # remembered for each part
 # Of the shards that a cascade's large model labels first. Results are never merged from it.
@@ -117,7 +118,7 @@ class Part:
     def write(self, store: ObjectStore) -> PartRecord:
         return PartRecord(
             **write_entries(store, self.key, self.entries),
-            bytes=self.size + len(self.entries),
+            bytes=sum(len(as_shown(entry.json)) for entry in self.entries) + len(self.entries),
             row_numbers=[entry.row for entry in self.entries],
             causes=self._causes or None,
             succeeded=self._counts["succeeded"],

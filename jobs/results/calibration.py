@@ -17,6 +17,7 @@ from ..inputs.sampling import Sample
 from ..protocol.json_codec import DECODER, encode
 from ..protocol.labels import likeliest, shares
 from ..protocol.options import JobOptions
+from ..protocol.vendors.dialect import unwrapped
 from ..queue.lifecycle import find_job
 from .answers import choice_for, labelled
 from .merging import Outcome, outcomes
@@ -115,7 +116,8 @@ def _fit_all(backend: Backend, job_id: str, options: JobOptions) -> dict[str, Ca
 
 def _calibrated(row: Outcome, calibrations: dict[str, Calibration]) -> Outcome:
     line = DECODER.decode(row.json.decode())  # which keeps the numbers of the row's own fields as they were
-    holder, key = (line, "result") if "result" in line else (line["response"], "body")
+    inner = unwrapped(line)
+    holder, key = (inner, "result") if "result" in inner else (inner["response"], "body")
     response = holder[key] = json.loads(encode(holder[key]))
     for question, calibration in calibrations.items():
         if (choice := choice_for(response, question)) and "probabilities" in choice:

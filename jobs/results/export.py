@@ -39,7 +39,7 @@ class OldResultsKept(Refused):
 
 def _write_jsonl(rows: Iterable[Outcome], source: JobInput, file: IO[bytes]) -> None:
     # The first release stored some line ends raw.
-    file.writelines(as_one_line(row.json) + b"\n" for row in rows)
+    file.writelines(as_one_line(row.shown()) + b"\n" for row in rows)
 
 
 def _write_parquet(rows: Iterable[Outcome], source: JobInput, file: IO[bytes]) -> None:

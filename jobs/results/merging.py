@@ -22,8 +22,9 @@ from ..backend import Backend
 from ..protocol import replies
 from ..protocol.json_codec import DECODER, encode
 from ..protocol.options import JobOptions
-from ..protocol.rows import is_openai
+from ..protocol.rows import dialect_of
 from ..protocol.shapes import ResponseOrError
+from ..protocol.vendors.dialect import as_shown, unwrapped
 from ..queue.lifecycle import find_job
 from ..queue.shards import Entry, input_key, read_entries, row_id
 
@@ -33,7 +34,7 @@ READ_AHEAD = 4  # objects, to hide the store's latency
 class Outcome(NamedTuple):
     """How one row ended."""
 
-    json: bytes  # the row's line in the results
+    json: bytes  # the row's line, as it is stored
     failed: bool
     given: bytes | None  # the row as it came, if that was asked for
     line: int  # in the input
@@ -41,9 +42,13 @@ class Outcome(NamedTuple):
     def input_row(self) -> Any:
         return DECODER.decode((self.given or b"null").decode())
 
+    def shown(self) -> bytes:
+        """Its line in the results."""
+        return as_shown(self.json)
+
     def response(self) -> ResponseOrError:
         """What its line holds, without the wrapping of its dialect."""
-        line = json.loads(self.json)
+        line = unwrapped(json.loads(self.json))
         if line.get("error"):
             return {"error": line["error"]}
         return line.get("result") or line["response"]["body"]
@@ -147,5 +152,5 @@ def _never_ran(job: DatabaseRow, entry: Entry, error: RowError | None) -> bytes:
             code=f"batch_{job.status}", message=f"the job {happened} before this row ran.", param=None
         )
     value = DECODER.decode(entry.json.decode())
-    reply = replies.failure(value, error, entry.line, row_id(job.id, entry.row), is_openai(value), ran=False)
+    reply = replies.failure(value, error, entry.line, row_id(job.id, entry.row), dialect_of(value), ran=False)
     return encode(reply)

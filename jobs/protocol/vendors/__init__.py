@@ -1,0 +1,1 @@
+"""The dialects of other vendors' batch services."""
