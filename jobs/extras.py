@@ -1,12 +1,20 @@
 """Libraries that only one feature needs."""
 
-from importlib.util import find_spec
+import sys
+from importlib import import_module
+from types import ModuleType
 
 from ..storage.errors import Refused
 
-_LIBRARIES = {"excel": "openpyxl"}  # by the optional extra that installs each
+_LIBRARIES = {  # by the optional extra that installs each
+    "excel": "openpyxl",
+    "zstd": "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd",
+}
 
 
-def require(extra: str) -> None:
-    if not find_spec(_LIBRARIES[extra]):
-        raise Refused(f"this needs {_LIBRARIES[extra]}. In batchline's clone, run pip install '.[{extra}]'.")
+def require(extra: str) -> ModuleType:
+    try:
+        return import_module(_LIBRARIES[extra])
+    except ImportError:
+        advice = f"In batchline's clone, run pip install '.[{extra}]'."
+        raise Refused(f"this needs {_LIBRARIES[extra]}. {advice}") from None

@@ -98,6 +98,29 @@ def _expand_on_s3(pattern: str) -> list[str]:
     return [location for location in found if not location.endswith("/") and matches(location, pattern)]
 
 
+def is_folder(location: str) -> bool:
+    """On S3, only a name that ends in a slash is taken for one."""
+    return (
+        location.endswith("/")
+        if is_s3(location)
+        else location != "-" and Path(location).expanduser().is_dir()
+    )
+
+
+def files_under(folder: str) -> Iterator[str]:
+    """At any depth, each as its path from the folder."""
+    if is_s3(folder):
+        store, prefix = _split(folder)
+        return (key.removeprefix(prefix) for key in store.keys(prefix) if not key.endswith("/"))
+    top = Path(folder).expanduser()
+
+    def refuse(error: OSError) -> None:
+        raise Missing(f"cannot read {error.filename}: {error.strerror}")
+
+    walk = os.walk(top, onerror=refuse, followlinks=True)
+    return (Path(place, name).relative_to(top).as_posix() for place, _, names in walk for name in names)
+
+
 def absolute(location: str) -> str:
     return location if is_s3(location) or location == "-" else os.path.abspath(os.path.expanduser(location))
 

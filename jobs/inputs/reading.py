@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Protocol, cast
 
 from ...storage.errors import Refused
+from ..extras import require
 from ..protocol.options import JobOptions
 from .formats import csv_files, excel_files, json_files, parquet_files
 from .records import InputFile, Record, Warnings
@@ -31,11 +32,10 @@ class InputFormat(Protocol):
 FORMATS: tuple[InputFormat, ...] = (excel_files, parquet_files, csv_files, json_files)
 
 _GZIP = b"\x1f\x8b"
-_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
+_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # the second opens a file that pzstd wrote
 _UNREADABLE = {
     b"PK\x03\x04": "a zip file",
     b"\xd0\xcf\x11\xe0": "an Excel workbook in the old format, or with a password",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zX": "compressed with xz",
 }
 
@@ -45,6 +45,7 @@ def read_records(
 ) -> Iterator[Record]:
     """The file must be seekable. With a template, each record comes as the native row made from it."""
     template = load_template(options, image_folder)
+    kind, damage = _compression_errors(file)
     try:
         file = unpacked(file)
         opened = InputFile(name, file, _peek(file, 4096), options, template, warnings)
@@ -54,19 +55,31 @@ def read_records(
         encoding = getattr(error, "encoding", options.encoding)
         advice = "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
         raise Refused(f"{name} is not {encoding} text. {advice}") from None
-    except _GZIP_ERRORS as error:
-        raise Refused(f"{name} is a damaged gzip file: {error}") from None
+    except damage as error:
+        raise Refused(f"{name} is a damaged {kind} file: {error}") from None
 
 
 def unpacked(file: IO[bytes]) -> IO[bytes]:
+    if _peek(file, 4) in _ZSTD:
+        zstd = require("zstd")
+        # Data sets are often made with --long=31, whose window of 2 GB zstd refuses by default.
+        return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
     is_gzip = _peek(file, len(_GZIP)) == _GZIP
     return cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")) if is_gzip else file
 
 
+def _compression_errors(file: IO[bytes]) -> tuple[str, tuple[type[Exception], ...]]:
+    """The name of the file's compression, and what reading it raises if it is damaged."""
+    if _peek(file, 4) in _ZSTD:
+        return "zstd", (require("zstd").ZstdError, EOFError)
+    return "gzip", (gzip.BadGzipFile, EOFError, zlib.error)
+
+
 def is_parquet(file: IO[bytes]) -> bool:
+    _, damage = _compression_errors(file)
     try:
         return unpacked(file).read(len(parquet_files.PARQUET_START)) == parquet_files.PARQUET_START
-    except _GZIP_ERRORS:
+    except damage:
         return False  # reading it will say what is wrong
     finally:
         file.seek(0)
@@ -83,7 +96,7 @@ def load_template(options: JobOptions, image_folder: Path | None = None) -> "Tem
 
 def _format_of(file: InputFile) -> InputFormat:
     if (kind := _UNREADABLE.get(file.first_bytes[:4])) and not excel_files.recognises(file):
-        advice = "Give batchline JSONL, CSV, TSV, Parquet or .xlsx, as it is or gzipped."
+        advice = "Give batchline JSONL, CSV, TSV, Parquet or .xlsx, as it is or compressed with gzip or zstd."
         raise Refused(f"{file.name} is {kind}. {advice}")
     return next(known for known in FORMATS if known.recognises(file))
 

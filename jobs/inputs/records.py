@@ -70,7 +70,13 @@ class InputFile:
 
     @property
     def suffix(self) -> str:
-        return self.name.lower().removesuffix(".gz").rpartition(".")[2]
+        return (
+            self.name.lower()
+            .removesuffix(".gz")
+            .removesuffix(".zst")
+            .removesuffix(".zstd")
+            .rpartition(".")[2]
+        )
 
     def table_template(self) -> "Template":
         """For a format that can hold only a table."""

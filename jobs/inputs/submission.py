@@ -19,7 +19,7 @@ from sqlalchemy.exc import IntegrityError
 
 from ...storage.database import Database
 from ...storage.errors import Missing, Refused, Unavailable
-from ...storage.locations import open_input
+from ...storage.locations import is_folder, open_input
 from ...storage.tables import ACTIVE, cascades, events, jobs, outputs, unfiled
 from ..backend import Backend
 from ..protocol.json_codec import digest
@@ -31,6 +31,7 @@ from ..queue.repeats import RepeatFinder, adopt_repeats, prompt_hash
 from ..queue.shards import SAMPLE_WINDOW, input_key, prefix_of
 from .aliases import resolve_model
 from .filing import StoredShard, counts_of, file_shards, store_window
+from .parquet_folders import joined_blocks
 from .reading import is_parquet, unpacked
 from .records import Record, Warnings
 from .sampling import Sample, cascade_sample_size
@@ -63,6 +64,7 @@ class _NewJob:
     schedule_id: int | None
     expires_at: ColumnElement[float] | None
     foreground: bool
+    notify: str | None
 
 
 @contextmanager
@@ -85,7 +87,7 @@ def spooled(location: str, blocks: Iterable[bytes] | None = None) -> Iterator[In
 @contextmanager
 def spooled_for_submitter(location: str) -> Iterator[Input]:
     """For a command or a program of the user's own, which may read the images that the file names. No worker may."""
-    with spooled(location) as source:
+    with spooled(location, joined_blocks(location) if is_folder(location) else None) as source:
         path = Path(location)
         yield replace(source, image_folder=path.absolute().parent if path.is_file() else Path.cwd())
 
@@ -118,6 +120,7 @@ def submit(
     schedule_id: int | None = None,
     expires_at: ColumnElement[float] | None = None,
     foreground: bool = False,
+    notify: str | None = None,
 ) -> str:
     """Returns the job's id. With a key that is taken, that is the earlier job's.
 
@@ -136,6 +139,7 @@ def submit(
         schedule_id=schedule_id,
         expires_at=expires_at,
         foreground=foreground,
+        notify=notify,
     )
     if earlier := _made_already(backend, job):
         return earlier
@@ -222,8 +226,8 @@ def _made_already(backend: Backend, job: _NewJob) -> str | None:
         return None
     same = jobs.c.run_key == job.identity if job.foreground else jobs.c.key == job.key
     with backend.database.read() as connection:
-        earlier = connection.execute(select(jobs.c.id, jobs.c.identity).where(same)).first()
-    if earlier and earlier.identity != job.identity:
+        earlier = connection.execute(select(jobs.c.id, jobs.c.identity, jobs.c.notify).where(same)).first()
+    if earlier and (earlier.identity != job.identity or (job.key and earlier.notify != job.notify)):
         raise Refused(
             f"this key belongs to {earlier.id}, which has another input or other options. Use a new key."
         )
@@ -304,6 +308,7 @@ def _file(
             turn_at=database.now,
             run_key=job.identity if job.foreground else None,
             expires_at=job.expires_at,
+            notify=job.notify,
         )
     )
     connection.execute(insert(events).values(job_id=job.id, status="queued", at=database.now))

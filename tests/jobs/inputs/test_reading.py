@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchline.jobs import Refused
+from batchline.jobs.extras import require
 from batchline.jobs.inputs import validation
 from batchline.jobs.inputs.records import Warnings
 from batchline.jobs.inputs.validation import validate_rows
@@ -45,6 +46,7 @@ SAVED = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "zstd": lambda text: b"".join(require("zstd").compress(half.encode()) for half in (text[:9], text[9:])),
     "no last newline": lambda text: text.rstrip("\r\n").encode(),
 }
 
@@ -159,15 +161,17 @@ def test_ragged_rows_are_never_misread_silently():
         ("\n\n", {"template": TEMPLATE}, "is empty"),
         (table(TABLE[:1]), {"template": TEMPLATE}, "has no rows"),
         (
-            '{"custom_id": "a", "params": {"messages": []}}',
+            '{"custom_id": "a", "query": {"messages": []}}',
             {},
             r"input:1: the row has no prompt.*\n.*OpenAI's Batch format",
         ),
-        ('{"recordId": "a", "modelInput": {}}', {}, "its fields are 'recordId', 'modelInput'"),
+        ('{"id": "a", "instances": {}}', {}, "its fields are 'id', 'instances'"),
         (JSONL + "{\n", {"strict": True}, "input:4: the line is not valid JSON"),
         (json.dumps(ROWS)[:-1], {}, "cut short"),
         ('[\n{"prompt": "a"},\n{"prompt": oops}]', {}, "input:3: the row that starts here"),
         (gzip.compress(JSONL.encode())[:-9], {}, "damaged gzip"),
+        (require("zstd").compress(JSONL.encode())[:-9], {}, "damaged zstd"),
+        (b"\x28\xb5\x2f\xfd" + b"\xff" * 40, {}, "damaged zstd"),
         (b"PK\x03\x04rest", {}, "is a zip file"),
         (b"PAR1 and no more", {}, "not a readable Parquet file"),
         (
@@ -222,7 +226,7 @@ BAD_ROWS = {
         url="/v1/chat/completions", messages=[{"role": "user", "content": "a"}], tools=[{}]
     ): "tools.0.function.name",
     openai(url="/v1/chat/completions", prompt="a"): "messages is missing",
-    openai(url="/v1/responses", input="a"): "url '/v1/responses' is not supported",
+    openai(url="/v1/moderations", input="a"): "url '/v1/moderations' is not supported",
 }
 
 
