@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from .detokenizer import Detokenizer
+from .events import EngineLoad
 from .input_processor import InputProcessor
 from .labels.tree import LabelWalk
 from .pipeline.recorder import Recorder
@@ -106,6 +107,7 @@ class Engine:
         self._rows: dict[int, _Row] = {}  # by request id
         self._row_of: dict[Sequence, _Row] = {}  # for each unfinished sequence
         self._results: list[Result] = []
+        self._step_seconds = 0.0  # since `take_load`
         # A GPU would stand idle while rows are tokenised, so another thread does that. A CPU has no core to spare.
         self._tokenizing = ThreadPoolExecutor(1) if on_gpu else None
         self._arriving: deque[tuple[list[Request], Future[list[list[Prompt] | Refusal]]]] = deque()
@@ -123,6 +125,7 @@ class Engine:
         with self._recorder.muted():
             self.run([request])
         self.generated = 0
+        self.take_load()
 
     @property
     def busy(self) -> bool:
@@ -176,7 +179,12 @@ class Engine:
         mark = None if isinstance(self.runner, PagedRunner) else self._recorder.mark()
         with self._recorder.computing(mark):
             advances = self.runner.step()
+        self._step_seconds += time.monotonic() - began
         return self._absorb(advances, began)
+
+    def take_load(self) -> EngineLoad:
+        seconds, self._step_seconds = self._step_seconds, 0.0
+        return self.runner.take_load() if isinstance(self.runner, PagedRunner) else EngineLoad([seconds])
 
     def settle(self) -> list[Result]:
         """Wait for the steps in flight, which leaves the ring empty, and return the rows that have finished."""

@@ -76,3 +76,11 @@ ModelEvent = (
     | AdapterLoaded
     | AdapterUnloadable
 )
+
+
+@dataclass(frozen=True)
+class EngineLoad:
+    """How hard the running model has worked since the last such report."""
+
+    stage_seconds: list[float]  # that each stage has computed for
+    kv_cache_use: float | None = None  # the share of its pages that rows hold, if it has any

@@ -9,6 +9,7 @@ from ..models.splitting.placement import Seat
 from .adapters import Adapters, RunningBase
 from .engine import Engine
 from .events import (
+    EngineLoad,
     ModelDropped,
     ModelEvent,
     ModelHeld,
@@ -94,6 +95,10 @@ class ModelManager:
         results = self._results
         self._results = []
         return results
+
+    def take_load(self) -> EngineLoad | None:
+        """Of the model that has the ranks."""
+        return self._current.engine.take_load() if self._current and self._current.engine else None
 
     def open(self, model: Model) -> Engine:
         """Load a model if need be, and give it the ranks."""

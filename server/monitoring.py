@@ -68,7 +68,17 @@ class _Figures(Collector):
             yield CounterMetricFamily(f"batchline_{name}_total", meaning, found.totals[name])
         yield _labelled(
             GaugeMetricFamily("batchline_workers", "Workers that are alive.", labels=["role"]),
-            {role: found.workers[role] for role in get_args(Role)},
+            {role: sum(worker.role == role for worker in found.workers) for role in get_args(Role)},
+        )
+        yield _labelled(
+            GaugeMetricFamily("batchline_worker_tokens_per_second", "Generated of late.", labels=["worker"]),
+            {worker.id: worker.tokens_per_second for worker in found.workers},
+        )
+        yield _labelled(
+            GaugeMetricFamily(
+                "batchline_worker_kv_cache_use", "The share of its pages that rows hold.", labels=["worker"]
+            ),
+            {worker.id: worker.kv_cache_use for worker in found.workers if worker.kv_cache_use is not None},
         )
         yield GaugeMetricFamily(
             "batchline_pending_requests", "Direct requests that wait on this server.", self._waiting.pending

@@ -60,6 +60,8 @@ class EngineStatus:
     preparing: list[Checkpoint]  # those on their way there
     tokens: int  # generated so far
     replicas: int = 1  # each of which needs a backlog of rows
+    stage_seconds: tuple[float, ...] = ()  # that each stage has computed for so far, if the engine says
+    kv_cache_use: float | None = None  # as of its last step
 
     @property
     def is_running(self) -> bool:

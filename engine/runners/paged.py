@@ -12,6 +12,7 @@ import numpy as np
 from ...models.errors import WorkerLacks
 from ...models.step import PAGE, StatePlaces
 from ..cache.dividing import CacheDivider, Room
+from ..events import EngineLoad
 from ..images import ImageEmbedder, mark_images
 from ..labels.tree import LabelWalk
 from ..options import EngineOptions
@@ -76,6 +77,7 @@ class PagedRunner:
         images: ImageEmbedder | None,
     ) -> None:
         self.seconds = [0.0] * stages  # that each stage has computed for
+        self._unreported = [0.0] * stages  # the same, since `take_load`
         self._slowest = [(0.0, [0.0] * stages)] * UNCOUNTED_STEPS  # a heap of the steps left out of `seconds`
         self._stage_runner = stage_runner
         self._key = key
@@ -167,6 +169,11 @@ class PagedRunner:
     def close(self) -> None:
         """There is nothing to stop. It is the model manager that has the ranks drop their stages."""
 
+    def take_load(self) -> EngineLoad:
+        seconds, self._unreported = self._unreported, [0.0] * len(self._unreported)
+        pages = self._scheduler.pages
+        return EngineLoad(seconds, 1 - pages.available / pages.count)
+
     def _make_step(self, plan: Plan, image_tokens: np.ndarray | None) -> RunStep:
         chunks = plan.chunks
         tokens: list[int] = []
@@ -244,6 +251,7 @@ class PagedRunner:
         return advances
 
     def _count_seconds(self, seconds: list[float]) -> None:
+        self._unreported = [total + more for total, more in zip(self._unreported, seconds, strict=True)]
         _, counted = heapq.heappushpop(self._slowest, (max(seconds), seconds))
         self.seconds = [total + more for total, more in zip(self.seconds, counted, strict=True)]
 

@@ -1,6 +1,5 @@
 """Figures of the whole installation, for monitoring."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from sqlalchemy import func, literal, select, union_all
@@ -8,6 +7,7 @@ from sqlalchemy import func, literal, select, union_all
 from ...storage.tables import ACTIVE, COUNTERS, jobs, totals
 from ..backend import Backend
 from .roster import living
+from .worker_state import WorkerState
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Metrics:
 
     queues: dict[str, Depth]
     totals: dict[str, int]  # these never go down
-    workers: Counter[str]  # the living ones, by role
+    workers: list[WorkerState]  # the living ones
 
 
 def measure(backend: Backend) -> Metrics:
@@ -48,4 +48,4 @@ def measure(backend: Backend) -> Metrics:
         summed: dict[str, int] = {}
         for name, count in connection.execute(counts):
             summed[name] = summed.get(name, 0) + int(count or 0)
-    return Metrics(queues, summed, Counter(worker.role for worker in workers))
+    return Metrics(queues, summed, workers)

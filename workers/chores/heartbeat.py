@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from ...jobs.backend import Backend
 from ...jobs.queue import roster
@@ -25,10 +26,11 @@ log = logging.getLogger("batchline")
 
 @dataclass(frozen=True)
 class _Reading:
-    """The engine's count of generated tokens at one moment."""
+    """The engine's counts at one moment."""
 
     at: float
     tokens: int
+    stage_seconds: tuple[float, ...] = ()
 
 
 class Heartbeat:
@@ -61,13 +63,25 @@ class Heartbeat:
         seconds = max(readings[-1].at - readings[0].at, LOOK_SECONDS)
         return round((readings[-1].tokens - readings[0].tokens) / seconds, 1)
 
+    def _busy_shares(self) -> list[float] | None:
+        """Of each stage of the running model, over the same seconds as the speed."""
+        first, last = self._readings[0], self._readings[-1]
+        pairs = zip_longest(first.stage_seconds, last.stage_seconds, fillvalue=0.0)
+        seconds = max(last.at - first.at, LOOK_SECONDS)
+        shares = [round(min(max(after - before, 0) / seconds, 1), 2) for before, after in pairs]
+        return shares[: len(self._engine.status.layers or ())] or None
+
+    def _kv_cache_use(self) -> float | None:
+        use = self._engine.status.kv_cache_use
+        return use and (round(use, 4) if self._count_shards() else 0.0)
+
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join(2)
 
     def _look(self) -> None:
         engine = self._engine.status
-        reading = _Reading(time.monotonic(), engine.tokens)
+        reading = _Reading(time.monotonic(), engine.tokens, engine.stage_seconds)
         if engine.is_running:
             self._readings.append(reading)
         else:  # time spent loading must not count against the speed
@@ -83,7 +97,12 @@ class Heartbeat:
         if state == self._last_state and now - self._last_beat_at < self._beat_seconds:
             return
         whole = replace(
-            state, tokens_per_second=self.tokens_per_second, machine=roster.this_machine(), pid=os.getpid()
+            state,
+            tokens_per_second=self.tokens_per_second,
+            busy=self._busy_shares(),
+            kv_cache_use=self._kv_cache_use(),
+            machine=roster.this_machine(),
+            pid=os.getpid(),
         )
         roster.beat(self._backend, whole)
         self._last_state = state

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Literal
 from weakref import WeakKeyDictionary
 
@@ -75,6 +76,8 @@ class Group(EngineClient):
         self._step_seconds = step_seconds
         self._compiler = KernelCompiler()
         self._tokens = 0
+        self._stage_seconds: tuple[float, ...] = ()
+        self._kv_cache_use: float | None = None
         self._has_bfloat16 = True  # until a rank says that its card lacks it
         self._profile: str | None = None
         self._recorded: deque[Recorded] = deque(maxlen=MAX_RECORDED)
@@ -108,6 +111,8 @@ class Group(EngineClient):
             loaded=[model.checkpoint for model in models if model.state == "loaded"],
             preparing=[model.checkpoint for model in models if model.state == "preparing"],
             tokens=self._tokens,
+            stage_seconds=self._stage_seconds,
+            kv_cache_use=self._kv_cache_use,
         )
 
     def precision(self, model: Checkpoint) -> str:
@@ -222,6 +227,10 @@ class Group(EngineClient):
         match event:
             case Results():
                 self._tokens += event.tokens
+                if event.load:
+                    pairs = zip_longest(self._stage_seconds, event.load.stage_seconds, fillvalue=0.0)
+                    self._stage_seconds = tuple(map(sum, pairs))
+                    self._kv_cache_use = event.load.kv_cache_use
             case Recorded():
                 self._recorded.append(event)
             case Opened():

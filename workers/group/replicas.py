@@ -11,6 +11,8 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import zip_longest
+from statistics import fmean
 
 from ...engine.options import EngineOptions
 from ...engine.requests import Request, Result
@@ -98,6 +100,8 @@ class Replicas(EngineClient):
         statuses = [group.status for group in self.groups]
         loaded = {model.fingerprint: model for status in statuses for model in status.loaded}
         preparing = {model.fingerprint: model for status in statuses for model in status.preparing}
+        seconds = zip_longest(*(status.stage_seconds for status in statuses), fillvalue=0.0)
+        uses = [status.kv_cache_use for status in statuses if status.kv_cache_use is not None]
         return replace(
             max(statuses, key=lambda status: (status.is_running, bool(status.model))),
             device=statuses[0].device if all(status.device for status in statuses) else None,
@@ -106,6 +110,8 @@ class Replicas(EngineClient):
             preparing=list(preparing.values()),
             tokens=self._tokens_before + sum(status.tokens for status in statuses),
             replicas=len(statuses),
+            stage_seconds=tuple(map(fmean, seconds)),
+            kv_cache_use=fmean(uses) if uses else None,
         )
 
     def precision(self, model: Checkpoint) -> str:

@@ -33,7 +33,7 @@ from .messages import (
 )
 
 PREPARING_SECONDS = 0.05  # between looks at a model that is loading in the background
-REPORT_TOKENS = 200  # the worker hears of this many even if no row has finished, to show its speed
+REPORT_SECONDS = 0.25  # the worker hears this often even if no row has finished, to show its speed and load
 
 
 def import_ahead() -> None:
@@ -68,6 +68,7 @@ def main() -> None:
 def _lead(channel: Channel, stage_runner: StageRunner) -> None:
     """Obey the worker's commands, and run a step whenever none is waiting."""
     models = ModelManager(stage_runner, channel.send)
+    reported_at = 0.0
     while True:
         with stage_runner.ring.watchdog.resting():
             command = channel.receive(_time_to_wait(models))
@@ -88,8 +89,9 @@ def _lead(channel: Channel, stage_runner: StageRunner) -> None:
                 stage_runner.ring.recorder.switch(mode)
             case None if models.busy:
                 results = models.step()
-                if results or models.generated > REPORT_TOKENS:
-                    channel.send(Results(results, models.generated))
+                if results or time.monotonic() - reported_at > REPORT_SECONDS:
+                    channel.send(Results(results, models.generated, models.take_load()))
+                    reported_at = time.monotonic()
                     models.generated = 0
             case None:
                 models.finish_preparing()

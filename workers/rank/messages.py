@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...engine.codec import Codec
-from ...engine.events import ModelEvent
+from ...engine.events import EngineLoad, ModelEvent
 from ...engine.options import EngineOptions, Model
 from ...engine.requests import Request, Result
 from ...models.splitting.placement import Seat
@@ -137,6 +137,7 @@ class Results:
 
     results: list[Result]
     tokens: int
+    load: EngineLoad | None = None
 
 
 @dataclass(frozen=True)
