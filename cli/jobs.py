@@ -10,13 +10,22 @@ import click
 
 from ..jobs import Client, Refused
 from ..jobs.queue.status import JobStatus
+from ..jobs.queue.webhooks import check_notify
 from ..jobs.results.export import OldResultsKept
 from ..jobs.schedules.naming import find_inputs, name_outputs
 from ..storage.locations import absolute, is_s3, open_output
 from ..storage.tables import ACTIVE, ENDED
 from .help import CommandWithHeadings
-from .options import job_option, job_options, json_option, pick_job_options, result_option, result_options
-from .summary import calibration_advice, exit_code, options_line, summary
+from .options import (
+    job_option,
+    job_options,
+    json_option,
+    notify_option,
+    pick_job_options,
+    result_option,
+    result_options,
+)
+from .summary import calibration_advice, exit_code, options_line, summary, webhook_lines
 from .terminal import say, say_json, say_table
 from .values import duration
 
@@ -53,6 +62,7 @@ def _wait(jobs: Client, job: str, timeout: float | None) -> int:
     metavar="FILE",
     help="Write the results here at the end. May hold {name}, {date} and {time}.",
 )
+@notify_option
 @job_options
 @job_option("--key", metavar="K", help="Submitting again with the same key gives the same job.")
 @click.option("--wait", is_flag=True, help="Wait until the jobs have ended.")
@@ -60,6 +70,7 @@ def _wait(jobs: Client, job: str, timeout: float | None) -> int:
 def submit(
     inputs: tuple[str, ...],
     output: str | None,
+    notify: str | None,
     key: str | None,
     wait: bool,
     timeout: float | None,
@@ -68,6 +79,7 @@ def submit(
     """Queue a job for each file, and print its id. An input may be a folder or a pattern."""
     began = time.monotonic()
     jobs = client()
+    check_notify(jobs._backend.settings, notify)  # once, and not for each file
     options = pick_job_options(given)
     files = find_inputs(inputs)
     destinations = name_outputs(files, output, datetime.now())
@@ -75,12 +87,16 @@ def submit(
     written_here = (
         wait and output and not is_s3(output) and (output == "-" or not jobs._backend.workers_see_local_files)
     )
+    if notify and written_here and output != "-":
+        say("warning: the results are written from here, so the webhook may come before they do.", err=True)
     submitted: dict[str, str | None] = {}  # each job's destination
     codes = []
     for file, destination in zip(files, destinations, strict=True):
         own_key = f"{key}\n{absolute(file)}" if key and list(inputs) != [file] else key
         try:
-            job = jobs.submit(file, key=own_key, output=None if written_here else destination, **options)
+            job = jobs.submit(
+                file, key=own_key, output=None if written_here else destination, notify=notify, **options
+            )
         except Refused as refusal:  # one bad file must not cost the others their night
             say(f"Error: {refusal}", err=True)
             codes.append(2)
@@ -119,7 +135,7 @@ def status(job: str, as_json: bool, watch: bool) -> None:
         return
     say(summary(found))
     say(f"Input: {found['input']}\nModel: {', '.join(model['name'] for model in found['models'])}")
-    for line in (*options_line(found), *calibration_advice(client()._backend, found)):
+    for line in (*webhook_lines(found), *options_line(found), *calibration_advice(client()._backend, found)):
         say(line)
     for event in found["history"]:
         say(f"  {event['at']}  {event['status']}")

@@ -72,6 +72,13 @@ result_options = together(
     ),
 )
 
+notify_option = result_option(
+    "--notify",
+    cls=_OnlyOnce,
+    metavar="URL",
+    help="Post a signed webhook here when a job ends. Its host must be in the setting webhook_hosts.",
+)
+
 job_options = together(
     _model_option("--model", metavar="M", help="A hub name, an alias or a folder. Overrides every row's."),
     _model_option("--revision", metavar="R", help="A branch, tag or commit on the hub."),

@@ -17,8 +17,10 @@ from ..jobs.protocol.options import JobOptions
 from ..jobs.queue.leases import new_owner_id
 from ..jobs.queue.lifecycle import end_run, failures_by_cause
 from ..jobs.queue.status import JobStatus, job_status
+from ..jobs.queue.webhooks import check_notify, record_unwritten_results, set_notify
 from ..jobs.queue.work import failure_log
 from ..jobs.results.export import OldResultsKept, check_names, write_results
+from ..jobs.results.webhook_sender import send_before_leaving
 from ..jobs.settings import Settings, load_settings
 from ..storage.errors import BatchlineError, Refused
 from ..storage.locations import check_output
@@ -38,6 +40,7 @@ from .options import (
     engine_options,
     host_options,
     job_options,
+    notify_option,
     pick_engine_options,
     pick_job_options,
     result_options,
@@ -53,11 +56,14 @@ INTERRUPTED = 130  # the exit code
 @click.command(cls=CommandWithHeadings)
 @click.argument("input")
 @result_options
+@notify_option
 @job_options
 @engine_options
 @remote_options
 @host_options
-def run(input: str, output: str, errors: str | None, form: str | None, **given: Any) -> None:
+def run(
+    input: str, output: str, errors: str | None, form: str | None, notify: str | None, **given: Any
+) -> None:
     """Run a job here and write its results.
 
     \b
@@ -68,6 +74,7 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
     After an interruption, the same command resumes the job.
     """
     settings = load_settings(click.get_current_context().obj)
+    check_notify(settings, notify)
     backend = Backend(settings)
     failure_log.disabled = True  # the summary says it all
     options = read_options(pick_job_options(given))
@@ -100,7 +107,7 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
             return
         if not isinstance(engine, RemoteEngine) and engine_settings.device in ("cuda", "mps"):
             _insist_on_gpu(engine)
-        job_id = _submit_or_resume(backend, input, options)
+        job_id = _submit_or_resume(backend, input, options, notify)
         try:
             began = backend.database.clock()
             before = job_status(backend.database, job_id)
@@ -116,8 +123,11 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
     try:
         write_results(backend, job_id, output, errors, form)
     except BatchlineError as error:
+        if status["notify"]:
+            record_unwritten_results(backend, job_id)
         end_run(backend, job_id)
         _sum_up(backend, status, before, began)
+        _notify(backend, status)
         kept = f"\nThe results are kept: `batchline results {job_id}` writes them."
         raise BatchlineError(f"{error}{'' if isinstance(error, OldResultsKept) else kept}") from None
     end_run(backend, job_id)
@@ -125,7 +135,13 @@ def run(input: str, output: str, errors: str | None, form: str | None, **given: 
     say(f"Results: {'standard output' if output == '-' else output}", err=True)
     if errors and status["rows"]["failed"]:
         say(f"Failed rows: {errors}", err=True)
+    _notify(backend, status)
     sys.exit(exit_code(status))
+
+
+def _notify(backend: Backend, status: JobStatus) -> None:
+    if status["notify"]:
+        send_before_leaving(backend, status["id"])
 
 
 def _plan_ranks(
@@ -148,13 +164,14 @@ def _insist_on_gpu(group: Group | Replicas) -> None:
         raise Refused(str(error)) from None
 
 
-def _submit_or_resume(backend: Backend, location: str, options: JobOptions) -> str:
+def _submit_or_resume(backend: Backend, location: str, options: JobOptions, notify: str | None) -> str:
     with spooled_for_submitter(location) as source:
         if job_id := find_unfinished(backend, source, options):
+            set_notify(backend, job_id, notify)
             say(f"Resuming {job_id}.", err=True)
             return job_id
         warnings = Warnings(source.name)
-        job_id = submit(backend, source, options, warnings, foreground=True)
+        job_id = submit(backend, source, options, warnings, foreground=True, notify=notify)
     for warning in warnings:
         say(f"warning: {warning}", err=True)
     say(f"Started {job_id}.", err=True)

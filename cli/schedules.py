@@ -1,6 +1,7 @@
 """`batchline schedule`."""
 
 import sys
+from collections import Counter
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import click
 from ..jobs.backend import Backend
 from ..jobs.inputs.aliases import resolve_model
 from ..jobs.protocol.options import JobOptions
+from ..jobs.queue.webhooks import check_notify
 from ..jobs.schedules.cron import check_cron, local_time
 from ..jobs.schedules.definitions import ScheduleReport, TickReport
 from ..jobs.schedules.trying_out import try_out
@@ -18,7 +20,7 @@ from ..storage.locations import absolute
 from ..workers.fetching import why_unusable
 from .help import CommandWithHeadings, Option
 from .jobs import client
-from .options import job_options, json_option, pick_job_options, result_option
+from .options import job_options, json_option, notify_option, pick_job_options, result_option
 from .terminal import say, say_json, say_table
 
 
@@ -51,18 +53,29 @@ _when_option = partial(click.option, cls=Option, heading="When")
 @result_option(
     "-o", "--output", metavar="FILE", help="For each job's results. May hold {name}, {date} and {time}."
 )
+@notify_option
 @job_options
 @click.option(
     "--check/--no-check", default=True, help="Try it on the input's latest file, and look for its model."
 )
-def add(name: str, input: str, cron: str, tz: str, output: str | None, check: bool, **given: Any) -> None:
+def add(
+    name: str,
+    input: str,
+    cron: str,
+    tz: str,
+    output: str | None,
+    notify: str | None,
+    check: bool,
+    **given: Any,
+) -> None:
     """Add a schedule. INPUT is a file, a folder or a pattern, and may hold {date} and {time}."""
     jobs = client()
     options = pick_job_options(given)
     check_cron(cron, tz)  # before the checks that take time
+    check_notify(jobs._backend.settings, notify)
     if check:
         _check(jobs._backend, input, jobs._read_options(options))
-    jobs.add_schedule(name, input, cron=cron, tz=tz, output=output, check=False, **options)
+    jobs.add_schedule(name, input, cron=cron, tz=tz, output=output, check=False, notify=notify, **options)
     _say_next(name)
 
 
@@ -81,6 +94,8 @@ def _outcome(tick: TickReport) -> str:
     facts = [f"{count} {status}" for status, count in tick["job_statuses"].items()]
     if tick["detail"]:
         facts.append(tick["detail"].partition("\n")[0])
+    states = Counter(webhook["state"] for webhook in tick["webhooks"])
+    facts += [f"{count} {'webhook' if count == 1 else 'webhooks'} {state}" for state, count in states.items()]
     if tick["missed"]:
         facts.append(f"{tick['missed']} earlier ticks missed")
     outcome = tick["outcome"].replace("_", " ")

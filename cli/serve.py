@@ -9,6 +9,7 @@ import click
 from ..jobs.backend import Backend
 from ..jobs.inputs.aliases import resolve_model
 from ..jobs.protocol.options import JobOptions
+from ..jobs.queue.webhooks import check_notify
 from ..jobs.settings import load_settings
 from ..server.options import ServerOptions
 from .terminal import log_to_stderr
@@ -30,6 +31,7 @@ from .values import POSITIVE, size
 )
 @click.option("--max-pending", type=POSITIVE, default=256, help="Direct requests that may wait at once.")
 @click.option("--max-upload", type=size, default="20GB", metavar="SIZE", help="Of one file.")
+@click.option("--notify", metavar="URL", help="Post a signed webhook here when a batch ends.")
 def serve(host: str, port: int, **given: Any) -> None:
     """Serve OpenAI's Files, Batch and completion routes over HTTP."""
     from ..server import app  # FastAPI takes long to import, and `--help` loads every command
@@ -37,6 +39,7 @@ def serve(host: str, port: int, **given: Any) -> None:
     log_to_stderr(timed=True)
     settings = load_settings(click.get_current_context().obj)
     JobOptions.checked({name: given[name] for name in ("queue", "priority")})
+    check_notify(settings, given["notify"])
     if model := given["model"]:  # the operator named it, so it may be a folder
         settings.aliases = {model: resolve_model(model, {})} | settings.aliases
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again once it has drained

@@ -9,7 +9,9 @@ from ..jobs.backend import Backend
 from ..jobs.protocol.options import JobOptions
 from ..jobs.queue.lifecycle import Failure
 from ..jobs.queue.status import JobStatus, TokenCounts
+from ..jobs.queue.webhooks import WebhookReport
 from ..jobs.results.calibration import lopsided_label
+from ..storage.tables import ACTIVE
 
 SHOWN_CAUSES = 5
 OPTION_CHARACTERS = 200
@@ -34,6 +36,25 @@ def summary(status: JobStatus) -> str:
         state = f"{output['state']}: {output['error']}" if output["error"] else output["state"]
         lines.append(f"Output: {output['location']} ({state})")
     return "\n".join(lines)
+
+
+def webhook_lines(status: JobStatus) -> list[str]:
+    lines = [f"Webhook: {_describe_webhook(webhook)}" for webhook in status["webhooks"]]
+    if status["notify"] and status["status"] in ACTIVE:
+        lines.append(f"Webhook: to {status['notify']}, when the job ends")
+    return lines
+
+
+def _describe_webhook(webhook: WebhookReport) -> str:
+    facts = [webhook["state"]]
+    if tries := webhook["tries"]:
+        facts.append("1 try" if tries == 1 else f"{tries} tries")
+    else:
+        facts.append("for a worker or a server with webhook_secret to send once any output is written")
+    if webhook["next_try_at"]:
+        facts.append(f"the next at {webhook['next_try_at']}")
+    cause = f": {webhook['error']}" if webhook["error"] else ""
+    return f"{webhook['type']} {webhook['id']} to {webhook['receiver']} ({', '.join(facts)}{cause})"
 
 
 def options_line(status: JobStatus) -> list[str]:

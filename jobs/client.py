@@ -24,6 +24,7 @@ from .queue import lifecycle
 from .queue.roster import WorkerReport, describe_workers
 from .queue.status import JobStatus, full_job_id, is_over, job_status, list_jobs
 from .queue.waking import wake_workers
+from .queue.webhooks import check_notify
 from .results import evaluation
 from .results.calibration import final_outcomes
 from .results.delivery import check_destination
@@ -55,42 +56,51 @@ class Client:
         self._backend.upgrade()
 
     def submit(
-        self, input: Location, *, key: str | None = None, output: Location | None = None, **options: Any
+        self,
+        input: Location,
+        *,
+        key: str | None = None,
+        output: Location | None = None,
+        notify: str | None = None,
+        **options: Any,
     ) -> str:
         """Queue a job and return its id. Bad rows are logged as warnings, to the `batchline` logger."""
+        check_notify(self._backend.settings, notify)
         checked = self._read_options(options)
         destination = None
         if output:
             destination = check_destination(self._backend, os.fspath(output), os.fspath(input))
         with spooled_for_submitter(os.fspath(input)) as source:
             warnings = Warnings(source.name)
-            job_id = submit(self._backend, source, checked, warnings, key, destination)
+            job_id = submit(self._backend, source, checked, warnings, key, destination, notify=notify)
         for warning in warnings:
             log.warning("%s", warning)
         wake_workers(self._backend, job_id)
         return job_id
 
-    def run(self, table: Any, *, progress: bool = True, **options: Any) -> Any:
+    def run(self, table: Any, *, progress: bool = True, notify: str | None = None, **options: Any) -> Any:
         """Run a job here, and return the table with its answers. The options are a job's and the engine's."""
         from ..workers.in_process import run_job, take_engine_options
         from .frames import with_answers
 
+        check_notify(self._backend.settings, notify)
         engine = take_engine_options(options)
         checked = self._read_options(options | {"typed": True})
         with _spooled_table(table) as source:
             warnings = Warnings(source.name)
-            status = run_job(self._backend, source, checked, engine, warnings, progress)
+            status = run_job(self._backend, source, checked, engine, warnings, progress, notify)
         for warning in warnings:
             log.warning("%s", warning)
         if status["status"] != "finished":
             raise BatchlineError(f"{status['id']} {status['status']}. {status['error'] or ''}".strip())
         return with_answers(table, self._backend, status["id"], checked)
 
-    def check(self, table: Any, **options: Any) -> "Report":
+    def check(self, table: Any, *, notify: str | None = None, **options: Any) -> "Report":
         """What `batchline check --json` prints. It takes the same as `run`, and imports torch."""
         from ..workers.dry_run import check_input
         from ..workers.in_process import take_engine_options
 
+        check_notify(self._backend.settings, notify)
         engine = take_engine_options(options)
         with _spooled_table(table) as source:
             return check_input(self._backend, source, self._read_options(options), engine)
@@ -137,7 +147,7 @@ class Client:
 
     def results(self, job: str) -> Iterator[dict[str, Any]]:
         """In input order. While the job runs, these are the rows saved so far."""
-        return (json.loads(row.json) for row in final_outcomes(self._backend, self._full_id(job)))
+        return (json.loads(row.shown()) for row in final_outcomes(self._backend, self._full_id(job)))
 
     def write_results(
         self, job: str, output: Location, *, errors: Location | None = None, format: str | None = None
@@ -180,6 +190,7 @@ class Client:
         tz: str = "UTC",
         output: Location | None = None,
         check: bool = True,
+        notify: str | None = None,
         **options: Any,
     ) -> None:
         """Unless `check` is false, the options are tried on the input's files, if it has any yet."""
@@ -193,6 +204,7 @@ class Client:
             tz,
             checked,
             check,
+            notify,
         )
 
     def schedules(self) -> builtins.list[definitions.ScheduleReport]:

@@ -14,6 +14,8 @@ from ..jobs.protocol.options import JobOptions
 from ..jobs.queue.leases import new_owner_id
 from ..jobs.queue.lifecycle import end_run
 from ..jobs.queue.status import JobStatus, job_status
+from ..jobs.queue.webhooks import set_notify
+from ..jobs.results.webhook_sender import send_before_leaving
 from ..storage.errors import Refused
 from .fetching import Fetcher
 from .foreground import work_on
@@ -49,14 +51,16 @@ def run_job(
     engine: EngineOptions,
     warnings: Warnings,
     progress: bool,
+    notify: str | None = None,
 ) -> JobStatus:
     """Returns its last status. After an interruption, the same call resumes the job."""
     # The ranks start while the file is read.
     settings = backend.settings
     with closing(start_engine(engine, settings.step_seconds, settings.form_seconds)) as group:
         job_id = find_unfinished(backend, source, options) or submit(
-            backend, source, options, warnings, foreground=True
+            backend, source, options, warnings, foreground=True, notify=notify
         )
+        set_notify(backend, job_id, notify)
         fetcher = Fetcher(engine.trust_remote_code, settings.home)
         worker = Worker(backend, group, WorkerOptions(new_owner_id(), only=job_id), fetcher)
         with tqdm(desc=options.name or job_id, unit=" rows", disable=not progress) as bar:
@@ -67,4 +71,7 @@ def run_job(
                     bar.set_postfix_str(worker.activity)
             bar.set_postfix_str("")
     end_run(backend, job_id)
-    return job_status(backend.database, job_id)
+    status = job_status(backend.database, job_id)
+    if status["notify"]:
+        send_before_leaving(backend, job_id)
+    return status

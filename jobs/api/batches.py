@@ -6,7 +6,7 @@ reads a large one loses nothing: the next server reads it again.
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
 from sqlalchemy import Connection, insert, select, tuple_, update
@@ -22,6 +22,7 @@ from ..protocol.options import JobOptions
 from ..queue import lifecycle
 from ..queue.leases import Lease, LeaseHolder, is_free
 from ..queue.waking import wake_workers
+from ..queue.webhooks import record_unread_batch_end
 from .uploads import find_upload, read_upload
 
 WITH_JOBS = select(
@@ -70,12 +71,13 @@ class Batch:
     keep_seconds: float | None  # its result files, after it has ended
     deleted_files: frozenset[str]  # by kind
     progress: Progress
+    notify: str | None = field(default=None, repr=False)
 
 
 def as_batch(row: DatabaseRow) -> Batch:
     """From a row of WITH_JOBS."""
     if row.job_id:
-        progress = Progress(**{field.name: getattr(row, field.name) for field in fields(Progress)})
+        progress = Progress(**{one.name: getattr(row, one.name) for one in fields(Progress)})
     else:
         progress = Progress(**(row.outcome or {}))
     return Batch(
@@ -88,6 +90,7 @@ def as_batch(row: DatabaseRow) -> Batch:
         keep_seconds=row.keep_seconds,
         deleted_files=frozenset(kind for kind in ("output", "errors") if getattr(row, f"{kind}_deleted")),
         progress=progress,
+        notify=row.notify,
     )
 
 
@@ -114,7 +117,12 @@ def list_batches(backend: Backend, after: str | None, limit: int) -> list[Batch]
 
 
 def add_batch(
-    backend: Backend, upload_id: str, request: BatchRequest, options: JobOptions, keep_seconds: int | None
+    backend: Backend,
+    upload_id: str,
+    request: BatchRequest,
+    options: JobOptions,
+    keep_seconds: int | None,
+    notify: str | None = None,
 ) -> str:
     batch_id = new_job_id()
     with backend.database.write() as connection:
@@ -127,6 +135,7 @@ def add_batch(
                 options=options.stored(),
                 created_at=backend.database.now,
                 keep_seconds=keep_seconds,
+                notify=notify,
             )
         )
     return batch_id
@@ -169,6 +178,7 @@ def validate(backend: Backend, batch_id: str) -> None:
                 resolve=resolve_for_caller,
                 in_transaction=link_to_job,
                 reserved_id=batch_id,
+                notify=batch.notify,
             )
     except Refused as refusal:
         end_unread(backend, batch_id, "failed", str(refusal))
@@ -187,7 +197,10 @@ def end_unread(backend: Backend, batch_id: str, status: str, error: str | None =
     """False if its file has been read already."""
     outcome = {"status": status, "error": error, "ended_at": backend.database.clock()}
     with backend.database.write() as connection:
-        return _update_if_unread(connection, batch_id, outcome=outcome)
+        ended = _update_if_unread(connection, batch_id, outcome=outcome)
+        if ended and (url := find_batch(connection, batch_id).notify):
+            record_unread_batch_end(connection, backend.database, url, batch_id, status)
+        return ended
 
 
 def cancel_batch(backend: Backend, batch_id: str) -> None:

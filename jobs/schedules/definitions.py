@@ -16,6 +16,7 @@ from ..inputs.aliases import resolve_model
 from ..inputs.reading import load_template
 from ..protocol.options import QUEUE_NAME, JobOptions
 from ..queue.roster import timestamp
+from ..queue.webhooks import WebhookReport, check_notify, reports_of_tick, shown_receiver
 from ..results.export import check_names
 from .cron import check_cron, local_time, ticks_after
 from .naming import fill, is_many
@@ -34,6 +35,7 @@ class TickReport(TypedDict):
     missed: int  # earlier ticks that fell due while no worker was running
     jobs: list[str]
     job_statuses: dict[str, int]  # how many of those jobs have each
+    webhooks: list[WebhookReport]  # for its own failure, and for its jobs' ends
 
 
 class ScheduleReport(TypedDict):
@@ -42,6 +44,7 @@ class ScheduleReport(TypedDict):
     name: str
     input: str
     output: str | None
+    notify: str | None  # its URL, without the path and the query
     cron: str
     tz: str
     options: dict[str, Any]
@@ -60,7 +63,9 @@ def add(
     tz: str,
     options: JobOptions,
     check: bool,
+    notify: str | None = None,
 ) -> None:
+    check_notify(backend.settings, notify)
     if not re.fullmatch(QUEUE_NAME, name):
         raise Refused(f"the name {name!r} should be made of letters, digits, '_', '.' and '-'.")
     cron, tz = check_cron(cron, tz)
@@ -86,6 +91,7 @@ def add(
     if options.model:  # the worker that fires has its own aliases and working directory
         stored["model"] = resolve_model(options.model, backend.settings.aliases)
     row = {"name": name, "input": input, "output": output, "cron": cron, "tz": tz, "options": stored}
+    row["notify"] = notify
     try:
         with backend.database.write() as connection:
             connection.execute(insert(schedules).values(**row, next_at=next(ticks_after(cron, tz, now))))
@@ -136,6 +142,7 @@ def _report(connection: Connection, schedule: DatabaseRow, now: float) -> Schedu
         name=schedule.name,
         input=schedule.input,
         output=schedule.output,
+        notify=shown_receiver(schedule.notify),
         cron=schedule.cron,
         tz=schedule.tz,
         options=schedule.options,
@@ -158,12 +165,15 @@ def _trouble(next_at: float, newest_first: list[TickReport], now: float) -> str 
     for status in ("failed", "output not written"):
         if count := last["job_statuses"].get(status):
             return f"its last run failed: {count} of its jobs ended as {status!r}"
+    if lost := [webhook for webhook in last["webhooks"] if webhook["state"] == "failed"]:
+        return f"a webhook of its last run was given up: {lost[0]['error']}"
     return None
 
 
 def describe_ticks(connection: Connection, which: ColumnElement[bool]) -> list[TickReport]:
     """The newest first."""
-    latest = select(ticks).where(which).order_by(ticks.c.id.desc()).limit(SHOWN_TICKS)
+    with_notify = select(ticks, schedules.c.notify).join(schedules)
+    latest = with_notify.where(which).order_by(ticks.c.id.desc()).limit(SHOWN_TICKS)
     return [
         TickReport(
             due_at=timestamp(tick.due_at),
@@ -172,6 +182,7 @@ def describe_ticks(connection: Connection, which: ColumnElement[bool]) -> list[T
             missed=tick.missed,
             jobs=tick.jobs or [],
             job_statuses=_job_statuses(connection, tick.jobs or []),
+            webhooks=reports_of_tick(connection, tick) if tick.notify else [],
         )
         for tick in connection.execute(latest).all()
     ]

@@ -18,9 +18,10 @@ from ..backend import Backend
 from ..inputs.records import Warnings
 from ..inputs.submission import spooled, submit
 from ..protocol.options import JobOptions
-from ..queue.leases import Changes, LeaseHolder, is_free, new_owner_id
+from ..queue.leases import Changes, Lease, LeaseHolder, is_current, is_free, new_owner_id
 from ..queue.lifecycle import add_totals
 from ..queue.waking import wake_workers
+from ..queue.webhooks import record_tick_failure
 from ..supervision import Supervisor, explain_failure
 from .cron import local_time, ticks_after
 from .definitions import TickReport, describe_ticks, find_schedule
@@ -55,7 +56,7 @@ def fire_due(backend: Backend, worker_id: str, now: float) -> None:
     for schedule in due:
         with Supervisor(backend, f"schedule {schedule.name}").turn():  # one must not hold up the others
             _move_on(backend, schedule, now)
-    LeaseHolder(backend, worker_id).work_through(ticks, _STARTING, lambda tick: _start(backend, tick.id, now))
+    LeaseHolder(backend, worker_id).work_through(ticks, _STARTING, lambda tick: _start(backend, tick, now))
 
 
 def fire_now(backend: Backend, name: str) -> TickReport:
@@ -65,7 +66,7 @@ def fire_now(backend: Backend, name: str) -> TickReport:
         tick_id = _record(connection, find_schedule(connection, name), due_at=now, fired_at=now, missed=0)
         claimed = holder.claim(connection, ticks, _STARTING & (ticks.c.id == tick_id))
     if claimed:
-        holder.work_on(claimed[0], lambda: _start(backend, tick_id, now))
+        holder.work_on(claimed[0], lambda: _start(backend, claimed[1], now))
     with backend.database.read() as connection:
         return describe_ticks(connection, ticks.c.id == tick_id)[0]
 
@@ -115,10 +116,10 @@ def _reason_to_skip(connection: Connection, schedule_id: int) -> str | None:
     return None
 
 
-def _start(backend: Backend, tick_id: int, now: float) -> Changes:
+def _start(backend: Backend, tick: DatabaseRow, now: float) -> Changes:
     """Submit a tick's files. If they cannot be reached, the tick stays `starting`, to be claimed again."""
     with_schedule = (
-        select(schedules, ticks.c.due_at, ticks.c.fired_at).join(ticks).where(ticks.c.id == tick_id)
+        select(schedules, ticks.c.due_at, ticks.c.fired_at).join(ticks).where(ticks.c.id == tick.id)
     )
     with backend.database.read() as connection:
         schedule = connection.execute(with_schedule).first()
@@ -126,18 +127,28 @@ def _start(backend: Backend, tick_id: int, now: float) -> Changes:
         return {}
     done = _Submissions()
     try:
-        outcome = _submit_files(backend, schedule, tick_id, done)
+        outcome = _submit_files(backend, schedule, tick.id, done)
     except Exception as error:
         worth_retrying = isinstance(error, Unavailable) and now - schedule.fired_at < PATIENCE_SECONDS
         outcome = "starting" if worth_retrying else "failed"
         done.problems = [explain_failure(backend, error)]
-    if outcome == "failed":
-        with backend.database.write() as connection:
-            add_totals(connection, {"failed_ticks": 1})
     detail = "\n".join(done.problems[:MAX_PROBLEMS]) or None
     level = logging.WARNING if detail else logging.INFO
     log.log(level, "schedule %s: %s: %s", schedule.name, outcome, detail or ", ".join(done.jobs))
-    return {"outcome": outcome, "detail": detail, "jobs": done.jobs}
+    changes = {"outcome": outcome, "detail": detail, "jobs": done.jobs}
+    if outcome in ("failed", "no_input"):
+        _fail(backend, schedule, Lease(ticks, tick.id, tick.attempt), changes)
+    return changes
+
+
+def _fail(backend: Backend, schedule: DatabaseRow, lease: Lease, changes: Changes) -> None:
+    """One transaction ends the tick and records its webhook, so neither happens twice or without the other."""
+    end = update(ticks).where(is_current(ticks, [lease])).values(**changes).returning(ticks)
+    with backend.database.write() as connection:
+        if tick := connection.execute(end).first():
+            if schedule.notify:
+                record_tick_failure(connection, backend.database, schedule, tick)
+            add_totals(connection, {"failed_ticks": int(tick.outcome == "failed")})
 
 
 def _submit_files(backend: Backend, schedule: DatabaseRow, tick_id: int, done: _Submissions) -> str:
@@ -153,7 +164,14 @@ def _submit_files(backend: Backend, schedule: DatabaseRow, tick_id: int, done: _
         try:
             with spooled(file) as source:
                 job_id = submit(
-                    backend, source, options, Warnings(file), key, output, schedule_id=schedule.id
+                    backend,
+                    source,
+                    options,
+                    Warnings(file),
+                    key,
+                    output,
+                    schedule_id=schedule.id,
+                    notify=schedule.notify,
                 )
         except Refused as error:
             done.problems.append(str(error))
