@@ -19,6 +19,7 @@ KEYS = {
     "break",  # names in BREAKABLE, of functions that are to raise
     "break_while",  # a file without which "break" does nothing
     "while_writing",  # die in the middle of writing a job's results
+    "results_damaged",  # a job's results cannot be read when they are to be written
     "meet_before_filing",  # a folder in which two submissions wait for each other, before either makes its job
     "before_commit",  # a file that, once it exists, names the signal that the next commit gets
     "before_filing",  # die once a job's shards are stored, before the database has the job
@@ -69,6 +70,8 @@ def install():
 
         outcomes = export.final_outcomes
         replace(export, "final_outcomes", lambda *given, **named: _die_after(200, outcomes(*given, **named)))
+    if "results_damaged" in FAULTS:
+        before(import_module("batchline.jobs.results.export"), "final_outcomes")(_raise_damaged)
     if "meet_before_filing" in FAULTS:
         from batchline.jobs.inputs import submission
 
@@ -93,6 +96,10 @@ def _spring(trap):
 def _raise_while_broken(name):
     if Path(FAULTS["break_while"]).exists():
         raise RuntimeError(f"{name} is broken")
+
+
+def _raise_damaged(*_, **__):
+    raise import_module("batchline.storage.errors").Damaged("a part is damaged")
 
 
 def _die_after(count, rows):
