@@ -32,7 +32,7 @@ def mask_logits(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
     bits = upload(np.uint8(1) << np.arange(8, dtype=np.uint8), logits.device)
     forbidden = (allowed.view(torch.uint8)[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
     if len(rows) == len(logits):
-        logits.masked_fill_(forbidden, -torch.inf)
+        logits.masked_fill_(forbidden[rows.argsort()], -torch.inf)
     else:
         logits[rows] = logits[rows].masked_fill_(forbidden, -torch.inf)
 

@@ -104,3 +104,12 @@ def test_best_of_returns_the_likeliest_of_its_samples(ranks, tiny):
         choice["token_ids"] for choice in ranked[:2]
     ]
     assert (best["prompt_tokens"], best["completion_tokens"]) == (2, 36)
+
+
+def test_each_row_gets_its_own_mask_when_every_row_has_one(ranks, tiny):
+    """The sampler lists the rows that have a grammar before those that have only rules."""
+    ruled = Request(prompts=[[5]], max_tokens=4, allowed_token_ids=[70], ignore_eos=True)
+    guided = Request(prompts=[[6]], max_tokens=4, grammar=("regex", "[0-9]{40}"))
+    first, second = (result["choices"][0] for result in ranks(1).run(tiny(), [ruled, guided]))
+    assert first["token_ids"] == [70] * 4
+    assert second["text"].isdecimal()
