@@ -68,8 +68,8 @@ def translate(value: Json) -> Json:
             content.ignore("role")
             _read_parts(content, "system", chat)
         for content in fields.objects("contents"):
-            role = content.choice("role", ("user", "model", "USER", "MODEL", "function", "tool"), "user")
-            _read_parts(content, _ROLES.get(role.lower(), "user"), chat)
+            role = content.choice("role", ("user", "model", "function", "tool"), "user")
+            _read_parts(content, _ROLES.get(role, "user"), chat)
         given = {"model": fields.text("model").removeprefix("models/")} if "model" in fields else {}
         with fields.object("generation_config") as config:
             return given | chat.parameters() | _tools(fields) | _sampling(config) | _output(config)

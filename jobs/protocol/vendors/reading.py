@@ -78,12 +78,15 @@ class Fields:
         return value
 
     def choice(self, name: str, allowed: tuple[Any, ...], default: Any = None) -> Any:
-        """Only these values can be honoured."""
+        """Only these values can be honoured. A text may be in either case."""
         if name not in self:
             return default
-        if (value := self._left[name][1]) not in allowed:
-            raise self.unsupported(name, f" {json.dumps(value, default=str)[:60]}")
-        return self.take(name)
+        value = self._left[name][1]
+        for one in allowed:
+            if value == one or (isinstance(value, str) and value.strip().lower() == str(one).lower()):
+                self.take(name)
+                return one
+        raise self.unsupported(name, f" {json.dumps(value, default=str)[:60]}")
 
     def ignore(self, *names: str) -> None:
         """These change nothing in a result."""

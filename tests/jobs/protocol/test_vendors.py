@@ -317,6 +317,7 @@ def test_a_chat_asks_what_openais_does_and_its_result_fits_the_sdk(name):
             {"reasoning_effort": "none"},
         ),
         (mistral_row(random_seed=4), {"seed": 4}),
+        (anthropic_row(messages=[{"role": "USER", "content": "Hi"}]), {}),
         (
             responses_row(
                 text={"format": {"type": "json_schema", "name": "n", "schema": SCHEMA}}, store=False
