@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
+SMALL_HEAD = 1 << 22  # weights. Up to here, choosing among them costs more than it saves.
+
 
 @dataclass(frozen=True, slots=True)
 class LogitNeeds:

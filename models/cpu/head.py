@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..logit_needs import LogitNeeds, SelectiveHead
+from ..logit_needs import SMALL_HEAD, LogitNeeds, SelectiveHead
 from ..quantised import Matrix
 from .estimating import LogitEstimator
 from .jit.formats import MULTIPLIES_PAIRS
@@ -14,7 +14,6 @@ from .jit.simd import FEATURES, LANES
 from .matrices import PackedMatrices
 from .memory import scratch
 
-SMALL_HEAD = 1 << 22  # weights. Up to here, choosing among them costs more than it saves.
 _NO_ERRORS = np.zeros((2, 0), np.float32)
 
 
@@ -30,12 +29,13 @@ class PackedHead(SelectiveHead):
         self.selected_rows = 0  # so far, that did without the whole head
         self._is_bfloat16 = weights == "bfloat16"
         self._shared = _shared_row(weight) if isinstance(weight, Tensor) else None
-        self._matrix = PackedMatrices(1, weight, weights)
-        self._matrix.put(0, [(weight, bias)], None if self._shared is None else self._as_held)
         self._selects = isinstance(weight, Tensor) and weight.numel() > SMALL_HEAD
         self._estimator = None
         if isinstance(weight, Tensor) and self._selects and weights != "int8" and "avx2" in FEATURES:
             self._estimator = LogitEstimator(weight, bias, self._as_held)
+        # Last, since sampling the weight's rows reads in all of its file's pages for a moment.
+        self._matrix = PackedMatrices(1, weight, weights)
+        self._matrix.put(0, [(weight, bias)], None if self._shared is None else self._as_held)
 
     def _as_held(self, rows: Tensor) -> Tensor:
         rows = rows.float() if self._shared is None else rows.float() - self._shared

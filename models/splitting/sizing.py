@@ -15,6 +15,7 @@ from ..errors import NotPageable
 from ..families import gemma4
 from ..families.hybrids import refuse_other_mixers, state_shapes
 from ..loading.layers import find_trunk, skeleton
+from ..logit_needs import SMALL_HEAD
 from .placement import Footprint
 from .tensor import WHOLE
 
@@ -51,6 +52,9 @@ def footprint(
     head = _count(model.get_output_embeddings())
     table_bytes = _count(model.get_input_embeddings()) * table_width / tensor
     table_bytes += getattr(text, "vision_parameters", 0) * other_width
+    estimates_logits = (
+        device == "cpu" and not quantize and head > SMALL_HEAD
+    )  # with a second copy of the head
     stage_bytes = 0
     if gemma4.embeds_for_each_layer(text):
         table_bytes = 0
@@ -61,7 +65,7 @@ def footprint(
         head_work=head * (CPU_HEAD_SHARE if device == "cpu" else 1),
         layer_bytes=size / (len(layers) * tensor),
         table_bytes=table_bytes,
-        head_bytes=head * matrix_width,
+        head_bytes=head * (matrix_width + WIDTHS["int8"] * estimates_logits),
         stage_bytes=stage_bytes,
         token_bytes=_cached_numbers(text) * WIDTHS["bfloat16" if quantize and device == "cpu" else dtype],
         state_bytes=sum(4 * shape.numbers for shape in state_shapes(layers)),

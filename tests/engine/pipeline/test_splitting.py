@@ -99,7 +99,8 @@ def test_each_of_four_stages_loads_only_its_share(tiny):
         before = {one: peak_resident(one) for one in started if not one.children()}
         four.run(SMOL.replace("135M", "360M"), [Request(prompts=["Hello"], max_tokens=2)])
         assert (four.path, len(four.layers)) == (PAGED_PATH, 4)
-        shares = [(peak_resident(one) - peak) / (361.8e6 * 4) for one, peak in before.items()]
+        weights = 361.8e6 * 4 + 47.2e6  # in float32, and the head again in int8
+        shares = [(peak_resident(one) - peak) / weights for one, peak in before.items()]
     assert len(shares) == 4
     assert 0.15 < min(shares) <= max(shares) < 0.4
 
