@@ -114,6 +114,7 @@ function forgetNotice() {
   const address = new URL(location.href);
   if (!address.searchParams.has("done")) return;
   address.searchParams.delete("done");
+  address.hash = ""; // a redirect keeps that of the form
   history.replaceState(null, "", address);
 }
 
