@@ -116,7 +116,7 @@ def check_job(backend: Backend, location: str, options: JobOptions, engine: Engi
 
 def check_input(backend: Backend, source: Input, options: JobOptions, engine: EngineOptions) -> Report:
     transformers.logging.set_verbosity_error()
-    check = _JobCheck(backend, options, engine)
+    check = JobCheck(backend, options, engine)
     warnings = Warnings(source.name)
     lenient = options.model_copy(update={"strict": False})
     for record, row in validate_rows(
@@ -126,7 +126,7 @@ def check_input(backend: Backend, source: Input, options: JobOptions, engine: En
     return check.finish(warnings)
 
 
-class _JobCheck:
+class JobCheck:
     """The check of one file. Each row that was added is counted by its model, among the problems, or pending."""
 
     def __init__(self, backend: Backend, options: JobOptions, engine: EngineOptions) -> None:

@@ -22,7 +22,7 @@ from ..jobs.inputs.validation import validate_rows
 from ..jobs.protocol.options import JobOptions
 from ..jobs.settings import Settings
 from ..storage.errors import BatchlineError
-from .dry_run import Report, _JobCheck
+from .dry_run import JobCheck, Report
 from .question_check import check_questions
 
 
@@ -39,7 +39,7 @@ def check_upload(settings: Settings, upload_id: str, options: JobOptions) -> Rep
         chdir(empty),
     ):
         check_questions(options, aliases)
-        check = _JobCheck(backend, options, EngineOptions())
+        check = JobCheck(backend, options, EngineOptions())
         warnings = Warnings(source.name)
         resolve = partial(resolve_for_caller, aliases=aliases)
         for record, row in validate_rows(source.file, source.name, options, warnings, resolve):

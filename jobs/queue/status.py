@@ -135,7 +135,7 @@ def full_job_id(database: Database, given: str) -> str:
 
 def job_status(database: Database, job_id: str) -> JobStatus:
     with database.read() as connection:
-        [status] = _describe(connection, database, [find_job(connection, job_id)])
+        [status] = describe_jobs(connection, database, [find_job(connection, job_id)])
     return status
 
 
@@ -147,7 +147,7 @@ def list_jobs(database: Database, status: str | None, limit: int | None) -> list
     with database.read() as connection:
         found = connection.execute(query.limit(limit)).all()
         for start in range(0, len(found), JOBS_AT_ONCE):
-            described += _describe(connection, database, found[start : start + JOBS_AT_ONCE])
+            described += describe_jobs(connection, database, found[start : start + JOBS_AT_ONCE])
     return described
 
 
@@ -157,7 +157,7 @@ def is_over(status: JobStatus) -> bool:
     return status["status"] not in ACTIVE and not (output and output["state"] == "due")
 
 
-def _describe(connection: Connection, database: Database, found: Sequence[Row[Any]]) -> list[JobStatus]:
+def describe_jobs(connection: Connection, database: Database, found: Sequence[Row[Any]]) -> list[JobStatus]:
     ids = [job.id for job in found]
     history = defaultdict(list)
     for event in connection.execute(select(events).where(events.c.job_id.in_(ids)).order_by(events.c.id)):

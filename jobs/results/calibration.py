@@ -80,7 +80,7 @@ def final_outcomes(backend: Backend, job_id: str, with_input: bool = False) -> I
         options = JobOptions(**find_job(connection, job_id).options)
     calibrations = _fit_all(backend, job_id, options)
     for row in outcomes(backend, job_id, with_input):
-        yield _calibrated(row, calibrations) if calibrations and not row.failed else row
+        yield calibrated(row, calibrations) if calibrations and not row.failed else row
 
 
 def lopsided_label(backend: Backend, job_id: str, options: JobOptions) -> str | None:
@@ -114,7 +114,7 @@ def _fit_all(backend: Backend, job_id: str, options: JobOptions) -> dict[str, Ca
     return {name: fit(labels[name], sample.items()) for name, sample in samples.items() if sample.offered}
 
 
-def _calibrated(row: Outcome, calibrations: dict[str, Calibration]) -> Outcome:
+def calibrated(row: Outcome, calibrations: dict[str, Calibration]) -> Outcome:
     line = DECODER.decode(row.json.decode())  # which keeps the numbers of the row's own fields as they were
     inner = unwrapped(line)
     holder, key = (inner, "result") if "result" in inner else (inner["response"], "body")

@@ -12,7 +12,7 @@ from ...storage.errors import Refused
 from ...storage.tables import ACTIVE, ENDED, batches, jobs, schedules
 from ..protocol.options import JobOptions
 from ..queue.lifecycle import Failure, failures_by_cause, find_job
-from ..queue.status import JobStatus, _describe
+from ..queue.status import JobStatus, describe_jobs
 from .pace import Interval, Pace, chart_of, pace_of
 
 JOBS_ON_A_PAGE = 25
@@ -122,5 +122,5 @@ def _watch(
     from_batches = set(connection.scalars(select(batches.c.job_id).where(batches.c.job_id.in_(ids))))
     return [
         WatchedJob(job, pace_of(connection, job, now), schedule_of.get(job["id"]), job["id"] in from_batches)
-        for job in _describe(connection, database, found)
+        for job in describe_jobs(connection, database, found)
     ]

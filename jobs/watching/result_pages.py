@@ -12,7 +12,7 @@ from ..backend import Backend
 from ..inputs.gold import calibrating_columns
 from ..protocol.options import JobOptions
 from ..protocol.shapes import ResponseOrError
-from ..results.calibration import Calibration, _calibrated
+from ..results.calibration import Calibration, calibrated
 from ..results.merging import Outcome
 from .row_text import Answer, answers_of, prompt_of
 from .saved_parts import SavedPart, find_parts, of_job, read_parts
@@ -127,6 +127,6 @@ def _parse_cursor(given: str) -> Cursor:
 def _describe(
     cursor: Cursor, row: Outcome, options: JobOptions, calibrations: dict[str, Calibration]
 ) -> ResultRow:
-    response = (_calibrated(row, calibrations) if calibrations and not row.failed else row).response()
+    response = (calibrated(row, calibrations) if calibrations and not row.failed else row).response()
     error = response["error"]["message"] if "error" in response else None
     return ResultRow(str(cursor), row.line, prompt_of(row, options), answers_of(response), error, response)

@@ -29,7 +29,7 @@ def test_a_key_guards_every_route_but_health(embedded):
     api = Api(embedded, key=KEY)
     paths = api.call("GET", "/openapi.json", Authorization=f"Bearer {KEY}")[1]["paths"]
     routes = [(method.upper(), path) for path in paths for method in paths[path] if path != "/healthz"]
-    assert len(routes) == 19
+    assert len(routes) == 20
     for method, path in [*routes, ("GET", "/openapi.json")]:
         for headers in ({}, {"Authorization": f"Bearer {KEY}x"}, {"Authorization": KEY}):
             assert api.call(method, path, **headers)[0] == 401
@@ -109,5 +109,5 @@ def test_schemathesis_finds_no_server_error(site, breadth, tiny):
     command += ["--checks", "not_a_server_error", "--request-timeout", "60", *breadth]
     done = subprocess.run(command, cwd=site.folder, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout[-6000:]
-    assert "Tested: 20" in done.stdout, done.stdout[-6000:]
+    assert "Tested: 21" in done.stdout, done.stdout[-6000:]
     assert "Traceback" not in api.process.output()
