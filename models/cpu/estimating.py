@@ -37,19 +37,24 @@ class LogitEstimator:
         spread = spread.clamp(min=float(spread.mean()) / 1000 + 1e-30)
         self._mean, self._spread = mean.numpy(), spread.numpy()
         self._rounding = (inputs + 8) * 2.0**-23
-        norms: list[Tensor] = []
+        # In one piece, since small ones between each block's copies would keep that memory from being used again.
+        norms = torch.empty(3, tokens)
+        done = 0
 
         def evened(rows: Tensor) -> Tensor:
+            nonlocal done
             held = as_held(rows)
             exact = (held - mean).div_(spread)
             numbers, scales = to_int8(exact)
             rounded = numbers.float().mul_(scales[:, None])
-            norms.append(torch.stack([one.norm(dim=1) for one in (exact - rounded, rounded, held)]))
+            for own, matrix in zip(norms, (exact - rounded, rounded, held), strict=True):
+                own[done : done + len(rows)] = matrix.norm(dim=1)
+            done += len(rows)
             return exact
 
         self._head = PackedMatrices(1, weight, "int8")
         self._head.put(0, [(weight, bias)], evened)
-        lost, kept, whole = torch.cat(norms, dim=1).numpy()
+        lost, kept, whole = norms.numpy()
         self.errors = np.zeros((2, ceil(tokens / LANES) * LANES), np.float32)  # |v - v'| and |v'|
         self.errors[:, :tokens] = lost, kept
         self._longest = float(whole.max())

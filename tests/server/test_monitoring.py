@@ -36,4 +36,5 @@ def test_metrics_keep_their_names_kinds_and_labels(embedded):
         "batchline_pending_requests": 0,
     }
     for family in text_string_to_metric_families(api.call("GET", "/metrics")[1]):
-        assert family.type == ("counter" if family.samples[0].name.endswith("_total") else "gauge")
+        for sample in family.samples:
+            assert family.type == ("counter" if sample.name.endswith("_total") else "gauge")

@@ -8,7 +8,7 @@ import pytest
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
-from batchline.jobs.protocol import replies
+from batchline.jobs.protocol import openai, replies
 from batchline.jobs.protocol.json_codec import encode
 from batchline.jobs.protocol.options import JobOptions
 from batchline.jobs.protocol.rows import parse_row
@@ -68,8 +68,8 @@ def test_line_of_earlier_results_can_be_run_again():
 def test_openai_row_that_failed_has_a_response_only_if_it_ran(code, status):
     error = {"code": code, "message": "no.", "param": "prompt"}
     shown = {"code": code, "message": "line 4: no."}
-    ran = replies.failure({"custom_id": "mine"}, error, 4, "7", openai=True)
+    ran = replies.failure({"custom_id": "mine"}, error, 4, "7", openai)
     assert (ran["response"]["status_code"], ran["error"]) == (status, None)
     assert ran["response"]["body"]["error"].items() >= (shown | {"param": "prompt"}).items()
-    never_ran = replies.failure({"custom_id": "mine"}, error, 4, "7", openai=True, ran=False)
+    never_ran = replies.failure({"custom_id": "mine"}, error, 4, "7", openai, ran=False)
     assert (never_ran["response"], never_ran["error"]) == (None, shown)
