@@ -11,10 +11,10 @@ from ..families.llama import stacked
 from ..splitting.tensor import Share
 from ..step import Step
 from .attention import PagedAttention
-from .linear import PackedLinear, make_linear
+from .linear import make_linear
+from .linear_base import CpuLinear
 from .low_rank import room_for_factors
 from .memory import scratch
-from .onednn import OneDnnLinear
 
 
 def _weight(norm: Any) -> np.ndarray:
@@ -84,7 +84,7 @@ class FusedLayer(nn.Module):
         return hidden
 
     def _add_residual(
-        self, linear: PackedLinear | OneDnnLinear, call: str, inputs: np.ndarray, x: np.ndarray, tiles: Any
+        self, linear: CpuLinear, call: str, inputs: np.ndarray, x: np.ndarray, tiles: Any
     ) -> None:
         """x += linear(inputs), summed over the stage's ranks. Only the first carries what x held."""
         linear.into(inputs, x, add=self.share.index == 0)

@@ -7,30 +7,27 @@ from torch import Tensor, nn
 from ..quantised import Matrix
 from . import onednn
 from .jit.matmul import ADD, GATE, STORE
+from .linear_base import CpuLinear
 from .matrices import NO_NORM, PackedMatrices
 from .onednn import OneDnnLinear
 
 
 def make_linear(
     weight: Matrix, bias: Tensor | None, weights: str, gate: nn.Linear | None = None
-) -> "PackedLinear | OneDnnLinear":
+) -> CpuLinear:
     """On whichever kernel is faster on this processor."""
     if weights == "bfloat16" and isinstance(weight, Tensor) and onednn.is_faster():
         return OneDnnLinear(weight, bias, torch.bfloat16, gate)
     return PackedLinear(weight, bias, weights, gate)
 
 
-class PackedLinear(nn.Module):
-    """`nn.Linear` on its own packed copy of the weights, as `weights` says: float32, bfloat16 or int8.
-
-    With a `gate` it computes silu(gate(x)) * linear(x).
-    """
+class PackedLinear(CpuLinear):
+    """Owns a copy of the weights that is packed for our tile, as `weights` says: float32, bfloat16 or int8."""
 
     def __init__(
         self, weight: Matrix, bias: Tensor | None, weights: str, gate: nn.Linear | None = None
     ) -> None:
-        super().__init__()
-        self.out_features, self.in_features = weight.shape
+        super().__init__(weight)
         self._mode = STORE if gate is None else GATE
         parts = [(weight, bias)] if gate is None else [(gate.weight, gate.bias), (weight, bias)]
         self._matrix = PackedMatrices(1, weight, weights, len(parts))
@@ -50,14 +47,5 @@ class PackedLinear(nn.Module):
         epsilon: float = 0.0,
         gated: bool = True,
     ) -> np.ndarray:
-        """Write or add the product of x [rows, inputs] to out [rows, outputs]. `norm` is an RMS norm's weight.
-
-        Unless `gated`, a gate's two factors are left apart: `out` then has whole panels, each half the gate's.
-        """
         mode = ADD if add else self._mode if gated else STORE
         return self._matrix.multiply(x, out, mode, norm, epsilon)
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, self.in_features).contiguous().numpy()
-        out = self.into(rows, np.empty((len(rows), self.out_features), np.float32))
-        return torch.from_numpy(out).view(*x.shape[:-1], self.out_features)

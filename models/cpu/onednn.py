@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from .. import processor
 from .jit.tile import TILE_COLUMNS
+from .linear_base import CpuLinear
 from .matrices import NO_NORM
 
 # In every call. For each new size oneDNN would compile a kernel, which may add up a row's terms in another order.
@@ -21,14 +22,13 @@ def is_faster() -> bool:
     )
 
 
-class OneDnnLinear(nn.Module):
-    """Does what `PackedLinear` does, on a copy of the weights in oneDNN's own layout and in this `dtype`."""
+class OneDnnLinear(CpuLinear):
+    """Owns a copy of the weights in oneDNN's own layout and in this `dtype`."""
 
     def __init__(
         self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, gate: nn.Linear | None = None
     ) -> None:
-        super().__init__()
-        self.out_features, self.in_features = weight.shape
+        super().__init__(weight)
         self._dtype = dtype
         self._own = _Product(weight, bias, dtype)
         self._gate = None if gate is None else _Product(gate.weight, gate.bias, dtype)
@@ -42,7 +42,6 @@ class OneDnnLinear(nn.Module):
         epsilon: float = 0.0,
         gated: bool = True,
     ) -> np.ndarray:
-        """See `PackedLinear.into`."""
         rows, target = torch.from_numpy(x), torch.from_numpy(out)
         if len(norm):
             rows = nn.functional.rms_norm(rows, [self.in_features], torch.from_numpy(norm), epsilon)
@@ -58,11 +57,6 @@ class OneDnnLinear(nn.Module):
             else:
                 own.copy_(self._own(block))
         return out
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, self.in_features).contiguous().numpy()
-        out = self.into(rows, np.empty((len(rows), self.out_features), np.float32))
-        return torch.from_numpy(out).view(*x.shape[:-1], self.out_features)
 
 
 class _Product:
