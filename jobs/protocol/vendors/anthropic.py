@@ -16,6 +16,7 @@ from .reading import (
     field_of,
     function_tool,
     named_tool,
+    row_id_of,
     schema_format,
 )
 
@@ -150,7 +151,7 @@ def message_of(response: Json) -> Json:
     usage = response["usage"]
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     return {
-        "id": f"msg_{response['id'].partition('-')[2]}",
+        "id": f"msg_{row_id_of(response)}",
         "type": "message",
         "role": "assistant",
         "model": response["model"],

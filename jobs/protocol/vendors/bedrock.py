@@ -9,7 +9,7 @@ from typing import Any
 
 from ....engine.requests import Refusal
 from . import anthropic, converse
-from .reading import Failure, Fields, Json, field_of
+from .reading import Failure, Fields, Json, field_of, row_id_of
 
 ID = "recordId"
 
@@ -122,7 +122,7 @@ def translate(value: Json) -> Json:
 
 def answered(value: Json, response: Json) -> Json:
     output = _kind_of(value["modelInput"]).output_of(response)
-    return _line(value, response.get("id", "").partition("-")[2]) | {"modelOutput": output}
+    return _line(value, row_id_of(response)) | {"modelOutput": output}
 
 
 def failed(value: Any, failure: Failure) -> Json:

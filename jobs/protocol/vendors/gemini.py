@@ -20,6 +20,7 @@ from .reading import (
     field_of,
     function_tool,
     named_tool,
+    row_id_of,
     schema_format,
     snake_case,
 )
@@ -192,7 +193,7 @@ def answered(value: Json, response: Json) -> Json:
             "totalTokenCount": usage["total_tokens"],
         },
         "modelVersion": response["model"],
-        "responseId": response["id"].partition("-")[2],
+        "responseId": row_id_of(response),
     }
     return line | {"response": answer, "status": "", "processed_time": made}
 

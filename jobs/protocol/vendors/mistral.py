@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import openai
-from .reading import Failure, Fields, Json, field_of
+from .reading import Failure, Fields, Json, field_of, row_id_of
 
 ID = "custom_id"
 _RENAMED = {"random_seed": "seed", "output_dimension": "dimensions"}
@@ -48,7 +48,7 @@ def answered(value: Json, response: Json) -> Json:
     if (message := _prefix_message(value["body"])) and isinstance(message.get("content"), str):
         for reply in (choice["message"] for choice in response["choices"]):  # Mistral repeats the prefix
             reply["content"] = message["content"] + (reply["content"] or "")
-    return {**openai.answered(value, response["id"].partition("-")[2], 200, response)}
+    return {**openai.answered(value, row_id_of(response), 200, response)}
 
 
 def failed(value: Any, failure: Failure) -> Json:

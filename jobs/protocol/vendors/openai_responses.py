@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import openai
-from .reading import Chat, Failure, Fields, Json, function_tool, named_tool, schema_format
+from .reading import Chat, Failure, Fields, Json, function_tool, named_tool, row_id_of, schema_format
 
 ID = "custom_id"
 _HARMLESS = (
@@ -109,7 +109,7 @@ def _output(fields: Fields) -> Json:
 
 
 def answered(value: Json, response: Json) -> Json:
-    row_id = response["id"].partition("-")[2]
+    row_id = row_id_of(response)
     choice, usage, asked = response["choices"][0], response["usage"], value["body"]
     is_cut = choice["finish_reason"] == "length"
     status = "incomplete" if is_cut else "completed"

@@ -175,6 +175,11 @@ def arguments_of(call: ChatToolCall) -> Json:
     return {}
 
 
+def row_id_of(response: Json) -> str:
+    """OpenAI's response has it after a prefix and a dash."""
+    return response["id"].partition("-")[2]
+
+
 def field_of(value: Any, name: str) -> Any:
     """Of a row that may be no object at all."""
     return value.get(name) if isinstance(value, dict) else None
