@@ -19,12 +19,9 @@ def paced_tokens(running: Collection[Sequence], waiting: list[Sequence], micro_b
     if not running or not waiting or len({sequence.job for sequence in (*running, *waiting)}) > 1:
         return None
     rounds = max(sequence.longest + 1 - len(sequence.tokens) for sequence in running)
-    if any(
-        sequence.max_tokens >= rounds for sequence in waiting
-    ):  # each step that it waits makes the job longer
+    outputs = [sequence.max_tokens for sequence in waiting]
+    if max(outputs) >= rounds:  # each step that it waits makes the job longer
         return None
     tokens = sum(sequence.longest - sequence.computed for sequence in (*running, *waiting))
-    steps = (
-        rounds - min(sequence.max_tokens for sequence in waiting)
-    ) * micro_batches  # before the last must start
+    steps = (rounds - min(outputs)) * micro_batches  # before the last must start
     return max(-(-tokens // steps), len(running) // micro_batches + 1, LEAST_TOKENS)
