@@ -15,6 +15,7 @@ from batchline.models.cache_sizes import CacheSizes
 from batchline.models.checkpoints.config import load_config
 from batchline.models.hardware.devices import open_device
 from batchline.models.kernels.backends import open_kernels
+from batchline.models.precision import Precision
 from batchline.models.stage import Stage
 from batchline.models.step import PAGE, Step
 from tests.support.mixtures import make_mixture
@@ -35,7 +36,7 @@ PRECISIONS = {"float32": ("float32", None), "bfloat16": ("bfloat16", None), "int
 
 def decoding(folder: Path, precision: str, tokens: int = TOKENS) -> Callable[[], Run]:
     """Times steps in which each of so many rows gets one token."""
-    kernels = open_kernels(open_device("cpu", None), *PRECISIONS[precision])
+    kernels = open_kernels(open_device("cpu", None), Precision(*PRECISIONS[precision]))
     stage = Stage(folder, load_config(folder, False), range(SHAPE["num_hidden_layers"]), kernels)
     stage.prove(tokens)
     pages = range(tokens * CONTEXT // PAGE)

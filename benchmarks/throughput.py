@@ -39,7 +39,7 @@ class Peer:
 
     @property
     def precision(self) -> str:
-        return EngineOptions(dtype=self.dtype, quantize=self.quantize).precision("cpu", None)
+        return str(EngineOptions(dtype=self.dtype, quantize=self.quantize).precision("cpu"))
 
 
 PEERS = {

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import click
 
-from ..engine.options import DTYPES, EngineOptions
+from ..engine.options import DTYPES, KV_CACHE_DTYPES, QUANTISATIONS, EngineOptions
 from ..jobs.outputs.export import FORMATS
 from ..jobs.protocol.options import JobOptions
 from .help import Decorator, OnlyOnce, Option, together
@@ -138,7 +138,17 @@ precision_options = together(
         default="auto",
         help="auto is float32 on a CPU, and the checkpoint's own on a GPU. fastest is 16 bits wherever that is faster.",
     ),
-    _hardware_option("--quantize", type=click.Choice(["int8"]), help="Round the weights as they load."),
+    _hardware_option(
+        "--quantize",
+        type=click.Choice(QUANTISATIONS),
+        help="Round the weights as they load. fp8 also rounds the activations.",
+    ),
+    _hardware_option(
+        "--kv-cache-dtype",
+        type=click.Choice(KV_CACHE_DTYPES),
+        default="auto",
+        help="fp8 holds twice the tokens. auto follows --dtype.",
+    ),
 )
 
 engine_options = together(

@@ -67,7 +67,7 @@ def precision_advice(options: EngineOptions, device: str) -> list[str]:
     """Suggest a faster precision, if there is one, to a user who has left it to us."""
     if device != "cpu" or options.dtype != "auto" or options.quantize:
         return []
-    if replace(options, dtype="fastest").precision(device, None) == options.precision(device, None):
+    if replace(options, dtype="fastest").precision(device) == options.precision(device):
         return []
     advice = "--dtype fastest would be much faster, with slightly different results."
     return [f"hint: this processor multiplies bfloat16, so {advice}"]

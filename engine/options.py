@@ -1,9 +1,12 @@
 """Say how to run the engine: by the user's options, and by the policy of each kind of device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..models.hardware import processor
+from ..models.precision import A100, ADA, Precision
 
+QUANTISATIONS = ("int8", "fp8")
+KV_CACHE_DTYPES = ("auto", "fp8")
 DTYPES = ("auto", "fastest", "float32", "bfloat16", "float16")
 
 
@@ -44,6 +47,7 @@ class EngineOptions:
     device: str = "auto"
     dtype: str = "auto"
     quantize: str | None = None
+    kv_cache_dtype: str = "auto"
     threads: int | None = None  # for each rank; None shares the machine's cores among the ranks
     replicas: int | None = None  # groups on this machine; None leaves it to its cores
     pipeline: int = 1
@@ -58,22 +62,27 @@ class EngineOptions:
     graphs: bool = True  # on a GPU
     kernels: str = "auto"  # or "plain", for torch's own operations in place of all the tuned kernels
 
-    def precision(self, device: str, stated: str | None, has_bfloat16: bool = True) -> str:
-        """Name all that these options change in a result, given the type that the checkpoint states."""
+    def precision(
+        self, device: str, stated: str | None = None, capability: int | None = None, fp8: bool = False
+    ) -> Precision:
+        """Settle the precision, given the type that the checkpoint states and whether it was made for FP8."""
         dtype = self.dtype
+        follows_checkpoint = dtype in ("auto", "fastest")
         if dtype == "fastest" and device == "cpu":
             dtype = "bfloat16" if processor.multiplies_bfloat16() else "float32"
-        elif dtype in ("auto", "fastest"):
+        elif follows_checkpoint:
             otherwise = "float32" if dtype == "auto" else "bfloat16"
             dtype = stated if device != "cpu" and stated in ("bfloat16", "float16") else otherwise
-            if dtype == "bfloat16" and not has_bfloat16:
+            if dtype == "bfloat16" and capability and capability < A100:
                 dtype = "float16"
-        parts = [dtype]
-        if self.quantize:
-            parts.append(self.quantize)
-        if self.pipeline > 1 and self.compression not in ("none", dtype):
-            parts.append(f"{self.compression} between {self.pipeline} stages")
-        return "+".join(parts)
+        in_fp8 = fp8 and follows_checkpoint and (capability or 0) >= ADA
+        return Precision(dtype, self.quantize, self.kv_cache_dtype == "fp8", in_fp8)
+
+    def describe(self, precision: Precision) -> str:
+        """Name all that changes a result, which is what jobs are pinned to and answers are reused by."""
+        if self.pipeline > 1 and self.compression not in ("none", precision.dtype):
+            return f"{precision}+{self.compression} between {self.pipeline} stages"
+        return str(precision)
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,12 @@ class Model:
     fingerprint: str = ""
     plain_kernels: tuple[str, ...] = ()  # the back ends and operations that have failed their check
     halvings: int = 0  # of the batch and of an automatic KV cache, after running out of memory
+    fp8_checkpoint: bool = False  # as in `Precision`
+
+    @property
+    def precision(self) -> Precision:
+        """Return the precision, whose dtype is settled in the options before the ranks get a model."""
+        return replace(self.options.precision(self.options.device), fp8_checkpoint=self.fp8_checkpoint)
 
     def step_tokens(self, policy: DevicePolicy) -> int:
         """Return the most tokens that one step may have."""

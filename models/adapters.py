@@ -22,6 +22,7 @@ from .kernels.plain.low_rank import LowRank
 from .kernels.stage_kernels import Kernels
 from .loading.adapter import Target, Update
 from .operations import Operation, Use
+from .precision import Precision
 from .splitting.tensor import Share, own_features, own_size
 from .step import Step
 
@@ -92,7 +93,7 @@ class Adapters:
         """Rule out the back ends for adapters that are wrong here, unless a fused block is already built on one."""
         kernels = self._kernels
         dtype = str(kernels.dtype).removeprefix("torch.")
-        faults = try_backends(kernels.device, dtype, None, frozenset([_USE]))
+        faults = try_backends(kernels.device, Precision(dtype), frozenset([_USE]))
         for backend in [one for one in kernels.backends[Operation.LOW_RANK] if faults.get(one.name)]:
             log.warning("the %s kernel is replaced, since %s", backend.name, faults[backend.name])
             kernels.backends[Operation.LOW_RANK].remove(backend)

@@ -1,4 +1,7 @@
-"""Name the operations that batchline computes itself, and the shapes by which a back end is chosen for each."""
+"""Name the operations that batchline computes itself, and the shapes by which a back end is chosen for each.
+
+Shapes with the same `str` take equally long to compute, and so share their timings.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -48,6 +51,16 @@ class Heads:
     slopes: tuple[float, ...] = ()  # of ALiBi, for each query head
     sinks: tuple[float, ...] = ()  # for each query head, the score of a key that has no value
 
+    def __str__(self) -> str:
+        extras = {
+            "a window": self.window,
+            "a soft cap": self.softcap,
+            "ALiBi": self.slopes,
+            "sinks": self.sinks,
+        }
+        described = [f"{self.queries} heads of {self.size} on {self.keys}"]
+        return ", ".join(described + [name for name, value in extras.items() if value])
+
 
 @dataclass(frozen=True)
 class MatrixShape:
@@ -63,6 +76,13 @@ class MatrixShape:
         outputs, inputs = weight.shape
         return cls(outputs, inputs, encoding_of(weight), bias is not None)
 
+    def __str__(self) -> str:
+        described = f"{self.outputs:,} by {self.inputs:,}"
+        if encoding := self.encoding:
+            scaled = "row" if encoding.group >= self.inputs else encoding.group
+            described += f" in {encoding.code.name.lower()} by {scaled}{', reordered' * encoding.reordered}"
+        return described + ", biased" * self.biased
+
 
 @dataclass(frozen=True)
 class ExpertsShape:
@@ -71,6 +91,9 @@ class ExpertsShape:
     opening: MatrixShape
     closing: MatrixShape
     gated: bool  # by the gate that the kernels fuse
+
+    def __str__(self) -> str:
+        return f"{self.opening} and {self.closing}{', gated' * self.gated}"
 
 
 @dataclass(frozen=True)
@@ -89,6 +112,10 @@ class StateShape:
     @property
     def numbers(self) -> int:
         return (self.taps - 1) * self.channels + self.heads * self.key_size * self.value_size
+
+    def __str__(self) -> str:
+        scan = f"{self.heads} heads of {self.key_size} by {self.value_size} on {self.key_heads}"
+        return f"{self.channels:,} channels{f', {scan}' * bool(self.heads)}{', the delta rule' * self.delta}"
 
 
 @dataclass(frozen=True)

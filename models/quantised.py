@@ -7,6 +7,10 @@ from enum import IntEnum
 import torch
 from torch import Tensor, nn
 
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+LEAST_PEAK = 1e-20  # that a scale is made for, so that a row of zeros is not divided by zero
+
 
 class Code(IntEnum):
     """Say what the bits of one weight mean. Integers are unsigned, and count from their group's zero."""
@@ -137,6 +141,26 @@ def as_int8(weight: Tensor) -> QuantisedWeight:
     inputs = weight.shape[1]
     zeros = torch.full((len(weight), 1), 128, dtype=torch.uint8, device=weight.device)
     return QuantisedWeight(Code.INT8, inputs, inputs, numbers.view(torch.uint8) ^ 128, scales[:, None], zeros)
+
+
+def to_fp8(values: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """Round [rows, inputs] to FP8 [rows, groups, group], with a scale for each group. The last is filled with zeros."""
+    groups = nn.functional.pad(values.float(), (0, -values.shape[1] % group)).unflatten(1, (-1, group))
+    scales = groups.abs().amax(2, keepdim=True).clamp(min=LEAST_PEAK) / FP8_MAX
+    return (groups / scales).to(FP8), scales
+
+
+def as_fp8(weight: Tensor) -> QuantisedWeight:
+    """Round a weight to FP8, with a scale for each output."""
+    inputs = weight.shape[1]
+    codes, scales = to_fp8(weight, inputs)
+    return QuantisedWeight(Code.FP8, inputs, inputs, codes[:, 0].view(torch.uint8).contiguous(), scales[:, 0])
+
+
+def through_fp8(x: Tensor, group: int) -> Tensor:
+    """Return activations [..., inputs] in float32, as they are once they have been rounded to FP8."""
+    codes, scales = to_fp8(x.reshape(-1, x.shape[-1]), group)
+    return (codes.float() * scales).flatten(1)[:, : x.shape[-1]].reshape(x.shape)
 
 
 def widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:

@@ -21,6 +21,7 @@ from .hardware.transfers import upload
 from .kernels.checking import Shapes
 from .kernels.stage_kernels import Kernels
 from .loading.layers import Absent, find_trunk, load_layers, replace
+from .loading.rounding import round_to_fp8
 from .loading.shapes import expected_uses
 from .loading.swapping import swap_modules
 from .logit_needs import LogitNeeds, SelectiveHead
@@ -95,6 +96,8 @@ class Stage:
             replace(self._model, self._model.get_input_embeddings(), Absent())
         if bloom.is_bloom(config):
             bloom.rewire(self._trunk, layers, attend)
+        if kernels.precision.quantize == "fp8":
+            round_to_fp8(modules)
         expected = frozenset(expected_uses(text, modules, layers, share))
         hybrids.swap_mixers(modules, kernels)
         self._attentions = swap_modules(self._model, modules, kernels, share)

@@ -54,7 +54,7 @@ class EngineStatus:
 
     standing: Standing
     device: str | None  # None until the engine is ready for rows
-    compiling: bool  # its kernels are being compiled, as on a machine's first run
+    kernel_work: str | None  # what it is doing to its kernels, on a machine's or a model's first run
     model: Checkpoint | None  # the one that runs, or is loading in order to
     layers: "Layers | None"  # that model's, once it has loaded
     loaded: list[Checkpoint]  # all that are ready to run

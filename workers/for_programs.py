@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..engine.options import DTYPES, EngineOptions
+from ..engine.options import DTYPES, KV_CACHE_DTYPES, QUANTISATIONS, EngineOptions
 from ..jobs.backend import Backend
 from ..jobs.sources.records import Warnings
 from ..jobs.watching.status import JobStatus
@@ -21,7 +21,8 @@ from .worker import Worker
 _CHOICES = {
     "device": ("auto", "cpu", "cuda", "mps"),
     "dtype": DTYPES,
-    "quantize": ("int8",),
+    "quantize": QUANTISATIONS,
+    "kv_cache_dtype": KV_CACHE_DTYPES,
     "kernels": ("auto", "plain"),
 }
 _COUNTS = ("threads", "replicas", "pipeline", "tensor", "kv_cache", "max_batch_tokens", "max_context")

@@ -230,7 +230,7 @@ class Worker:
             return f"fetching {fetches[0].name}"
         loading = [running.model] if running else [*engine.preparing, *self._preloader.pending]
         if loading:
-            return "compiling kernels" if engine.compiling else f"loading {loading[0].name}"
+            return engine.kernel_work or f"loading {loading[0].name}"
         return "running" if self.shards.held or self._outage or engine.standing.leader_busy else "idle"
 
     def _state(self) -> WorkerState:

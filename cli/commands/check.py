@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 def check(input: str, as_json: bool, **given: Any) -> None:
     """Find a job's mistakes and size, without running it."""
     engine = {
-        name: given[name] for name in ("max_context", "trust_remote_code", "device", "dtype", "quantize")
+        name: given[name]
+        for name in ("max_context", "trust_remote_code", "device", "dtype", "quantize", "kv_cache_dtype")
     }
     report = client().check(input, **pick_job_options(given), **engine)
     if as_json:

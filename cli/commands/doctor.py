@@ -1,11 +1,13 @@
 """Define `batchline doctor`, which says whether this machine is ready for work."""
 
 import sys
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 import click
 
+from ...engine.options import EngineOptions
 from ...jobs.backend import Backend
 from ...jobs.phases.aliases import resolve_model
 from ...jobs.settings import load_settings
@@ -17,7 +19,7 @@ from ..terminal import say
 
 
 @click.command(cls=CommandWithHeadings)
-@click.option("--model", metavar="M", help="Check the kernels with this model's shapes.")
+@click.option("--model", metavar="M", help="Check and time the kernels with this model's shapes.")
 @engine_options
 @remote_options
 def doctor(model: str | None, **given: Any) -> None:
@@ -29,9 +31,7 @@ def doctor(model: str | None, **given: Any) -> None:
     if remote := pick_remote_options(given, settings):
         engine = [checks.check_remote(remote)]
     else:
-        engine = checks.check_devices(
-            pick_engine_options(given), model and resolve_model(model, settings.aliases)
-        )
+        engine = _check_devices(pick_engine_options(given), model and resolve_model(model, settings.aliases))
     failed = False
     for finding in chain([checks.versions()], checks.check_services(Backend(settings)), engine):
         say(f"{'FAILED' if finding.remedy else 'ok':<7}{finding.subject}: {finding.detail}")
@@ -39,3 +39,13 @@ def doctor(model: str | None, **given: Any) -> None:
             say(f"{'':<7}{finding.remedy}")
             failed = True
     sys.exit(1 if failed else 0)
+
+
+def _check_devices(options: EngineOptions, model: str | None) -> Iterator[checks.Finding]:
+    from ...workers.checking.devices import check_devices  # the other checks should not wait for torch
+
+    def progress(done: int, total: int) -> None:
+        if done % 10 == 0 and done < total:
+            say(f"choosing kernels for this device ({done + 1} of {total})", err=True)
+
+    yield from check_devices(options, model, progress)

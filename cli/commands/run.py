@@ -212,8 +212,8 @@ def _activities(worker: Worker, status: JobStatus) -> list[Activity]:
         activities.append(
             rows_activity(status, worker.shards.unsaved_rows, worker.heartbeat.tokens_per_second)
         )
-    elif engine.compiling:
-        activities.append(Activity("compiling kernels for this processor, which later runs skip"))
+    elif engine.kernel_work:
+        activities.append(Activity(f"{engine.kernel_work}, which later runs skip"))
     elif engine.model and not engine.is_running:
         activities.append(Activity(f"loading {engine.model.name}"))
     elif status["status"] == "model_loaded":  # other workers have the rest

@@ -17,6 +17,7 @@ from ...models.loading.layers import load_whole
 from ...models.loading.sizing import WIDTHS
 from ...models.operations import BLOCKS
 from ...models.pooling.pooler import Pooler
+from ...models.precision import Precision
 from ...models.splitting.placement import Seat, place_layers, slowest
 from ...models.splitting.tensor import check_split
 from ...models.vision.tower import VisionTower
@@ -127,17 +128,22 @@ class ModelLoader:
         """Wait for every stage to load, and then have each prove itself. Raises the first error of any rank."""
         key = self._model.key
         self._insist(messages.AwaitStage(key))
-        checked = self._stage_runner.ask(messages.CheckKernels(key))
-        self.kernel_faults |= checked.faults
-        # Ranks that share a stage must sum in the same way, so a kernel is replaced on all of them.
-        if self._stage_runner.share.count > 1 and len(set(checked.fusing)) > 1:
-            self.kernel_faults |= dict.fromkeys(BLOCKS, "another rank of its stage cannot run it")
-        if self.kernel_faults:
+        while faults := self._check_kernels():
+            self.kernel_faults |= faults
             model = replace(self._model, plain_kernels=tuple(self.kernel_faults))
             self._stage_runner.tell(messages.DropStage(key))
             self._stage_runner.tell(messages.LoadStage(model, self.layers))
             self._insist(messages.AwaitStage(key))
         self._insist(messages.ProveStage(key))
+
+    def _check_kernels(self) -> dict[str, str]:
+        """Have every rank choose and check its kernels, and return the faults that were not yet known."""
+        checked = self._stage_runner.ask(messages.CheckKernels(self._model.key))
+        faults = checked.faults
+        # Ranks that share a stage must sum in the same way, so a kernel is replaced on all of them.
+        if self._stage_runner.share.count > 1 and len(set(checked.fusing)) > 1:
+            faults |= dict.fromkeys(BLOCKS, "another rank of its stage cannot run it")
+        return {name: fault for name, fault in faults.items() if name not in self.kernel_faults}
 
     def _insist(self, question: messages.AwaitStage | messages.ProveStage) -> None:
         if failure := self._stage_runner.ask(question).failure:
@@ -191,7 +197,9 @@ class ModelLoader:
                 runner = PoolingRunner(Pooler(self._files.folder, whole, device), recorder, max_tokens)
                 self.path += f", in {runner.describe()}"
                 return runner
-        self.kernel_faults |= check_kernels(device, options.dtype, None, Shapes(input_processor.vocabulary))
+        self.kernel_faults |= check_kernels(
+            device, Precision(options.dtype), Shapes(input_processor.vocabulary)
+        )
         device = device.with_plain(self.kernel_faults)
         sampler = Sampler(device, self._files.tokenizer, input_processor.vocabulary)
         return GeneralRunner(whole, recorder, sampler, input_processor.context, self._model.halvings)

@@ -23,7 +23,7 @@ def paged_footprint(folder: Path, config: Any, options: EngineOptions, device: s
     with loading():
         if task := pooling_task(folder, config):
             raise NotPageable(f"it {task}")
-        return footprint(config, device, options.dtype, options.quantize, tensor, options.trust_remote_code)
+        return footprint(config, device, options.precision(device), tensor, options.trust_remote_code)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from ...models.errors import loading
 from ...models.hardware.devices import Device
 from ...models.kernels.backends import open_kernels
 from ...models.kernels.checking import check_kernels
+from ...models.kernels.choosing.contests import Progress, hold_contests, list_contests
 from ...models.loading.adapter import Target, find_targets, read_updates
 from ...models.splitting.placement import Seat
 from ...models.splitting.tensor import Share
@@ -53,9 +54,12 @@ class LoadedStage:
     targets: Callable[[], dict[str, Target]]  # that an adapter may update; found when first asked for
     page_table: PageTable = field(default_factory=PageTable)
 
-    def check_kernels(self) -> dict[str, str]:
-        options = self.model.options
-        return check_kernels(self.device, options.dtype, options.quantize, self.stage.shapes)
+    def check_kernels(self, progress: Progress) -> dict[str, str]:
+        """Time the stage's candidates, unless that is cached, and say what is wrong with any of its back ends."""
+        device, precision, shapes = self.device, self.model.precision, self.stage.shapes
+        contests = [] if device.is_interpreter else list_contests(device, precision, shapes.uses)
+        faults = hold_contests(device, precision, contests, progress)
+        return faults | check_kernels(device.with_plain(faults), precision, shapes)
 
     def load_adapter(self, number: int, folder: str) -> int:
         """Add an adapter to the stage, and return the bytes that it takes on this rank."""
@@ -135,7 +139,7 @@ class StageCache:
         device = self._device.with_plain(model.plain_kernels)
         with loading():
             config = files.config()
-            kernels = open_kernels(device, options.dtype, options.quantize, graphs)
+            kernels = open_kernels(device, model.precision, graphs)
             stage = Stage(files.folder, config, layers, kernels, options.trust_remote_code, self._share)
         targets = cache(lambda: find_targets(files.config(), options.trust_remote_code))
         return LoadedStage(stage, Sampler(device, files.tokenizer, stage.vocabulary), model, device, targets)

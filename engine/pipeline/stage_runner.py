@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...models.errors import ModelError, loading
 from ...models.hardware.transfers import Stopwatch, upload
+from ...models.kernels.choosing.contests import Progress
 from ...models.splitting.tensor import WHOLE, Share
 from ..options import POLICIES
 from ..requests import Score
@@ -34,6 +35,7 @@ class StageRunner:
         self.ring = ring
         self.share = share
         self.policy = POLICIES[ring.device.kind]
+        self.progress: Progress = lambda done, total: None  # hears of the choosing of kernels
         self._host = host or Host()
         self.stages = StageCache(ring.device, self._host, share)
         self._ends_stage = share.index == share.count - 1  # it is the last of the ranks that share its stage
@@ -114,7 +116,7 @@ class StageRunner:
                 return messages.AwaitStage(key, earlier or own)
             case messages.CheckKernels(key, faults, fusing):
                 loaded = self.stages.get(key)
-                faults = loaded.check_kernels() | faults
+                faults = loaded.check_kernels(self.progress) | faults
                 return messages.CheckKernels(key, faults, [*fusing, loaded.stage.kernels.fuses])
             case messages.ProveStage(key, earlier):
                 own = _failure_of(self._prove_stage, key)

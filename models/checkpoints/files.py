@@ -32,6 +32,7 @@ from .contents import (
     stated_dtype,
 )
 from .corrections import corrections
+from .quantisation import states_fp8_activations
 
 _BOTH_COMMITS = re.compile(r"([0-9a-f]{40})?\+([0-9a-f]{40})?")
 
@@ -59,6 +60,7 @@ class Checkpoint:
     chats: bool = False  # it generates text, and has a chat template
     classes: list[str] | None = None  # their names, if it is a classifier
     corrections: str = ""  # not empty if an earlier release gave other answers with these same files
+    fp8_activations: bool = False  # it was made to be multiplied in FP8
 
     @property
     def runs_on(self) -> "Checkpoint":
@@ -143,6 +145,7 @@ def find_checkpoint(
         base=base,
         chats=chats(base.folder, own.folder),
         corrections=base.corrections,
+        fp8_activations=base.fp8_activations,
     )
 
 
@@ -174,6 +177,7 @@ def _checkpoint_in(
             chats=chats(folder),
             classes=class_names(folder),
             corrections=corrections(folder),
+            fp8_activations=states_fp8_activations(folder),
         )
     except OSError as error:
         raise WorkerLacks(f"cannot read {error.filename}: {error.strerror}") from error

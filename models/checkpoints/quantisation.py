@@ -37,6 +37,8 @@ class Scheme:
     block_rows: tuple[int, ...] = ()  # and of outputs
     zeros_less_one: bool = False  # GPTQ's first format stores each zero so
     skipped: tuple[str, ...] = ()  # patterns for the modules that are not quantised
+    floats: bool = False  # its codes are small floats, and not integers
+    fp8_activations: bool = False  # it was made to be multiplied in FP8
 
     def width(self, name: str) -> float | None:
         """Estimate the bytes that each number of a layer's matrix takes, or return None if it is not quantised.
@@ -99,6 +101,15 @@ def read_scheme(folder: Path) -> Scheme | None:
     return refuse(f"{unusual[0]} weights") if unusual else None
 
 
+def states_fp8_activations(folder: Path) -> bool:
+    """Say whether a checkpoint was made to be multiplied in FP8."""
+    try:
+        scheme = read_scheme(folder)
+    except (ModelError, AttributeError, LookupError, TypeError):
+        return False  # loading it will say what is wrong
+    return bool(scheme and scheme.fp8_activations)
+
+
 def refuse(method: str, variant: object = None) -> NoReturn:
     name = f"{method} ({variant})" if variant else method
     raise ModelError(f"it is quantised with {name[:70]}, which batchline does not compute. {_ADVICE}")
@@ -144,11 +155,13 @@ def _fp8(settings: Settings) -> Scheme:
     if not _E4M3.fullmatch(settings.get("expert_dtype") or "e4m3"):
         refuse("fp8", f"with {settings['expert_dtype']} experts")
     rows, columns = settings.get("weight_block_size") or (128, 128)
-    return Scheme("fp8", 8, _sizes(columns), _sizes(rows), skipped=_skipped(settings))
+    return Scheme(
+        "fp8", 8, _sizes(columns), _sizes(rows), skipped=_skipped(settings), floats=True, fp8_activations=True
+    )
 
 
 def _mxfp4(settings: Settings) -> Scheme:
-    return Scheme("mxfp4", 4, (32,), skipped=_skipped(settings))
+    return Scheme("mxfp4", 4, (32,), skipped=_skipped(settings), floats=True)
 
 
 def _awq(settings: Settings) -> Scheme:
@@ -187,6 +200,7 @@ def _compressed_tensors(settings: Settings) -> Scheme | None:
     if (sparse := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         refuse(method, sparse)
     every = []
+    rounds = []  # for each group of FP8 weights, whether its activations are FP8 too
     for group in (settings.get("config_groups") or {}).values():
         if weights := group.get("weights"):
             layout = group.get("format") or settings.get("format")
@@ -196,6 +210,8 @@ def _compressed_tensors(settings: Settings) -> Scheme | None:
             if numbers not in ("int8", "float8") and (numbers, layout) != ("int4", "pack-quantized"):
                 refuse(method, f"{numbers}, {layout}")
             every.append(weights)
+            if numbers == "float8":
+                rounds.append((group.get("input_activations") or {}).get("type") == "float")
     if not every:  # only the KV cache is, and ours keeps its own precision
         return None
     blocks = [weights["block_structure"] for weights in every if weights.get("block_structure")]
@@ -206,6 +222,8 @@ def _compressed_tensors(settings: Settings) -> Scheme | None:
         groups=_sizes(*(weights.get("group_size") for weights in every), *(block[1] for block in blocks)),
         block_rows=_sizes(*(block[0] for block in blocks)),
         skipped=_skipped(settings),
+        floats=bool(rounds),
+        fp8_activations=bool(rounds) and all(rounds),
     )
 
 

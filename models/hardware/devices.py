@@ -14,12 +14,12 @@ import torch
 
 from ..errors import ModelError
 from ..operations import Operation
+from ..precision import A100, ADA
 from . import processor
 from .arena import arena
 from .host_memory import free_memory
 
 WEIGHTS_SHARE = 0.9  # of the free memory; the KV cache needs the rest
-A100 = 80  # the least capability that the tuned kernels are written for
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,11 @@ class Device:
     def bfloat16(self) -> bool:
         """Say whether bfloat16 is as fast on this device as float16."""
         return self.capability is None or self.capability >= A100
+
+    @property
+    def fp8(self) -> bool:
+        """Say whether the device has FP8 tensor cores, as Triton's interpreter pretends to."""
+        return self.capability >= ADA if self.capability else self.is_interpreter
 
     @property
     def is_interpreter(self) -> bool:

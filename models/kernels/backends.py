@@ -6,6 +6,7 @@ from typing import Any
 from ..errors import summary_of
 from ..hardware.devices import Device
 from ..operations import Operation
+from ..precision import Precision
 from .cpu.kernels import CpuKernels
 from .cuda.kernels import CudaKernels
 from .stage_kernels import Backends, Kernel, KernelBackend, Kernels
@@ -15,7 +16,7 @@ from .stage_kernels import Backends, Kernel, KernelBackend, Kernels
 _LINEAR = {
     "oneDNN linear": "cpu.matmul.onednn.OneDnnLinear",
     "Numba linear": "cpu.matmul.linear.PackedLinear",
-    "Triton int8 linear": "cuda.matmul.int8.Int8Linear",
+    "FP8 linear": "cuda.matmul.fp8.Fp8Linear",
     "Triton quantised linear": "cuda.matmul.grouped.QuantisedLinear",
     "plain linear": "plain.linear.Linear",
 }
@@ -62,15 +63,15 @@ BACKENDS = {
 _KERNELS_BY_DEVICE = {"cpu": CpuKernels, "cuda": CudaKernels, "mps": Kernels}
 
 
-def open_kernels(device: Device, dtype: str, quantize: str | None = None, graphs: bool = True) -> Kernels:
+def open_kernels(device: Device, precision: Precision, graphs: bool = True) -> Kernels:
     """Make the `Kernels` of one stage on a device."""
     backends, _ = load_backends(device)
-    return _KERNELS_BY_DEVICE[device.kind](device, backends, dtype, quantize, graphs)
+    return _KERNELS_BY_DEVICE[device.kind](device, backends, precision, graphs)
 
 
 def open_sampling(device: Device, vocabulary: int) -> Any:
     """Make the kernel that masks a device's logits and draws tokens from them."""
-    return open_kernels(device, "float32").make(Operation.SAMPLING, vocabulary)
+    return open_kernels(device, Precision()).make(Operation.SAMPLING, vocabulary)
 
 
 def load_backends(device: Device) -> tuple[Backends, dict[str, str]]:

@@ -13,8 +13,11 @@ from ..hardware.devices import Device
 from ..hardware.host_memory import free_memory, keep_freed_memory
 from ..hardware.mapping import copied
 from ..operations import BLOCKS, Heads, MatrixShape, Operation, StateShape, Use
-from ..quantised import Matrix
+from ..precision import Precision
+from ..quantised import Code, Matrix
 from ..step import Step
+from .choosing.candidates import Candidate, Choice, Contest
+from .choosing.timings import key_of, timings_of
 
 KV_MEMORY_SHARE = 0.3  # of the free memory, for all of a machine's ranks together
 
@@ -31,6 +34,11 @@ class Kernel:
     def supports(cls, shape: Any, kernels: "Kernels") -> bool:
         """Say whether this back end takes a shape, at the stage's precision and on its device."""
         return True
+
+    @classmethod
+    def contests(cls, shape: Any, kernels: "Kernels") -> list[Contest]:
+        """List what the device should choose between at a shape. Most back ends have only one way."""
+        return []
 
 
 class KernelBackend(NamedTuple):
@@ -52,18 +60,23 @@ class Kernels:
 
     logit_bytes = 32 << 20  # to compute at a time, so that scoring a long prompt takes bounded memory
 
-    def __init__(
-        self, device: Device, backends: Backends, dtype: str, quantize: str | None, graphs: bool
-    ) -> None:
-        if dtype == "float16" and device.kind == "cpu":
+    def __init__(self, device: Device, backends: Backends, precision: Precision, graphs: bool) -> None:
+        if precision.dtype == "float16" and device.kind == "cpu":
             raise WorkerLacks("--dtype float16 needs a GPU. On a CPU, use bfloat16")
+        if (
+            (precision.quantize == "fp8" or precision.fp8_kv_cache)
+            and device.kind != "cpu"
+            and not device.fp8
+        ):
+            raise WorkerLacks("FP8 needs an NVIDIA card from the L4, the RTX 40 series or the H100 on")
         self.device = device
-        self.quantize = quantize
-        self.numbers = quantize or dtype  # the format of weights that the checkpoint has not quantised
-        self.stored_dtype: torch.dtype = getattr(torch, dtype)
+        self.precision = precision
+        self.numbers = precision.numbers
+        self.stored_dtype: torch.dtype = getattr(torch, precision.dtype)
         self.dtype = torch.float32 if device.kind == "cpu" else self.stored_dtype  # of activations
         self.backends = backends
         self.made: dict[Use, KernelBackend] = {}
+        self.choices: dict[tuple[type, Any], Choice] = {}  # by kernel and shape
         self.shared: dict[Any, Any] = {}  # what the kernels of several layers work out only once
         self._wants_graphs = graphs
         self.attentions: list[Any] = []
@@ -90,6 +103,21 @@ class Kernels:
     def recurrence(self, shape: StateShape) -> Any:
         self.recurrences.append(self.make(Operation.RECURRENCE, shape, shape))
         return self.recurrences[-1]
+
+    def choice(self, kernel: Kernel, shape: Any) -> Choice:
+        """Return what tells a kernel which of its candidates to run in each step."""
+        kind, device, precision = type(kernel), self.device, self.precision
+
+        def find_winner(contest: Contest) -> Candidate:
+            return timings_of(device).get(key_of(kind, shape, precision, contest)).winner(contest)
+
+        if (kind, shape) not in self.choices:
+            self.choices[kind, shape] = Choice(kind.contests(shape, self), find_winner)
+        return self.choices[kind, shape]
+
+    def multiplies_fp8(self, shape: MatrixShape) -> bool:
+        """Say whether a matrix's inputs are rounded to FP8, in the same groups as its weights are."""
+        return self.precision.multiplies_fp8 and bool(shape.encoding and shape.encoding.code is Code.FP8)
 
     def linear(self, weight: Matrix, bias: Tensor | None) -> Any:
         return self.make(Operation.LINEAR, MatrixShape.of(weight, bias), weight, bias)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..experts import ExpertWeights
 from ..linears import linear_with
 from ..operations import BlockShape, ExpertsShape, Heads, MatrixShape, Operation, StateShape, Use
-from ..quantised import Code, Encoding, Matrix, QuantisedWeight, pack, widened
+from ..quantised import Code, Encoding, Matrix, QuantisedWeight, pack
 from ..splitting.tensor import WHOLE
 from ..step import PAGE, StatePlaces, Step
 from .blocks import BlockSource
@@ -121,8 +121,8 @@ class Trial:
         matrices = [*(replace(shape.opening, outputs=size) for size in sizes), closing]
         for name, matrix in zip((*shape.names.opening, shape.names.closing), matrices, strict=True):
             weight, bias = self._weights(matrix)
-            weight = widened(weight, torch.float32) if self._backend.is_plain else weight
-            layer.set_submodule(name, linear_with(weight, bias))
+            is_plain = self._backend.is_plain  # and so runs whatever is in a linear layer's place
+            layer.set_submodule(name, (self._kernels.linear if is_plain else linear_with)(weight, bias))
         block = self._make(BlockSource(layer, shape))
 
         step = Step.pack([0] * 21, [[0, 20], [0, 1]], [2, 0, 1], [])
@@ -202,8 +202,11 @@ def made_up(outputs: int, inputs: int, encoding: Encoding, seed: int = 0) -> Qua
 
     noise = torch.rand(_DISTINCT_ROWS, groups, generator=generator, dtype=torch.float32)
     scales = ((noise + 0.5) / (_SPREADS[code] * inputs**0.5)).to(encoding.scale_dtype)
+    scale_rows = rows
+    if code is Code.FP8 and group == 128:  # published checkpoints have these in square blocks
+        scale_rows = torch.arange(outputs) // group % _DISTINCT_ROWS
     zeros = random_codes(groups) if code.is_integer else None
-    return QuantisedWeight(code, inputs, group, random_codes(inputs), scales[rows], zeros, order)
+    return QuantisedWeight(code, inputs, group, random_codes(inputs), scales[scale_rows], zeros, order)
 
 
 def _recurrent_steps() -> Iterator[Step]:

@@ -10,29 +10,50 @@ from torch import nn
 
 from ..attention_interface import ATTENTION
 from ..checkpoints.config import sliding_window
+from ..checkpoints.quantisation import Scheme
 from ..experts import ExpertWeights, is_experts
 from ..families.hybrids import state_shapes
 from ..families.llama import BLOCK_NAMES, is_llama_shaped
 from ..linears import linear_names, weights_of
 from ..operations import BlockShape, Heads, MatrixShape, Operation, Use
-from ..splitting.tensor import Share, own_size
+from ..precision import Precision
+from ..splitting.tensor import WHOLE, Share, own_size
 from .building import without_weights
+from .layers import find_trunk, skeleton
+from .rounding import pretend_quantised, round_to_fp8
+
+
+def described_uses(config: Any, precision: Precision, scheme: Scheme | None, trusted: bool) -> frozenset[Use]:
+    """Work out a whole model's uses from its config alone, or raise NotPageable."""
+    _, layers = find_trunk(skeleton(config, trusted))
+    if scheme:
+        pretend_quantised(layers, scheme)
+    if precision.quantize == "fp8":
+        round_to_fp8(layers)
+    return frozenset(expected_uses(config, layers, range(len(layers)), WHOLE))
 
 
 def expected_uses(config: Any, modules: nn.ModuleList, layers: range, share: Share) -> Iterator[Use]:
-    """Yield the uses of some layers and of the head, whether or not their blocks end up fused. Reads no weights."""
+    """Yield the uses of some layers and of the head, with any blocks fused. Reads no weights."""
     yield Use(Operation.HEAD, MatrixShape(config.vocab_size, config.hidden_size))
     yield from (Use(Operation.RECURRENCE, shape) for shape in state_shapes(modules))
     has_sinks = any(hasattr(module, "sinks") for module in modules.modules())
     for index in layers:
         layer = modules[index]
         yield Use(Operation.ATTENTION, heads_like(config, index, share, has_sinks))
+        blocks = block_shapes(layer, config, index, share)
+        stacked = {name for shape in blocks.values() for name in shape.names.opening}
         for name in linear_names(layer):
-            yield Use(Operation.LINEAR, _matrix_shape(layer, name, config, share))
+            if name not in stacked:
+                yield Use(Operation.LINEAR, _matrix_shape(layer, name, config, share))
         for experts in filter(is_experts, layer.modules()):
             yield Use(Operation.EXPERTS, ExpertWeights.of(experts).shape)
-        for operation, shape in block_shapes(layer, config, index, share).items():
-            yield from (Use(Operation.NORM, shape), Use(operation, shape))
+        for operation, shape in blocks.items():
+            yield from (
+                Use(Operation.LINEAR, shape.opening),
+                Use(Operation.NORM, shape),
+                Use(operation, shape),
+            )
 
 
 def heads_like(config: Any, layer: int, share: Share, has_sinks: bool = False) -> Heads:

@@ -16,21 +16,20 @@ from ..kernels.backends import open_kernels
 from ..kernels.checking import Shapes, check_kernels
 from ..logit_needs import SMALL_HEAD
 from ..operations import MatrixShape, Operation, Use
+from ..precision import Precision
 from ..splitting.placement import Footprint
 from ..splitting.tensor import WHOLE
 from .building import build_empty
 from .layers import find_trunk, skeleton
 from .shapes import heads_like
 
-WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}  # bytes in a number
+WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "fp8": 1}  # bytes in a number
 MEASURE_SECONDS = 1.0
 # Of the time that its size suggests. A CPU estimates most logits in int8, and its last layer skips most of a prompt.
 CPU_HEAD_SHARE = 0.5
 
 
-def footprint(
-    config: Any, device: str, dtype: str, quantize: str | None, tensor: int, trusted: bool
-) -> Footprint:
+def footprint(config: Any, device: str, precision: Precision, tensor: int, trusted: bool) -> Footprint:
     """Estimate a model's work and bytes, with each stage split over `tensor` ranks. Reads no weights."""
     model = skeleton(config, trusted)
     trunk, layers = find_trunk(model)
@@ -38,7 +37,9 @@ def footprint(
         raise NotPageable("it has no layers")
     text = config.get_text_config()
     refuse_other_mixers(text, layers)
-    matrix_width = WIDTHS[quantize or dtype]
+    dtype, is_int8 = precision.dtype, precision.numbers == "int8"
+    matrix_width = WIDTHS[precision.quantize or dtype]
+    kv_cache = "fp8" if precision.fp8_kv_cache else "bfloat16" if is_int8 and device == "cpu" else dtype
     other_width = 4 if device == "cpu" else WIDTHS[dtype]
     # A CPU keeps the table in its stored type.
     table_width = 2 if str(config.dtype).endswith("16") else other_width
@@ -54,7 +55,7 @@ def footprint(
     head = _count(model.get_output_embeddings())
     table_bytes = _count(model.get_input_embeddings()) * table_width / tensor
     table_bytes += getattr(text, "vision_parameters", 0) * other_width
-    estimates_logits = device == "cpu" and not quantize and head > SMALL_HEAD  # with a second copy
+    estimates_logits = device == "cpu" and not is_int8 and head > SMALL_HEAD  # with a second copy
     stage_bytes = 0
     if gemma4.embeds_for_each_layer(text):
         table_bytes = 0
@@ -65,9 +66,9 @@ def footprint(
         head_work=head * (CPU_HEAD_SHARE if device == "cpu" else 1),
         layer_bytes=size / (len(layers) * tensor),
         table_bytes=table_bytes,
-        head_bytes=head * (matrix_width + WIDTHS["int8"] * estimates_logits),
+        head_bytes=head * (WIDTHS[precision.numbers] + WIDTHS["int8"] * estimates_logits),
         stage_bytes=stage_bytes,
-        token_bytes=_cached_numbers(text) * WIDTHS["bfloat16" if quantize and device == "cpu" else dtype],
+        token_bytes=_cached_numbers(text) * WIDTHS[kv_cache],
         state_bytes=sum(4 * shape.numbers for shape in state_shapes(layers)),
         last_cut=gemma4.last_cut(text),
     )
@@ -93,11 +94,11 @@ def _count(module: torch.nn.Module) -> int:
 
 
 @torch.inference_mode()
-def measure_speed(device: Device, dtype: str, quantize: str | None) -> float:
+def measure_speed(device: Device, precision: Precision) -> float:
     """Measure GFLOP/s in a layer's kind of matmul, over long enough to feel other work on the machine."""
     rows, width = (1024, 8192) if device.place.type == "cuda" else (128, 1024)
     shapes = Shapes(width, frozenset([Use(Operation.LINEAR, MatrixShape(4 * width, width))]))
-    kernels = open_kernels(device.with_plain(check_kernels(device, dtype, quantize, shapes)), dtype, quantize)
+    kernels = open_kernels(device.with_plain(check_kernels(device, precision, shapes)), precision)
     weight = torch.randn(4 * width, width, dtype=torch.float32).mul_(0.02)
     linear = kernels.linear(weight, None).to(device.place)
     x = torch.randn(rows, width, dtype=kernels.dtype, device=device.place)

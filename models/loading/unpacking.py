@@ -13,8 +13,8 @@ Parts = Mapping[str, Tensor]  # by the last word of their names
 # Which of a word's eight outputs lie in the low halves of its four bytes, and which in the high ones.
 _AWQ_LOW = [0, 4, 1, 5]
 _AWQ_HIGH = [2, 6, 3, 7]
-# The tensors that may lie beside a matrix and are no part of it. Activations and the KV cache keep the model's
-# precision, so their scales have no use.
+# The tensors that may lie beside a matrix and are no part of it. Activations are scaled as they come, and the KV
+# cache not at all, so their stored scales have no use.
 UNUSED = {
     *("bias", "weight_shape", "input_scale", "input_zero_point", "output_scale", "output_zero_point"),
     *("activation_scale", "act_scale", "k_scale", "v_scale", "kv_scale"),

@@ -15,6 +15,7 @@ from ..hardware.devices import Device
 from ..kernels.backends import open_kernels
 from ..kernels.stage_kernels import Kernels
 from ..operations import MatrixShape, Operation
+from ..precision import Precision
 from .packing import Packing, longest_packed, packed
 
 TRIAL_LENGTHS = (13, 6, 6, 3)
@@ -107,7 +108,7 @@ class Pooler:
         self.packs = bool(_attempt(lambda: agrees(expected)))
         if device.kind != "cpu" or self.model.dtype != torch.float32:
             return
-        kernels = open_kernels(device, "float32")
+        kernels = open_kernels(device, Precision())
         first = self._layers[0]
         originals = _linears(first)
         shapes = [MatrixShape.of(linear.weight, linear.bias) for linear in originals.values()]

@@ -50,3 +50,25 @@ def less_overhead(device, monkeypatch):
             "__call__",
             lambda *given, **named: patch.cache_clear() or launch(*given, **named),
         )
+
+
+@pytest.fixture(autouse=True)
+def fp8_as_on_a_card(device, monkeypatch):
+    """The interpreter's own conversion loses the carry when it rounds up to a power of two. torch's is a card's."""
+    if device.is_interpreter:
+        from triton.language import float8e4nv
+        from triton.runtime import interpreter
+
+        convert = interpreter._convert_float
+
+        def rounded(numbers, source, target, mode):
+            if target == float8e4nv:
+                return (
+                    torch.tensor(numbers).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+                )
+            if source == float8e4nv:
+                wide = getattr(torch, f"float{target.primitive_bitwidth}")
+                return torch.tensor(numbers).view(torch.float8_e4m3fn).to(wide).numpy()
+            return convert(numbers, source, target, mode)
+
+        monkeypatch.setattr(interpreter, "_convert_float", rounded)

@@ -28,6 +28,7 @@ from batchline.models.cache_sizes import CacheSizes
 from batchline.models.checkpoints.config import load_config
 from batchline.models.kernels.backends import BACKENDS, open_kernels
 from batchline.models.operations import Operation
+from batchline.models.precision import Precision
 from batchline.models.stage import Stage
 from batchline.models.step import PAGE, Step
 from tests.support.ranks import PAGED_PATH
@@ -289,7 +290,7 @@ def test_padded_step_in_static_buffers_equals_the_ordinary_step(device, tiny, la
         for at, n in enumerate((7, 5, 5))
     ]
     for graphs in (True, False):
-        kernels = open_kernels(device, "float32", graphs=graphs)
+        kernels = open_kernels(device, Precision(), graphs=graphs)
         stage = Stage(folder, load_config(folder, False), layers, kernels)
         stage.prove(16)
         kernels.allocate(CacheSizes(pages=8))

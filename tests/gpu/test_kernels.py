@@ -1,23 +1,19 @@
 """Each Triton kernel against plain torch."""
 
-import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 import transformers
 
-from batchline.models.kernels.backends import open_kernels, open_sampling
+from batchline.models.kernels.backends import open_kernels
 from batchline.models.kernels.checking import try_backends
 from batchline.models.kernels.cuda.attention import PagedAttention
-from batchline.models.kernels.cuda.matmul.int8 import Int8Linear
 from batchline.models.kernels.cuda.pointwise import RmsNorm, gate
 from batchline.models.operations import Heads
+from batchline.models.precision import Precision
 from batchline.models.step import PAGE, Step
-from tests.support.kernels import PLAIN, whole_stage
+from tests.support.kernels import whole_stage
 from tests.support.reference import long_unless, plain_attention
 
 GPU = torch.cuda.is_available()
@@ -38,8 +34,8 @@ def noise(*shape, dtype):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
 
 
-def kernels_for(device, dtype, quantize=None):
-    return open_kernels(device, str(dtype).removeprefix("torch."), quantize)
+def kernels_for(device, dtype, quantize=None, **settings):
+    return open_kernels(device, Precision(str(dtype).removeprefix("torch."), quantize, **settings))
 
 
 def place(step, device):
@@ -135,91 +131,18 @@ def test_norm_and_activation(device, dtype):
     assert_near(gate(x.to(device.place)), torch.nn.functional.silu(x.float()[:, :1100]) * x.float()[:, 1100:])
 
 
-@pytest.mark.parametrize("rows", [1, 20, 150])
-def test_int8_linear(device, dtype, rows):
-    x, weight, bias = noise(rows, 200, dtype=dtype), noise(70, 200, dtype=dtype) / 14, noise(70, dtype=dtype)
-    linear = Int8Linear(kernels_for(device, dtype, "int8"), weight, bias)
-    rounded = linear.weight * linear.scales[:, None]
-    assert linear.weight.itemsize == 1
-    assert (rounded - weight).norm() < 0.01 * weight.float().norm()
-    assert_near(linear.to(device.place)(x.to(device.place)), x.float() @ rounded.T + bias)
-
-
-SETTINGS = [
-    (0, 0, 1, 0),
-    (1, 0, 1, 0),
-    (1.7, 12, 1, 0),
-    (1, 0, 0.7, 0),
-    (1.2, 0, 1, 0.05),
-    (1.3, 40, 0.9, 0.02),
-    (1, 0, 0, 0),
-]
-
-
-def test_sampling_draws_what_the_plain_kernel_draws(device):
-    settings = np.array(SETTINGS * (1 if device.is_interpreter else 3))
-    logits = noise(len(settings), 4500, dtype=torch.float32) * 2
-    seeds = np.random.default_rng(0).integers(2**64, size=len(settings), dtype=np.uint64)
-    found = open_sampling(device, 4500).choose_tokens(logits.to(device.place), settings, seeds).tolist()
-    assert found == open_sampling(PLAIN, 4500).choose_tokens(logits, settings, seeds).tolist()
-
-
 @pytest.mark.parametrize("quantize", [long_unless(GPU, None), "int8"])
 def test_the_checks_at_load_find_no_fault(device, tiny, quantize):
     folder = tiny("qwen3", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
-    verdicts = try_backends(device, "float16", quantize, whole_stage(folder, device, "float16").shapes.uses)
+    verdicts = try_backends(
+        device, Precision("float16", quantize), whole_stage(folder, device, "float16").shapes.uses
+    )
     tried = [
         "attention",
         "norm",
         "attention block",
         "MLP block",
         "sampling",
-        *(["int8 linear"] if quantize else []),
+        *(["quantised linear"] if quantize else []),
     ]
     assert verdicts == {f"Triton {name}": None for name in tried}
-
-
-def test_sampling_reports_a_row_with_no_finite_logit(device):
-    logits = torch.tensor(
-        [[torch.nan] * 3, [-torch.inf] * 3, [torch.nan, 1, -torch.inf]], device=device.place
-    )
-    choose_tokens = open_sampling(device, 3).choose_tokens
-    assert choose_tokens(logits, np.array([SETTINGS[1]] * 3), np.zeros(3, np.uint64)).tolist() == [-1, -1, 1]
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="here the other tests compile them")
-@pytest.mark.parametrize(
-    ("name", "launches"),
-    [
-        ("bfloat16", "first"),
-        *(long_unless(False, name, "every") for name in ("bfloat16", "float16", "float32")),
-    ],
-)
-def test_every_kernel_compiles_for_a100_and_h100(name, launches):
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.support.compiling", name, launches],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    kernels = (
-        "_write",
-        "_attend",
-        "_merge",
-        "_rms_norm",
-        "_gate",
-        "_shrink",
-        "_expand",
-        "_multiply_int8",
-        "_multiply_grouped",
-        "_convolve",
-        "_scan",
-        "_choose",
-        "_mask",
-    )
-    compiled = [line.split() for line in done.stdout.splitlines()]
-    assert {(name, card) for name, card, _ in compiled} == {
-        (name, card) for name in kernels for card in ("80", "90")
-    }
-    assert max(int(shared) for *_, shared in compiled) <= 99 << 10  # what the smallest sm_8x cards have

@@ -9,6 +9,7 @@ from batchline.models.kernels.checking import try_backends
 from batchline.models.kernels.cuda.matmul.grouped import GroupedExperts, QuantisedLinear, Routing, multiply
 from batchline.models.kernels.plain.matrices import Matrices
 from batchline.models.kernels.trials import made_up
+from batchline.models.precision import Precision
 from batchline.models.quantised import Code, Encoding
 from batchline.models.step import Step
 from tests.gpu.test_engine import Waits
@@ -52,7 +53,9 @@ def test_each_row_takes_its_own_matrix(device, dtype, name, counts):
     weights = [made_up(70, 48, ENCODINGS[name or "fp8"], seed) for seed in range(5)]
     wide = torch.stack([weight.widened() for weight in weights])
     bias = noise(5, 70, dtype=dtype)
-    matrices = Matrices(weights if name else wide, bias, dtype).to(device.place)
+    matrices = Matrices(weights if name else wide, bias, kernels_for(device, dtype).precision).to(
+        device.place
+    )
     chosen = torch.arange(5).repeat_interleave(torch.tensor(counts))
     chosen = chosen[torch.randperm(len(chosen), generator=torch.Generator().manual_seed(0))].view(-1, 2)
     x, shares = noise(len(chosen), 48, dtype=dtype), noise(*chosen.shape, dtype=dtype).sigmoid()
@@ -109,5 +112,5 @@ def test_a_mixture_runs_in_one_graph_whichever_experts_its_tokens_take(device, t
 def test_the_checks_at_load_find_no_fault_in_quantised_kernels(device, tiny, tmp_path, kind):
     source = tiny(kind, **SMALL)
     folder, _ = quantise(source, tmp_path, AWQ)
-    verdicts = try_backends(device, "float16", None, whole_stage(folder, device, "float16").shapes.uses)
+    verdicts = try_backends(device, Precision("float16"), whole_stage(folder, device, "float16").shapes.uses)
     assert "Triton quantised linear" in verdicts and not any(verdicts.values())

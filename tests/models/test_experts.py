@@ -7,6 +7,7 @@ import torch
 
 from batchline.models.errors import ModelError
 from batchline.models.kernels.checking import try_backends
+from batchline.models.precision import Precision
 from tests.support.kernels import CPU, PLAIN, OneRank, whole_stage
 from tests.support.mixtures import MIXTURES, make_mixture
 from tests.support.quantising import AWQ, quantise, rewrite
@@ -69,7 +70,7 @@ def test_experts_that_are_not_quantised_alike_are_refused(mixture, tmp_path):
 
 def test_the_checks_at_load_catch_a_wrong_grouped_matmul(mixture, tmp_path, monkeypatch):
     shapes = whole_stage(quantise(mixture("qwen3_moe"), tmp_path, AWQ)[0]).shapes
-    assert not any(try_backends(CPU, "float32", None, shapes.uses).values())
+    assert not any(try_backends(CPU, Precision("float32"), shapes.uses).values())
     monkeypatch.setattr("batchline.models.kernels.cpu.matmul.matrices._SCALE_KINDS", {torch.float16: 1})
-    verdicts = try_backends(CPU, "float32", None, shapes.uses)
+    verdicts = try_backends(CPU, Precision("float32"), shapes.uses)
     assert verdicts["Numba linear"] and verdicts["Numba experts"]

@@ -14,6 +14,7 @@ from batchline.models.checkpoints.vetting import vet
 from batchline.models.errors import ModelError
 from batchline.models.loading.layers import load_layers, skeleton
 from batchline.models.loading.sizing import footprint
+from batchline.models.precision import Precision
 from batchline.models.step import Step
 from tests.support.adapters import write_adapter
 from tests.support.kernels import CPU, PLAIN, merged, whole_stage
@@ -284,7 +285,7 @@ def test_a_four_bit_layer_takes_at_most_three_tenths_of_a_bfloat16_one(tiny, tmp
     numbers = sum(one.numel() for one in skeleton(config, False).model.get_submodule(part).parameters())
     assert 0.25 < held_bytes(stage._trunk.get_submodule(part), set()) / (2 * numbers) <= 0.3
     held = held_bytes(stage._trunk.layers[0], set())
-    assert footprint(config, "cpu", "float32", None, 1, False).layer_bytes == pytest.approx(held, rel=0.1)
+    assert footprint(config, "cpu", Precision(), 1, False).layer_bytes == pytest.approx(held, rel=0.1)
 
 
 def compressed(layout="pack-quantized", bits=4, kind="int", **rest):

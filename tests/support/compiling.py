@@ -1,95 +1,127 @@
-"""Compile each GPU kernel as the engine launches it, with no GPU. Prints its name, the card and its shared memory.
+"""Compile the GPU's kernels as a card's first load would launch them, with no card, and read the machine code.
 
-The arguments are a dtype, and "first" or "every": which of each kernel's launches to compile.
+Tensors are on the meta device, so each library call meets torch's own checks of its shapes. Run it with
+TRITON_INTERPRET=0. It prints a line of JSON for each kernel that it compiles.
 """
 
-import sys
-from dataclasses import replace
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction
 
-from batchline.models.experts import group_by_expert
+from batchline.models.checkpoints.quantisation import Scheme
 from batchline.models.hardware.devices import Device
-from batchline.models.kernels.backends import open_kernels
-from batchline.models.kernels.cuda.matmul.grouped import Routing, multiply
-from batchline.models.kernels.cuda.pointwise import gate
-from batchline.models.kernels.plain.matrices import Matrices
-from batchline.models.kernels.trials import made_up
-from batchline.models.operations import Heads, Operation, StateShape
-from batchline.models.quantised import Code, Encoding
-from batchline.models.step import Step
+from batchline.models.kernels.backends import load_backends, open_kernels
+from batchline.models.kernels.choosing.workloads import TimedTrial
+from batchline.models.loading.shapes import described_uses
+from batchline.models.operations import Operation, Use
+from batchline.models.precision import Precision
+from tests.support.published_shapes import published_config
 
-seen = set()
+# How a model is stored and run: the precision's settings, and the checkpoint's scheme.
+FORMATS = {
+    "floats": ({}, None),
+    "int8": ({"quantize": "int8"}, None),
+    "fp8": ({"quantize": "fp8", "fp8_kv_cache": True}, None),
+    "fp8-blocks": ({"fp8_checkpoint": True}, Scheme("fp8", 8, (128,), floats=True)),
+    "fp8-widened": ({}, Scheme("fp8", 8, (128,), floats=True)),
+    "gptq": ({}, Scheme("gptq", 4, (128,))),
+    "mxfp4": ({}, Scheme("mxfp4", 4, (32,), floats=True)),
+}
 
 
-def compile_instead(kernel, *arguments, grid, warmup, **options):
-    if kernel in seen and sys.argv[2] == "first":
-        return
-    seen.add(kernel)
-    given = list(zip(kernel.params, arguments, strict=True))
-    constants = {param.name: value for param, value in given if param.is_constexpr or value is None}
-    types = {
-        param.name: "constexpr" if param.name in constants else mangle_type(value) for param, value in given
+def read_machine_code(cubin):
+    """Count the registers, and the loops' spills and tensor-core instructions. A loop ends in a branch backwards."""
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(cubin)
+        tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+        text = subprocess.run([tool, "-sass", "-res-usage", file.name], capture_output=True, text=True).stdout
+    code = [(int(at, 16), line) for at, line in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", text)]
+    branches = [(re.search(r"\bBRA\b.*0x([0-9a-f]+)", line), at) for at, line in code]
+    loops = [(int(to[1], 16), at) for to, at in branches if to and int(to[1], 16) < at]
+    looped = " ".join(line for at, line in code if any(begin <= at <= end for begin, end in loops))
+    return {
+        "registers": int(re.search(r"REG:(\d+)", text)[1]),
+        "spills": len(re.findall(r"\b(LDL|STL)\b", looped)),
+        "tensor_cores": sorted({*re.findall(r"\b([HQI]G?MMA)\b", " ".join(line for _, line in code))}),
     }
-    aligned = {(param.num,): [["tt.divisibility", 16]] for param, value in given if torch.is_tensor(value)}
-    for card in (80, 90):
-        compiled = triton.compile(
-            ASTSource(kernel, types, constants, aligned), GPUTarget("cuda", card, 32), options
+
+
+class Compiler:
+    """Stands in for Triton's driver, and turns each launch into a compilation for `card`."""
+
+    def __init__(self, once):
+        self.card = self.doing = None
+        driver = SimpleNamespace(
+            get_current_device=lambda: self.card,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: GPUTarget("cuda", self.card, 32),
         )
-        assert compiled.asm["cubin"]
-        print(kernel.__name__, card, compiled.metadata.shared)
+        triton.runtime.driver.set_active(driver)
+        seen, run = set(), JITFunction.run
+
+        def compile_instead(kernel, *arguments, warmup, **options):
+            if once and (kernel, self.card) in seen:
+                return
+            compiled = run(kernel, *arguments, warmup=True, **options)
+            if compiled.hash not in seen:
+                seen.update([compiled.hash, (kernel, self.card)])
+                facts = {"kernel": kernel.__name__, "card": self.card, "shared": compiled.metadata.shared}
+                print(
+                    json.dumps(facts | read_machine_code(compiled.asm["cubin"]) | {"for": self.doing}),
+                    flush=True,
+                )
+
+        JITFunction.run = compile_instead
+
+    def launch_all(self, model, format, dtype, operations):
+        """Run every candidate of each of a model's uses, or the check at load for a use that has none."""
+        settings, scheme = FORMATS[format]
+        device = Device("cuda", torch.device("meta"), capability=self.card)
+        assert not load_backends(device)[1], load_backends(device)[1]
+        precision = Precision(dtype, **settings)
+        config = published_config(model, num_hidden_layers=6)
+        uses = described_uses(config, precision, scheme, False)
+        uses |= {Use(Operation.SAMPLING, config.vocab_size), Use(Operation.LOW_RANK, None)}
+        for use in sorted(uses, key=lambda use: (list(Operation).index(use.operation), str(use.shape))):
+            kernels = open_kernels(device, precision)
+            backend = kernels.choose(*use)
+            if backend.is_plain or use.operation not in operations:
+                continue
+            contests = backend.kernel.contests(use.shape, kernels)
+            workloads = contests and TimedTrial(kernels, use).workloads()
+            for contest in reversed(contests):  # the largest first, since `--once` compiles only that
+                workload = workloads(contest.work, contest.size)
+                for candidate in contest.candidates:
+                    self.doing = f"{model} in {format}: {use.operation}, {use.shape}, {contest}: {candidate}"
+                    for choice in kernels.choices.values():
+                        choice.insist(contest.work, candidate)
+                    workload.call()
+            if not contests or use.operation is Operation.RECURRENCE:
+                self.doing = f"{model} in {format}: {use.operation}"
+                list(TimedTrial(open_kernels(device, precision), use).outputs())
 
 
-JITFunction.run = compile_instead
-device = Device("cuda", torch.device("cpu"))
-kernels, int8_kernels = (open_kernels(device, sys.argv[1], quantize) for quantize in (None, "int8"))
-dtype = kernels.dtype
-for heads, decodes, rotated in (
-    (Heads(8, 4, 256, 0.1, window=4096, softcap=50.0, slopes=(0.5,) * 8, sinks=(1.0,) * 8), 1, True),
-    (Heads(32, 8, 128, 0.1), 200, True),
-    (Heads(32, 8, 128, 0.1), 200, False),
-):
-    step = kernels.upload(
-        Step.pack([0] * (decodes + 2), [[0, 1]] * decodes + [[0, 2]], [0] * (decodes + 1), [])
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", help="each is CARD:MODEL:FORMAT, as in 90:llama-8b:fp8")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--operations", nargs="+", type=Operation, default=list(Operation))
+    parser.add_argument(
+        "--once", action="store_true", help="compile only each kernel's first launch on a card"
     )
-    x = torch.zeros(decodes + 2, 4096, dtype=dtype)
-    kernels.attention(heads)(x, step, (x, x, x.float(), 1e-6) if rotated else None)
-recurrence = kernels.recurrence(StateShape(4096, 4, True, 16, 8, 128, 128, delta=True))
-step = replace(step, state_chunks=step.decodes, saves=step.slots)
-recurrence.convolve(x, x, x[0], step)
-recurrence.scan(x.float(), x.float(), x, x.float(), x.float(), step)
-norm = SimpleNamespace(weight=x[0].float(), variance_epsilon=1e-6)
-kernels.make(Operation.NORM, None, SimpleNamespace(norm=norm))(x)
-gate(x)
-for rows in (1000, 64, 1):
-    int8_kernels.linear(torch.ones(64, 4096), None)(x.new_zeros(rows, 4096))
-for encoding in (
-    Encoding(Code.FP8, 128, torch.float32, reordered=False),
-    Encoding(Code.INT4, 128, torch.float16, reordered=True),
-):
-    kernels.linear(made_up(64, 4096, encoding), torch.ones(64))(
-        x.new_zeros(1 if encoding.reordered else 1000, 4096)
-    )
-mxfp4 = made_up(64, 4096, Encoding(Code.FP4, 32, torch.bfloat16, reordered=False))
-for matrix, rows in ((torch.ones(64, 4096), 1000), (mxfp4, 200)):
-    chosen = torch.zeros(rows, 2, dtype=torch.int64)
-    multiply(
-        Matrices([matrix] * 8, None, dtype),
-        x.new_zeros(rows, 4096),
-        Routing(*group_by_expert(chosen, 8)),
-        chosen.float(),
-    )
-low_rank = kernels.make(Operation.LOW_RANK, None, 3, 2)
-low_rank.hold(1, 0, torch.ones(16, 4096), torch.ones(4096, 16), 0)
-low_rank.add_to(x, x, low_rank.make_tiles(np.ones(len(x), int), x.device))
-sampling = kernels.make(Operation.SAMPLING, 128_256)
-sampling.choose_tokens(torch.zeros(1, 128_256), np.zeros((1, 4)), np.zeros(1, np.uint64))
-sampling.mask_logits(
-    torch.zeros(1, 128_256), torch.zeros(1, dtype=torch.int64), torch.zeros(1, 4008, dtype=torch.int32)
-)
+    given = parser.parse_args()
+    compiler = Compiler(given.once)
+    with torch.inference_mode():
+        for case in given.cases:
+            card, model, format = case.split(":")
+            compiler.card = int(card)
+            compiler.launch_all(model, format, given.dtype, given.operations)

@@ -13,6 +13,7 @@ from batchline.models.checkpoints.config import load_config
 from batchline.models.hardware.devices import Device
 from batchline.models.kernels.backends import open_kernels
 from batchline.models.operations import Operation
+from batchline.models.precision import Precision
 from batchline.models.stage import Stage
 from tests.support.requests import changed
 
@@ -21,12 +22,14 @@ PLAIN = CPU.with_plain(Operation)
 
 
 def cpu_kernels(numbers="float32"):
-    return open_kernels(CPU, "float32", "int8") if numbers == "int8" else open_kernels(CPU, numbers)
+    return open_kernels(CPU, Precision("float32", "int8") if numbers == "int8" else Precision(numbers))
 
 
-def whole_stage(folder, device=CPU, dtype="float32"):
+def whole_stage(folder, device=CPU, dtype="float32", **settings):
     config = load_config(folder, False)
-    return Stage(folder, config, range(config.num_hidden_layers), open_kernels(device, dtype))
+    return Stage(
+        folder, config, range(config.num_hidden_layers), open_kernels(device, Precision(dtype, **settings))
+    )
 
 
 def merged(base, adapter):

@@ -46,7 +46,7 @@ class _Base:
         device = options.device
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
-        dtype = options.precision(device, str(config.dtype).removeprefix("torch.")).partition("+")[0]
+        dtype = options.precision(device, str(config.dtype).removeprefix("torch.")).dtype
         return foresee(folder, config, replace(options, dtype=dtype), device)
 
     def _find_targets(self, folder: Path, trusted: bool) -> dict[str, Target]:

@@ -15,6 +15,7 @@ from ...engine.options import EngineOptions, Model
 from ...engine.requests import Request, Result
 from ...models.checkpoints.files import Checkpoint
 from ...models.errors import names_missing_tool
+from ...models.precision import Precision
 from ...storage.errors import BatchlineError
 from ..engine_client import Crash, EngineClient, EngineStatus, Unloadable
 from ..rank import messages
@@ -61,7 +62,8 @@ class Group(EngineClient):
         self._tokens = 0
         self._stage_seconds: tuple[float, ...] = ()
         self._kv_cache_use: float | None = None
-        self._has_bfloat16 = True  # until a rank says that its card lacks it
+        self._capabilities: set[int] = set()  # of the ranks' NVIDIA cards
+        self._choosing: messages.Choosing | None = None
         self._profile: str | None = None
         self._recorded: deque[messages.Recorded] = deque(maxlen=MAX_RECORDED)
         self._preloaded: dict[Checkpoint, bool] = {}  # and whether each has ever loaded
@@ -88,7 +90,7 @@ class Group(EngineClient):
         return EngineStatus(
             standing=self._rendezvous.standing(self._layers),
             device=self._ranks.device,
-            compiling=self._compiler.running,
+            kernel_work=self._kernel_work,
             model=self._current,
             layers=self._layers,
             loaded=[model.checkpoint for model in models if model.state == "loaded"],
@@ -99,7 +101,19 @@ class Group(EngineClient):
         )
 
     def precision(self, model: Checkpoint) -> str:
-        return self.options.precision(self._ranks.device or "cpu", model.stated_dtype, self._has_bfloat16)
+        return self.options.describe(self._precision(model))
+
+    def _precision(self, model: Checkpoint) -> Precision:
+        device, capability = self._ranks.device or "cpu", min(self._capabilities, default=None)
+        return self.options.precision(device, model.stated_dtype, capability, model.fp8_activations)
+
+    @property
+    def _kernel_work(self) -> str | None:
+        if self._compiler.running:
+            return "compiling kernels for this processor"
+        if (choosing := self._choosing) and choosing.done < choosing.total:
+            return f"choosing kernels for this device ({choosing.done + 1} of {choosing.total})"
+        return None
 
     def wait_for_device(self) -> None:
         """Wait until every rank on this host has its device. Raises BatchlineError if one cannot have it."""
@@ -185,9 +199,11 @@ class Group(EngineClient):
         sent.checkpoint = model  # the same files may since have moved
         if sent.state == "absent":
             sent.state = "preparing"
-        dtype = self.precision(model).partition("+")[0]
-        options = replace(self.options, device=self._ranks.device, dtype=dtype)
-        return replace(_describe(model, key, options), halvings=self._halvings)
+        precision = self._precision(model)
+        options = replace(self.options, device=self._ranks.device, dtype=precision.dtype)
+        return replace(
+            _describe(model, key, options), halvings=self._halvings, fp8_checkpoint=precision.fp8_checkpoint
+        )
 
     def _introduce_adapter(self, adapter: Checkpoint, base: Model) -> Model:
         """Describe an adapter for the ranks. Its key covers its files' stamps, so a half-changed one is not reused."""
@@ -215,8 +231,14 @@ class Group(EngineClient):
                     self._kv_cache_use = event.load.kv_cache_use
             case messages.Recorded():
                 self._recorded.append(event)
+            case messages.Choosing():
+                self._choosing = event
+                if not event.done:
+                    log.info("timing kernels on this device, once for these shapes, in under a minute")
             case messages.Opened():
-                self._has_bfloat16 &= event.bfloat16
+                self._choosing = None
+                if event.capability:
+                    self._capabilities.add(event.capability)
                 if event.why_plain:
                     self.plain_because.add(event.why_plain)
                     log.warning("the tuned kernels cannot run, so slower plain ones do: %s", event.why_plain)

@@ -22,7 +22,7 @@ class KernelCompiler:
 
     def start(self, options: EngineOptions) -> None:
         # On a CPU the precision does not depend on the checkpoint, so this need not wait for one.
-        weights = options.quantize or options.precision("cpu", None).partition("+")[0]
+        weights = options.precision("cpu").numbers
         if self._process or weights == "float16" or kernel_cache.is_compiled(weights):
             return
         self._process = subprocess.Popen(

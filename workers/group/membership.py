@@ -31,7 +31,7 @@ SETTLE_SECONDS = 2.5  # for the members of a broken formation to come back, befo
 PROBE_SECONDS = 1.0
 SHOWN_OBSTACLES = 6
 SHARED_PACKAGES = ("batchline", "torch", "transformers")
-SHARED_OPTIONS = ("pipeline", "tensor", "dtype", "quantize", "compression")
+SHARED_OPTIONS = ("pipeline", "tensor", "dtype", "quantize", "kv_cache_dtype", "compression")
 
 log = logging.getLogger("batchline")
 
@@ -212,7 +212,7 @@ class Membership(AcrossHosts):
 
 def _terms(options: EngineOptions, queues: list[str]) -> Terms:
     terms: Terms = {name: version(name).partition("+")[0] for name in SHARED_PACKAGES}
-    terms |= {f"--{name}": getattr(options, name) for name in SHARED_OPTIONS}
+    terms |= {f"--{name.replace('_', '-')}": getattr(options, name) for name in SHARED_OPTIONS}
     terms["--queue"] = sorted(queues)
     return terms
 

@@ -104,7 +104,7 @@ class Replicas(EngineClient):
         return replace(
             max(statuses, key=lambda status: (status.is_running, bool(status.model))),
             device=statuses[0].device if all(status.device for status in statuses) else None,
-            compiling=any(status.compiling for status in statuses),
+            kernel_work=next(filter(None, (status.kernel_work for status in statuses)), None),
             loaded=list(loaded.values()),
             preparing=list(preparing.values()),
             tokens=self._tokens_before + sum(status.tokens for status in statuses),

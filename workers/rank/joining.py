@@ -37,10 +37,10 @@ def join(channel: Channel, on_failure: Callable[[BaseException], NoReturn]) -> S
         reveal(UNUSED)
     plain = options.kernels == "plain"
     device = open_device(options.device, options.threads, opening.local_rank, opening.local_ranks, plain)
-    dtype = options.precision(device.kind, "bfloat16", device.bfloat16).partition("+")[0]
-    speed = opening.speed or measure_speed(device, dtype, options.quantize)
+    precision = options.precision(device.kind, "bfloat16", device.capability)
+    speed = opening.speed or measure_speed(device, precision)
     port = _serve_store(*opening.listen) if opening.listen else None
-    channel.send(Opened(device.kind, speed, port, device.bfloat16, device.why_plain))
+    channel.send(Opened(device.kind, speed, port, device.capability, device.why_plain))
 
     joining = channel.expect(Join)
     backend = _meet(joining, device) if joining.size > 1 else None

@@ -42,6 +42,7 @@ def main() -> None:
         stage_runner = join(channel, on_failure=partial(_fail, channel))
         channel.watchdog = stage_runner.ring.watchdog
         stage_runner.ring.recorder.sink = lambda events, table: channel.send(messages.Recorded(events, table))
+        stage_runner.progress = lambda done, total: channel.send(messages.Choosing(done, total))
         channel.send(messages.Ready())
         if stage_runner.ring.rank == 0:
             _lead(channel, stage_runner)

@@ -122,8 +122,16 @@ class Opened:
     device: str
     speed: float
     port: int | None  # of the store that it serves
-    bfloat16: bool = True  # whether that is as fast on it as float16
+    capability: int | None = None  # of an NVIDIA card
     why_plain: str | None = None  # if it cannot use the tuned kernels
+
+
+@dataclass(frozen=True)
+class Choosing:
+    """Say how many of its contests between kernels a rank has held, at a model's first load on its device."""
+
+    done: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -188,6 +196,7 @@ class Exited:
 
 _Work = AddRows | AbortRows | PrepareModel | DropModel | Rebalance | Rest | SetProfile
 Command = Open | Join | Located | _Work
-Event = Beat | Opened | Ready | Results | Recorded | Locate | Fatal | Crashed | LostPeer | Exited | ModelEvent
+_Starting = Opened | Choosing | Ready
+Event = Beat | _Starting | Results | Recorded | Locate | Fatal | Crashed | LostPeer | Exited | ModelEvent
 COMMANDS = Codec[Command](Command)
 EVENTS = Codec[Event](Event)

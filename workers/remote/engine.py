@@ -57,7 +57,7 @@ class RemoteEngine(EngineClient):
         return EngineStatus(
             standing=Standing(),
             device="remote",
-            compiling=False,
+            kernel_work=None,
             model=self._model,
             layers=None,
             loaded=models if ready else [],

@@ -24,6 +24,10 @@ NO_WINDOW = 2**31
 class PagedAttention(Kernel):
     """Hold one layer's KV cache, in bfloat16 unless the weights are float32. Until it is allocated, it is one page."""
 
+    @classmethod
+    def supports(cls, shape: Heads, kernels: Kernels) -> bool:
+        return not kernels.precision.fp8_kv_cache
+
     def __init__(self, kernels: Kernels, heads: Heads) -> None:
         self.heads = heads
         self._narrow = kernels.numbers != "float32"

@@ -15,6 +15,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from ..cache_folder import cache_folder
+
 _HERE = Path(__file__).parent
 
 
@@ -74,21 +76,11 @@ def claim(variant: Variant) -> Iterator[None]:
 
 @cache
 def folder() -> Path | None:
-    """Choose the first folder that can be written, if any: under NUMBA_CACHE_DIR, the user's cache or this package."""
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    name = _fingerprint()
-    for root in (os.environ.get("NUMBA_CACHE_DIR"), user_cache, _HERE / "__pycache__"):
-        if not root:
-            continue
-        place = Path(root, "batchline", "kernels", name).absolute()
-        with suppress(OSError):
-            place.mkdir(parents=True, exist_ok=True)
-        if os.access(place, os.W_OK):
-            return place
-    return None
+    return cache_folder("kernels", fingerprint())
 
 
-def _fingerprint() -> str:
+def fingerprint() -> str:
+    """Hash everything that the machine code depends on."""
     sources = [*sorted((_HERE / "jit").glob("*.py")), _HERE / "compiling.py", _HERE.parents[1] / "step.py"]
     digest = hashlib.sha256(repr([sys.implementation.cache_tag, _numba_release(), _processor()]).encode())
     for source in sources:

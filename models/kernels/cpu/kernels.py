@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...operations import Operation
+from ...precision import Precision
 from ...step import Step
 from ..stage_kernels import Forward, Kernels
 from .same_bits import SameBits
@@ -24,6 +25,6 @@ class CpuKernels(Kernels):
         modules, self._unwatched = self._unwatched, ()
         if not modules:
             return forward(step, hidden)
-        exact = Kernels(self.device, self.backends, "float32", None, graphs=False)
+        exact = Kernels(self.device, self.backends, Precision(), graphs=False)
         with SameBits(exact.linear).attaching_to(modules):
             return forward(step, hidden)

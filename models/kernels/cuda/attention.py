@@ -11,8 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...operations import Heads
 from ...step import PAGE
 from ..plain import attention as plain
+from ..stage_kernels import Kernels
 from .step import SPAN_TOKENS, DeviceStep
 
 BUSY_PROGRAMS = 1024  # enough to fill a large card several times over
@@ -155,6 +157,10 @@ class PagedAttention(plain.PagedAttention):
     """Attend with these kernels, over the plain attention's KV cache."""
 
     fits_graphs = True
+
+    @classmethod
+    def supports(cls, shape: Heads, kernels: Kernels) -> bool:
+        return not kernels.precision.fp8_kv_cache
 
     @cached_property
     def _width(self) -> int:

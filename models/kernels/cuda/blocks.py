@@ -10,7 +10,9 @@ from ...operations import BlockShape, Operation
 from ..blocks import BlockSource, FusedBlock
 from ..stage_kernels import Kernels
 from .attention import PagedAttention
-from .pointwise import gate
+from .matmul.fp8 import Fp8Linear
+from .pointwise import RmsNorm, gate
+from .rounding import to_fp8
 from .step import DeviceStep
 
 
@@ -24,19 +26,25 @@ class _CudaBlock(FusedBlock):
         self.closing = kernels.linear(*weights_of(source.closing))
 
     def _open(self, x: Tensor) -> Tensor:
-        normed = self.norm(x)
-        out = self.opening(normed)
-        if update := self.due_update("opening"):
+        """Return the opening matmul of x's norm."""
+        norm, opening, update = self.norm, self.opening, self.due_update("opening")
+        rounds_in_norm = isinstance(opening, Fp8Linear) and isinstance(norm, RmsNorm)
+        normed = norm(x) if update or not rounds_in_norm else None
+        out = opening(to_fp8(x, opening.group, norm) if rounds_in_norm else normed)
+        if update:
             update.add_to(out, normed, self.selection.tiles)
         return out
 
-    def _close(self, inputs: Tensor, x: Tensor) -> None:
-        """Add the closing matmul of `inputs` to x, and sum that over the stage's ranks."""
+    def _close(self, inputs: Tensor, x: Tensor, gated: bool = False) -> None:
+        """Add the closing matmul of `inputs`, or of their gate, to x, and sum that over the stage's ranks."""
+        closing, update = self.closing, self.due_update("closing")
         if self.share.index > 0:
             x.zero_()
-        self.closing.add_to(x, inputs)
-        if update := self.due_update("closing"):
-            update.add_to(x, inputs, self.selection.tiles)
+        rounds = isinstance(closing, Fp8Linear)
+        units = gate(inputs) if gated and (update or not rounds) else inputs
+        closing.add_to(x, to_fp8(inputs, closing.group, gated=gated) if rounds else units)
+        if update:
+            update.add_to(x, units, self.selection.tiles)
         self.share.add_up(x)
 
 
@@ -72,5 +80,5 @@ class MlpBlock(_CudaBlock):
     """Own a gated MLP block."""
 
     def forward(self, hidden: Tensor, **_: Any) -> Tensor:
-        self._close(gate(self._open(hidden[0])), hidden[0])
+        self._close(self._open(hidden[0]), hidden[0], gated=True)
         return hidden

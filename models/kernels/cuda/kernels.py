@@ -41,7 +41,7 @@ class CudaKernels(Kernels):
 
     def adopt(self, model: Any, layers: nn.ModuleList) -> None:
         table = getattr(model.get_input_embeddings(), "weight", None)
-        tied = table is not None and table.data_ptr() == self._head_address and not self.quantize
+        tied = table is not None and table.data_ptr() == self._head_address and self.numbers != "int8"
         self.weights = Weights(model, layers, self.device.place, self.dtype, tied)
 
     def rehearse(self, largest_step: Callable[[], None]) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...hardware.transfers import upload
 from ...operations import Heads
+from ...quantised import FP8, FP8_MAX
 from ...step import PAGE, Step
 from ..stage_kernels import Kernel, Kernels
 
@@ -91,7 +92,7 @@ class PagedAttention(Kernel):
     def __init__(self, kernels: Kernels, heads: Heads) -> None:
         self.heads = heads
         self._place = kernels.device.place
-        self._dtype = kernels.stored_dtype
+        self._dtype = FP8 if kernels.precision.fp8_kv_cache else kernels.stored_dtype
         self.page_bytes = PAGE * 2 * heads.keys * heads.size * self._dtype.itemsize
         # Layers with a window may get a step of their own.
         self._layout = kernels.shared.setdefault((StepLayout, heads.window), StepLayout(self._place))
@@ -126,6 +127,8 @@ class PagedAttention(Kernel):
         heads, cache, layout = self.heads, self.cache, self._layout
         layout.follow(step if isinstance(step, Step) else step.source)
         query, written = qkv.tensor_split([heads.queries * heads.size], dim=1)
+        if self._dtype == FP8:  # which has no infinity to round to
+            written = written.clamp(-FP8_MAX, FP8_MAX)
         cache[layout.slots] = written.reshape(-1, *cache.shape[1:]).to(self._dtype)
         if len(layout.copies):
             cache[layout.copies[:, 1]] = cache[layout.copies[:, 0]]

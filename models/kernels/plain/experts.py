@@ -16,9 +16,8 @@ class Experts(nn.Module, Kernel):
 
     def __init__(self, kernels: Kernels, weights: ExpertWeights) -> None:
         super().__init__()
-        dtype, quantize = kernels.stored_dtype, bool(kernels.quantize)
-        self.opening = Matrices(weights.opening, weights.opening_bias, dtype, quantize)
-        self.closing = Matrices(weights.closing, weights.closing_bias, dtype, quantize)
+        self.opening = Matrices(weights.opening, weights.opening_bias, kernels.precision)
+        self.closing = Matrices(weights.closing, weights.closing_bias, kernels.precision)
         self.activation = weights.activation
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

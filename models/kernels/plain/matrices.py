@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import ModelError
-from ...quantised import Matrix, QuantisedWeight, as_int8
+from ...precision import Precision
+from ...quantised import Code, Matrix, QuantisedWeight, as_int8, through_fp8
 
 WIDENED_NUMBERS = 1 << 22  # of a quantised matrix at a time, so that a step takes little memory
 
@@ -25,7 +26,7 @@ def alike(matrices: Sequence[Matrix]) -> Iterator[Matrix]:
 class Matrices(nn.Module):
     """Own a copy of each matrix, one below the other. Quantised ones stay packed.
 
-    The others are kept in `dtype` or, with `quantize`, in int8.
+    The others are kept in the precision's `numbers`.
     """
 
     numbers: Tensor  # [matrices * outputs, ...]: floats, or a QuantisedWeight's codes
@@ -34,12 +35,11 @@ class Matrices(nn.Module):
     orders: Tensor | None  # [matrices, inputs]
     bias: Tensor | None  # [matrices, outputs]
 
-    def __init__(
-        self, matrices: Sequence[Matrix], bias: Tensor | None, dtype: torch.dtype, quantize: bool = False
-    ) -> None:
+    def __init__(self, matrices: Sequence[Matrix], bias: Tensor | None, precision: Precision) -> None:
         super().__init__()
         self.count = len(matrices)
-        self._dtype = dtype
+        self.multiplies_fp8 = False  # inputs are rounded to FP8 first, in the weights' groups
+        self._dtype = dtype = getattr(torch, precision.dtype)
         for name in ("numbers", "scales", "zeros", "orders"):
             self.register_buffer(name, None)
         self.register_buffer("bias", None if bias is None else bias.to(dtype, copy=True).view(self.count, -1))
@@ -47,7 +47,8 @@ class Matrices(nn.Module):
             self.outputs, self.inputs = matrix.shape
             if isinstance(matrix, QuantisedWeight):
                 self._put_quantised(index, matrix)
-            elif quantize:
+                self.multiplies_fp8 = precision.multiplies_fp8 and matrix.code is Code.FP8
+            elif precision.numbers == "int8":
                 self._put_quantised(index, as_int8(matrix))
             else:
                 self._put("numbers", index, matrix.to(dtype))
@@ -79,6 +80,8 @@ class Matrices(nn.Module):
             order = None if self.orders is None else self.orders[index]
             every = QuantisedWeight(self.code, self.inputs, self.group, self.numbers, self.scales, self.zeros)
             rows = rows if order is None else rows[..., order]
+            if self.multiplies_fp8:
+                rows = through_fp8(rows, self.group).to(self._dtype)
             size = max(WIDENED_NUMBERS // self.inputs, 1)
             blocks = (every[own][start : start + size] for start in range(0, self.outputs, size))
             out = torch.cat([rows @ block.widened(self._dtype).T for block in blocks], dim=-1)

@@ -110,7 +110,7 @@ def test_ranks_that_divide_evenly_each_stay_on_one_node(machine, monkeypatch):
 )
 def test_fastest_is_bfloat16_only_where_a_processor_multiplies_it(machine, flags, fastest):
     machine(1, 2, files={"proc/cpuinfo": f"processor : 0\nflags : fpu {flags}\n"})
-    found = [EngineOptions(dtype=dtype).precision("cpu", "bfloat16") for dtype in ("fastest", "auto")]
+    found = [EngineOptions(dtype=dtype).precision("cpu", "bfloat16").dtype for dtype in ("fastest", "auto")]
     assert found == [fastest, "float32"]
 
 

@@ -10,6 +10,7 @@ from batchline.models.kernels import backends
 from batchline.models.kernels.checking import check_kernels, try_backends
 from batchline.models.kernels.cpu.matmul.linear import PackedLinear
 from batchline.models.operations import BLOCKS, MatrixShape, Operation, Use
+from batchline.models.precision import Precision
 from tests.support.adapters import write_adapter
 from tests.support.kernels import CPU, PLAIN, OneRank, merged, whole_stage
 from tests.support.reference import assert_all_greedy, varied_requests
@@ -68,7 +69,9 @@ def test_one_that_is_wrong_or_does_not_import_gives_way_to_the_next(rank, tiny, 
 def test_the_next_back_end_is_checked_too(put_first):
     put_first("second", "cpu.added.Wrong")
     put_first("first", "cpu.added.Wrong")
-    verdicts = try_backends(CPU, "float32", None, frozenset([Use(Operation.LINEAR, MatrixShape(48, 88))]))
+    verdicts = try_backends(
+        CPU, Precision("float32"), frozenset([Use(Operation.LINEAR, MatrixShape(48, 88))])
+    )
     assert {name: bool(fault) for name, fault in verdicts.items()} == {
         "first": True,
         "second": True,

@@ -15,6 +15,7 @@ from batchline.models.kernels.checking import Shapes, try_backends
 from batchline.models.loading.layers import find_trunk, skeleton
 from batchline.models.loading.shapes import expected_uses
 from batchline.models.operations import MatrixShape, Operation, Use
+from batchline.models.precision import Precision
 from batchline.models.splitting.tensor import WHOLE
 from tests.support.kernels import CPU, whole_stage
 from tests.support.ranks import SMOL
@@ -71,9 +72,9 @@ def test_one_wrong_token_is_caught(tiny, monkeypatch, operation, method, family)
         return out
 
     uses = frozenset(use for use in whole_stage(tiny(family)).shapes.uses if use.operation is operation)
-    assert try_backends(CPU, "float32", None, uses) == {backend.name: None}
+    assert try_backends(CPU, Precision("float32"), uses) == {backend.name: None}
     monkeypatch.setattr(backend.kernel, method, wrong)
-    assert "differs" in try_backends(CPU, "float32", None, uses)[backend.name]
+    assert "differs" in try_backends(CPU, Precision("float32"), uses)[backend.name]
 
 
 @pytest.mark.parametrize("options", [("float32", None), ("bfloat16", None), ("float32", "int8")], ids=str)
@@ -82,7 +83,7 @@ def test_kernels_that_are_right_are_kept(options):
         config = load_config(find_description(name, None), False)
         _, layers = find_trunk(skeleton(config, False))
         uses = frozenset(expected_uses(config, layers, range(len(layers)), WHOLE))
-        verdicts = try_backends(CPU, *options, Shapes(config.vocab_size, uses).uses)
+        verdicts = try_backends(CPU, Precision(*options), Shapes(config.vocab_size, uses).uses)
         assert list(verdicts.values()) == [None] * count
 
 
@@ -90,7 +91,7 @@ def test_kernels_that_are_right_are_kept(options):
 def test_a_gate_with_a_single_output_does_not_get_a_right_kernel_replaced(options):
     """As the shared expert of Qwen's mixtures has."""
     uses = frozenset(Use(Operation.LINEAR, MatrixShape(1, width)) for width in (512, 2048, 3584))
-    assert list(try_backends(CPU, *options, uses).values()) == [None]
+    assert list(try_backends(CPU, Precision(*options), uses).values()) == [None]
 
 
 def test_a_cpu_on_which_numba_does_not_work_runs_the_plain_kernels(embedded, tiny, tmp_path):
@@ -127,4 +128,4 @@ def test_each_card_gets_kernels_and_a_precision_that_it_can_run(
     device = devices.open_device("auto", torch.get_num_threads())
     assert device.ruled_out == set(Operation if plain else ())
     assert plain in device.why_plain if plain else not device.why_plain
-    assert EngineOptions().precision(device.kind, "bfloat16", device.bfloat16) == precision
+    assert EngineOptions().precision(device.kind, "bfloat16", device.capability).dtype == precision

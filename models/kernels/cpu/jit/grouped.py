@@ -7,7 +7,7 @@ import numpy as np
 from numba import prange
 from numba.core import types
 
-from .matmul import multiply_panel, prepare
+from .matmul import PANEL_BYTES, multiply_panel, prepare
 from .simd import address, serial, take_tickets
 from .tile import TILE_ROWS
 from .widening import Layout
@@ -48,6 +48,7 @@ def _multiply_share(
             (np.int64(0), tiles, tiles),
             layout,
             address(widened),
+            PANEL_BYTES,
         )
         ticket = following
 

@@ -98,6 +98,7 @@ def multiply_panel(
     span: tuple[int, int, int],
     layout: Layout | None,
     widened: int,
+    panel_bytes: int,
 ) -> None:
     """Multiply some tiles by the first of two `panels`. `span` is the first tile, how many, and how many x has.
 
@@ -107,7 +108,7 @@ def multiply_panel(
     first, count, tiles = span
     depth = weights.shape[2] if layout is None else depth_of(weights, layout)
     strip_bytes = weights.shape[2] * LINE
-    cuts = -(-STRIPS * depth * LINE // PANEL_BYTES)
+    cuts = -(-STRIPS * depth * LINE // panel_bytes)
     cut_depth = -(-depth // (cuts * LANES)) * LANES
     # Each tile fetches its part of the next weights, so that memory and arithmetic overlap.
     pace = -(-RUN // count)  # lines of each strip, for each run of steps
@@ -144,6 +145,7 @@ def _multiply_share(
     sums: np.ndarray,
     tickets: np.ndarray,
     thread: int,
+    blocking: tuple[int, int],
 ) -> None:
     """Compute one thread's part of the product.
 
@@ -151,7 +153,8 @@ def _multiply_share(
     holds up no other, and yet each knows which weights to fetch next.
     """
     panels = len(weights)
-    blocks = max(-(-len(x) // BLOCK_ROWS), 1)
+    block_rows, panel_bytes = blocking
+    blocks = max(-(-len(x) // block_rows), 1)
     tiles = -(-len(x) // (blocks * TILE_ROWS))  # in a block
     total = blocks * panels * tiles
     backwards = thread % 2
@@ -173,7 +176,9 @@ def _multiply_share(
         block, panel = divmod(first // tiles, panels)
         order = (panel, panel - 1 if backwards else panel + 1)
         span = (block * tiles + first % tiles, count, blocks * tiles)
-        multiply_panel(x, weights, affine, out, mode, address(sums[thread]), order, span, None, 0)
+        multiply_panel(
+            x, weights, affine, out, mode, address(sums[thread]), order, span, None, 0, panel_bytes
+        )
 
 
 def kernel(
@@ -187,13 +192,20 @@ def kernel(
     left: np.ndarray,
     sums: np.ndarray,
     tickets: np.ndarray,
+    block_rows: int,
+    panel_bytes: int,
 ) -> None:
-    """Multiply x by packed weights, with each column's scale and bias from `affine`. `tickets` must be zeros."""
+    """Multiply x by packed weights, with each column's scale and bias from `affine`. `tickets` must be zeros.
+
+    `block_rows`, at most BLOCK_ROWS, and `panel_bytes` say how much is worked on at a time. They change no bit.
+    """
     for row in prange(len(x)):
         source = address(x[row])
         prepare(weights, source, x.shape[1], address(norm) if len(norm) else 0, epsilon, address(left[row]))
     for thread in prange(len(sums)):
-        _multiply_share(left, weights, affine, out, mode, sums, tickets, np.int64(thread))
+        _multiply_share(
+            left, weights, affine, out, mode, sums, tickets, np.int64(thread), (block_rows, panel_bytes)
+        )
 
 
 def signature(number: types.Type) -> tuple[types.Type, ...]:
@@ -201,4 +213,5 @@ def signature(number: types.Type) -> tuple[types.Type, ...]:
     weights = types.Array(number, 4, "C")
     norm = types.float32[::1]
     tickets = types.int64[:, ::1]
-    return matrix, norm, types.float64, weights, matrix, matrix, types.int64, matrix, matrix, tickets
+    count = types.int64
+    return matrix, norm, types.float64, weights, matrix, matrix, count, matrix, matrix, tickets, count, count

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ....experts import ExpertWeights, group_by_expert
+from ....operations import ExpertsShape
 from ....quantised import Matrix
 from ...plain.matrices import alike
 from ...stage_kernels import Kernel, Kernels
@@ -17,6 +18,10 @@ from .matrices import PackedMatrices
 
 class PackedExperts(nn.Module, Kernel):
     """Take the place of transformers' experts, with its own packed copy of them."""
+
+    @classmethod
+    def supports(cls, shape: ExpertsShape, kernels: Kernels) -> bool:
+        return not kernels.multiplies_fp8(shape.opening)
 
     def __init__(self, kernels: Kernels, weights: ExpertWeights) -> None:
         super().__init__()

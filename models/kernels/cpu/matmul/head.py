@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from ....logit_needs import SMALL_HEAD, LogitNeeds, SelectiveHead
+from ....operations import MatrixShape
 from ....quantised import Matrix
 from ...stage_kernels import Kernel, Kernels
 from ..jit.formats import MULTIPLIES_PAIRS
@@ -23,6 +24,10 @@ class PackedHead(SelectiveHead, Kernel):
 
     Logits are too large to allocate afresh, so each call overwrites the last one's.
     """
+
+    @classmethod
+    def supports(cls, shape: MatrixShape, kernels: Kernels) -> bool:
+        return not kernels.multiplies_fp8(shape)
 
     def __init__(self, kernels: Kernels, weight: Matrix, bias: Tensor | None) -> None:
         super().__init__()

@@ -44,6 +44,19 @@ class Norm(NamedTuple):
 NO_NORM = Norm(np.empty(0, np.float32), 0.0)
 
 
+class Blocking(NamedTuple):
+    """Say how many rows, and how many bytes of weights, a matmul keeps in the processor's caches at a time."""
+
+    rows: int
+    panel_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.rows} rows by {self.panel_bytes >> 10} KiB"
+
+
+USUAL_BLOCKING = Blocking(BLOCK_ROWS, PANEL_BYTES)
+
+
 class PackedMatrices:
     """Own a packed copy of `count` matrices that are shaped and stored `like` this one. `put` fills each.
 
@@ -81,13 +94,20 @@ class PackedMatrices:
             if isinstance(weight, QuantisedWeight) and weight.order is not None:
                 self._orders[index] = weight.order.numpy()
 
-    def multiply(self, x: np.ndarray, out: np.ndarray, mode: int, norm: Norm = NO_NORM) -> np.ndarray:
+    def multiply(
+        self,
+        x: np.ndarray,
+        out: np.ndarray,
+        mode: int,
+        norm: Norm = NO_NORM,
+        blocking: Blocking = USUAL_BLOCKING,
+    ) -> np.ndarray:
         """Multiply x [rows, inputs] by the only matrix, after any norm."""
         if self._is_one_plain:
             left, sums = self._room(len(x))
             tickets = np.zeros((len(sums), LINE // 8), np.int64)  # counters, a cache line apart
             multiply = load_kernel(Variant("matmul", self._numbers))
-            multiply(x, *norm, self.packed[0], self._affine[0], out, mode, left, sums, tickets)
+            multiply(x, *norm, self.packed[0], self._affine[0], out, mode, left, sums, tickets, *blocking)
             return out
         if self._orders and len(norm.weight):
             norm = Norm(norm.weight[self._orders[0]], norm.epsilon)
@@ -147,6 +167,17 @@ class PackedMatrices:
         """Return buffers for the rows in the weights' format, and for each thread's sums."""
         sums = scratch("sums", torch.get_num_threads(), BLOCK_ROWS * TILE_COLUMNS)
         return scratch("left", rows, self._left_floats), sums
+
+
+def blockings(inputs: int, numbers: str) -> tuple[Blocking, ...]:
+    """List the blockings that would make a difference to a matrix of floats, with the usual one first."""
+    panel = STRIPS * _steps(inputs, numbers) * LINE
+    others = {
+        Blocking(BLOCK_ROWS, PANEL_BYTES // 2): panel > PANEL_BYTES // 2,  # for a small L2 cache
+        Blocking(BLOCK_ROWS, PANEL_BYTES * 2): panel > PANEL_BYTES,
+        Blocking(BLOCK_ROWS // 4, PANEL_BYTES): panel > PANEL_BYTES // 2,
+    }
+    return (USUAL_BLOCKING, *(blocking for blocking, matters in others.items() if matters))
 
 
 def _fields(weight: QuantisedWeight) -> list[Tensor]:

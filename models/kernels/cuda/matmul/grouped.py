@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....experts import group_by_expert
-from ....operations import MatrixShape
+from ....operations import ExpertsShape, MatrixShape
 from ...plain.experts import Experts
 from ...plain.linear import Linear
 from ...plain.matrices import Matrices
@@ -153,7 +153,7 @@ class QuantisedLinear(Linear):
 
     @classmethod
     def supports(cls, shape: MatrixShape, kernels: Kernels) -> bool:
-        return shape.encoding is not None
+        return bool(shape.encoding or kernels.numbers == "int8") and not kernels.multiplies_fp8(shape)
 
     def forward(self, x: Tensor) -> Tensor:
         assert self.quantised
@@ -164,6 +164,10 @@ class GroupedExperts(Experts):
     """Launch that kernel twice, on the plain experts' weights."""
 
     fits_graphs = True
+
+    @classmethod
+    def supports(cls, shape: ExpertsShape, kernels: Kernels) -> bool:
+        return not kernels.multiplies_fp8(shape.opening)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         routing = Routing(*group_by_expert(top_k_index, self.opening.count))

@@ -11,6 +11,7 @@ from batchline.models.kernels.cpu.matmul.linear import PackedLinear
 from batchline.models.kernels.cpu.matmul.matrices import Norm
 from batchline.models.kernels.cpu.matmul.onednn import OneDnnLinear
 from batchline.models.operations import MatrixShape, Operation
+from batchline.models.precision import Precision
 from tests.support.kernels import CPU, cpu_kernels, whole_stage
 
 TOLERANCES = {"float32": 2e-6, "bfloat16": 8e-3, "int8": 3e-2}
@@ -95,7 +96,7 @@ def test_fused_blocks_take_onednn_on_a_processor_with_amx_and_pass_their_check(m
     stage = whole_stage(tiny(), dtype="bfloat16")
     linears = [backend.name for use, backend in stage.kernels.made.items() if use.operation == "linear"]
     assert linears == ["oneDNN linear"] * 4
-    verdicts = try_backends(CPU, "bfloat16", None, stage.shapes.uses)
+    verdicts = try_backends(CPU, Precision("bfloat16"), stage.shapes.uses)
     assert {"oneDNN linear", "Numba attention block", "Numba MLP block"} <= verdicts.keys()
     assert not any(verdicts.values())
     assert cpu_kernels().choose(Operation.LINEAR, MatrixShape(48, 48)).name == "Numba linear"
