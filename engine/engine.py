@@ -137,7 +137,7 @@ class Engine:
 
     def _admit_arrived(self) -> None:
         """Admit rows that the other thread has tokenised, waiting for it only if there is nothing to compute."""
-        if self._arriving and (not self._rows or self._arriving[0][1].done()):
+        while self._arriving and (not self._rows or self._arriving[0][1].done()):
             requests, prompts = self._arriving.popleft()
             prepared = zip(requests, prompts.result(), strict=True)
             self._admit(pair for pair in prepared if pair[0].id in self._arriving_ids)

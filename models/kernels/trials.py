@@ -211,11 +211,13 @@ def made_up(outputs: int, inputs: int, encoding: Encoding, seed: int = 0) -> Qua
 
 def _recurrent_steps() -> Iterator[Step]:
     """Start two rows, of which one saves its state on the way. Then go on, beside a third that starts from that."""
-    for chunks, saves in (
-        ([[0, 7, -1, 2], [7, 1, -1, 0]], [-1, -1, -1, -1, 1, -1, -1, -1]),
-        ([[0, 1, 2, 2], [1, 2, 0, 0], [3, 5, 1, 3]], [-1] * 8),
+    for chunks, saved in (
+        ([[0, 41, -1, 2], [41, 1, -1, 0]], {34: 1}),
+        ([[0, 1, 2, 2], [1, 2, 0, 0], [3, 9, 1, 3]], {}),
     ):
-        step = Step.pack([0] * 8, [[0, count] for _, count, _, _ in chunks], [0] * len(chunks), [])
+        counts = [count for _, count, _, _ in chunks]
+        step = Step.pack([0] * sum(counts), [[0, count] for count in counts], [0] * sum(counts), [])
+        saves = [saved.get(token, -1) for token in range(sum(counts))]
         yield replace(step, states=StatePlaces(np.array(chunks, np.int32), np.array(saves, np.int32)))
 
 
