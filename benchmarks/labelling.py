@@ -58,6 +58,32 @@ def labels_against_echo(site: Site, table: list[dict[str, str]], runs: int) -> N
     ratios(contenders, runs)
 
 
+def labels_against_choice(site: Site, table: list[dict[str, str]], runs: int) -> None:
+    """Each prompt is bare, and has the four examples that share the most words with its message."""
+    labels = sorted({row["category"] for row in table})
+    shuffled = random.Random(0).sample(table, len(table))
+    asked, examples = shuffled[:32], shuffled[32:]
+
+    def prompt_for(text: str) -> str:
+        words = set(text.lower().split())
+
+        def likeness(example: dict[str, str]) -> float:
+            own = set(example["text"].lower().split())
+            return len(words & own) / len(words | own)
+
+        nearest = sorted(examples, key=likeness)[-4:]
+        shown = "".join(f"Message: {one['text']}\nIntent: {one['category']}\n\n" for one in nearest)
+        return f"{shown}Message: {text}\nIntent:"
+
+    prompts = [prompt_for(row["text"]) for row in asked]
+    methods: dict[str, dict[str, Any]] = {
+        "guided_choice": {"guided_choice": [f" {one}" for one in labels], "temperature": 0, "max_tokens": 64},
+        f"{len(labels)} labels": {"candidate_labels": labels},
+    }
+    jobs = {name: [{"prompt": prompt} | method for prompt in prompts] for name, method in methods.items()}
+    ratios({name: partial(run_job, site, rows, "--model", SMOL) for name, rows in jobs.items()}, runs)
+
+
 def questions(site: Site, runs: int) -> None:
     rng = random.Random(0)
     rows = [{"text": f"{number}. {prose(rng, 500)}"} for number in range(16)]
@@ -116,7 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--table", type=Path, help="a CSV of Banking77's, with the columns text and category")
     parser.add_argument("--intents", type=int, default=10, help="of the table's, for accuracy")
-    parser.add_argument("--only", nargs="+", default=["labels", "questions", "repeats", "accuracy"])
+    parser.add_argument("--only", nargs="+", default=["labels", "choice", "questions", "repeats", "accuracy"])
     parser.add_argument("--runs", type=int, default=3)
     given = parser.parse_args()
     table = (
@@ -126,6 +152,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Site(folder, lease_seconds=30) as site:
         if table and "labels" in given.only:
             labels_against_echo(site, table, given.runs)
+        if table and "choice" in given.only:
+            labels_against_choice(site, table, given.runs)
         if "questions" in given.only:
             questions(site, given.runs)
         if "repeats" in given.only:

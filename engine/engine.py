@@ -179,7 +179,7 @@ class Engine:
                 decoding = prompt.decoding()
                 sequence = Sequence(
                     id=next(self._sequence_ids),
-                    tokens=[*prompt.tokens, *decoding.path],
+                    tokens=[*prompt.tokens, *decoding.first_path],
                     prompt_length=len(prompt.tokens),
                     max_tokens=prompt.max_tokens,
                     priority=request.scheduling.priority,

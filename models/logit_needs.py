@@ -23,6 +23,18 @@ class LogitNeeds:
             np.zeros(rows, bool), np.ones(rows, bool), np.zeros(0, np.int64), np.zeros((0, 0), np.int32)
         )
 
+    @classmethod
+    def of_candidates(
+        cls, candidates: list[list[int]], relative: list[bool], vocabulary: int
+    ) -> "LogitNeeds":
+        """Ask for only the candidates' logits in the `relative` rows, whose softmax need not sum over all tokens."""
+        rows = np.flatnonzero(relative)
+        allowed = np.zeros((len(rows), -(-vocabulary // 32)), np.uint32)
+        for bits, row in zip(allowed, rows, strict=True):
+            tokens = np.array(candidates[row], np.uint32)
+            np.bitwise_or.at(bits, tokens // 32, np.uint32(1) << tokens % 32)
+        return cls(~np.array(relative), np.zeros(len(relative), bool), rows, allowed.view(np.int32))
+
 
 class SelectiveHead(nn.Module):
     """Mark a head that can save work. The model's own code calls it, so its stage sets `needs` around the call."""

@@ -9,8 +9,16 @@ from ..scheduling.cache.pages import Page
 
 MAX_DEPTH = 128  # of any decoding. The cache keeps room for one sequence that is this deep
 
+Path = tuple[int, ...]  # tokens that a decoding puts behind the prompt
+
 # Takes one chunk's share of a step's reply: from the scored tokens' scores, and from the candidates' logprobs.
 Reader = Callable[[Iterator[Score], Iterator[list[float]]], None]
+
+
+def shared_length(one: Path, other: Path) -> int:
+    """Count the tokens that two paths both start with."""
+    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
 
 
 @dataclass(slots=True)
@@ -22,15 +30,18 @@ class WantedLogprobs:
     alternatives: list[int] = field(default_factory=list)  # and how many others to list beside it
     looked_up: list[int] = field(default_factory=list)  # the indices of tokens that any of several may follow
     candidates: list[list[int]] = field(default_factory=list)  # for each of those, the several
+    # And whether their logprobs may all be off by one constant, which spares the rest of the head.
+    relative: list[bool] = field(default_factory=list)
 
     def score(self, first: int, targets: list[int], alternatives: int) -> None:
         self.scored += range(first, first + len(targets))
         self.targets += targets
         self.alternatives += [alternatives] * len(targets)
 
-    def look_up(self, first: int, candidates: list[list[int]]) -> None:
-        self.looked_up += range(first, first + len(candidates))
-        self.candidates += candidates
+    def look_up(self, index: int, candidates: list[int], is_relative: bool) -> None:
+        self.looked_up.append(index)
+        self.candidates.append(candidates)
+        self.relative.append(is_relative)
 
 
 class Decoding:
@@ -42,20 +53,36 @@ class Decoding:
 
     def __init__(self) -> None:
         self.wants_logits = False
-        self.rewinds = False  # it puts one `path` after another behind the prompt, and draws nothing
-        self.path: tuple[int, ...] = ()
+        self.rewinds = False  # it puts paths behind the prompt until it `has_ended`, and draws nothing
+        self.first_path: Path = ()
         self.depth = 0  # the length of its longest path
-        self.extra_tokens = 0  # about how many it computes on all its paths
+        self.extra_tokens = 0  # about the most that it computes on all its paths
         # While the prompt is being scored, how many alternatives its pages keep for each token.
         self.scoring: int | None = None
         self.prompt_scores: list[Score] = []  # of every token but the first, once they have been scored
 
-    def want_logits(self, wanted: WantedLogprobs, positions: range, first: int, pages: list[Page]) -> Reader:
-        """Ask for the logits of a chunk, which has these positions and starts at the step's `first` token."""
+    @property
+    def has_ended(self) -> bool:
+        """Tell whether it has read the logits of its last path."""
+        return False
+
+    @property
+    def has_paths(self) -> bool:
+        """Tell whether it has a path to hand out now. Reading the logits of earlier ones may bring more."""
+        return False
+
+    def path_near(self, path: Path) -> Path | None:
+        """Hand out the path that goes on from the longest start of this one, if any does."""
+
+    def any_path(self) -> Path:
+        """Hand out a path, while it `has_paths`."""
         raise NotImplementedError
 
-    def rewind(self) -> int | None:
-        """Go on to the next path, and return how many tokens it has in common with the last. None if there is none."""
+    def want_logits(
+        self, wanted: WantedLogprobs, tokens: list[int], positions: range, first: int, pages: list[Page]
+    ) -> Reader:
+        """Ask for the logits of a chunk: these positions of a sequence's tokens, from the step's `first` token on."""
+        raise NotImplementedError
 
     def run_whole_model(self, model: Any) -> None:
         """Get all the logits that it wants from one of transformers' models, on the general path."""

@@ -24,7 +24,9 @@ class ScorePrompt(Decoding):
         self.scoring = self._alternatives = alternatives
         self._prompt = prompt
 
-    def want_logits(self, wanted: WantedLogprobs, positions: range, first: int, pages: list[Page]) -> Reader:
+    def want_logits(
+        self, wanted: WantedLogprobs, tokens: list[int], positions: range, first: int, pages: list[Page]
+    ) -> Reader:
         targets = self._prompt[positions.start + 1 : positions.stop + 1]
         wanted.score(first, targets, self._alternatives)
         is_last = positions.stop == len(self._prompt)

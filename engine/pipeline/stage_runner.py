@@ -12,6 +12,7 @@ from torch import Tensor
 from ...models.errors import ModelError, loading
 from ...models.hardware.transfers import Stopwatch, upload
 from ...models.kernels.choosing.contests import Progress
+from ...models.logit_needs import LogitNeeds
 from ...models.splitting.tensor import WHOLE, Share
 from ..options import POLICIES
 from ..requests import Score
@@ -196,10 +197,11 @@ class StageRunner:
             score(stage.logits(to_score[rows]), wanted.targets[rows], wanted.alternatives[rows])
             for rows in _blocks(len(to_score), stage.logit_rows)
         ]
-        logprobs = [
-            look_up(stage.logits(to_look_up[rows]), wanted.candidates[rows])
-            for rows in _blocks(len(to_look_up), stage.logit_rows)
-        ]
+        logprobs = []
+        for rows in _blocks(len(to_look_up), stage.logit_rows):
+            candidates = wanted.candidates[rows]
+            needs = LogitNeeds.of_candidates(candidates, wanted.relative[rows], stage.vocabulary)
+            logprobs.append(look_up(stage.logits(to_look_up[rows], needs), candidates))
         sampled = [
             loaded.sampler.sample(partial(stage.logits, to_sample[rows]), head.sampled[rows].tolist())
             for rows in _blocks(len(to_sample), stage.logit_rows)

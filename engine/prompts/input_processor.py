@@ -256,9 +256,9 @@ class InputProcessor:
         self, request: Request, text: str | None, tokens: list[int], token_types: list[int] | None = None
     ) -> Prompt:
         param = _prompt_param(request)
-        labels = None
+        labels, prunes = None, False
         if isinstance(request.task, ScoreLabels):  # which need room in the context as an output would
-            labels = self._labels.tree(request, request.task, text)
+            labels, prunes = self._labels.tree(request, request.task, text), request.task.prunes
             request = replace(request, task=Generate(labels.depth + 1))
         task = output_of(request)
         if not tokens or request.input.add_bos:
@@ -283,7 +283,7 @@ class InputProcessor:
         if max_tokens is None:
             raise self._too_long(request, f"{len(tokens):,} tokens", flag)
         if labels:
-            return Prompt(text, tokens, 0, images=images, decoding=partial(LabelWalk, tokens, labels))
+            return Prompt(text, tokens, 0, images=images, decoding=partial(LabelWalk, tokens, labels, prunes))
         if max_tokens < task.min_tokens:
             message = f"min_tokens is over the default max_tokens of {max_tokens:,}. State both."
             raise Refusal(message, "min_tokens")

@@ -50,7 +50,8 @@ class Choice(TypedDict):
     token_ids: list[int]
     tokens: NotRequired[list[Token]]
     prompt_logprobs: NotRequired[PromptLogprobs]
-    # Of each of the request's labels. The text is the likeliest.
+    # Of each of the request's labels, of which only the differences count. The text is the likeliest. One that was
+    # pruned has LOWEST_LOGPROB.
     label_logprobs: NotRequired[dict[str, float]]
     probabilities: NotRequired[dict[str, float]]  # which take the place of those once its row has ended
     question: NotRequired[str]  # of a task, that it answers

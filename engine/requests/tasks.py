@@ -70,13 +70,14 @@ class Generate(_Task):
 
 @dataclass(frozen=True)
 class ScoreLabels(_Task):
-    """Find the logprob of each label in full, as the answer to each prompt. Nothing is generated."""
+    """Find how likely each label is, among the labels, as the answer to each prompt. Nothing is generated."""
 
     action = "score labels"
     param = "candidate_labels"
     instead = "Use batchline's own, or guided_choice"
 
     labels: list[str]
+    prunes: bool = False  # it may leave out labels that together have next to none of the probability
 
 
 @dataclass(frozen=True)

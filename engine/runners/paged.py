@@ -146,8 +146,9 @@ class PagedRunner:
             if sequence.decoding.wants_logits:
                 positions = range(chunk.start, chunk.end)
                 first = len(tokens) - len(positions)
-                readers.append(sequence.decoding.want_logits(logprobs, positions, first, sequence.pages))
-                chunk.last = chunk.last and not self._scheduler.rewind(sequence)
+                readers.append(
+                    sequence.decoding.want_logits(logprobs, sequence.tokens, positions, first, sequence.pages)
+                )
             if chunk.last and sequence.max_tokens:
                 wanted.append(len(tokens) - 1)
                 drawing.append(sequence)
@@ -191,6 +192,9 @@ class PagedRunner:
             read(scores, logprobs)
         draws = chain.from_iterable(block.each() for block in reply.draws)
         ended = [chunk.sequence for chunk in chunks if chunk.last]
+        if readers:
+            owners = (chunk.owner or chunk.sequence for chunk in chunks if chunk.sequence.decoding.has_ended)
+            ended += dict.fromkeys(owners)
         return [Advance(sequence, next(draws) if sequence.max_tokens else None) for sequence in ended]
 
     def _count_seconds(self, seconds: list[float]) -> None:

@@ -48,11 +48,18 @@ class Sequence:
     in_flight: int = 0  # planned steps that hold a chunk of it
     cached: int | None = None  # prompt tokens that it did not have to compute
     done: bool = False
+    branches: list["Sequence"] = field(default_factory=list)  # see `branching.py`. Only while it holds pages
+
+    @property
+    def is_in_flight(self) -> bool:
+        return bool(self.in_flight) or any(branch.in_flight for branch in self.branches)
 
     @property
     def shareable_tokens(self) -> int:
         """Count the prompt's tokens that may come from the cache. The last is computed, since its logits are needed."""
-        return min(len(self.tokens) - len(self.decoding.path) - 1, self.prompt_length)
+        if self.decoding.rewinds:
+            return self.prompt_length - 1
+        return min(len(self.tokens) - 1, self.prompt_length)
 
     def page_key(self, parent: int, index: int) -> Hashable:
         """Make a page's key from its parent and its tokens. A scored page's also has the token after it."""
@@ -80,9 +87,10 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
-    last: bool  # it reaches the end of the sequence, which has no further path, so the next token follows
+    last: bool  # it reaches the end of the sequence, which does not rewind, so the next token follows
     origin: int | None = None  # the state that it starts from, unless that is its sequence's own. -1 for none
     saves: tuple[tuple[int, int], ...] = ()  # positions, each with the place to save the state after it in
+    owner: Sequence | None = None  # of its sequence, if that is a branch
 
 
 @dataclass(slots=True)
@@ -92,5 +100,5 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     # In threes: a row, a place in it, and the page there.
     table_edits: list[int] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)  # slots whose keys start a page: from, to
+    copies: list[tuple[int, int]] = field(default_factory=list)  # slots whose keys are copied: from, to
     window_edits: list[int] = field(default_factory=list)  # as `table_edits`, for the window pages' table

@@ -1,12 +1,15 @@
 """Decide which tokens go into each step."""
 
+import itertools
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 
 from ...models.cache_sizes import CacheSizes
 from ...models.step import PAGE
 from ..options import POLICIES, DevicePolicy
+from .branching import MAX_BRANCHES, Room, copy_keys, copy_shared_starts, rewind_branches
 from .cache.pages import Child, Page, Pages
 from .cache.side_pools import Prefix, SidePools
 from .pacing import paced_tokens
@@ -24,10 +27,15 @@ class _Draft:
     budget: int  # tokens that it still has room for
     plan: Plan = field(default_factory=Plan)
     origins: dict[int, int] = field(default_factory=dict)  # for each slot that it copies to, the slot read
+    promised: int | None = (
+        None  # pages that running sequences have reserved and not taken, once a branch asks
+    )
 
 
 class Scheduler:
     """Own one model's sequences and pages. A sequence is running and holds pages, or is waiting and holds none.
+
+    A running one may have branches, which are neither, and which it loses with its pages.
 
     Pages are shared from the moment that their step is planned. That is sound because every stage runs steps in
     order, and writes all of a step's keys before it reads any.
@@ -52,6 +60,7 @@ class Scheduler:
         self._waiting = WaitingQueue()
         self._arrivals = 0
         self._free_table_rows: list[int] = []
+        self._new_table_rows = itertools.count()
         self.restart(sizes)
 
     def add(self, sequences: Iterable[Sequence]) -> None:
@@ -78,19 +87,6 @@ class Scheduler:
         # An adapter's tokens are multiplied together, and only neighbours share their passes over a prefix.
         draft.plan.chunks.sort(key=attrgetter("sequence.adapter"))
         return draft.plan
-
-    def rewind(self, sequence: Sequence) -> bool:
-        """Put a sequence whose tokens are all planned on its decoding's next path. Return whether there is one.
-
-        The new path's keys overwrite the old one's, which is sound because every stage runs steps in order.
-        """
-        shared = sequence.decoding.rewind()
-        if shared is None:
-            return False
-        sequence.tokens[sequence.prompt_length :] = sequence.decoding.path
-        # A recurrent state is kept only at the end of the prompt.
-        sequence.computed = sequence.prompt_length + (0 if self.sizes.states else shared)
-        return True
 
     def returned(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
@@ -136,6 +132,8 @@ class Scheduler:
                 break
             start = sequence.computed
             left = len(sequence.tokens) - start
+            if not left and sequence.decoding.rewinds:
+                self._add_paths(draft, sequence)
             if not left or (left == 1 and not decodes):
                 continue
             has_page = sequence.prompt_length <= start < sequence.listed * PAGE
@@ -154,6 +152,48 @@ class Scheduler:
             decodes -= left == 1
         return all_have_pages
 
+    def _add_paths(self, draft: _Draft, owner: Sequence) -> None:
+        """Add a chunk for each of the decoding's next paths that the step and the sequence's branches have room for."""
+        if not owner.decoding.has_paths:
+            return
+        room = Room(draft.budget, self._max_sequences - len(draft.plan.chunks))
+        has_states = bool(self.sizes.states)
+        moved = rewind_branches(owner, room, partial(self._open_branch, draft, owner), has_states)
+        if not has_states:
+            draft.plan.copies += copy_shared_starts(owner, moved)
+        for branch in moved:
+            self._add_chunk(draft, branch)
+            draft.plan.chunks[-1].owner = owner
+
+    def _open_branch(self, draft: _Draft, owner: Sequence) -> Sequence | None:
+        """Give a sequence another branch, at the end of its prompt, if there are pages that nobody has reserved."""
+        if len(owner.branches) >= MAX_BRANCHES or not self._sides.can_branch():
+            return None
+        if draft.promised is None:
+            draft.promised = _promised_pages(self.running)
+        shared = owner.prompt_length // PAGE
+        needed = len(owner.pages) - shared
+        if needed > self.pages.available - draft.promised:
+            return None
+        branch = Sequence(
+            id=owner.id,
+            tokens=owner.tokens[: owner.prompt_length],
+            prompt_length=owner.prompt_length,
+            max_tokens=0,
+            decoding=owner.decoding,
+            adapter=owner.adapter,
+            pages=owner.pages[:shared] + [self.pages.take() for _ in range(needed)],
+            table_row=self._take_table_row(),
+            computed=shared * PAGE,
+        )
+        owner.branches.append(branch)
+        self._sides.open_branch(owner, branch)
+        draft.plan.copies += copy_keys(owner, branch, owner.prompt_length)
+        return branch
+
+    def _take_table_row(self) -> int:
+        return self._free_table_rows.pop() if self._free_table_rows else next(self._new_table_rows)
+
     def _start_waiting(self, draft: _Draft, priority: int) -> None:
         """Admit waiting sequences, for as long as the step and the cache have room."""
         sequence = self._waiting.peek()
@@ -163,7 +203,7 @@ class Scheduler:
         places = self._max_sequences - len(active)
         if places <= 0:
             return
-        promised = sum(sequence.reserved_pages - len(sequence.pages) for sequence in active)
+        promised = _promised_pages(active)
         while places > 0 and self._has_room(draft):
             sequence = self._waiting.peek()
             if not sequence or sequence.priority != priority:
@@ -194,6 +234,11 @@ class Scheduler:
         self._sides.register_waiting(sequence)
 
     def _release(self, sequence: Sequence) -> None:
+        while sequence.branches:
+            branch = sequence.branches.pop()
+            self._free_table_rows.append(branch.table_row)
+            self._sides.release(branch)
+            self.pages.release(branch.pages[branch.prompt_length // PAGE :])
         if sequence in self.running:
             del self.running[sequence]
             self._free_table_rows.append(sequence.table_row)
@@ -211,7 +256,7 @@ class Scheduler:
     def _preempt_less_urgent(self, priority: int) -> bool:
         """Preempt the youngest sequence below this priority, if there is one."""
         for sequence in reversed(self.running):
-            if sequence.priority < priority and not sequence.in_flight:
+            if sequence.priority < priority and not sequence.is_in_flight:
                 self._preempt(sequence)
                 return True
         return False
@@ -224,7 +269,7 @@ class Scheduler:
             if self._preempt_less_urgent(sequence.priority):
                 continue
             peers = (other for other in reversed(self.running) if other.priority == sequence.priority)
-            youngest = next(other for other in peers if other is sequence or not other.in_flight)
+            youngest = next(other for other in peers if other is sequence or not other.is_in_flight)
             if youngest is sequence:
                 return False
             self._preempt(youngest)
@@ -245,7 +290,7 @@ class Scheduler:
         own = [self.pages.take() for _ in range(needed - len(shared))]
         sequence.pages = shared + own
         sequence.computed = len(shared) * PAGE
-        sequence.table_row = self._free_table_rows.pop() if self._free_table_rows else len(self.running)
+        sequence.table_row = self._take_table_row()
         self.running[sequence] = None
         self._sides.admit(sequence, prefix)
         return True
@@ -292,7 +337,8 @@ class Scheduler:
         for place in range(sequence.listed, needed):
             draft.plan.table_edits += (sequence.table_row, place, sequence.pages[place].number)
         sequence.listed = needed
-        draft.plan.chunks.append(Chunk(sequence, start, end, last=end == len(sequence.tokens)))
+        last = end == len(sequence.tokens) and not sequence.decoding.rewinds
+        draft.plan.chunks.append(Chunk(sequence, start, end, last))
         self._sides.add_chunk(draft.plan, draft.plan.chunks[-1])
         draft.budget -= end - start
 
@@ -307,6 +353,10 @@ class Scheduler:
             if index:
                 tokens = sequence.tokens[index * PAGE : (index + 1) * PAGE]
                 sequence.pages[index - 1].child = Child(page, tokens)
+
+
+def _promised_pages(sequences: Iterable[Sequence]) -> int:
+    return sum(sequence.reserved_pages - len(sequence.pages) for sequence in sequences)
 
 
 def _page_key(sequence: Sequence, pages: list[Page], index: int) -> Hashable:

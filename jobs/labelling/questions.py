@@ -33,16 +33,23 @@ def asks_of(row: Row, options: JobOptions, model_chats: bool) -> list[Ask]:
     if sampling.samples > 1 and not sampling.is_random and not options.questions:  # they would all be alike
         return [Ask("", replace(request, sampling=replace(sampling, n=1, best_of=1)), copies=sampling.n)]
     if not options.questions and not options.blank:
-        return [Ask("", request)]
+        return [Ask("", _pruning(request, "", options))]
     blank = (
         _for_model(parse_row(options.blank, options).request, options, model_chats) if options.blank else None
     )
     asks = []
     for name, question in options.questions.items() or [("", None)]:
-        asks.append(Ask(name, _asking(request, question, options)))
+        asks.append(Ask(name, _pruning(_asking(request, question, options), name, options)))
         if blank and options.calibrations.get(name) == BLANK:
             asks.append(Ask(name, _asking(blank, question, options), is_blank=True))
     return asks
+
+
+def _pruning(request: Request, question: str, options: JobOptions) -> Request:
+    """Let a request leave out its least likely labels, unless a calibration may yet raise any of them."""
+    if isinstance(request.task, ScoreLabels) and question not in options.calibrations:
+        return replace(request, task=replace(request.task, prunes=True))
+    return request
 
 
 def _for_model(request: Request, options: JobOptions, model_chats: bool) -> Request:

@@ -14,6 +14,8 @@ from ..protocol.dialects import native
 from ..protocol.json_codec import digest
 
 LOOKUP_KEYS = 1000
+# A pruned answer's key is the full answer's and then this. The full one will do in its place, but never the reverse.
+_PRUNED = b"pruned"
 _DEFAULT_LIMIT = 256  # as stored keys spell any default max_tokens of a plain row
 # Stored keys list these fields in this order. Any other field comes after them, and needs no place here.
 _ORDER = """
@@ -60,8 +62,9 @@ def answer_key(weights: str, request: Request, seeded: bool) -> bytes | None:
     if "fit_context" in asked and request.max_tokens == native.CHAT_MAX_TOKENS:
         # An answer that reached a default limit is never reused, so the limit's size is no part of the others.
         asked["max_tokens"] = _DEFAULT_LIMIT
+    ending = _PRUNED if asked.pop("prunes", False) else b""
     in_order = sorted(asked, key=lambda name: (_PLACES.get(name, len(_PLACES)), name))
-    return digest([_version(asked), weights, {name: asked[name] for name in in_order}])
+    return digest([_version(asked), weights, {name: asked[name] for name in in_order}]) + ending
 
 
 def _version(asked: dict[str, Any]) -> int:
@@ -74,9 +77,10 @@ def _version(asked: dict[str, Any]) -> int:
 
 def look_up(database: Database, keys: Iterable[bytes]) -> dict[bytes, StoredAnswer]:
     """Find the stored answer of each key that has one."""
-    wanted = list(set(keys))
+    full_key = {key: key.removesuffix(_PRUNED) for key in keys}
+    wanted = list({*full_key, *full_key.values()})
     found: dict[bytes, StoredAnswer] = {}
     for start in range(0, len(wanted), LOOKUP_KEYS):
         query = select(answers).where(answers.c.key.in_(wanted[start : start + LOOKUP_KEYS]))
         found.update((row.key, StoredAnswer(row.result, row.job_id)) for row in database.rows(query))
-    return found
+    return {key: answer for key, full in full_key.items() if (answer := found.get(key) or found.get(full))}

@@ -69,6 +69,11 @@ def rows_of_every_kind(seed=0, prefix=40, longest=30, max_tokens=10, vocabulary=
         {"grammar": ("choice", ["yes", "no"]), "temperature": 1.0, "logprobs": 1, "ignore_eos": False},
         {"grammar": ("regex", "[0-9]"), "temperature": 1.0, "ignore_eos": False},
         {"task": ScoreLabels(["positive", "negative", "neither of them"])},
+        {
+            "task": ScoreLabels(
+                [one + other for one in ("a", "b ", "no", "zq") for other in "xyz"], prunes=True
+            )
+        },
     ]
     rows = []
     for index, kind in enumerate(kinds):

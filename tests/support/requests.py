@@ -17,8 +17,9 @@ def changed(request, **values):
     return request
 
 
-def for_labels(request, labels):
-    return Request(request.input.without_thinking(), task=ScoreLabels(labels), scheduling=request.scheduling)
+def for_labels(request, labels, prunes=False):
+    task = ScoreLabels(labels, prunes)
+    return Request(request.input.without_thinking(), task=task, scheduling=request.scheduling)
 
 
 def _taking(part, values):

@@ -1,1 +1,1 @@
-"""Score each of a row's possible answers in full."""
+"""Score each of a row's possible answers."""

@@ -8,8 +8,8 @@ from ...requests import Refusal, Request
 from ...requests.tasks import ScoreLabels
 from ..generate import MAX_DEPTH
 from .framing import AnswerFrame, Ending
+from .search import LabelTree, Node
 from .spacing import last_tag, takes_space
-from .walk import LabelTree, Node
 
 PARAM = "candidate_labels"
 

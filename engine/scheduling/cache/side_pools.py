@@ -32,6 +32,11 @@ class SidePool(Protocol):
 
     def admit(self, sequence: Sequence, shared: list[Page], forks: list[int]) -> None: ...
 
+    def can_branch(self) -> bool: ...
+
+    def open_branch(self, owner: Sequence, branch: Sequence) -> None:
+        """Admit a branch that starts at the end of its owner's prompt. It is released as any sequence is."""
+
     def reach(self, sequence: Sequence, end: int) -> int:
         """Return how far towards `end` a sequence's next chunk may go, which is at least to the end of a page."""
         ...
@@ -108,6 +113,13 @@ class SidePools:
         self.unregister_waiting(sequence)
         for pool in self._pools:
             pool.admit(sequence, prefix.pages, prefix.forks)
+
+    def can_branch(self) -> bool:
+        return all(pool.can_branch() for pool in self._pools)
+
+    def open_branch(self, owner: Sequence, branch: Sequence) -> None:
+        for pool in self._pools:
+            pool.open_branch(owner, branch)
 
     def begin_step(self) -> None:
         for pool in self._pools:

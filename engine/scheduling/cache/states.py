@@ -59,6 +59,17 @@ class States:
         self._held[sequence] = _Held(own, origin, after_prompt, unsaved)
         sequence.state = own.number
 
+    def can_branch(self) -> bool:
+        return self.places.available > SPARE_STATES
+
+    def open_branch(self, owner: Sequence, branch: Sequence) -> None:
+        after_prompt = self._held[owner].after_prompt
+        assert after_prompt
+        self.places.hold(after_prompt)
+        own = self.places.take()
+        self._held[branch] = _Held(own, None, after_prompt, {})
+        branch.state = own.number
+
     def reach(self, sequence: Sequence, end: int) -> int:
         return end
 

@@ -67,6 +67,13 @@ class WindowPages:
         self._held[sequence] = _Held(len(shared) - len(pages), pages, quota, forks)
         self._promised += quota
 
+    def can_branch(self) -> bool:
+        """Refuse, since a branch copies the end of its prompt, and a step's copies name only the other pages."""
+        return False
+
+    def open_branch(self, owner: Sequence, branch: Sequence) -> None:
+        raise NotImplementedError
+
     def reach(self, sequence: Sequence, end: int) -> int:
         self._slide(sequence)
         held = self._held[sequence]

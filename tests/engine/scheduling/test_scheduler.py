@@ -1,7 +1,8 @@
 """The scheduler alone, against a cache that records which tokens each slot holds."""
 
 from collections import Counter, deque
-from itertools import accumulate, chain
+from functools import partial
+from itertools import accumulate, product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchline.engine.decoding.generate import Decoding, WantedLogprobs
-from batchline.engine.decoding.labels.walk import LabelTree, LabelWalk
+from batchline.engine.decoding.labels.search import LabelSearch, LabelTree
+from batchline.engine.decoding.labels.walk import LabelWalk
 from batchline.engine.decoding.score_prompt import ScorePrompt
 from batchline.engine.options import DevicePolicy
 from batchline.engine.prompts.images import ImagePlacer, mark_images
@@ -22,7 +24,8 @@ from batchline.models.step import PAGE
 
 pytestmark = pytest.mark.quick
 
-LABELS = [(1,), (1, 1, 0), (1, 1, 2, 2), (0,) * 70, (0,) * 20 + (2, 2)]  # as tokens
+# As tokens.
+LABELS = [(1,), (1, 1, 0), (1, 1, 2, 2), (1, 1, 1, 0), (1, 2, 0), (2, 2, 1), (0,) * 70, (0,) * 20 + (2, 2)]
 IMAGE = 9  # the token that stands for an image, and for each of its 20 parts
 rows = st.lists(
     st.fixed_dictionaries(
@@ -31,7 +34,8 @@ rows = st.lists(
             "shared": st.integers(0, 170),
             "own": st.lists(st.integers(0, 2), min_size=1, max_size=40),
             "max_tokens": st.sampled_from([0, 1, 5, 40, 150]),
-            "decoding": st.sampled_from(["generate", "generate", "score the prompt", "labels"]),
+            "decoding": st.sampled_from(["generate", "generate", "score the prompt", "labels", "labels"]),
+            "prunes": st.booleans(),
             "labels": st.lists(st.sampled_from(LABELS), min_size=1, unique=True),
             "adapter": st.sampled_from([0, 0, 1]),
             "image": st.sampled_from([None, None, "cat", "dog"]),
@@ -59,8 +63,10 @@ class Cache:
         self.states = {}
 
     def run(self, plan):
-        for sequence in (chunk.sequence for chunk in plan.chunks):
-            own = self.prefixes[sequence]
+        for chunk in plan.chunks:
+            sequence, owner = chunk.sequence, chunk.owner or chunk.sequence
+            assert sequence.adapter == owner.adapter and chunk.start < chunk.end
+            own = self.prefixes.setdefault(sequence, self.prefixes[owner][:])
             known = sequence.prompt_length if sequence.decoding.rewinds else len(own) - 1
             own[known:] = prefixes_of(sequence.tokens[known:], own[known])
         self._attend("pages", plan, plan.table_edits, lambda chunk: {*range(0, chunk.end, 7)})
@@ -84,11 +90,13 @@ class Cache:
                 keys[slot(chunk, position)] = prefix(chunk, position + 1)
                 written[slot(chunk, position)] += 1
         copied = {divmod(target, PAGE): keys[divmod(source, PAGE)] for source, target in plan.copies}
+        assert len(copied) == len(plan.copies)
         keys |= copied
         written.update(copied.keys())
         assert max(written.values()) == 1
         for chunk in plan.chunks:
-            for position in positions_read(chunk) | {*range(max(chunk.start - PAGE, 0), chunk.end)}:
+            recent = min(chunk.start, chunk.sequence.prompt_length if chunk.owner else chunk.start) - PAGE
+            for position in positions_read(chunk) | {*range(max(recent, 0), chunk.end)}:
                 assert keys[slot(chunk, position)] == prefix(chunk, position + 1)
 
     def _recur(self, chunks):
@@ -123,31 +131,40 @@ def sequence_of(index, row):
     decoding = {
         "generate": Decoding(),
         "score the prompt": ScorePrompt(prompt, 1),
-        "labels": LabelWalk(prompt, LabelTree({str(label): label for label in row["labels"]})),
+        "labels": LabelWalk(prompt, tree_of(row), row["prunes"]),
     }[row["decoding"]]
     max_tokens = 0 if decoding.rewinds else row["max_tokens"]
-    tokens = [*prompt, *decoding.path]
+    tokens = [*prompt, *decoding.first_path]
     sequence = Sequence(index, tokens, len(prompt), max_tokens, row["priority"], decoding, images=images)
     sequence.adapter = row["adapter"]
     mark_images(sequence)
     return sequence, prefixes_of([row["image"] if one == IMAGE else one for one in prompt], row["adapter"])
 
 
-def serve_decoding(scheduler, chunk, prefixes):
-    """Do as the paged runner does. A token's score is its prefix, and so is each logprob after a node."""
-    sequence, wanted = chunk.sequence, WantedLogprobs()
-    read = sequence.decoding.want_logits(wanted, range(chunk.start, chunk.end), chunk.start, sequence.pages)
-    read(
-        iter([prefixes[at + 2] for at in wanted.scored]), iter([prefixes[at + 1] for at in wanted.looked_up])
-    )
-    chunk.last = chunk.last and not scheduler.rewind(sequence)
+def tree_of(row):
+    return LabelTree({str(label): label for label in row["labels"]})
+
+
+def logprobs_after(prefix, tokens):
+    return [-1.2 - hash((prefix, token)) % 1000 / 200 for token in tokens]
+
+
+def serve_decoding(chunk, prefixes):
+    """Do as the paged runner does, and return what reads the reply. A token's score is its prefix."""
+    sequence, wanted, positions = chunk.sequence, WantedLogprobs(), range(chunk.start, chunk.end)
+    read = sequence.decoding.want_logits(wanted, sequence.tokens, positions, chunk.start, sequence.pages)
+    logprobs = map(logprobs_after, [prefixes[at + 1] for at in wanted.looked_up], wanted.candidates)
+    return partial(read, iter([prefixes[at + 2] for at in wanted.scored]), logprobs)
 
 
 def check_findings(sequence, row, prefixes):
     decoding, prompt = sequence.decoding, prefixes[: sequence.prompt_length + 1]
     if row["decoding"] == "labels":
-        nodes = set(chain.from_iterable(accumulate(zip(one[:-1]), initial=()) for one in row["labels"]))
-        assert decoding._logprobs == {node: prefixes_of(node, prompt[-1])[-1] for node in nodes}
+        search = LabelSearch(tree_of(row), row["prunes"])
+        for node in iter(search.take, None):
+            search.record(node, logprobs_after(prefixes_of(node, prompt[-1])[-1], search.tree.branches[node]))
+        decoding.fill_in(choice := {})
+        assert choice["label_logprobs"] == search.scores()
     else:
         assert decoding.prompt_scores == (prompt[2:] if row["decoding"] == "score the prompt" else [])
         assert len(sequence.tokens) == sequence.prompt_length + sequence.max_tokens
@@ -155,6 +172,11 @@ def check_findings(sequence, row, prefixes):
 
 def check_books(scheduler):
     holders = Counter(page for sequence in scheduler.running for page in sequence.pages)
+    branches = [branch for sequence in scheduler.running for branch in sequence.branches]
+    holders.update(page for branch in branches for page in branch.pages[branch.prompt_length // PAGE :])
+    assert len({one.table_row for one in (*scheduler.running, *branches)}) == len(scheduler.running) + len(
+        branches
+    )
     assert all(page.holders == count for page, count in holders.items())
     assert len({page.number for page in holders}) == len(holders)
     assert scheduler.pages.available == scheduler.pages.count - len(holders)
@@ -184,14 +206,18 @@ def test_no_page_is_leaked_or_double_booked_and_every_row_finishes(pools, rows, 
         while len(in_flight) < stages and (chunks := (plan := scheduler.plan()).chunks):
             assert sum(chunk.end - chunk.start for chunk in chunks) <= budget
             cache.run(plan)
-            for chunk in chunks:
-                if chunk.sequence.decoding.wants_logits:
-                    serve_decoding(scheduler, chunk, prefixes[chunk.sequence])
-            in_flight.append(chunks)
+            assert len(chunks) <= most
+            served = [chunk for chunk in chunks if chunk.sequence.decoding.wants_logits]
+            in_flight.append((chunks, [serve_decoding(one, prefixes[one.sequence]) for one in served]))
         check_books(scheduler)
         if in_flight:
-            chunks = in_flight.popleft()
+            chunks, readers = in_flight.popleft()
             scheduler.returned(chunks)
+            for read in readers:
+                read()
+            for sequence in sequences:
+                if sequence.decoding.has_ended and not sequence.done:
+                    scheduler.finish(sequence)
             for sequence in [chunk.sequence for chunk in chunks if chunk.last and not chunk.sequence.done]:
                 if sequence.max_tokens:
                     sequence.tokens.append(sequence.id % 2)
@@ -237,6 +263,27 @@ def test_rows_that_come_one_by_one_share_their_prefix_from_the_third_on(sizes):
     scheduler = Scheduler(sizes, 4000, 100, window=WINDOW)
     tokens = [computed_tokens(scheduler, [[1] * 96 + [own] * 50])[0] for own in range(2, 6)]
     assert tokens == [146, 146, 50, 50]
+
+
+@pytest.mark.parametrize(
+    "sizes", [CacheSizes(100), CacheSizes(4), CacheSizes(100, states=40), *SIDE_POOLS[1:]]
+)
+def test_paths_share_a_step_if_there_is_room_for_branches_and_otherwise_take_turns(sizes):
+    row = {"family": 0, "shared": 50, "own": [1], "decoding": "labels", "prunes": False, "max_tokens": 0}
+    row |= {"labels": list(product(range(3), repeat=4)), "image": None, "adapter": 0, "priority": 0}
+    sequence, prefixes = sequence_of(0, row)
+    scheduler, cache = Scheduler(sizes, 500, 100, window=WINDOW), Cache(sizes, {sequence: prefixes})
+    scheduler.add([sequence])
+    steps = []
+    while chunks := (plan := scheduler.plan()).chunks:
+        cache.run(plan)
+        for read in [serve_decoding(chunk, cache.prefixes[chunk.sequence]) for chunk in chunks]:
+            read()
+        scheduler.returned(chunks)
+        steps.append(sum(chunk.end - chunk.start for chunk in chunks))
+    check_findings(sequence, row, prefixes)
+    assert len(steps) == (27 if sizes.pages == 4 or sizes.window_pages else 4)
+    assert sum(steps) == 51 + (27 * 3 if sizes.states else 3 + 9 + 27)
 
 
 def test_rows_admitted_in_one_step_compute_their_prefix_once():

@@ -116,6 +116,22 @@ def test_calibrating_by_the_blank_row_subtracts_its_scores_and_computes_it_once(
     assert embedded.client.status(job)["tokens"]["prompt"] == own_tokens + len("N/A")
 
 
+@pytest.mark.parametrize("calibrate", ["blank", "gold"])
+def test_a_job_that_calibrates_reuses_no_pruned_answer_but_the_reverse_will_do(
+    embedded, labelling, calibrate
+):
+    embedded.fake_worker()
+
+    def reused(template, **options):
+        given = labelling | {"template": template, "reuse": True} | options
+        embedded.finish(job := embedded.client.submit(table(embedded, 30), **given))
+        return embedded.client.status(job)["rows"]["reused"]
+
+    assert [reused("{{ text }}"), reused("{{ text }}", priority=1)] == [0, 30]
+    assert reused("{{ text }}", calibrate=calibrate) == 0
+    assert [reused("{{ text }}?", calibrate=calibrate), reused("{{ text }}?")] == [0, 30]
+
+
 def test_a_rows_candidate_labels_are_scored_and_its_labels_stay_data(embedded, fake_model):
     embedded.fake_worker()
     body = {

@@ -167,6 +167,16 @@ def test_a_row_has_the_key_and_the_hash_that_it_always_had(name):
     assert keys_of(*ROWS[name]) == RELEASED[name]
 
 
+def test_only_the_questions_that_no_calibration_reads_are_pruned_and_their_keys_differ():
+    question = {"ask": "Topic?", "labels": ["card", "loan"]}
+    questions = {"a": question, "b": question | {"calibrate": "gold"}, "c": question | {"calibrate": "blank"}}
+    options = JobOptions(model="m", **TEMPLATE, questions=questions, blank={"prompt": "Ticket: N/A"})
+    asks = asks_of(parse_row(CELLS, options), options, model_chats=True)
+    assert [ask.request.task.prunes for ask in asks] == [True, False, False, False]
+    pruned, *full = (answer_key("weights", ask.request, seeded=False) for ask in asks[:3])
+    assert pruned != full[0] == full[1]
+
+
 def test_a_new_parameter_or_task_joins_the_key_and_its_default_keeps_old_keys():
     @dataclass(frozen=True)
     class Wider(Sampling):

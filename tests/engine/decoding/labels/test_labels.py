@@ -1,18 +1,25 @@
-"""Every label's score is transformers' own, from a whole forward pass over the prompt and that label."""
+"""Every label's share is transformers' own, from a whole forward pass over the prompt and that label."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+from scipy import special
 
-from batchline.engine.decoding.labels.walk import LabelTree, LabelWalk
+from batchline.engine.options import POLICIES
+from batchline.engine.pipeline.stage_runner import StageRunner
+from batchline.engine.requests import LOWEST_LOGPROB
+from batchline.engine.scheduling.scheduler import Scheduler
+from tests.support.bits import LocalEngine, answers, model_at
 from tests.support.chats import make_chat_model
 from tests.support.ranks import PAGED_PATH, SMOL, checkpoint
 from tests.support.reference import long_unless, reference_logprobs
 from tests.support.requests import for_labels, request_of
 
 LABELS = ["the", "the river", "the river bank", "the market", "a", "positive or negative", "é<s>"]
+MANY = [one + other for one in ("a", "b", "c", "no", "the ", "zq") for other in ("x", "xy", "yzx", "z7x7")]
 
 
 def brute_force(folder, prompt, spellings):
@@ -27,17 +34,29 @@ def brute_force(folder, prompt, spellings):
 
 def assert_scores(result, expected, labels=LABELS):
     [choice] = result["choices"]
-    assert choice["label_logprobs"] == pytest.approx(dict(zip(labels, expected, strict=True)), abs=1e-3)
+    among_labels = dict(zip(labels, special.log_softmax(expected), strict=True))
+    assert choice["label_logprobs"] == pytest.approx(among_labels, abs=1e-3)
     assert (choice["text"], choice["finish_reason"]) == (labels[expected.index(max(expected))], "stop")
 
 
-def test_a_walk_computes_each_node_once():
-    tree = LabelTree({"a": (1, 9), "ab": (1, 2, 9), "abc": (1, 2, 3, 9), "ad": (1, 4, 5, 9), "e": (6, 9)})
-    walk = LabelWalk([0], tree)
-    computed = len(walk.path)
-    while (shared := walk.rewind()) is not None:
-        computed += len(walk.path) - shared
-    assert computed == len(tree.branches) - 1 == 6
+def assert_shares(result, expected, labels=LABELS):
+    """Return how many labels were pruned."""
+    scores = result["choices"][0]["label_logprobs"]
+    assert [math.exp(scores[label]) for label in labels] == pytest.approx(special.softmax(expected), abs=1e-4)
+    return list(scores.values()).count(LOWEST_LOGPROB)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Collect the steps of the engines in this process."""
+    seen, run_step = [], StageRunner._run_step
+
+    def watched(runner, step, hidden):
+        seen.append(step)
+        run_step(runner, step, hidden)
+
+    monkeypatch.setattr(StageRunner, "_run_step", watched)
+    return seen
 
 
 @pytest.mark.parametrize(
@@ -60,14 +79,79 @@ def test_labels_of_prompts_match_transformers(ranks, tiny, family, size, options
     longest = 400 if "kv_cache" in options else 48
     prompts = [[2 + at * 7 % 350 for at in range(length)] for length in (1, 16, 17, 33, longest, longest)]
     generating = request_of(prompts=[prompts[3]], max_tokens=9, ignore_eos=True)
-    *results, generated = ranks(size).run(
-        folder, [*(for_labels(request_of(prompts=[one]), LABELS) for one in prompts), generating], **options
-    )
+    rows = [
+        for_labels(request_of(prompts=[one]), LABELS, prunes) for one in prompts for prunes in (False, True)
+    ]
+    *results, generated = ranks(size).run(folder, [*rows, generating], **options)
     assert (ranks(size).path == PAGED_PATH) == (family != "falcon")
     spellings = tokenizer(LABELS, add_special_tokens=False, split_special_tokens=True)["input_ids"]
-    for prompt, result in zip(prompts, results, strict=True):
-        assert_scores(result, brute_force(folder, prompt, spellings))
+    for prompt, full, pruned in zip(prompts, results[::2], results[1::2], strict=True):
+        assert_scores(full, expected := brute_force(folder, prompt, spellings))
+        assert assert_shares(pruned, expected)
     assert len(generated["choices"][0]["token_ids"]) == 9
+
+
+def test_a_step_scores_many_branches_and_each_node_once(tiny, steps):
+    folder, prompt = tiny(), list(range(2, 23))
+    spellings = transformers.AutoTokenizer.from_pretrained(folder)(MANY, add_special_tokens=False)[
+        "input_ids"
+    ]
+    nodes = {tuple(one[:length]) for one in spellings for length in range(len(one))}
+    expected = brute_force(folder, prompt, spellings)
+
+    def run(prunes):
+        [result] = LocalEngine().run(
+            model_at(folder), [for_labels(request_of(prompts=[prompt]), MANY, prunes)]
+        )
+        own = [step for step in steps if step.head.logprobs.looked_up]
+        steps.clear()
+        tokens = sum(len(step.batch.tokens) for step in own) - len(prompt)
+        return result, len(own), tokens, sum(len(step.batch.wanted) for step in own)
+
+    result, count, tokens, logits = run(prunes=False)
+    assert_scores(result, expected, MANY)
+    assert count <= 4 and tokens + 1 == logits == len(nodes)
+    result, count, tokens, logits = run(prunes=True)
+    assert assert_shares(result, expected, MANY)
+    assert count <= 6 and tokens + 1 == logits < 0.7 * len(nodes)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3.5", long_unless(False, "gemma3")])
+def test_planning_ahead_and_preemption_change_no_bit(tiny, monkeypatch, family):
+    prompts = [[2 + at * 7 % 350 for at in range(length)] for length in (1, 15, 16, 40)]
+    rows = [
+        for_labels(request_of(prompts=[one]), MANY, prunes) for one in prompts for prunes in (False, True)
+    ]
+    model = model_at(tiny(family), max_batch_tokens=24)
+    expected = answers(LocalEngine().run(model_at(tiny(family)), rows))
+    plan, preempted, ahead = Scheduler.plan, set(), []
+
+    def preempt_and_plan(scheduler):
+        ahead.append(any(one.is_in_flight for one in scheduler.running))
+        for one in list(scheduler.running):
+            if one.branches and not one.is_in_flight and one not in preempted:
+                preempted.add(one)
+                scheduler._preempt(one)
+        return plan(scheduler)
+
+    monkeypatch.setattr(Scheduler, "plan", preempt_and_plan)
+    monkeypatch.setitem(POLICIES, "cpu", replace(POLICIES["cpu"], works_ahead=True))
+    assert answers(LocalEngine().run(model, rows)) == expected
+    assert preempted and any(ahead)
+
+
+def test_the_first_choice_takes_only_its_own_rows_of_the_head(tiny):
+    folder = tiny("llama", vocab_size=48_000, hidden_size=96, num_hidden_layers=1)
+    engine, model, labels = LocalEngine(), model_at(folder), ["zq a", "zq b", "zq 7"]
+    [result] = engine.run(model, [for_labels(request_of(prompts=[[5, 6]]), labels)])
+    spellings = transformers.AutoTokenizer.from_pretrained(folder)(labels, add_special_tokens=False)[
+        "input_ids"
+    ]
+    assert_scores(result, brute_force(folder, [5, 6], spellings), labels)
+    head = engine.stage_runner.stages.get(model.key).stage.selective_head
+    before = head.selected_rows
+    engine.run(model, [for_labels(request_of(prompts=[[5, 7]]), labels)])
+    assert head.selected_rows == before + 1
 
 
 def test_a_chats_labels_end_with_its_end_token_and_a_prompts_start_with_a_space(ranks):
