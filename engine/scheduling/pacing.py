@@ -19,7 +19,8 @@ def paced_tokens(running: Collection[Sequence], waiting: list[Sequence], micro_b
     """
     if not running or not waiting or len({sequence.job for sequence in (*running, *waiting)}) > 1:
         return None
-    if any(sequence.max_tokens > LONGEST_LIKELY_OUTPUT for sequence in running):
+    # A decoding that rewinds fills its own steps, with as many branches as they take.
+    if any(sequence.max_tokens > LONGEST_LIKELY_OUTPUT or sequence.decoding.rewinds for sequence in running):
         return None
     rounds = max(sequence.longest + 1 - len(sequence.tokens) for sequence in running)
     outputs = [sequence.max_tokens for sequence in waiting]

@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+from batchline.engine.decoding.labels.search import LabelTree
+from batchline.engine.decoding.labels.walk import LabelWalk
 from batchline.engine.options import DevicePolicy
 from batchline.engine.scheduling.plans import Sequence
 from batchline.engine.scheduling.scheduler import Scheduler
@@ -43,6 +45,16 @@ def test_a_job_of_mixed_lengths_has_fewer_thin_steps_and_hardly_more_in_all(seed
 def test_rows_of_one_length_or_of_several_jobs_start_at_once():
     for lengths, jobs in (([(50, 40)] * 100, 1), (list(mixed_lengths(random.Random(0), 100)), 2)):
         assert step_sizes(lengths, True, jobs) == step_sizes(lengths, False, jobs)
+
+
+def test_no_prompt_waits_for_labels():
+    scheduler = Scheduler(CacheSizes(pages=1000), 256, 128)
+    tree = LabelTree({"a": (1,) * 20, "b": (2,) * 20})
+    prompts = [[id] * 100 for id in range(8)]
+    scheduler.add(
+        Sequence(one[0], one, 100, 0, decoding=LabelWalk(one, tree, prunes=True)) for one in prompts
+    )
+    assert [sum(chunk.end - chunk.start for chunk in scheduler.plan().chunks) for _ in range(3)] == [256] * 3
 
 
 def test_no_prompt_waits_for_a_limit_that_rows_seldom_reach():
