@@ -1,4 +1,4 @@
-"""Multiply by packed weights, with a norm before and a gate or a residual after."""
+"""Multiply by packed weights, with a norm before and a gate, a GELU or a residual after."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ from .simd import (
     fma,
     load,
     load_first,
+    maximum,
     serial,
     splat,
     store_first,
@@ -24,7 +25,8 @@ from .simd import (
 from .tile import RUN, STRIPS, TILE_ROWS, tile
 from .widening import UNQUANTISED, Layout, depth_of, widen
 
-STORE, ADD, GATE = 0, 1, 2  # what becomes of the product: out = y, out += y, out = silu(gate) * up
+# What becomes of the product: out = y, out += y, out = silu(gate) * up, out = gelu(y)
+STORE, ADD, GATE, GELU = range(4)
 PANEL_BYTES = 192 * 1024  # of weights in use; as much again is prefetched, and both stay in L2
 BLOCK_ROWS = 86 * TILE_ROWS
 
@@ -59,6 +61,21 @@ def prepare(weights: np.ndarray, source: int, size: int, norm: int, epsilon: flo
 
 
 @serial
+def _gelu(x: Any) -> Any:
+    """Compute the exact GELU to within 1e-6, with erfc as formula 7.1.28 of Abramowitz and Stegun has it."""
+    positive = maximum(splat(0), x)
+    # Minus the size of x. The limit keeps slow denormals out of later sums.
+    negative = maximum(fma(positive, splat(-2), x), splat(-8))
+    z = negative * splat(-(0.5**0.5))
+    series = splat(0.0000430638)
+    for factor in (0.0002765672, 0.0001520143, 0.0092705272, 0.0422820123, 0.0705230784, 1.0):
+        series = fma(series, z, splat(factor))
+    for _ in range(4):
+        series = series * series
+    return fma(negative / series, splat(0.5), positive)
+
+
+@serial
 def _finish(
     sums: int, rows: int, affine: np.ndarray, out: np.ndarray, row: int, panel: int, mode: int
 ) -> None:
@@ -76,6 +93,8 @@ def _finish(
                 at = (s + 2) * LINE
                 up = fma(load(sums + r * STRIPS * LINE + at), load(scale + at), load(bias + at))
                 value = value / (splat(1) + exp(splat(0) - value)) * up
+            elif mode == GELU:
+                value = _gelu(value)
             elif mode == ADD:
                 value = value + load_first(target, width - column, 0)
             store_first(target, value, width - column)

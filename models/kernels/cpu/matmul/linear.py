@@ -10,7 +10,7 @@ from ....operations import MatrixShape
 from ....quantised import Matrix
 from ...choosing.candidates import Contest, Work
 from ...stage_kernels import Kernel, Kernels
-from ..jit.matmul import ADD, GATE, STORE
+from ..jit.matmul import ADD, GATE, GELU, STORE
 from .matrices import NO_NORM, USUAL_BLOCKING, Norm, PackedMatrices, blockings
 
 TIMED_TOKENS = 256  # a full step
@@ -20,23 +20,31 @@ FEW_TOKENS = 64  # wait for memory whatever the blocking, which a contest on one
 class CpuLinear(nn.Module, Kernel):
     """Compute `nn.Linear` on its own copy of the weights. Given a gate, it computes silu(gate(x)) * linear(x)."""
 
+    weight = None  # T5 looks whether this is a tensor
+
     def __init__(self, weight: Matrix) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
 
     def into(
-        self, x: np.ndarray, out: np.ndarray, add: bool = False, norm: Norm = NO_NORM, gated: bool = True
+        self,
+        x: np.ndarray,
+        out: np.ndarray,
+        add: bool = False,
+        norm: Norm = NO_NORM,
+        gated: bool = True,
+        gelu: bool = False,
     ) -> np.ndarray:
-        """Write or add the product of x [rows, inputs] to out [rows, outputs].
+        """Write or add the product of x [rows, inputs] to out [rows, outputs], or with `gelu` write its GELU.
 
         Unless `gated`, a gate's two factors are left apart: `out` then has whole panels, each half the gate's.
         """
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, self.in_features).contiguous().numpy()
+        rows = x.reshape(-1, self.in_features).float().contiguous().numpy()
         out = self.into(rows, np.empty((len(rows), self.out_features), np.float32))
-        return torch.from_numpy(out).view(*x.shape[:-1], self.out_features)
+        return torch.from_numpy(out).view(*x.shape[:-1], self.out_features).to(x.dtype)
 
 
 class PackedLinear(CpuLinear):
@@ -63,8 +71,14 @@ class PackedLinear(CpuLinear):
         self._choice = kernels.choice(self, shape) if self.contests(shape, kernels) else None
 
     def into(
-        self, x: np.ndarray, out: np.ndarray, add: bool = False, norm: Norm = NO_NORM, gated: bool = True
+        self,
+        x: np.ndarray,
+        out: np.ndarray,
+        add: bool = False,
+        norm: Norm = NO_NORM,
+        gated: bool = True,
+        gelu: bool = False,
     ) -> np.ndarray:
-        mode = ADD if add else self._mode if gated else STORE
+        mode = ADD if add else GELU if gelu else self._mode if gated else STORE
         blocking = self._choice.at(TIMED_TOKENS) if self._choice and len(x) > FEW_TOKENS else USUAL_BLOCKING
         return self._matrix.multiply(x, out, mode, norm, blocking)

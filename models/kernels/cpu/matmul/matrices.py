@@ -29,6 +29,7 @@ _SCALE_KINDS = {
     torch.bfloat16: widening.BFLOAT16,
     torch.float16: widening.FLOAT16,
 }
+_CACHE_WAY_BYTES = 4096  # rows that are a multiple of this apart compete for the same sets of the L1 cache
 
 Part = tuple[Matrix, Tensor | None]  # a weight and its bias
 Rewrite = Callable[[Tensor], Tensor]
@@ -105,6 +106,8 @@ class PackedMatrices:
         """Multiply x [rows, inputs] by the only matrix, after any norm."""
         if self._is_one_plain:
             left, sums = self._room(len(x))
+            if self._numbers == "float32" and not len(norm.weight) and x.strides[0] % _CACHE_WAY_BYTES:
+                x, left = x[:0], x  # it is in the weights' format already, so no row needs preparing
             tickets = np.zeros((len(sums), LINE // 8), np.int64)  # counters, a cache line apart
             multiply = load_kernel(Variant("matmul", self._numbers))
             multiply(x, *norm, self.packed[0], self._affine[0], out, mode, left, sums, tickets, *blocking)

@@ -33,7 +33,13 @@ class OneDnnLinear(CpuLinear):
         self._gate = None if gate is None else _Product(gate.weight, gate.bias, dtype)
 
     def into(
-        self, x: np.ndarray, out: np.ndarray, add: bool = False, norm: Norm = NO_NORM, gated: bool = True
+        self,
+        x: np.ndarray,
+        out: np.ndarray,
+        add: bool = False,
+        norm: Norm = NO_NORM,
+        gated: bool = True,
+        gelu: bool = False,
     ) -> np.ndarray:
         rows, target = torch.from_numpy(x), torch.from_numpy(out)
         if len(norm.weight):
@@ -45,6 +51,8 @@ class OneDnnLinear(CpuLinear):
                 _interleave(self._gate(block), self._own(block), own)
             elif self._gate:
                 torch.mul(self._gate(block, "swish"), self._own(block), out=own)
+            elif gelu:
+                own.copy_(nn.functional.gelu(self._own(block).float()))
             elif add:
                 own += self._own(block)
             else:

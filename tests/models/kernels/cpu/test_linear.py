@@ -78,6 +78,7 @@ def test_onednn_does_what_the_tile_does(rows):
         assert torch.equal(plain(torch.from_numpy(x))[-1:], plain(torch.from_numpy(x[-1:])))
         return [
             plain.into(x, np.ones((rows, 70), np.float32), add=True),
+            plain.into(x, np.ones((rows, 70), np.float32), gelu=True),
             gated.into(x, np.ones((rows, 70), np.float32), norm=Norm(norm, 0.1)),
             gated.into(x, room_for_factors(rows, 70), gated=False)[:, :192].copy(),
         ]
@@ -108,3 +109,12 @@ def test_int8_takes_a_quarter_of_the_memory():
         for weights in ("float32", "bfloat16", "int8")
     ]
     assert np.divide(sizes, sizes[0]).tolist() == [1, 0.5, 0.25]
+
+
+def test_gelu_is_the_exact_one_and_makes_no_denormal():
+    x = torch.cat([torch.linspace(-30, 30, 60_001), torch.tensor([-1e30, 1e30, torch.nan])])[:, None]
+    linear = PackedLinear(cpu_kernels(), torch.ones(1, 1), None)
+    found = torch.from_numpy(linear.into(x.numpy(), np.empty(x.shape, np.float32), gelu=True))
+    expected = torch.nn.functional.gelu(x.double())
+    torch.testing.assert_close(found.double(), expected, atol=1e-6, rtol=1e-7, equal_nan=True)
+    assert found[x < -1].abs().min() > 1e-20
