@@ -19,5 +19,7 @@ from .result import (
     Score,
     Token,
     ToolCall,
+    numbers_of,
+    packed,
 )
 from .sampling import Sampling

@@ -1,10 +1,30 @@
 """Define what comes out of an engine: a request's result, or the reason that it cannot run."""
 
+import base64
+import struct
+from collections.abc import Sequence
 from typing import NotRequired, TypedDict
 
 LOWEST_LOGPROB = -9999.0  # as OpenAI has it; JSON has no infinity
 # A token's logprob, the likeliest tokens in its place with theirs, and its rank, which is 1 for the likeliest.
 Score = tuple[float, list[tuple[int, float]], int]
+# An embedding: its numbers, or those as little-endian float32 in base64, which is far quicker to write and to read.
+Vector = list[float] | str
+
+
+def packed(vector: Vector) -> str:
+    """Return an embedding in base64."""
+    if isinstance(vector, str):
+        return vector
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+
+
+def numbers_of(vector: Vector) -> list[float]:
+    """Return an embedding as numbers."""
+    if not isinstance(vector, str):
+        return vector
+    data = base64.b64decode(vector)
+    return list(struct.unpack(f"<{len(data) // 4}f", data))
 
 
 class Token(TypedDict):
@@ -75,7 +95,7 @@ class Result(TypedDict):
     id: int
     error: NotRequired[RowError]
     choices: NotRequired[list[Choice]]
-    embeddings: NotRequired[list[list[float]]]
+    embeddings: NotRequired[Sequence[Vector]]
     classes: NotRequired[list[Classification]]
     scores: NotRequired[list[float]]
     prompt_tokens: NotRequired[int]

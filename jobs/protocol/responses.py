@@ -1,10 +1,8 @@
 """Show an answered row as the body of a response, in OpenAI's shapes, or in vLLM's for what OpenAI's API lacks."""
 
-import base64
-import struct
 from hashlib import sha256
 
-from ...engine.requests import Choice, Token
+from ...engine.requests import Choice, Token, numbers_of, packed
 from .endings import Answered
 from .json_codec import Json
 
@@ -39,9 +37,7 @@ def response_of(row_id: str, row: Answered) -> Json:
 def embeddings_of(row: Answered) -> list[list[float]] | list[str]:
     """List a row's vectors as it asked for them: as numbers, or as little-endian float32 in base64."""
     vectors = row.result.get("embeddings", [])
-    if not row.base64:
-        return vectors
-    return [base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode() for vector in vectors]
+    return list(map(packed, vectors)) if row.base64 else list(map(numbers_of, vectors))
 
 
 def ranking_of(row: Answered) -> list[Json]:

@@ -1,14 +1,12 @@
 """Read the parts that releases up to 84a985a stored, which hold each row's finished line in its dialect."""
 
-import base64
 import json
 import re
-import struct
 import sys
 from operator import itemgetter
 from typing import Any
 
-from ...engine.requests import Choice, Classification, Result, RowError, Token
+from ...engine.requests import Choice, Classification, Result, RowError, Token, numbers_of
 from ..protocol.endings import Answered, Ending, Failed, Skipped
 
 UNRANKED = -sys.float_info.max  # the score of a document that its ranking left out
@@ -50,7 +48,7 @@ def _answered(response: Any) -> Answered:
         result["scores"] = [one["relevance_score"] if one else UNRANKED for one in every]
         shown = {"documents": [one["document"]["text"] if one else "" for one in every], "top_n": len(ranked)}
     elif "embedding" in (data := response["data"])[0]:
-        result["embeddings"] = [_vector(one["embedding"]) for one in data]
+        result["embeddings"] = [numbers_of(one["embedding"]) for one in data]
         shown["base64"] = isinstance(data[0]["embedding"], str)
     elif "score" in data[0]:
         result["scores"] = [one["score"] for one in data]
@@ -95,10 +93,3 @@ def _tokens(logprobs: Any) -> list[Token]:
 def _piece(spelt: str) -> str:
     is_part = re.fullmatch(r"bytes:(\\x[0-9a-f]{2})+", spelt)
     return (bytes.fromhex(spelt[6:].replace("\\x", "")) if is_part else spelt.encode()).decode("latin-1")
-
-
-def _vector(shown: Any) -> list[float]:
-    if not isinstance(shown, str):
-        return shown
-    packed = base64.b64decode(shown)
-    return list(struct.unpack(f"<{len(packed) // 4}f", packed))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...engine.requests import IMAGE_MARK, Choice, Refusal
+from ...engine.requests import IMAGE_MARK, Choice, Refusal, numbers_of
 from ..protocol.endings import Answered, Ending, Skipped
 from ..protocol.options import JobOptions
 from ..protocol.rows import parse_row
@@ -37,9 +37,10 @@ def answers_of(ending: Ending) -> list[ShownAnswer]:
     if not isinstance(ending, Answered):
         return [ShownAnswer(f"Skipped: {ending.why}")] if isinstance(ending, Skipped) else []
     result = ending.result
+    vectors = map(numbers_of, result.get("embeddings", ()))
     return [
         *map(_from_choice, result.get("choices", ())),
-        *(ShownAnswer(f"An embedding of {len(vector):,} numbers") for vector in result.get("embeddings", ())),
+        *(ShownAnswer(f"An embedding of {len(vector):,} numbers") for vector in vectors),
         *(
             ShownAnswer(one["label"] or str(one["probs"]), confidence=max(one["probs"]))
             for one in result.get("classes", ())

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .....engine.requests import Input, Refusal
+from .....engine.requests import Input, Refusal, numbers_of
 from .....engine.requests.tasks import GenerateOrPool
 from ...endings import Answered, FailedRow
 from ...endpoints import COMPLETIONS
@@ -45,7 +45,7 @@ def normalised(body: Json, answer: Answered) -> Answered:
     """Scale Titan's embedding to a length of 1, as it is unless the row says otherwise, whatever the model does."""
     if "inputText" not in body or body.get("normalize") is False or "embeddings" not in answer.result:
         return answer
-    vectors = [_of_unit_length(vector) for vector in answer.result["embeddings"]]
+    vectors = [_of_unit_length(numbers_of(vector)) for vector in answer.result["embeddings"]]
     return replace(answer, result={**answer.result, "embeddings": vectors})
 
 
