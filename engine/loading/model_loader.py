@@ -17,6 +17,7 @@ from ...models.loading.layers import load_whole
 from ...models.loading.sizing import WIDTHS
 from ...models.operations import BLOCKS
 from ...models.pooling.pooler import Pooler
+from ...models.pooling.tuning import tune
 from ...models.precision import Precision
 from ...models.splitting.placement import Seat, place_layers, slowest
 from ...models.splitting.tensor import check_split
@@ -33,7 +34,7 @@ from ..runners.paged import PagedRunner
 from ..runners.pooling import PoolingRunner
 from ..runners.runner import Runner
 from ..sampling.sampler import Sampler
-from .paths import PAGED_PATH, general_path, paged_footprint
+from .paths import PAGED_PATH, describe_tuning, general_path, paged_footprint
 
 BALANCE_SECONDS = 3.0  # of the busiest stage's work, before its speed is believed
 
@@ -193,16 +194,21 @@ class ModelLoader:
         with loading():
             whole.to(device.place)
             if pooling_task(self._files.folder, self._config):
-                max_tokens = self._stage_runner.policy.pooled_tokens >> self._model.halvings
-                runner = PoolingRunner(Pooler(self._files.folder, whole, device), recorder, max_tokens)
-                self.path += f", in {runner.describe()}"
-                return runner
+                return self._pooling_runner(Pooler(self._files.folder, whole))
         self.kernel_faults |= check_kernels(
             device, Precision(options.dtype), Shapes(input_processor.vocabulary)
         )
         device = device.with_plain(self.kernel_faults)
         sampler = Sampler(device, self._files.tokenizer, input_processor.vocabulary)
         return GeneralRunner(whole, recorder, sampler, input_processor.context, self._model.halvings)
+
+    def _pooling_runner(self, pooler: Pooler) -> Runner:
+        options, policy, ring = self._model.options, self._stage_runner.policy, self._stage_runner.ring
+        tuning = tune(pooler, ring.device, Precision(options.dtype, options.quantize))
+        self.kernel_faults |= tuning.faults
+        self.path += describe_tuning(tuning, options)
+        max_tokens = policy.pooled_tokens >> self._model.halvings
+        return PoolingRunner(pooler, ring.recorder, max_tokens, policy.works_ahead)
 
     def speeds_if_unbalanced(self, runner: Runner) -> list[float] | None:
         """Return each stage's speed in recent steps, if by those speeds the split is too far from the best."""

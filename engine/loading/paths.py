@@ -7,22 +7,36 @@ from typing import Any
 from ...models.checkpoints.pooling_tasks import pooling_task
 from ...models.errors import NotPageable, loading
 from ...models.loading.sizing import footprint, whole_bytes
+from ...models.pooling.tuning import Tuning
 from ...models.splitting.placement import Footprint
 from ..options import EngineOptions
 
 PAGED_PATH = "the paged path"
+_UNQUANTISED = ", with no quantisation"
+
+
+class _Pools(NotPageable):
+    """Say that a model takes the general path because it pools each text into a vector."""
 
 
 def general_path(reason: NotPageable, options: EngineOptions) -> str:
-    unquantised = ", with no quantisation" if options.quantize else ""
+    unquantised = _UNQUANTISED if options.quantize and not isinstance(reason, _Pools) else ""
     return f"the general path, on one rank, since {reason}{unquantised}"
+
+
+def describe_tuning(tuning: Tuning, options: EngineOptions) -> str:
+    """Say how a pooling model's batches run, as the rest of its path."""
+    batches = f", in packed batches with {tuning.attention}" if tuning.attention else ", in padded batches"
+    if tuning.layers:
+        return f"{batches}, on {tuning.layers}"
+    return batches + (_UNQUANTISED if options.quantize else "")
 
 
 def paged_footprint(folder: Path, config: Any, options: EngineOptions, device: str, tensor: int) -> Footprint:
     """Size a model on the paged path, or raise NotPageable. The options' dtype must not be "auto"."""
     with loading():
         if task := pooling_task(folder, config):
-            raise NotPageable(f"it {task}")
+            raise _Pools(f"it {task}")
         return footprint(config, device, options.precision(device), tensor, options.trust_remote_code)
 
 

@@ -13,7 +13,7 @@ from ...models.checkpoints.pooling_tasks import is_classifier, scoring_tokens
 from ...models.errors import ModelError
 from ...models.families.sentence_transformers import VectorShape
 from ...models.text.tokenizer import Tokenizer
-from ..requests import Classification, Input, Refusal, Request, Result, Sampling, stated_fields
+from ..requests import Classification, Input, Refusal, Request, Result, Sampling, packed, stated_fields
 from ..requests.tasks import Classify, Embed, GenerateOrPool, Pool, ScorePairs, Task
 from .row_limits import check_pairs
 from .truncation import Frame, Truncation
@@ -156,7 +156,7 @@ class Pooling:
         assert isinstance(task, Pool)
         result = Result(id=request.id, prompt_tokens=prompt_tokens)
         if isinstance(task, Embed) and not (task.dimensions or self._saved.width):
-            return {**result, "embeddings": pooled}
+            return {**result, "embeddings": list(map(packed, pooled))}
         vectors = np.array(pooled)
         if self._embedding:
             # sentence-transformers does not normalise again what it cuts to a saved width.
@@ -166,7 +166,7 @@ class Pooling:
             if count := len(request.input.queries):
                 scores = _SIMILARITIES[self._saved.similarity](vectors[:count], vectors[count:])
                 return {**result, "scores": scores.tolist()}
-            return {**result, "embeddings": vectors.tolist()}
+            return {**result, "embeddings": list(map(packed, vectors.tolist()))}
         if task.use_activation:
             vectors = _ACTIVATIONS[self._activation](vectors)
         if isinstance(task, ScorePairs):

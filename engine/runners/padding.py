@@ -86,7 +86,7 @@ def _tokens_left(sequence: Sequence) -> int:
 
 
 class WholeModelRunner:
-    """Run a model that is all on rank 0, and time its steps. No step is ever left in flight."""
+    """Run a model that is all on rank 0, and time its steps."""
 
     capacity = sys.maxsize
 

@@ -1,5 +1,12 @@
 """Run an embedding model or a classifier."""
 
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ...models.hardware.transfers import download
 from ...models.pooling.pooler import Pooler
 from ..pipeline.recorder import Recorder
 from ..sampling.sampler import SamplingSettings
@@ -9,20 +16,27 @@ from .padding import WholeModelRunner
 from .runner import Advance
 
 
-class PoolingRunner(WholeModelRunner):
-    """Own the sequences that wait for their vectors. Each step finishes one batch of them, of like lengths."""
+class _QueuedBatch(NamedTuple):
+    """Hold a batch that the device has been given."""
 
-    def __init__(self, pooler: Pooler, recorder: Recorder, max_tokens: int) -> None:
+    sequences: list[Sequence]
+    wait: Callable[[], list[Tensor]]  # for its vectors
+
+
+class PoolingRunner(WholeModelRunner):
+    """Own the sequences that wait for their vectors. Each step starts one batch of them, of like lengths.
+
+    A device that `works_ahead` is given the next batch before the host waits for the last, so it never stands idle.
+    """
+
+    def __init__(self, pooler: Pooler, recorder: Recorder, max_tokens: int, works_ahead: bool) -> None:
         super().__init__(pooler.model, recorder)
         self._pooler = pooler
         self._max_tokens = max_tokens  # in a batch, counting its padding
+        self._works_ahead = works_ahead
         self._waiting = WaitingQueue()
         self._arrivals = 0
-
-    def describe(self) -> str:
-        """Say how its batches run, for the log."""
-        batches = "packed batches" if self._pooler.packs else "padded batches"
-        return f"{batches}, with the tuned matmul" if self._pooler.is_tuned else batches
+        self._in_flight: deque[_QueuedBatch] = deque()
 
     def add(self, sequences: dict[Sequence, SamplingSettings]) -> None:
         self._arrivals += 1
@@ -32,6 +46,9 @@ class PoolingRunner(WholeModelRunner):
     def finish(self, sequence: Sequence) -> None:
         sequence.done = True
 
+    def settle(self) -> list[Advance]:
+        return self._collect(leaving=0)
+
     def _run_step(self) -> list[Advance]:
         longest = 0
 
@@ -40,8 +57,17 @@ class PoolingRunner(WholeModelRunner):
             longest = max(longest, batch[0].prompt_length, sequence.prompt_length)
             return longest * (len(batch) + 1) <= self._max_tokens
 
-        batch = self._waiting.take_batch(fits)
-        if not batch:
-            return []
-        vectors = self._pooler([one.tokens for one in batch], [one.token_types for one in batch])
-        return [Advance(one, embedding=vector) for one, vector in zip(batch, vectors.tolist(), strict=True)]
+        if batch := self._waiting.take_batch(fits):
+            vectors = self._pooler([one.tokens for one in batch], [one.token_types for one in batch])
+            self._in_flight.append(_QueuedBatch(batch, download(vectors)))
+        return self._collect(leaving=1 if batch and self._works_ahead else 0)
+
+    def _collect(self, leaving: int) -> list[Advance]:
+        """Wait for the oldest batches, until only so many are in flight."""
+        advances = []
+        while len(self._in_flight) > leaving:
+            sequences, wait = self._in_flight.popleft()
+            [vectors] = wait()
+            pairs = zip(sequences, vectors.tolist(), strict=True)
+            advances += [Advance(sequence, embedding=vector) for sequence, vector in pairs]
+        return advances

@@ -12,14 +12,32 @@ from ..checkpoints.contents import embeds
 from ..checkpoints.pooling_settings import Module, SavedSettings
 from ..errors import ModelError
 
-# Each takes the tokens' vectors [texts, tokens, width] and which of them are real [texts, tokens, 1].
+
+def last_tokens(x: Tensor, real: Tensor) -> Tensor:
+    """Pick each text's last token from x [texts, tokens, width], given which tokens are real [texts, tokens]."""
+    return x[torch.arange(len(x), device=x.device), real.sum(1) - 1]
+
+
+def _weighted_sum(x: Tensor, weights: Tensor) -> Tensor:
+    """Add up each text's tokens one after another. The order of torch's `sum` would follow the batch's shape."""
+    places = torch.arange(weights.numel(), device=x.device).view(weights.shape)
+    return nn.functional.embedding_bag(
+        places, x.flatten(0, 1), per_sample_weights=weights.float(), mode="sum"
+    )
+
+
+def _weighted_mean(x: Tensor, weights: Tensor) -> Tensor:
+    return _weighted_sum(x, weights) / weights.sum(1, keepdim=True)
+
+
+# Each takes the tokens' vectors [texts, tokens, width] and which of them are real [texts, tokens].
 _POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cls": lambda x, _: x[:, 0],
-    "max": lambda x, real: x.masked_fill(real == 0, -torch.inf).amax(1),
-    "mean": lambda x, real: (x * real).sum(1) / real.sum(1),
-    "mean_sqrt_len": lambda x, real: (x * real).sum(1) / real.sum(1).sqrt(),
-    "weightedmean": lambda x, real: (x * real * real.cumsum(1)).sum(1) / (real * real.cumsum(1)).sum(1),
-    "lasttoken": lambda x, real: x[torch.arange(len(x)), real.sum(1)[:, 0].long() - 1],
+    "max": lambda x, real: x.masked_fill(~real[..., None], -torch.inf).amax(1),
+    "mean": _weighted_mean,
+    "mean_sqrt_len": lambda x, real: _weighted_sum(x, real) / real.sum(1, keepdim=True).float().sqrt(),
+    "weightedmean": lambda x, real: _weighted_mean(x, real * real.cumsum(1)),
+    "lasttoken": last_tokens,
 }
 _ACTIVATIONS = {"Identity": nn.Identity, "Tanh": nn.Tanh, "ReLU": nn.ReLU, "GELU": nn.GELU}
 
@@ -36,31 +54,27 @@ class VectorShape:
         self.normalised = any(module.kind == "Normalize" for module in later)
 
 
-class Embedder:
-    """Run a transformer, followed by the pooling and the other modules that its checkpoint lists."""
+class Embedder(nn.Module):
+    """Own the pooling, and the other modules that a checkpoint lists after its transformer."""
 
-    def __init__(self, folder: Path, model: Any) -> None:
-        self.model = model
+    def __init__(self, folder: Path, place: torch.device) -> None:
+        super().__init__()
         pooling, *later = _modules(folder)
         self._poolings = pooling.poolings
-        self._after: list[Callable[[Tensor], Tensor]] = []
-        for module in later:
-            if module.kind == "Dense":
-                self._after.append(_dense(module).to(model.device))
-            elif module.kind == "LayerNorm":
-                self._after.append(_layer_norm(module).to(model.device))
-            else:
-                self._after.append(nn.functional.normalize)
+        makers = {"Dense": _dense, "LayerNorm": _layer_norm, "Normalize": lambda _: _Normalize()}
+        self._after = nn.Sequential(*(makers[module.kind](module) for module in later))
+        self.requires_grad_(False).to(place)
 
-    @torch.inference_mode()
-    def __call__(self, inputs: dict[str, Tensor]) -> Tensor:
-        """Embed texts as [texts, width], from the transformer's arguments, which are padded on the right."""
-        tokens = self.model(**inputs).last_hidden_state.float()
-        real = inputs["attention_mask"][..., None].float()
-        vectors = torch.cat([_POOLINGS[name](tokens, real) for name in self._poolings], 1)
-        for module in self._after:
-            vectors = module(vectors)
-        return vectors
+    def forward(self, tokens: Tensor, real: Tensor) -> Tensor:
+        """Embed texts as [texts, width], from their tokens' vectors, which are padded on the right."""
+        return self._after(torch.cat([_POOLINGS[name](tokens, real) for name in self._poolings], 1))
+
+
+class _Normalize(nn.Module):
+    """Scale each vector to the length 1."""
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return nn.functional.normalize(vectors)
 
 
 def _modules(folder: Path) -> list[Module]:

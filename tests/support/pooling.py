@@ -1,9 +1,15 @@
 """Tiny classifiers and embedding models with random weights."""
 
+import numpy as np
 import torch
 import transformers
 
+from batchline.engine.requests import numbers_of
+
 from .tiny import VOCABULARY, make_tokenizer
+
+GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+MODERNBERT = {"local_attention": 16, "cls_token_id": 0, "sep_token_id": 1}
 
 
 def save_pooling_model(folder, kind, auto=transformers.AutoModelForSequenceClassification, **changes):
@@ -16,3 +22,7 @@ def save_pooling_model(folder, kind, auto=transformers.AutoModelForSequenceClass
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer.save_pretrained(folder)
     return auto.from_pretrained(folder, attn_implementation="eager").eval().requires_grad_(False)
+
+
+def vectors_of(result):
+    return np.array([numbers_of(vector) for vector in result["embeddings"]])

@@ -8,14 +8,24 @@ import numba
 from numba.core import caching
 
 from . import kernel_cache
-from .jit import attention, convolution, grouped, low_rank, matmul, sampling, scan, selecting
+from .jit import attention, convolution, grouped, low_rank, matmul, sampling, scan, selecting, text_attention
 from .jit.formats import KINDS
 from .jit.simd import njit
 from .kernel_cache import Variant
 
 _MODULES = {
     module.__name__.rpartition(".")[2]: module
-    for module in (attention, convolution, grouped, low_rank, matmul, sampling, scan, selecting)
+    for module in (
+        attention,
+        convolution,
+        grouped,
+        low_rank,
+        matmul,
+        sampling,
+        scan,
+        selecting,
+        text_attention,
+    )
 }
 
 

@@ -5,11 +5,12 @@ import pytest
 import torch
 import transformers
 
+from batchline.engine.pipeline.recorder import Recorder
 from batchline.engine.requests.tasks import Classify, Embed, ScorePairs
-from batchline.models.hardware.devices import open_device
-from batchline.models.pooling import packing
+from batchline.engine.runners import pooling as runner_module
+from batchline.engine.scheduling.plans import Sequence
 from batchline.models.pooling.pooler import Pooler
-from tests.support.pooling import save_pooling_model
+from tests.support.pooling import GROUPED, MODERNBERT, save_pooling_model, vectors_of
 from tests.support.ranks import checkpoint
 from tests.support.reference import long_unless
 from tests.support.requests import changed, request_of
@@ -18,7 +19,9 @@ from tests.support.tiny import make_tokenizer
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-FAST = "in packed batches, with the tuned matmul"
+FUSED = "in packed batches with Numba attention, on fused layers"
+FAST = "in packed batches with Numba attention, on the tuned matmul"
+PADDED = "in padded batches, on the tuned matmul"
 POOLINGS = ["cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"]
 TEXTS = ["The house is small.", "Is the sky blue?", "  " + "The cat sat on the mat. " * 12]
 
@@ -32,12 +35,28 @@ def minilm():
 
 def assert_same_embeddings(pipeline, name, reference):
     [result] = pipeline.run(name, [request_of(prompts=TEXTS, task=Embed())])
-    np.testing.assert_allclose(result["embeddings"], reference.encode(TEXTS), atol=2e-5)
-    assert pipeline.path.endswith(f"since it makes embeddings, {FAST}")
+    np.testing.assert_allclose(vectors_of(result), reference.encode(TEXTS), atol=2e-5)
+    assert pipeline.path.endswith(f"since it makes embeddings, {FUSED}")
 
 
 def test_embeddings_equal_sentence_transformers(ranks, minilm):
     assert_same_embeddings(ranks(1), MINILM, minilm)
+
+
+@pytest.mark.parametrize(
+    ("options", "precision", "least"),
+    [
+        ({"quantize": "int8"}, "float32+int8", 0.998),
+        long_unless(False, {"dtype": "bfloat16"}, "bfloat16", 0.9999),
+    ],
+)
+def test_embeddings_in_fewer_bits_stay_close_to_float32s(ranks, minilm, options, precision, least):
+    [result] = ranks(1).run(MINILM, [request_of(prompts=TEXTS, task=Embed())], **options)
+    assert ranks(1).path.endswith(f"since it makes embeddings, {FUSED}")
+    assert ranks(1).precision(MINILM) == precision
+    expected = minilm.encode(TEXTS)
+    assert (vectors_of(result) * expected).sum(1).min() > least
+    assert abs(vectors_of(result) - expected).max() > 1e-4
 
 
 def test_text_too_long_to_embed_is_not_cut_silently(ranks):
@@ -57,9 +76,9 @@ def test_text_is_cut_and_vectors_are_shortened_and_compared_as_sentence_transfor
             request_of(queries=["A small house"], prompts=TEXTS, task=ScorePairs()),
         ],
     )
-    np.testing.assert_allclose(cut["embeddings"], minilm.encode([long]), atol=2e-5)
+    np.testing.assert_allclose(vectors_of(cut), minilm.encode([long]), atol=2e-5)
     expected = minilm.encode(TEXTS, truncate_dim=64, normalize_embeddings=True)
-    np.testing.assert_allclose(short["embeddings"], expected, atol=2e-5)
+    np.testing.assert_allclose(vectors_of(short), expected, atol=2e-5)
     np.testing.assert_allclose(
         scored["scores"], minilm.encode(TEXTS) @ minilm.encode("A small house"), atol=2e-5
     )
@@ -93,7 +112,7 @@ def test_scores_equal_a_cross_encoders(ranks):
             request_of(prompts=TEXTS, task=Embed()),
         ],
     )
-    assert ranks(1).path.endswith(f"since it classifies, {FAST}")
+    assert ranks(1).path.endswith(f"since it classifies, {FUSED}")
     pairs = list(zip(queries, TEXTS, strict=True))
     np.testing.assert_allclose(each["scores"], reference.predict(pairs), atol=1e-4)
     np.testing.assert_allclose(
@@ -109,7 +128,7 @@ def test_classes_equal_transformers_pipeline(ranks):
     texts = ["A wonderful film.", "Dull, and far too long.", *TEXTS]
     expected = transformers.pipeline("text-classification", str(checkpoint(SENTIMENT).folder))(texts)
     [result] = ranks(1).run(SENTIMENT, [request_of(prompts=texts, task=Classify())])
-    assert ranks(1).path.endswith(FAST)
+    assert ranks(1).path.endswith(FUSED)
     assert [one["label"] for one in result["classes"]] == [one["label"] for one in expected]
     assert [max(one["probs"]) for one in result["classes"]] == pytest.approx(
         [one["score"] for one in expected], abs=1e-5
@@ -120,19 +139,16 @@ def one_at_a_time(model, texts=TEXTS):
     return [model(torch.tensor([make_tokenizer().encode(text)])) for text in texts]
 
 
-GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
 CLASSIFIERS = [
     long_unless(True, "qwen3", GROUPED | {"pad_token_id": None}, FAST),
-    long_unless(
-        True, "deberta-v2", {"relative_attention": True, "pooler_hidden_size": 32}, "in padded batches, with"
-    ),
-    long_unless(False, "xlm-roberta", {}, FAST),
-    long_unless(False, "modernbert", {"local_attention": 96, "cls_token_id": 0, "sep_token_id": 1}, FAST),
+    long_unless(True, "deberta-v2", {"relative_attention": True, "pooler_hidden_size": 32}, PADDED),
+    long_unless(False, "xlm-roberta", {}, FUSED),
+    long_unless(False, "modernbert", MODERNBERT, FAST),
     long_unless(False, "mistral", GROUPED | {"sliding_window": 30}, FAST),
-    long_unless(False, "gemma2", GROUPED | {"attn_logit_softcapping": 2.0}, "in padded batches"),
-    long_unless(False, "gpt2", {"pad_token_id": None}, "in packed batches"),
-    long_unless(False, "mpnet", {}, "in padded batches"),
-    long_unless(False, "albert", {}, "in padded batches"),
+    long_unless(False, "gemma2", GROUPED | {"attn_logit_softcapping": 2.0}, PADDED),
+    long_unless(False, "gpt2", {"pad_token_id": None}, FAST),
+    long_unless(False, "mpnet", {}, PADDED),
+    long_unless(False, "albert", {}, FAST),
 ]
 
 
@@ -164,7 +180,7 @@ def test_decoder_is_pooled_at_its_last_token(ranks, tmp_path):
     for folder, expected in ((bare, last), (tmp_path / "full", torch.tensor(full.encode(TEXTS)))):
         [result] = ranks(1).run(folder, [request_of(prompts=TEXTS, task=Embed(), dimensions=20)])
         np.testing.assert_allclose(
-            result["embeddings"], torch.nn.functional.normalize(expected[:, :20]), atol=1e-5
+            vectors_of(result), torch.nn.functional.normalize(expected[:, :20]), atol=1e-5
         )
         assert ranks(1).path.endswith(FAST)
 
@@ -204,13 +220,31 @@ def test_language_model_scores_pairs_by_its_logits_for_yes_and_no(ranks, tmp_pat
     np.testing.assert_allclose(cut["scores"], reference.predict(pairs), atol=1e-4)
 
 
-@pytest.mark.parametrize(("kind", "changes"), [("bert", {}), ("llama", GROUPED)])
-def test_attention_as_a_gpu_runs_it_gives_the_same(monkeypatch, tmp_path, kind, changes):
-    monkeypatch.setattr(packing, "attends_padded", lambda _: True)
-    model = save_pooling_model(tmp_path, kind, **changes)
-    expected = torch.cat([output.logits for output in one_at_a_time(model)])
-    pooler = Pooler(tmp_path, model, open_device("cpu", torch.get_num_threads(), plain=True))
-    assert pooler.packs
-    torch.testing.assert_close(
-        pooler(make_tokenizer()(TEXTS)["input_ids"], [None] * 3), expected, atol=1e-4, rtol=0
-    )
+def test_device_that_works_ahead_has_the_next_batch_before_the_host_waits(monkeypatch, tmp_path):
+    events = []
+
+    def download(vectors):
+        number = events.count("queued")
+        events.append("queued")
+        return lambda: events.append(f"awaited {number}") or [vectors]
+
+    monkeypatch.setattr(runner_module, "download", download)
+    model = save_pooling_model(tmp_path, "bert")
+    runner = runner_module.PoolingRunner(Pooler(tmp_path, model), Recorder(0), max_tokens=4, works_ahead=True)
+    sequences = [Sequence(id, [5 + id] * 4, prompt_length=4, max_tokens=0) for id in range(4)]
+    runner.add(dict.fromkeys(sequences))
+    advances = [
+        *runner.step(),
+        *runner.step(),
+        *runner.step(),
+        *runner.settle(),
+        *runner.step(),
+        *runner.step(),
+    ]
+    assert events == [
+        *("queued", "queued", "awaited 0", "queued", "awaited 1"),
+        *("awaited 2", "queued", "awaited 3"),
+    ]
+    assert [advance.sequence for advance in advances] == sequences
+    expected = model(torch.tensor([sequence.tokens for sequence in sequences])).logits
+    np.testing.assert_allclose([advance.embedding for advance in advances], expected, atol=1e-5)

@@ -5,17 +5,15 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 import transformers
 
 from batchline.engine.options import EngineOptions
 from batchline.engine.prompts.input_processor import InputProcessor
 from batchline.engine.requests.tasks import Classify, Embed, ScorePairs
 from batchline.models.errors import ModelError
-from batchline.models.hardware.devices import open_device
 from batchline.models.loading.layers import load_whole
 from batchline.models.pooling.pooler import Pooler
-from tests.support.pooling import save_pooling_model
+from tests.support.pooling import save_pooling_model, vectors_of
 from tests.support.ranks import checkpoint
 from tests.support.requests import request_of
 
@@ -55,7 +53,7 @@ def changed(original, tmp_path, name, change):
 def answer(folder, **asked):
     processor = InputProcessor("m", folder, EngineOptions())
     model = load_whole(folder, processor.config, True, "float32", False)
-    pooler = Pooler(folder, model, open_device("cpu", torch.get_num_threads(), plain=True))
+    pooler = Pooler(folder, model)
     request = request_of(prompts=TEXTS, truncate_prompt_tokens=-1, **asked)
     [prompts] = processor.prepare([request])
     vectors = pooler([one.tokens for one in prompts], [one.token_types for one in prompts])
@@ -64,7 +62,7 @@ def answer(folder, **asked):
 
 def results_of(folder):
     return np.append(
-        answer(folder, task=Embed())["embeddings"],
+        vectors_of(answer(folder, task=Embed())),
         answer(folder, queries=["Who?"], task=ScorePairs())["scores"],
     )
 
