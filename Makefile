@@ -49,7 +49,7 @@ gpu-check:
 	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU here.")'
 	mkdir -p build/linked && ln -sfn ../.. build/linked/batchline
 	PYTHONPATH=$(CURDIR)/build/linked HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q tests/gpu
-	PYTHONPATH=$(CURDIR)/build/linked HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu
+	PYTHONPATH=$(CURDIR)/build/linked HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu_peers
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -157,7 +157,7 @@ def test_engine_needs_no_service_library():
     assert "torch" not in imported_by("import batchline.engine.scheduling.scheduler")
     # The GPU's tests and benchmark need not even what the CPU's kernels do.
     gpu = "import batchline.workers.rank.main, batchline.models.kernels.cuda.kernels"
-    gpu += ", tests.support.ranks, benchmarks.gpu"
+    gpu += ", tests.support.ranks, benchmarks.gpu_peers"
     bare = "sys.modules.update(dict.fromkeys(['numba', 'psutil', 'pyarrow']))\nsys.path.append('')"
     assert {"torch", "triton", "batchline.workers.group.group"} <= imported_by(
         f"{blocked}\n{bare}\n{gpu}", cwd=ROOT
