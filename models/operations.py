@@ -25,10 +25,11 @@ class Operation(StrEnum):
     NORM = "norm"  # the BlockShape of the block that it opens
     ATTENTION_BLOCK = "attention block"  # BlockShape
     MLP_BLOCK = "MLP block"  # BlockShape
+    MIXTURE_BLOCK = "mixture block"  # BlockShape, whose matrices are those of one expert
     SAMPLING = "sampling"  # the size of the vocabulary
 
 
-BLOCKS = (Operation.ATTENTION_BLOCK, Operation.MLP_BLOCK)
+BLOCKS = (Operation.ATTENTION_BLOCK, Operation.MLP_BLOCK)  # those that a back end may fuse
 
 
 class Use(NamedTuple):

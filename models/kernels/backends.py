@@ -17,7 +17,7 @@ _LINEAR = {
     "oneDNN linear": "cpu.matmul.onednn.OneDnnLinear",
     "Numba linear": "cpu.matmul.linear.PackedLinear",
     "FP8 linear": "cuda.matmul.fp8.Fp8Linear",
-    "Triton quantised linear": "cuda.matmul.grouped.QuantisedLinear",
+    "Triton quantised linear": "cuda.matmul.quantised.QuantisedLinear",
     "plain linear": "plain.linear.Linear",
 }
 BACKENDS = {
@@ -30,7 +30,7 @@ BACKENDS = {
     Operation.HEAD: {"Numba head": "cpu.matmul.head.PackedHead", **_LINEAR},
     Operation.EXPERTS: {
         "Numba experts": "cpu.matmul.experts.PackedExperts",
-        "Triton experts": "cuda.matmul.grouped.GroupedExperts",
+        "Triton experts": "cuda.matmul.experts.GroupedExperts",
         "plain experts": "plain.experts.Experts",
     },
     Operation.RECURRENCE: {
@@ -54,6 +54,7 @@ BACKENDS = {
         "Triton MLP block": "cuda.blocks.MlpBlock",
         "plain MLP block": "plain.blocks.MlpBlock",
     },
+    Operation.MIXTURE_BLOCK: {"plain mixture block": "plain.blocks.MixtureBlock"},
     Operation.SAMPLING: {
         "Numba sampling": "cpu.sampling.Sampling",
         "Triton sampling": "cuda.sampling.Sampling",

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..operations import BLOCKS, BlockShape, Operation
+from ..operations import BlockShape, Operation
 from ..splitting.tensor import WHOLE, Share
 from .stage_kernels import Kernel, Kernels
 
@@ -64,12 +64,12 @@ class FusedBlock(nn.Module, Kernel):
 
 
 class BlockLayer(nn.Module):
-    """Take the place of one of transformers' decoder layers that is an attention block and then an MLP block."""
+    """Take the place of one of transformers' decoder layers that is an attention block and then an MLP or a mixture."""
 
     def __init__(self, kernels: Kernels, sources: dict[Operation, BlockSource]) -> None:
         super().__init__()
         self.attention_block, self.mlp_block = (
-            kernels.make(operation, sources[operation].shape, sources[operation]) for operation in BLOCKS
+            kernels.make(operation, source.shape, source) for operation, source in sources.items()
         )
         # nn.Module is slow to look up a sub-module and to call it, and no hook is put on a block.
         self._forwards = (self.attention_block.forward, self.mlp_block.forward)

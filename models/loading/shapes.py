@@ -13,7 +13,7 @@ from ..checkpoints.config import sliding_window
 from ..checkpoints.quantisation import Scheme
 from ..experts import ExpertWeights, is_experts
 from ..families.hybrids import state_shapes
-from ..families.llama import BLOCK_NAMES, is_llama_shaped
+from ..families.llama import block_names
 from ..linears import linear_names, weights_of
 from ..operations import BlockShape, Heads, MatrixShape, Operation, Use
 from ..precision import Precision
@@ -49,11 +49,9 @@ def expected_uses(config: Any, modules: nn.ModuleList, layers: range, share: Sha
         for experts in filter(is_experts, layer.modules()):
             yield Use(Operation.EXPERTS, ExpertWeights.of(experts).shape)
         for operation, shape in blocks.items():
-            yield from (
-                Use(Operation.LINEAR, shape.opening),
-                Use(Operation.NORM, shape),
-                Use(operation, shape),
-            )
+            yield from (Use(Operation.NORM, shape), Use(operation, shape))
+            if shape.names.opening:
+                yield Use(Operation.LINEAR, shape.opening)
 
 
 def heads_like(config: Any, layer: int, share: Share, has_sinks: bool = False) -> Heads:
@@ -75,17 +73,23 @@ def heads_like(config: Any, layer: int, share: Share, has_sinks: bool = False) -
 
 def block_shapes(layer: Any, config: Any, index: int, share: Share) -> dict[Operation, BlockShape]:
     """Describe each block of a layer that is not yet cut to this rank's share. Other families' layers have none."""
-    if not is_llama_shaped(layer):
-        return {}
-    heads = replace(heads_like(config, index, share), scale=layer.self_attn.scaling, softcap=None)
     shapes = {}
-    for operation, names in BLOCK_NAMES.items():
-        parts = [_matrix_shape(layer, name, config, share) for name in names.opening]
+    for operation, names in block_names(layer).items():
+        heads = None
+        if operation is Operation.ATTENTION_BLOCK:
+            heads = replace(heads_like(config, index, share), scale=layer.self_attn.scaling, softcap=None)
+        if operation is Operation.MIXTURE_BLOCK:
+            expert = ExpertWeights.of(layer.get_submodule(names.closing)).shape
+            opening, closing = expert.opening, expert.closing
+        else:
+            parts = [_matrix_shape(layer, name, config, share) for name in names.opening]
+            opening = replace(parts[0], outputs=sum(part.outputs for part in parts))
+            closing = _matrix_shape(layer, names.closing, config, share)
         shapes[operation] = BlockShape(
             names,
-            opening=replace(parts[0], outputs=sum(part.outputs for part in parts)),
-            closing=_matrix_shape(layer, names.closing, config, share),
-            heads=heads if operation is Operation.ATTENTION_BLOCK else None,
+            opening,
+            closing,
+            heads,
             family=type(layer),
             blank_layer=partial(_blank_layer, type(layer), config),
         )

@@ -7,7 +7,7 @@ import torch
 
 from batchline.models.kernels.checking import try_backends
 from batchline.models.kernels.choosing.candidates import Work
-from batchline.models.kernels.cuda.matmul import fp8
+from batchline.models.kernels.cuda.matmul import fp8, matrices
 from batchline.models.kernels.cuda.pointwise import RmsNorm
 from batchline.models.kernels.cuda.rounding import to_fp8
 from batchline.models.kernels.trials import made_up
@@ -89,7 +89,7 @@ def test_every_candidate_multiplies_as_torch_does(device, inputs, group):
 
 
 def test_tiles_in_bands_cover_every_output(device, monkeypatch):
-    monkeypatch.setattr(fp8, "BAND", 2)
+    monkeypatch.setattr(matrices, "BAND", 2)
     weight = made_up(70, 128, Encoding(Code.FP8, 128, torch.float32, False))
     kernels = kernels_for(device, torch.float16, fp8_checkpoint=True)
     linear = kernels.linear(weight, None).to(device.place)

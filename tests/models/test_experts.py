@@ -7,12 +7,21 @@ import torch
 
 from batchline.models.errors import ModelError
 from batchline.models.kernels.checking import try_backends
+from batchline.models.kernels.plain.experts import Experts
 from batchline.models.precision import Precision
-from tests.support.kernels import CPU, PLAIN, OneRank, whole_stage
+from batchline.models.step import Step
+from tests.support.adapters import write_adapter
+from tests.support.kernels import CPU, PLAIN, OneRank, merged, whole_stage
 from tests.support.mixtures import MIXTURES, make_mixture
 from tests.support.quantising import AWQ, quantise, rewrite
 from tests.support.ranks import PAGED_PATH
-from tests.support.reference import assert_all_greedy, long_unless, varied_requests
+from tests.support.reference import (
+    assert_all_greedy,
+    long_unless,
+    reference_logprobs,
+    reference_model,
+    varied_requests,
+)
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +44,8 @@ def test_every_mixture_matches_transformers_and_leaves_it_no_expert(mixture, kin
     assert_all_greedy(mixture(kind), requests, results)
     assert sum(result["cached_tokens"] for result in results) >= 2 * 32
     assert ("Numba experts" if device is CPU else "plain experts") in rank.backends
+    is_fused = device is CPU and kind in ("mixtral", "qwen2_moe", "qwen3_moe")
+    assert ({"Numba attention block", "plain mixture block"} <= rank.backends) == is_fused
     assert all(parameter.ndim < 3 for parameter in rank.stage._trunk.parameters())
 
 
@@ -53,6 +64,41 @@ def test_narrow_types_stay_near_transformers(ranks, tmp_path, options):
     folder = make_mixture(tmp_path, "mixtral", num_experts_per_tok=4)
     requests = varied_requests(4)
     assert_all_greedy(folder, requests, ranks(2).run(folder, requests, **options), tolerance=0.4)
+
+
+def test_the_last_layer_gives_its_experts_only_the_wanted_tokens(mixture):
+    stage, tokens, seen = whole_stage(mixture("mixtral")), [5, 90, 6, 200, 7], []
+    for layer in stage._trunk.layers:
+        layer.mlp_block.mlp.experts.register_forward_pre_hook(lambda _, given: seen.append(len(given[0])))
+    stage.forward(Step.pack(tokens, [[0, 5]], [0], []), None)
+    hidden = stage.forward(Step.pack(tokens, [[0, 5]], [0], [1, 4]), None)
+    assert seen == [5, 5, 2]
+    expected = reference_logprobs(mixture("mixtral"), tokens)[[1, 4]]
+    torch.testing.assert_close(stage.logits(hidden).log_softmax(1), expected, atol=1e-3, rtol=0)
+
+
+def test_a_fused_layer_takes_adapters_of_its_attention_and_its_shared_expert(mixture, tmp_path):
+    base, requests = mixture("qwen2_moe"), varied_requests(4, max_tokens=4)
+    adapter = write_adapter(tmp_path / "adapter", base)
+    results = OneRank().run(base, requests, adapter, max_batch_tokens=37)
+    assert_all_greedy(merged(base, adapter), requests, results)
+
+
+@pytest.mark.parametrize("kind", [long_unless(kind in ("qwen2_moe", "gpt_oss"), kind) for kind in MIXTURES])
+def test_fp8_rounds_every_expert_and_no_router(mixture, kind):
+    stage, tokens = whole_stage(mixture(kind), quantize="fp8"), list(range(5, 21))
+    modules = dict(stage._trunk.named_modules())
+    own = {name: one for name, one in modules.items() if isinstance(one, Experts)}
+    assert own and all(one.opening.multiplies_fp8 and one.closing.multiplies_fp8 for one in own.values())
+    routers = [one for name, one in modules.items() if {"gate", "router"} & set(name.split("."))]
+    assert routers and not any(getattr(one, "multiplies_fp8", False) for one in routers)
+    # Rounding may change a token's experts, so they are held against transformers' with the choices given.
+    x = torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
+    shares, chosen = x[:, :4].softmax(1).topk(2)
+    for name, experts in own.items():
+        expected = reference_model(mixture(kind), torch.float32).model.get_submodule(name)(x, chosen, shares)
+        assert 0.005 < (experts(x, chosen, shares) - expected).norm() / expected.norm() < 0.12
+    assert stage.forward(Step.pack(tokens, [[0, 16]], [0], [15]), None).isfinite().all()
 
 
 def test_a_missing_expert_is_refused(tmp_path):
