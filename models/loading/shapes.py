@@ -91,7 +91,8 @@ def block_shapes(layer: Any, config: Any, index: int, share: Share) -> dict[Oper
             closing,
             heads,
             family=type(layer),
-            blank_layer=partial(_blank_layer, type(layer), config),
+            # Only some of a model's layers may be mixtures. A trial's attention is always the first layer's.
+            blank_layer=partial(_blank_layer, type(layer), config, 0 if heads else index),
         )
     return shapes
 
@@ -102,8 +103,8 @@ def _matrix_shape(layer: nn.Module, name: str, config: Any, share: Share) -> Mat
     return replace(whole, outputs=outputs, inputs=inputs)
 
 
-def _blank_layer(family: Any, config: Any) -> nn.Module:
+def _blank_layer(family: Any, config: Any, index: int) -> nn.Module:
     config = deepcopy(config)
     config._attn_implementation = ATTENTION
     with without_weights():
-        return family(config, 0)
+        return family(config, index)

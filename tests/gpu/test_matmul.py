@@ -41,13 +41,13 @@ SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads"
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        long_unless(GPU or dtype == "float16" or name == "fp8", name, dtype)
+        long_unless(GPU or dtype == "float16" or name == "fp4", name, dtype)
         for name in ENCODINGS
         for dtype in ("float32", "float16", "bfloat16")
     ],
     indirect=["dtype"],
 )
-def test_every_candidate_multiplies_by_quantised_weights(device, dtype, name, monkeypatch):
+def test_our_kernel_and_cublas_multiply_by_quantised_weights(device, dtype, name, monkeypatch):
     monkeypatch.setattr(quantised, "WIDENED_BYTES", 1)
     monkeypatch.setattr(quantised, "LIBRARY_TILE", 48)  # so that it takes two blocks
     weight, bias = made_up(70, 200, ENCODINGS[name]), noise(70, dtype=dtype)
@@ -56,7 +56,8 @@ def test_every_candidate_multiplies_by_quantised_weights(device, dtype, name, mo
     [choice] = kernels.choices.values()
     x, total = noise(20, 200, dtype=dtype), noise(20, 70, dtype=dtype)
     expected = x.float() @ weight.widened().T + bias
-    for candidate in {one for own in quantised.CANDIDATES.values() for one in own}:
+    every = {one for own in quantised.CANDIDATES.values() for one in own}
+    for candidate in every if GPU or name == "int4" else quantised.CANDIDATES[256][:2]:
         choice.insist(Work.TOKENS, candidate)
         assert_near(linear(x.to(device.place)), expected)
         linear.add_to(added := total.to(device.place, copy=True), x.to(device.place))

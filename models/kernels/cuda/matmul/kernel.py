@@ -40,7 +40,7 @@ def multiply_tile(
     rows: tl.tensor, pitch: tl.tensor, gathers: tl.tensor, adds: tl.tensor, units: tl.tensor,
     outputs: tl.tensor, inputs: tl.tensor, width: tl.tensor, lines: tl.tensor,
     BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, RAGGED: tl.constexpr, SWAPPED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BAND: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BAND: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute one tile of `out`. With `starts` it is one expert's, as `Routing` says, and with `units` it is gated.
 
@@ -67,7 +67,8 @@ def multiply_tile(
     tokens = x + source[:, None].to(tl.int64) * inputs
 
     sums = tl.zeros([COLUMNS, ROWS], tl.float32) if SWAPPED else tl.zeros([ROWS, COLUMNS], tl.float32)
-    for turn in range(tl.cdiv(inputs, DEPTH)):
+    # Unless the loop is told its stages, it prefetches only the operands, and each turn waits for its scales.
+    for turn in tl.range(tl.cdiv(inputs, DEPTH), num_stages=STAGES):
         if orders is None:
             a = read_turn(tokens, turn, inputs, DEPTH, RAGGED)
         else:

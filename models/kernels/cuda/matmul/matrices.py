@@ -107,7 +107,7 @@ class TiledMatrices(nn.Module):
             rows, len(left), int(gathers), int(total is not None), units,
             self.outputs, self.inputs, right.shape[1], len(right), *self._encoding(depth),
             self.inputs % depth > 0, self._bits > 0 or tile.rows < 64 <= tile.columns,
-            tile.rows, tile.columns, depth, BAND, num_warps=tile.warps, num_stages=tile.stages,
+            tile.rows, tile.columns, depth, BAND, tile.stages, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out
 

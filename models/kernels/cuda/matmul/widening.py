@@ -18,6 +18,17 @@ def read_turn(
 
 
 @triton.jit
+def _read_in_words(numbers: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Load numbers by way of the 32-bit words that hold them, since a loop can prefetch nothing narrower."""
+    BITS: tl.constexpr = numbers.dtype.element_ty.primitive_bitwidth
+    word = tl.load(numbers.to(tl.pointer_type(tl.uint32)) + index // (32 // BITS))
+    word >>= (index % (32 // BITS) * BITS).to(tl.uint32)
+    if BITS < 32:
+        word = word.to(tl.uint16 if BITS == 16 else tl.uint8)
+    return word.to(numbers.dtype.element_ty, bitcast=True)
+
+
+@triton.jit
 def _spread(parts: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
     """Repeat each of a row's numbers SPAN times, unless it has only one."""
     ROWS: tl.constexpr = parts.shape[0]
@@ -45,7 +56,7 @@ def widen_turn(
     else:
         group = tl.zeros([1, 1], tl.int32)
     if zeros is not None:
-        zero = tl.load(zeros + group * BITS // 8 * lines + line).to(tl.int32) >> group * BITS % 8
+        zero = _read_in_words(zeros, group * BITS // 8 * lines + line).to(tl.int32) >> group * BITS % 8
         # A card converts integers slowly. In the low bits of 2**23 they are floats already.
         zero = (zero & (1 << BITS) - 1 | 0x4B000000).to(tl.float32, bitcast=True)
         values = (stored.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - _spread(zero, SPAN)
@@ -56,7 +67,7 @@ def widen_turn(
         values = bits.to(tl.float16, bitcast=True).to(tl.float32)
         unit = 16384.0 if BITS == 4 else 256.0
     if GROUP:
-        values *= _spread(tl.load(scales + group * lines + line).to(tl.float32) * unit, SPAN)
+        values *= _spread(_read_in_words(scales, group * lines + line).to(tl.float32) * unit, SPAN)
     else:
         values *= unit
     return values
