@@ -2,7 +2,7 @@
 
 # Triton's language and launches do not follow Python's types.
 # pyright: reportArgumentType=false, reportAttributeAccessIssue=false, reportCallIssue=false
-# pyright: reportOperatorIssue=false, reportIndexIssue=false, reportPossiblyUnboundVariable=false
+# pyright: reportOperatorIssue=false
 
 import math
 from collections.abc import Sequence
