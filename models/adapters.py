@@ -43,7 +43,7 @@ class Adapters:
         self._config = config
         self._kernels = kernels
         self._share = share
-        self._selection = Selection()
+        self._selection = kernels.shared[Selection] = Selection()  # a GPU sends its tiles with the step
         self._tokens = 0  # in the running step
         self._steps = 0
         self._hookable: set[nn.Module] = set()
@@ -78,8 +78,8 @@ class Adapters:
             numbers, places = np.unique(step.adapters, return_inverse=True)
             slots = np.array([number and self._slots[number] for number in numbers.tolist()])[places]
             make_tiles = self._kernels.choose(*_USE).kernel.make_tiles
-            self._selection.tiles = make_tiles(slots, self._kernels.device.place)
-            self._selection.wanted_tiles = make_tiles(slots[step.wanted], self._kernels.device.place)
+            self._selection.tiles = make_tiles(slots)
+            self._selection.wanted_tiles = make_tiles(slots[step.wanted])
 
     def add(self, number: int, updates: list[Update], targets: Iterable[Target]) -> int:
         """Hold an adapter, and return the bytes that it takes. The first has its kernel compiled and checked."""

@@ -23,7 +23,7 @@ _LINEAR = {
 BACKENDS = {
     Operation.ATTENTION: {
         "Numba attention": "cpu.attention.PagedAttention",
-        "Triton attention": "cuda.attention.PagedAttention",
+        "Triton attention": "cuda.attention.paged.PagedAttention",
         "plain attention": "plain.attention.PagedAttention",
     },
     Operation.LINEAR: _LINEAR,

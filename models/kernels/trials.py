@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..experts import ExpertWeights
+from ..hardware.transfers import upload
 from ..linears import linear_with
 from ..operations import BlockShape, ExpertsShape, Heads, MatrixShape, Operation, StateShape, Use
 from ..quantised import Code, Encoding, Matrix, QuantisedWeight, pack
@@ -25,6 +26,7 @@ EXPERTS = 3  # in a made-up mixture, of which a token takes two
 EXPERT_ROWS = (1, 83, 250)
 LONG_CONTEXT = 300  # enough for a GPU to split a row's keys
 MANY_DECODES = 512  # rows times KV heads, beyond which it does not
+SHARERS = 16  # enough for a GPU to pass over their prefix once
 _PAGES = LONG_CONTEXT // PAGE + 2
 _DISTINCT_ROWS = 251  # a larger quantised matrix repeats them, since making each afresh would take seconds
 _SPREADS = {Code.INT4: 6, Code.INT8: 100, Code.FP4: 3, Code.FP8: 100}  # of the values of random codes
@@ -60,9 +62,11 @@ class Trial:
 
     def _attention(self, heads: Heads) -> Outputs:
         attention = self._make(replace(heads, window=heads.window and min(heads.window, LONG_CONTEXT // 3)))
-        rows = MANY_DECODES // heads.keys + 1 if self._kernels.device.kind == "cuda" else 3
-        attention.allocate(max(_PAGES, rows))
-        for step in _attention_steps(rows):
+        is_gpu = self._kernels.device.kind == "cuda"
+        steps = list(_attention_steps(MANY_DECODES // heads.keys + 1 if is_gpu else 3))
+        steps += [_sharing_step()] if is_gpu else []
+        attention.allocate(max(int(step.pages.max()) for step in steps) + 1)
+        for step in steps:
             qkv = self._activations(len(step.slots), (heads.queries + 2 * heads.keys) * heads.size)
             yield attention(qkv, self._kernels.upload(step))
 
@@ -103,7 +107,8 @@ class Trial:
             low_rank.hold(slot, part, self._noise(rank, 136) / 12, self._noise(72, rank) / 4, 72 * part)
         slots = np.repeat([1, 0, 2], [37, 2, 5])
         out, x = (self._activations(len(slots), width) for width in (144, 136))
-        low_rank.add_to(out, x, low_rank.make_tiles(slots, self._place))
+        tiles = np.pad(low_rank.make_tiles(slots), [(0, 1), (0, 0)])  # as a graph pads them
+        low_rank.add_to(out, x, upload(tiles, self._place) if self._kernels.device.kind == "cuda" else tiles)
         yield out
 
     def _norm(self, shape: BlockShape) -> Outputs:
@@ -123,17 +128,18 @@ class Trial:
             weight, bias = self._weights(matrix)
             is_plain = self._backend.is_plain  # and so runs whatever is in a linear layer's place
             layer.set_submodule(name, (self._kernels.linear if is_plain else linear_with)(weight, bias))
-        block = self._make(BlockSource(layer, shape))
+        block = self._make(BlockSource(layer, shape, last=True))
 
-        step = Step.pack([0] * 21, [[0, 20], [0, 1]], [2, 0, 1], [])
-        options = {"step": self._kernels.upload(step), "attention_mask": None, "share": WHOLE}
+        options = {"attention_mask": None, "share": WHOLE}
         if heads:
             block.attention.allocate(_PAGES)
             angles = self._noise(21, heads.size // 2).repeat(1, 2)[None]
             rotary = (angles.cos().to(self._kernels.dtype), angles.sin().to(self._kernels.dtype))
             options |= {"attentions": {0: block.attention}, "position_embeddings": rotary}
         hidden = self._activations(1, 21, closing.outputs)
-        yield (block(hidden.clone(), **options) - hidden)[0]
+        for wanted in (list(range(21)), [19, 20]):  # as any layer runs, and as the last does
+            step = self._kernels.upload(Step.pack([0] * 21, [[0, 20], [0, 1]], [2, 0, 1], wanted))
+            yield (block(hidden.clone(), step=step, **options) - hidden)[0, wanted]
 
     def _sampling(self, vocabulary: int) -> Outputs:
         sampling = self._make()
@@ -231,3 +237,12 @@ def _attention_steps(rows: int) -> Iterator[Step]:
     yield Step.pack([0] * 2, [[LONG_CONTEXT + 1, 1], [PAGE + 6, 1]], [*pages, *shared], [])
     yield Step.pack([0] * 2 * rows, [[0, 2]] * rows, range(rows), [])
     yield Step.pack([0] * rows, [[2, 1]] * rows, range(rows), [])
+
+
+def _sharing_step() -> Step:
+    """Lay out a prompt that is long enough to be cut into pieces, and chunks of each kind that share its pages."""
+    shared = 2 * LONG_CONTEXT // PAGE
+    counts = [PAGE, 3, *[1] * (SHARERS - 2)]
+    chunks = [[0, shared * PAGE], *([shared * PAGE, count] for count in counts)]
+    tables = [page for own in range(SHARERS) for page in (*range(shared), shared + own)]
+    return Step.pack([0] * (shared * PAGE + sum(counts)), chunks, [*range(shared), *tables], [])

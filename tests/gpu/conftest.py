@@ -28,7 +28,7 @@ def dtype(request):
 def small_launches(device, monkeypatch):
     """The interpreter takes milliseconds for each program, token and head. Two splits still need merging."""
     if device.is_interpreter:
-        monkeypatch.setattr("batchline.models.kernels.cuda.attention.MAX_SPLITS", 2)
+        monkeypatch.setattr("batchline.models.kernels.cuda.attention.paged.MAX_SPLITS", 2)
         monkeypatch.setattr("batchline.models.kernels.trials.LONG_CONTEXT", 40)
         monkeypatch.setattr("batchline.models.kernels.trials.MANY_DECODES", 1)
 

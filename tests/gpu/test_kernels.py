@@ -8,7 +8,7 @@ import transformers
 
 from batchline.models.kernels.backends import open_kernels
 from batchline.models.kernels.checking import try_backends
-from batchline.models.kernels.cuda.attention import PagedAttention
+from batchline.models.kernels.cuda.attention.paged import PagedAttention
 from batchline.models.kernels.cuda.pointwise import RmsNorm, gate
 from batchline.models.operations import Heads
 from batchline.models.precision import Precision
@@ -84,7 +84,7 @@ def test_attention_mixes_prefill_and_decode_over_scattered_pages(device, dtype, 
 
 
 def test_attention_without_splits(device, dtype, monkeypatch):
-    monkeypatch.setattr("batchline.models.kernels.cuda.attention.BUSY_PROGRAMS", 1)
+    monkeypatch.setattr("batchline.models.kernels.cuda.attention.paged.BUSY_PROGRAMS", 1)
     heads = Heads(71, 1, 16, 0.25)  # more query heads than one program takes
     attention, qkv = PagedAttention(kernels_for(device, dtype), heads), noise(3, 73 * 16, dtype=dtype)
     steps = [place(Step.pack([0], [[at, 1]], [0], []), device) for at in range(3)]

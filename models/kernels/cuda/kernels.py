@@ -1,6 +1,7 @@
 """Make one stage's kernels on a GPU. Nothing in a step waits for the device, and nothing here imports Triton."""
 
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from ...hardware.transfers import upload
 from ...operations import ExpertsShape, MatrixShape, Operation
 from ...quantised import Matrix
 from ...step import Step
+from ..blocks import Selection
+from ..plain.low_rank import LowRank
 from ..stage_kernels import Forward, Kernels
 from .graphs import Graphs
-from .step import DeviceStep, fill_in, flatten, lay_out, unflatten
+from .step import DeviceStep, Fields, fill_in, flatten, lay_out, unflatten
 from .weights import Weights, spill_if_short
 
 
@@ -28,10 +31,16 @@ class CudaKernels(Kernels):
     _limit = 0  # of the arena, when `room` last looked
     _on_device = False
 
+    @cached_property
+    def _low_ranks(self) -> list[Any]:
+        return []
+
     def make(self, operation: Operation, shape: Any, *arguments: Any) -> Any:
         kernel = super().make(operation, shape, *arguments)
         if isinstance(shape, MatrixShape | ExpertsShape):
             spill_if_short(kernel)
+        if isinstance(kernel, LowRank):
+            self._low_ranks.append(kernel)
         return kernel
 
     def head(self, weight: Matrix, bias: Tensor | None) -> nn.Module:
@@ -62,7 +71,8 @@ class CudaKernels(Kernels):
         self.weights.enter(weights)
         for user, cache in zip([*self.recurrences, *self.attentions], caches, strict=True):
             user.use(cache if sizes.pages else None)
-        if self._wants_graphs and sizes.pages and all(one.kernel.fits_graphs for one in self.made.values()):
+        in_every_step = [one for use, one in self.made.items() if use.operation is not Operation.LOW_RANK]
+        if self._wants_graphs and sizes.pages and all(one.kernel.fits_graphs for one in in_every_step):
             self.graphs = Graphs(self.device.place)
         self._on_device = True
 
@@ -73,8 +83,8 @@ class CudaKernels(Kernels):
         for user in (*self.recurrences, *self.attentions):
             user.use(None)
 
-    def upload(self, step: Step) -> DeviceStep:
-        fields = lay_out(step)
+    def upload(self, step: Step, tiles: Fields | None = None) -> DeviceStep:
+        fields = (tiles or {}) | lay_out(step)
         return unflatten(upload(flatten(fields), self.device.place), fields, step)
 
     def run(self, forward: Forward, step: Step, hidden: Tensor | None, drawn: Tensor | None) -> Tensor:
@@ -83,15 +93,30 @@ class CudaKernels(Kernels):
         if step.token_ids.min() >= 0:  # every token is known already
             drawn = None
         self.weights.await_copies(self.weights.before_layers)
-        # A graph would go on using the adapters and the images that it was captured with.
-        graphs = self.graphs if step.adapters is None and step.image_tokens is None else None
-        output = graphs.run(forward, step, hidden, drawn) if graphs else None
+        graphs = self.graphs if step.image_tokens is None else None  # a graph would keep its first images
+        tiles, ranks = {}, []
+        if step.adapters is not None and self.choose(Operation.LOW_RANK, None).kernel.fits_graphs:
+            selection = self.shared[Selection]
+            tiles = {"tiles": selection.tiles, "wanted_tiles": selection.wanted_tiles}
+            ranks = [one.padded_rank for one in self._low_ranks]
+            forward = partial(_with_tiles_on_device, forward, selection)
+        elif step.adapters is not None:
+            graphs = None
+        output = graphs.run(forward, step, hidden, drawn, tiles, ranks) if graphs else None
         if output is not None:
             output = output[: len(step.token_ids)].clone()
         else:
-            uploaded = self.upload(step)
+            uploaded = self.upload(step, tiles)
             if drawn is not None:
                 fill_in(uploaded.token_ids, drawn)
             output = forward(uploaded, hidden)
         self.weights.await_copies(self.weights.size)
         return output
+
+
+def _with_tiles_on_device(
+    forward: Forward, selection: Selection, step: DeviceStep, hidden: Tensor | None
+) -> Tensor:
+    """Run a step's layers, with its adapters' tiles read from the step's own buffer."""
+    selection.tiles, selection.wanted_tiles = step.tiles, step.wanted_tiles
+    return forward(step, hidden)

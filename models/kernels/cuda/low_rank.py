@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...hardware.transfers import upload
+from ...hardware.transfers import pinned
 from ..plain import low_rank as plain
+from ..stage_kernels import Kernels
 
 TOKENS = 32  # in a tile
 RANKS = 16  # that a program takes at a time
@@ -74,22 +75,30 @@ def _expand(
 
 
 class LowRank(plain.LowRank):
-    """Size the grids by the step as the host has it, so that nothing waits for the device."""
+    """Find the adapters through a table on the device that never moves, so that a graph outlives any one of them."""
 
+    fits_graphs = True
     tile_tokens = TOKENS
 
-    @classmethod
-    def make_tiles(cls, slots: np.ndarray, place: torch.device) -> Tensor:
-        tiles = super().make_tiles(slots, place)
-        return upload(tiles[tiles[:, 2] > 0], place)
+    def __init__(self, kernels: Kernels, parts: int, slots: int) -> None:
+        super().__init__(kernels, parts, slots)
+        self.padded_rank = 0  # all that its launches depend on
+        self._device_table = torch.zeros(self._table.shape, dtype=torch.int64, device=self._place)
 
+    @classmethod
+    def make_tiles(cls, slots: np.ndarray) -> np.ndarray:
+        tiles = super().make_tiles(slots)
+        return tiles[tiles[:, 2] > 0]
+
+    @torch.inference_mode()
     def _note_change(self) -> None:
         super()._note_change()
-        self._device_table = upload(self._table.copy(), self._place)
+        self.padded_rank = triton.cdiv(self.rank, RANKS) * RANKS
+        self._device_table.copy_(pinned(self._table.copy(), self._place), non_blocking=True)
 
     def add_to(self, out: Tensor, x: Tensor, tiles: Tensor) -> None:
         parts = self._table.shape[1]
-        blocks = triton.cdiv(self.rank, RANKS)
+        blocks = self.padded_rank // RANKS
         narrow = x.new_empty(len(x), parts, blocks * RANKS)
         common = (tiles, self._device_table, blocks * RANKS)
         sizes = (parts, TOKENS, RANKS, FEATURES)

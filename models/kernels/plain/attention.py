@@ -114,6 +114,17 @@ class PagedAttention(Kernel):
         assert self._cache is not None
         return self._cache
 
+    @property
+    def _slots(self) -> Tensor:
+        """View the cache as a row for each slot. FP8 is viewed as integers, since not every torch can index it."""
+        rows = self.cache.flatten(1)
+        return rows.view(torch.int16) if self._dtype == FP8 else rows
+
+    def _copy_slots(self, copies: Tensor) -> None:
+        if len(copies):
+            slots = self._slots
+            slots[copies[:, 1]] = slots[copies[:, 0]]
+
     @cached_property
     def _slopes(self) -> Tensor | None:
         return upload(np.array(self.heads.slopes, np.float32), self._place) if self.heads.slopes else None
@@ -129,13 +140,13 @@ class PagedAttention(Kernel):
         query, written = qkv.tensor_split([heads.queries * heads.size], dim=1)
         if self._dtype == FP8:  # which has no infinity to round to
             written = written.clamp(-FP8_MAX, FP8_MAX)
-        cache[layout.slots] = written.reshape(-1, *cache.shape[1:]).to(self._dtype)
-        if len(layout.copies):
-            cache[layout.copies[:, 1]] = cache[layout.copies[:, 0]]
+        self._slots[layout.slots] = written.to(self._dtype).contiguous().view(self._slots.dtype)
+        self._copy_slots(layout.copies)
         query = query.reshape(len(qkv), heads.keys, -1, heads.size)
         out = torch.empty_like(query)
         for group in layout.groups(heads.window):
-            keys, values = cache[group.slots].float().unbind(2)
+            held = self._slots[group.slots].view(self._dtype)
+            keys, values = held.float().unflatten(2, cache.shape[1:]).unbind(2)
             out[group.tokens] = self._attend(query[group.tokens].float(), keys, values, group).to(out.dtype)
         return out.flatten(1)
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..stage_kernels import Kernel, Kernels
@@ -27,6 +26,7 @@ class LowRank(Kernel):
     matrices through `table`, int64 [slots, parts, 5]: the addresses of a and b, the rank, the column and the outputs.
     """
 
+    fits_graphs = False  # it reads its tiles on the host
     tile_tokens = 1 << 30  # at most
 
     def __init__(self, kernels: Kernels, parts: int, slots: int) -> None:
@@ -37,7 +37,7 @@ class LowRank(Kernel):
         self._table = np.zeros((slots, parts, 5), np.int64)
 
     @classmethod
-    def make_tiles(cls, slots: np.ndarray, place: torch.device) -> Any:
+    def make_tiles(cls, slots: np.ndarray) -> np.ndarray:
         """Cut tokens into int32 tiles [tiles, 3] by their slots: the first token, how many they are, and the slot."""
         index = np.arange(len(slots))
         run_start = np.maximum.accumulate(np.where(np.diff(slots, prepend=-1) != 0, index, 0))
