@@ -125,7 +125,12 @@ def reuse(_runs: int) -> None:
 def quality(_runs: int) -> None:
     with started() as ranks:
         exact = perplexity(ranks, SMOL, 24)
-        for options in ({"dtype": "bfloat16"}, {"quantize": "int8"}):
+        for options in (
+            {"dtype": "bfloat16"},
+            {"quantize": "int8"},
+            {"quantize": "fp8"},
+            {"kv_cache_dtype": "fp8"},
+        ):
             print(
                 f"perplexity with {options}: {perplexity(ranks, SMOL, 24, **options) / exact - 1:+.2%} on {exact:.2f}",
                 flush=True,

@@ -69,10 +69,14 @@ def make_rows(part: Part) -> list[dict[str, Any]]:
         return [{"prompt": text, "candidate_labels": ["#", "%"]} for text in texts]
     shared = rng.choices(range(2, 360), k=part.shared)
     prompts = (shared + rng.choices(range(2, 360), k=part.prompt) for _ in range(part.rows))
-    return [{"prompt": one, "max_tokens": part.output, "temperature": 0, "ignore_eos": True} for one in prompts]
+    return [
+        {"prompt": one, "max_tokens": part.output, "temperature": 0, "ignore_eos": True} for one in prompts
+    ]
 
 
-def tokens_per_second(site: Site, part: Part, deadline: float, faults: dict[str, bool] | None = None) -> float:
+def tokens_per_second(
+    site: Site, part: Part, deadline: float, faults: dict[str, bool] | None = None
+) -> float:
     """From the model being loaded to the last row being saved. Making the job's graphs falls inside."""
     folder = site.folder / part.model
     if not folder.exists():
@@ -94,7 +98,9 @@ def measure(site: Site, part: Part, deadline: float) -> str:
     said = f"{speed:,.0f} {'output' if part.output else 'input'} tokens a second"
     if part.shared:
         without = tokens_per_second(site, part, deadline, {"no_prefix_pass": True})
-        return f"{said}, {speed / without:.2f} times the speed without prefix attention, where the target is 2"
+        return (
+            f"{said}, {speed / without:.2f} times the speed without prefix attention, where the target is 2"
+        )
     return f"{said}, {speed / part.target:.0%} of the target of {part.target:,}"
 
 
@@ -110,7 +116,9 @@ def main() -> None:
         for name in names:
             part = PARTS[name]
             if not GPU:
-                part = replace(part, rows=2, prompt=3, output=min(part.output, 2), shared=min(part.shared, 16))
+                part = replace(
+                    part, rows=2, prompt=3, output=min(part.output, 2), shared=min(part.shared, 16)
+                )
             try:
                 said = measure(site, part, deadline) if time.monotonic() < deadline else "no time was left"
             except subprocess.TimeoutExpired:

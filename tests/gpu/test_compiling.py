@@ -13,7 +13,7 @@ from tests.support.published_shapes import SHAPES
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="here the other tests compile them")
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # that one program may have
-ON_TENSOR_CORES = {"_attend", "_multiply_fp8", "_relate", "_scan_pieces", "_shrink", "_expand"}
+ON_TENSOR_CORES = {"attend", "multiply_tile", "_relate", "_scan_pieces", "_shrink", "_expand"}
 QUANTISED = [
     *(f"llama-8b:{format}" for format in ("int8", "gptq", "fp8-widened", "fp8")),
     *(f"qwen3-30b-a3b:{format}" for format in ("gptq", "fp8", "fp8-blocks")),
@@ -45,7 +45,7 @@ def test_each_kernels_first_launch_compiles_for_an_h100():
     assert_sound(reports)
     instructions = {one["kernel"]: one["tensor_cores"] for one in reports}
     assert instructions.keys() >= ON_TENSOR_CORES
-    assert instructions["_multiply_fp8"] == ["QGMMA"]  # FP8's own, for a group of warps
+    assert instructions["multiply_tile"] == ["QGMMA"]  # FP8's own, for a group of warps
 
 
 @pytest.mark.long
@@ -53,7 +53,9 @@ def test_each_kernels_first_launch_compiles_for_an_h100():
 def test_every_candidate_compiles_at_every_published_shape(card):
     cases = [f"{model}:floats" for model in SHAPES] + QUANTISED
     needs_fp8 = ("fp8", "fp8-blocks")
-    assert_sound(compile_for(*(f"{card}:{case}" for case in cases if card > 80 or not case.endswith(needs_fp8))))
+    assert_sound(
+        compile_for(*(f"{card}:{case}" for case in cases if card > 80 or not case.endswith(needs_fp8)))
+    )
 
 
 @pytest.mark.long

@@ -419,6 +419,15 @@ def test_a_host_that_is_short_of_memory_pins_nothing(start, smallest, monkeypatc
 @pytest.mark.long
 def test_benchmark_writes_its_report(tmp_path):
     arguments = ["--models", "toy", "--rows", "2", "--report", tmp_path / "r"]
-    subprocess.run([sys.executable, "-m", "benchmarks.gpu", *arguments], check=True)
+    subprocess.run([sys.executable, "-m", "benchmarks.gpu_peers", *arguments], check=True)
     report = (tmp_path / "r").read_text()
     assert len(re.findall(r"^\| (generate|continuous).* s \| [\d.]+x", report, re.MULTILINE)) == 2
+
+
+@pytest.mark.long
+@pytest.mark.skipif(GPU, reason="on a card it takes ten minutes")
+def test_the_benchmark_of_whole_jobs_reports_each_part():
+    parts = ["shared-prefix", "fp8-short", "fp8-labels"]
+    command = [sys.executable, "-m", "benchmarks.gpu", "--only", *parts]
+    said = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert re.findall(r"^([\w-]+): [\d,]+ \w+ tokens a second", said, re.MULTILINE) == parts

@@ -16,6 +16,7 @@ KEYS = {
     "room",  # tokens in a step, beyond which memory runs out
     "bad_kernels",  # by a CPU kernel's name: "differs", or the message of an error that it raises
     "hang",  # a file that makes the next step hang
+    "no_prefix_pass",  # on a GPU, each row reads a shared prefix by itself
 }
 
 
@@ -33,6 +34,10 @@ def install():
         before(Stage, "forward")(lambda stage, *_: time.sleep(FAULTS["slow_layer"] * len(stage.layers)))
     for name, fault in FAULTS.get("bad_kernels", {}).items():
         _spoil_kernel(name, fault)
+    if "no_prefix_pass" in FAULTS:
+        from batchline.models.kernels.cuda.attention import prefixes
+
+        replace(prefixes, "SHARE_PREFIXES", False)
     if "stalls" in FAULTS:
         before(Sampler, "sample")(lambda *_: _stall())
 

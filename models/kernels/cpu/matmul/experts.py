@@ -21,7 +21,7 @@ class PackedExperts(nn.Module, Kernel):
 
     @classmethod
     def supports(cls, shape: ExpertsShape, kernels: Kernels) -> bool:
-        return not kernels.multiplies_fp8(shape.opening)
+        return not any(map(kernels.multiplies_fp8, (shape.opening, shape.closing)))
 
     def __init__(self, kernels: Kernels, weights: ExpertWeights) -> None:
         super().__init__()
