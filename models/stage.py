@@ -28,6 +28,8 @@ from .logit_needs import LogitNeeds, SelectiveHead
 from .splitting.tensor import WHOLE, Share
 from .step import PAGE, StatePlaces, Step
 
+PACKING_TRIALS = 4
+
 
 class _EndOfStage(Exception):
     """Carry the activations out of the model's loop over its layers."""
@@ -226,12 +228,30 @@ class Stage:
     def _check_packing(self) -> Tensor:
         """Check that a sequence gives in two steps what it gives in one, or else tokens mix outside our attention.
 
-        Returns some of the stage's output.
+        Such mixing shows on any tokens, while a model may also make much of a last digit on some. Returns some of the
+        stage's output.
         """
-        hidden = self._noise(6)
+        precision = self.kernels.precision
+        tolerance = 0.03 if self.kernels.dtype == torch.float32 else 0.15  # cuBLAS rounds by a batch's shape
+        if precision.multiplies_fp8 or precision.fp8_kv_cache:
+            tolerance = (
+                0.25  # a last digit tips a rounding to FP8, and every later layer then rounds otherwise
+            )
+        for turn in range(PACKING_TRIALS):
+            in_one_step, in_two_steps = self._run_both_ways(turn)
+            if self._attentions.keys() != self._caching:
+                break
+            if (in_one_step - in_two_steps).norm() <= tolerance * in_two_steps.norm():
+                return in_one_step
+        raise NotPageable("it mixes tokens outside transformers' attention interface")
+
+    def _run_both_ways(self, turn: int) -> tuple[Tensor, Tensor]:
+        """Return the output for the last three of six tokens, from one step and from the second of two."""
+        hidden = self._noise(6 * (turn + 1))[-6:]
+        tokens = [(turn * self.vocabulary // 7 + at) % self.vocabulary for at in range(6)]
 
         def run(begin: int, end: int) -> Tensor:
-            step = _trial_step(list(range(begin, end)), [[begin, end - begin]])
+            step = _trial_step(tokens[begin:end], [[begin, end - begin]])
             return self.forward(step, None if self.first else hidden[begin:end].clone()).float()
 
         try:
@@ -246,11 +266,7 @@ class Stage:
             if self.kernels.dtype == torch.float16:
                 raise WorkerLacks("its numbers overflow in float16. Use --dtype bfloat16 or float32")
             raise ModelError("its layers give NaN or infinity, so its weights may be damaged")
-        tolerance = 0.03 if self.kernels.dtype == torch.float32 else 0.15  # cuBLAS rounds by a batch's shape
-        differs = (in_one_step - in_two_steps).norm() > tolerance * in_two_steps.norm()
-        if differs or self._attentions.keys() != self._caching:
-            raise NotPageable("it mixes tokens outside transformers' attention interface")
-        return in_one_step
+        return in_one_step, in_two_steps
 
 
 def _trial_step(token_ids: list[int], chunks: list[list[int]]) -> Step:

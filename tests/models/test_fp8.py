@@ -14,6 +14,7 @@ from batchline.models.operations import Operation
 from batchline.models.precision import Precision
 from batchline.models.step import Step
 from tests.support.kernels import whole_stage
+from tests.support.ranks import SMOL, checkpoint
 from tests.support.reference import reference_model
 
 PROMPT = list(range(5, 20))
@@ -38,6 +39,14 @@ def test_quantize_fp8_rounds_each_layers_weights_by_output_and_their_inputs_by_t
     assert {one.name for use, one in stage.kernels.made.items() if use.operation is Operation.LINEAR} == {
         "plain linear"
     }
+
+
+@pytest.mark.long
+def test_a_real_model_stays_on_the_paged_path_though_fp8_makes_much_of_a_last_digit():
+    """SmolLM2's last layer turns a last digit of its sixth token into another vector altogether."""
+    stage = whole_stage(checkpoint(SMOL).folder, quantize="fp8")
+    stage.prove(16)
+    assert len(stage.kernels.attentions) == 30
 
 
 @pytest.mark.parametrize(
