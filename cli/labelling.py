@@ -8,7 +8,6 @@ from ..jobs.backend import Backend
 from ..jobs.labelling.calibration import lopsided_label
 from ..jobs.protocol.options import JobOptions
 from ..jobs.watching.status import JobStatus
-from ..storage.errors import Refused
 from .help import OnlyOnce, Option, together
 
 _label_option = partial(click.option, cls=Option, heading="Labels and questions")
@@ -30,13 +29,6 @@ labelling_options = together(
         "--agreement", metavar="SHARE", help="Of a cascade's labels, with the large model's.  [default: 0.95]"
     ),
 )
-
-
-def refuse_on_another_engine(options: JobOptions) -> None:
-    if options.label_sets:
-        raise Refused(
-            "labels are scored only by batchline's own engine. With another, use --set guided_choice."
-        )
 
 
 def calibration_advice(backend: Backend, status: JobStatus) -> list[str]:

@@ -49,7 +49,7 @@ def pick_remote_options(given: Flags, settings: Settings) -> RemoteOptions | Non
     if given["engine"] is not None and given["engine_command"] is not None:
         raise click.UsageError("Give --engine or --engine-command, not both.")
     own = (
-        *(field.name for field in fields(EngineOptions)),
+        *(field.name for field in fields(EngineOptions) if field.name != "trust_remote_code"),
         "group",
         "ranks",
         "layers",
@@ -67,6 +67,8 @@ def pick_remote_options(given: Flags, settings: Settings) -> RemoteOptions | Non
         tokens_per_minute=given["tokens_per_minute"],
         down_seconds=settings.engine_down_seconds,
         load_seconds=LOAD_PATIENCE * settings.step_seconds,
+        trust_remote_code=given["trust_remote_code"],
+        logs=settings.home / "engines",
     )
 
 

@@ -12,7 +12,7 @@ from .options import DevicePolicy
 from .prompts.input_processor import InputProcessor, output_of
 from .prompts.pooling import Pooling
 from .prompts.prompt import Prompt
-from .requests import Choice, Input, OverWorkersLimit, Refusal, Request, Result
+from .requests import Choice, Input, Refusal, Request, Result
 from .requests.tasks import GenerateOrPool
 from .runners.runner import Advance, Runner
 from .sampling.detokenizer import Detokenizer
@@ -48,7 +48,7 @@ class _Row:
         try:
             choices = self._choices()
         except Refusal as refusal:
-            return Result(id=self.request.id, error=refusal.error)
+            return refusal.result(self.request.id)
         result = Result(
             id=self.request.id,
             choices=choices,
@@ -127,10 +127,7 @@ class Engine:
         sequences: dict[Sequence, SamplingSettings] = {}
         for request, prompts in prepared:
             if isinstance(prompts, Refusal):
-                refused = Result(id=request.id, error=prompts.error)
-                if isinstance(prompts, OverWorkersLimit):
-                    refused["limited_by"] = prompts.flag
-                self._results.append(refused)
+                self._results.append(prompts.result(request.id))
             else:
                 sequences |= self._open_row(request, prompts)
         self.runner.add(sequences)
@@ -237,5 +234,5 @@ class Engine:
         return results
 
     def _fail_row(self, row: _Row, cause: str) -> None:
-        self._results.append(Result(id=row.request.id, error=Refusal(cause, code="server_error").error))
+        self._results.append(Refusal(cause, code="server_error").result(row.request.id))
         self.abort([row.request.id])

@@ -63,6 +63,7 @@ class EngineStatus:
     replicas: int = 1  # each of which needs a backlog of rows
     stage_seconds: tuple[float, ...] = ()  # that each stage has computed for so far, if the engine says
     kv_cache_use: float | None = None  # as of its last step
+    trouble: str | None = None  # what its rows have been waiting for, if that has been long
 
     @property
     def is_running(self) -> bool:

@@ -1,6 +1,5 @@
 """Get checkpoints in the background, so that a download never holds up rows or signals."""
 
-import hashlib
 import logging
 import threading
 import time
@@ -17,6 +16,7 @@ from ..models.checkpoints.vetting import vet
 from ..models.errors import ModelError, WorkerLacks
 
 if TYPE_CHECKING:  # a group of ranks must load without the database's libraries
+    from ..jobs.protocol.options import JobOptions
     from ..jobs.queue.offers import Offer
 
 HUB_SECONDS = 300  # for which a branch on the hub is taken not to have moved
@@ -77,10 +77,14 @@ class Fetcher:
 
     @property
     def pending(self) -> list[Fetch]:
-        return [fetch for fetch in list(self._latest.values()) if not fetch.checkpoint.done()]
+        every = dict.fromkeys([*list(self._latest.values()), *list(self._by_offer.values())])
+        return [fetch for fetch in every if not fetch.checkpoint.done()]
 
     def allows(self, name: str) -> bool:
         return not self._allowed or any(fnmatchcase(name, pattern) for pattern in self._allowed)
+
+    def check(self, options: "JobOptions") -> None:
+        """Refuse a job that this worker's engine is known to be unfit for, before the job is made."""
 
     def named(self, name: str, revision: str | None) -> Fetch:
         return self._shared(name, revision, self._find)
@@ -114,12 +118,12 @@ class Fetcher:
         """Find a model that is no adapter. Refusing those means that no two fetches can wait for each other."""
         return find_checkpoint(name, revision, self._trusted, self._hashes, progress, self._vet, refuse_base)
 
-    def _revision_for(self, offer: "Offer") -> str | None:
-        return offer.commit or offer.options.revision
+    def _fetch_for(self, offer: "Offer") -> Fetch:
+        return self.named(offer.model, offer.commit or offer.options.revision)
 
     def for_offer(self, offer: "Offer") -> Fetch:
         if offer.id not in self._by_offer:
-            self._by_offer[offer.id] = self.named(offer.model, self._revision_for(offer))
+            self._by_offer[offer.id] = self._fetch_for(offer)
         return self._by_offer[offer.id]
 
     def slow_models(self) -> set[str]:
@@ -132,20 +136,6 @@ class Fetcher:
         self._by_offer = {
             offer: fetch for offer, fetch in self._by_offer.items() if offer in offers or fetch.name in models
         }
-
-
-class NameFetcher(Fetcher):
-    """Stand in for a fetcher under another engine, which has the files itself. We know only a model's name."""
-
-    def _find(self, name: str, revision: str | None, progress: Progress) -> Checkpoint:
-        if revision:
-            raise WorkerLacks("only batchline's own engine can be asked for a --revision")
-        return Checkpoint(
-            name, Path(), None, hashlib.sha256(name.encode()).hexdigest(), {}, None, dated=False, chats=True
-        )
-
-    def _revision_for(self, offer: "Offer") -> str | None:
-        return offer.options.revision
 
 
 def why_unusable(name: str, revision: str | None, folders_are_shared: bool) -> str | None:

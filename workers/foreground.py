@@ -62,6 +62,7 @@ def run_here(
     Until they are, the job belongs to this run, and after an interruption the same call resumes it.
     """
     with closing(engine):
+        fetcher.check(job.options)
         status = _submit_or_resume(backend, job, watcher)
         worker = Worker(backend, engine, WorkerOptions(new_owner_id(), only=status["id"]), fetcher)
         status = _work(worker, status, watcher)

@@ -20,6 +20,7 @@ from ..jobs.queue.repeats import prompt_hash, repeated_among
 from ..jobs.queue.shards import Entry, Part, read_entries
 from ..jobs.queue.work import LeasedShard, Queue
 from ..jobs.results.reuse import StoredAnswer, answer_key, look_up
+from ..models.checkpoints.files import Checkpoint
 from ..storage.errors import Damaged, Unavailable
 from ..storage.tables import TOKEN_COUNTERS
 from .open_rows import COMPUTED, REPEATED, REUSED, AskResult, OpenRow, OpenRows
@@ -89,7 +90,7 @@ class HeldShards:
         return self._progress[shard].begun
 
     def take(
-        self, shard: LeasedShard, weights: str, model_chats: bool, tasks: Collection[type[Task]] = TASKS
+        self, shard: LeasedShard, model: Checkpoint, weights: str, tasks: Collection[type[Task]] = TASKS
     ) -> list[Request]:
         """Hold a shard that was just claimed. Returns the requests of the rows that have to be computed.
 
@@ -103,7 +104,7 @@ class HeldShards:
                 if entry.row not in shard.saved_rows:
                     value = DECODER.decode(entry.json.decode())
                     try:
-                        opened.append(_open(shard, entry, value, model_chats))
+                        opened.append(_open(shard, entry, value, model.chats))
                     except Refusal as refusal:  # another release accepted it
                         refused.append((entry, value, refusal.error))
             if undoable := {row: task for row in opened if (task := _unsupported_task(row, tasks))}:
@@ -113,7 +114,7 @@ class HeldShards:
                     (row.entry, row.row.value, task.unsupported().error) for row, task in undoable.items()
                 ]
                 opened = [row for row in opened if row not in undoable]
-            stored = self._find_answers(shard.offer, opened, weights)
+            stored = self._find_answers(shard.offer, opened, weights, model.is_known)
         except Damaged as error:
             log.info("leaving %s to other workers: %s", shard.offer.job_id, error)
             self.release([shard])
@@ -194,8 +195,13 @@ class HeldShards:
         self.release([shard, *self.of(shard.offer)])
         return True
 
-    def _find_answers(self, offer: Offer, rows: list[OpenRow], weights: str) -> dict[bytes, StoredAnswer]:
-        """Give a key to each ask that may come again, and return the stored answers that this job may use."""
+    def _find_answers(
+        self, offer: Offer, rows: list[OpenRow], weights: str, are_known: bool
+    ) -> dict[bytes, StoredAnswer]:
+        """Give a key to each ask that may come again, and return the stored answers that this job may use.
+
+        Those of its sample are among them only if the weights `are_known` by more than their name.
+        """
         hashes = [
             prompt_hash(one.row.request, one.row.seeded) if offer.answers_from else None for one in rows
         ]
@@ -207,7 +213,7 @@ class HeldShards:
                 for ask in row.asks
             ]
         stored = look_up(self._database, (key for row in rows for key in row.keys if key))
-        own = (offer.job_id, offer.answers_from)
+        own = (offer.job_id, offer.answers_from if are_known else None)
         return {key: answer for key, answer in stored.items() if offer.options.reuse or answer.job_id in own}
 
     def _record(self, result: Result, retry_elsewhere: Decline | None, ran: bool) -> None:

@@ -33,8 +33,9 @@ class Setbacks:
             log.info("leaving %s to other workers: %s", offer.job_id, decline.reason)
 
     def cannot_fetch(self, offer: Offer, error: ModelError) -> None:
+        blames = "worker" if isinstance(error, WorkerLacks) else "work"
         self.step_aside(
-            offer, _cannot_load(offer.model, error, "worker" if isinstance(error, WorkerLacks) else "work")
+            offer, _cannot_load(offer.model, error, error.blames if isinstance(error, Unloadable) else blames)
         )
 
     def cannot_load(self, error: Unloadable) -> None:

@@ -167,7 +167,7 @@ class Worker:
         weights = describe_weights(
             model.fingerprint, self.engine.precision(model), model.dated, model.corrections
         )
-        if requests := self.shards.take(shard, weights, model.chats, self.engine.tasks):
+        if requests := self.shards.take(shard, model, weights, self.engine.tasks):
             self._rows.add(model, requests)
             self._awaiting_load[shard] = model
             if self.engine.status.has_loaded(model):
@@ -245,7 +245,7 @@ class Worker:
             role=engine.standing.role,
             only=self.options.only,
             activity=self.activity,
-            problem=outage.cause if outage else None,
+            problem=outage.cause if outage else engine.trouble,
             jobs=list(dict.fromkeys([*(offer.job_id for offer in offers), *self._claimer.awaited_jobs])),
             priority=max((offer.priority for offer in offers), default=None),
             model=engine.model.name if engine.model else None,

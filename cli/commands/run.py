@@ -25,16 +25,16 @@ from ...jobs.webhooks.events import check_notify
 from ...storage.errors import BatchlineError, Refused
 from ...storage.locations import check_output
 from ...workers.checking.question_check import check_questions
-from ...workers.fetching import Fetcher, NameFetcher
+from ...workers.fetching import Fetcher
 from ...workers.foreground import ForegroundJob, follow, run_here
 from ...workers.group.group import Group
 from ...workers.group.replicas import Replicas, start_engine
 from ...workers.group.torchrun import TorchrunRendezvous
-from ...workers.remote.engine import RemoteEngine
+from ...workers.remote.starting import start_remote
 from ...workers.worker import Worker
 from ..help import CommandWithHeadings
 from ..hosts import refuse_host_options, this_host, under_torchrun
-from ..labelling import calibration_advice, refuse_on_another_engine
+from ..labelling import calibration_advice
 from ..options import (
     Flags,
     engine_options,
@@ -81,9 +81,7 @@ def run(
     options = read_options(pick_job_options(given))
     check_questions(options, settings.aliases)
     remote = pick_remote_options(given, settings)
-    if remote:
-        refuse_on_another_engine(options)
-    fetcher = (NameFetcher if remote else Fetcher)(given["trust_remote_code"], settings.home)
+    fetcher = Fetcher(given["trust_remote_code"], settings.home)
     engine_settings, launched = _plan_ranks(given, settings, fetcher)
     leads = not launched or launched.standing(None).leads
     now, name = datetime.now(), name_of_one(input)
@@ -97,7 +95,7 @@ def run(
 
     # The ranks start while the file is read.
     if remote:
-        engine = RemoteEngine(remote)
+        engine, fetcher = start_remote(remote, settings)
     elif launched:
         engine = Group(engine_settings, settings.step_seconds, launched)
     else:
@@ -105,7 +103,7 @@ def run(
     if not leads:
         follow(engine)
         return
-    if not isinstance(engine, RemoteEngine) and engine_settings.device in ("cuda", "mps"):
+    if isinstance(engine, Group | Replicas) and engine_settings.device in ("cuda", "mps"):
         _insist_on_gpu(engine)
     terminal = _Terminal(backend, None if remote else engine_settings)
 

@@ -13,12 +13,12 @@ from ...jobs.phases.aliases import resolve_model
 from ...jobs.protocol.options import QUEUE_NAME
 from ...jobs.queue.roster import WorkerReport
 from ...jobs.settings import load_settings
-from ...workers.fetching import Fetcher, NameFetcher
+from ...workers.fetching import Fetcher
 from ...workers.group.group import Group
 from ...workers.group.membership import Membership
 from ...workers.group.replicas import start_engine
 from ...workers.options import WorkerOptions
-from ...workers.remote.engine import RemoteEngine
+from ...workers.remote.starting import start_remote
 from ...workers.service import serve
 from ...workers.worker import Worker
 from ..help import CommandWithHeadings, Option
@@ -70,7 +70,7 @@ def worker(queues: tuple[str, ...], group: str | None, **given: Any) -> None:
     allowed = tuple(resolve_model(name, settings.aliases) for name in given["allow_model"])
     preload = tuple(resolve_model(name, settings.aliases) for name in given["preload"])
     remote = pick_remote_options(given, settings)
-    fetcher = (NameFetcher if remote else Fetcher)(engine.trust_remote_code, settings.home, allowed)
+    fetcher = Fetcher(engine.trust_remote_code, settings.home, allowed)
     for name in preload:
         if not fetcher.allows(name):
             raise click.UsageError(f"--allow-model does not cover --preload {name}.")
@@ -83,7 +83,8 @@ def worker(queues: tuple[str, ...], group: str | None, **given: Any) -> None:
     )
 
     if remote:
-        serve(Worker(backend, RemoteEngine(remote), options, fetcher))
+        other, fetcher = start_remote(remote, settings, allowed)
+        serve(Worker(backend, other, options, fetcher))
         return
     if group:
         size = engine.pipeline * engine.tensor

@@ -68,6 +68,14 @@ def _translate(kind: str, shape: Any, move_anchors: bool) -> str:
     return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
 
 
+@lru_cache(maxsize=256)
+def _as_lark(compiled: str) -> str:
+    if not compiled.startswith("{"):
+        return compiled
+    [grammar] = json.loads(compiled)["grammars"]
+    return grammar.get("lark_grammar") or f"start: %json {json.dumps(grammar['json_schema'])}"
+
+
 def _json_rule(schema: Any, move_anchors: bool) -> str:
     enforced = schemas.for_grammar(schema, move_anchors)
     rules = enforced if isinstance(enforced, dict) else {"enum": []}
@@ -119,12 +127,17 @@ class Guides:
         speller = Speller(index)
 
         @lru_cache(maxsize=256)
+        def compiled(described: str) -> str:
+            kind, shape = json.loads(described)
+            return (_in_own_tokens(shape, index) if kind == "choice" else None) or compile_grammar(described)
+
+        @lru_cache(maxsize=256)
         def unused_guide(described: str) -> Guide:
             kind, shape = json.loads(described)
-            grammar = _in_own_tokens(shape, index) if kind == "choice" else None
-            matcher = LLMatcher(index, grammar or compile_grammar(described), log_level=0)
+            matcher = LLMatcher(index, compiled(described), log_level=0)
             return Guide(matcher, (kind in ("json", "calls") and Literals(shape, speller)) or None)
 
+        self._compiled = compiled
         self._unused_guide = unused_guide
         self._pieces = tokenizer.pieces
 
@@ -132,6 +145,10 @@ class Guides:
         """Make a sequence's guide, which must then be given every token that the sequence draws, in order."""
         unused = self._unused_guide(described)
         return Guide(unused.matcher.deep_copy(), unused.literals)
+
+    def as_lark(self, described: str) -> str:
+        """Write the grammar that a guide follows in llguidance's dialect of Lark, for another engine."""
+        return _as_lark(self._compiled(described))
 
     def allowed(self, guides: list[Guide]) -> np.ndarray:
         """Ask the guides in parallel for int32 [guides, words], with a bit for each token that may come next."""

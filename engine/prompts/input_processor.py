@@ -18,7 +18,7 @@ from ..grammars.guides import compile_grammar
 from ..grammars.validation import describe
 from ..options import EngineOptions
 from ..replies.formats import ReplyFormat
-from ..requests import IMAGE_MARK, OverWorkersLimit, Refusal, Request
+from ..requests import IMAGE_MARK, OverWorkersLimit, Refusal, Request, adopt_pooling
 from ..requests.tasks import Embed, Generate, GenerateOrPool, Pool, ScoreLabels, ScorePairs
 from ..sampling.steering import Rules, Thinking
 from ..scheduling.plans import PlacedImage
@@ -169,7 +169,7 @@ class InputProcessor:
                 message = f"{name} writes no text, so it cannot score labels. Leave them out."
                 raise Refusal(message, task.param)
             if isinstance(task, GenerateOrPool):
-                self.pooling.adopt(request, task)
+                adopt_pooling(request, task, name, self.pooling.embeds)
             self.pooling.check(request.input, request.task)
             return
         pool = task.pool if isinstance(task, GenerateOrPool) else task
@@ -283,7 +283,14 @@ class InputProcessor:
         if max_tokens is None:
             raise self._too_long(request, f"{len(tokens):,} tokens", flag)
         if labels:
-            return Prompt(text, tokens, 0, images=images, decoding=partial(LabelWalk, tokens, labels, prunes))
+            return Prompt(
+                text,
+                tokens,
+                0,
+                images=images,
+                decoding=partial(LabelWalk, tokens, labels, prunes),
+                labels=labels,
+            )
         if max_tokens < task.min_tokens:
             message = f"min_tokens is over the default max_tokens of {max_tokens:,}. State both."
             raise Refusal(message, "min_tokens")

@@ -13,8 +13,8 @@ from ...models.checkpoints.pooling_tasks import is_classifier, scoring_tokens
 from ...models.errors import ModelError
 from ...models.families.sentence_transformers import VectorShape
 from ...models.text.tokenizer import Tokenizer
-from ..requests import Classification, Input, Refusal, Request, Result, Sampling, packed, stated_fields
-from ..requests.tasks import Classify, Embed, GenerateOrPool, Pool, ScorePairs, Task
+from ..requests import Classification, Input, Refusal, Request, Result, packed
+from ..requests.tasks import Classify, Embed, Pool, ScorePairs, Task
 from .row_limits import check_pairs
 from .truncation import Frame, Truncation
 
@@ -31,7 +31,6 @@ _SIMILARITIES = {
     "euclidean": lambda one, other: -np.linalg.norm(one - other, axis=1),
     "manhattan": lambda one, other: -np.abs(one - other).sum(1),
 }
-_GENERATING_ONLY = ("grammar", "echo", "logprobs", "prompt_logprobs", "allowed_token_ids", "n", "best_of")
 _Text = TypeVar("_Text", str, list[int])
 
 
@@ -51,16 +50,9 @@ class Pooling:
             raise ModelError(f"its similarity is {str(saved.similarity)[:60]!r}, which is not supported")
         self.longest: int = self._saved.longest or tokenizer.inner.model_max_length
 
-    def adopt(self, request: Request, task: GenerateOrPool) -> None:
-        """Make a request that names no endpoint ask for what this model does."""
-        if request.input.messages is not None:
-            raise Refusal(f"{self._name} only {self._task}, and takes no chat. Leave out --system.", "model")
-        stated = stated_fields(request.sampling, task)
-        if field := next((field for field in _GENERATING_ONLY if field in stated), None):
-            param = "response_format" if field == "grammar" else field
-            raise Refusal(f"{self._name} only {self._task}, so it cannot honour {param}.", param)
-        request.task = (Embed if self._embedding else Classify)(**vars(task.pool))
-        request.sampling = Sampling()
+    @property
+    def embeds(self) -> bool:
+        return bool(self._embedding)
 
     def check(self, input: Input, task: Task) -> None:
         """Raise a Refusal if this model cannot do a task, whatever its texts are."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..decoding.generate import Decoding
+from ..decoding.labels.search import LabelTree
 from ..replies.formats import ReplyPlan
 from ..sampling.steering import Rules
 from ..scheduling.plans import PlacedImage
@@ -23,3 +24,4 @@ class Prompt:
     reply: ReplyPlan | None = None
     images: tuple[PlacedImage, ...] = ()
     decoding: Callable[[], Decoding] = Decoding  # makes each sample's
+    labels: LabelTree | None = None  # that may follow it, if they are to be scored

@@ -5,7 +5,7 @@ Import the tasks from `tasks`, and everything else from here.
 # ruff: noqa: F401
 
 from .input import IMAGE_MARK, NO_THINKING, Input, Span
-from .request import Request, Scheduling, stated_fields
+from .request import Request, Scheduling, adopt_pooling, stated_fields
 from .result import (
     LOWEST_LOGPROB,
     Choice,

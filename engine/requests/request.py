@@ -5,8 +5,11 @@ from functools import cache
 from typing import Any
 
 from .input import Input
+from .result import Refusal
 from .sampling import Sampling
-from .tasks import Generate, Task
+from .tasks import Classify, Embed, Generate, GenerateOrPool, Task
+
+_GENERATING_ONLY = ("grammar", "echo", "logprobs", "prompt_logprobs", "allowed_token_ids", "n", "best_of")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,19 @@ class Request:
     def max_tokens(self) -> int | None:
         """Return the most tokens that a sample may have, or None if only the context limits that."""
         return self.task.max_tokens if isinstance(self.task, Generate) else 0
+
+
+def adopt_pooling(request: Request, task: GenerateOrPool, model: str, embeds: bool) -> None:
+    """Make a request that names no endpoint ask for what its model does, which is to embed or else to classify."""
+    only = f"{model} only {'makes embeddings' if embeds else 'classifies'}"
+    if request.input.messages is not None:
+        raise Refusal(f"{only}, and takes no chat. Leave out --system.", "model")
+    stated = stated_fields(request.sampling, task)
+    if name := next((name for name in _GENERATING_ONLY if name in stated), None):
+        param = "response_format" if name == "grammar" else name
+        raise Refusal(f"{only}, so it cannot honour {param}.", param)
+    request.task = (Embed if embeds else Classify)(**vars(task.pool))
+    request.sampling = Sampling()
 
 
 def stated_fields(*parts: Any) -> dict[str, Any]:

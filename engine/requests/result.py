@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NotRequired, TypedDict
 
 LOWEST_LOGPROB = -9999.0  # as OpenAI has it; JSON has no infinity
-# A token's logprob, the likeliest tokens in its place with theirs, and its rank, which is 1 for the likeliest.
+# A token's logprob, the likeliest tokens in its place with theirs, and its rank: 1 for the likeliest, 0 if unknown.
 Score = tuple[float, list[tuple[int, float]], int]
 # An embedding: its numbers, or those as little-endian float32 in base64, which is far quicker to write and to read.
 Vector = list[float] | str
@@ -115,6 +115,10 @@ class Refusal(Exception):
         super().__init__(message)
         self.error = RowError(code=code, message=message, param=param)
 
+    def result(self, id: int) -> Result:
+        """Make the result of the request that is refused."""
+        return Result(id=id, error=self.error)
+
 
 class OverWorkersLimit(Refusal):
     """Say that the row is too long for this worker, but not for the model."""
@@ -122,3 +126,6 @@ class OverWorkersLimit(Refusal):
     def __init__(self, message: str, param: str, flag: str) -> None:
         super().__init__(message, param, "context_length_exceeded")
         self.flag = flag
+
+    def result(self, id: int) -> Result:
+        return Result(id=id, error=self.error, limited_by=self.flag)

@@ -11,11 +11,10 @@ class _Task:
 
     action: ClassVar[str]  # to follow "cannot"
     param: ClassVar[str] = "url"  # with which a row asks for it
-    instead: ClassVar[str] = "Use batchline's own"
 
     def unsupported(self) -> Refusal:
         """Return the refusal for when no worker's engine can do this task."""
-        message = f"this engine cannot {self.action}. {self.instead}."
+        message = f"this engine cannot {self.action}. Use batchline's own."
         return Refusal(message, self.param, "unsupported_parameter")
 
 
@@ -74,7 +73,6 @@ class ScoreLabels(_Task):
 
     action = "score labels"
     param = "candidate_labels"
-    instead = "Use batchline's own, or guided_choice"
 
     labels: list[str]
     prunes: bool = False  # it may leave out labels that together have next to none of the probability

@@ -113,7 +113,7 @@ class Detokenizer:
     def _rank_prompt(self, scores: list[Score], alternatives: int) -> PromptLogprobs:
         def ranked(token: int, logprob: float, rank: int) -> tuple[str, RankedToken]:
             decoded = self._tokenizer.pieces[token].decode(errors="replace")
-            return str(token), RankedToken(logprob=logprob, rank=rank, decoded_token=decoded)
+            return str(token), RankedToken(logprob=logprob, rank=rank or None, decoded_token=decoded)
 
         places: PromptLogprobs = [None]
         for token, (logprob, top, rank) in zip(self._prompt.tokens[1:], scores, strict=True):

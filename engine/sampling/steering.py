@@ -35,7 +35,7 @@ class Rules:
     thinking: Thinking | None
 
 
-class _Phase(Enum):
+class Phase(Enum):
     """Say where a sequence is in its reply."""
 
     OPENING = auto()  # it may yet begin to think
@@ -55,7 +55,7 @@ class Steering:
         self._rules = rules
         self._pieces = pieces
         self._drawn: list[int] = []
-        self._forced = deque[int]()
+        self.forced = deque[int]()
         self._allowed: np.ndarray | None = None
         # By the length of a bad word's start, and then by that start: the tokens that would finish a word.
         self._finishing: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(dict)
@@ -63,42 +63,67 @@ class Steering:
             self._finishing[len(start)].setdefault(tuple(start), []).append(last)
         self._text = b""  # as much of the output's end as may be part of a mark
         self._thought = 0  # tokens
-        self._phase = _Phase.OPENING if rules.thinking else _Phase.ANSWERING
+        self.phase = Phase.OPENING if rules.thinking else Phase.ANSWERING
         if rules.thinking and rules.thinking.start != "optional":
             forced = rules.thinking.opener_tokens if rules.thinking.start == "certain" else []
             self._open(rules.thinking, forced)
 
     @property
     def asks_guide(self) -> bool:
-        return bool(self.guide) and not self._forced and self._phase is not _Phase.THINKING
+        return bool(self.guide) and not self.forced and self.phase is not Phase.THINKING
 
     @property
     def is_spent(self) -> bool:
         """Tell whether no rule has any more to say, so that only the guide is still needed."""
         rules = self._rules
         lasting = rules.allowed_tokens is not None or rules.bad_words
-        is_answering = self._phase is _Phase.ANSWERING and not self._forced
+        is_answering = self.phase is Phase.ANSWERING and not self.forced
         return is_answering and not lasting and len(self._drawn) >= rules.min_tokens
+
+    @property
+    def outside_grammar(self) -> list[int] | None:
+        """List the tokens that may come in the place of its grammar's first. None unless that may come next."""
+        if not (thinking := self._rules.thinking):
+            return None
+        return {Phase.OPENING: thinking.opener_tokens[:1], Phase.CLOSED: thinking.line_breaks}.get(self.phase)
+
+    @property
+    def thinking_left(self) -> int | None:
+        """Count the most tokens that may be drawn before its budget closes the thinking. None if nothing will."""
+        thinking = self._rules.thinking
+        if not thinking or thinking.budget is None or self.phase not in (Phase.OPENING, Phase.THINKING):
+            return None
+        return thinking.budget - self._thought + len(thinking.opener_tokens) * (self.phase is Phase.OPENING)
+
+    def begin_answer(self) -> None:
+        """Take note that the next token will be the first of the answer."""
+        self.phase = Phase.ANSWERING
+
+    def finishing_bad_words(self) -> list[int]:
+        """List the tokens that would finish a bad word if they came next."""
+        return [
+            token
+            for length, finishing in self._finishing.items()
+            for token in finishing.get(tuple(self._drawn[-length:]) if length else (), ())
+        ]
 
     def restrict(self, bits: np.ndarray) -> None:
         """Apply the rules to uint32 [words], a bit for each token: the guide's if it was asked, or else all set."""
         rules = self._rules
-        if self._forced:
+        if self.forced:
             bits[:] = 0
-            _allow(bits, [self._forced[0]])
+            _allow(bits, [self.forced[0]])
             return
-        if rules.thinking and self._phase is _Phase.OPENING:
-            _allow(bits, rules.thinking.opener_tokens[:1])
-        elif rules.thinking and self._phase is _Phase.CLOSED:
-            _allow(bits, rules.thinking.line_breaks)
+        if outside := self.outside_grammar:
+            _allow(bits, outside)
         if rules.allowed_tokens is not None:
             if self._allowed is None:
                 self._allowed = np.zeros_like(bits)
                 _allow(self._allowed, rules.allowed_tokens)
             bits &= self._allowed
-        for length, finishing in self._finishing.items():
-            _forbid(bits, finishing.get(tuple(self._drawn[-length:]) if length else (), ()))
-        owes_answer = self.guide and self._phase is _Phase.THINKING
+        if self._finishing:
+            _forbid(bits, self.finishing_bad_words())
+        owes_answer = self.guide and self.phase is Phase.THINKING
         if owes_answer or len(self._drawn) < rules.min_tokens:
             going_on = bits.copy()
             _forbid(going_on, rules.ending_tokens)
@@ -109,17 +134,17 @@ class Steering:
         """Take a drawn token, and return whether it is part of the answer, and so is for the guide."""
         self._drawn.append(token)
         thinking = self._rules.thinking
-        if self._forced:
-            self._forced.popleft()
+        if self.forced:
+            self.forced.popleft()
             return False
-        if not thinking or self._phase is _Phase.ANSWERING:
+        if not thinking or self.phase is Phase.ANSWERING:
             return True
-        if self._phase is _Phase.OPENING:
+        if self.phase is Phase.OPENING:
             return self._watch_opening(thinking, token)
-        if self._phase is _Phase.THINKING:
+        if self.phase is Phase.THINKING:
             self._watch_thinking(thinking, token)
             return False
-        self._phase = _Phase.ANSWERING
+        self.phase = Phase.ANSWERING
         return token not in thinking.line_breaks
 
     def _watch_opening(self, thinking: Thinking, token: int) -> bool:
@@ -130,8 +155,8 @@ class Steering:
         elif not self.guide and self._text.startswith(opener):
             self._open(thinking, [])
         elif self.guide or not opener.startswith(self._text):
-            self._phase = _Phase.ANSWERING
-        return self._phase is _Phase.ANSWERING
+            self.phase = Phase.ANSWERING
+        return self.phase is Phase.ANSWERING
 
     def _watch_thinking(self, thinking: Thinking, token: int) -> None:
         closer = thinking.closer.encode()
@@ -143,15 +168,15 @@ class Steering:
             self._close(thinking.closer_tokens + thinking.lead_tokens)
 
     def _open(self, thinking: Thinking, forced: list[int]) -> None:
-        self._forced += forced
-        self._phase = _Phase.THINKING
+        self.forced += forced
+        self.phase = Phase.THINKING
         self._text = b""
         if thinking.budget == 0:
             self._close(thinking.closer_tokens + thinking.lead_tokens)
 
     def _close(self, forced: list[int]) -> None:
-        self._forced += forced
-        self._phase = _Phase.CLOSED
+        self.forced += forced
+        self.phase = Phase.CLOSED
 
 
 def _allow(bits: np.ndarray, tokens: Iterable[int]) -> None:

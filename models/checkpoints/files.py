@@ -67,6 +67,11 @@ class Checkpoint:
         """Return the model that the ranks load for this one: an adapter's base, or else itself."""
         return self.base or self
 
+    @property
+    def is_known(self) -> bool:
+        """Say whether the fingerprint is of its files. Of another engine's model, we know only the name."""
+        return bool(self.stamps)
+
     def unchanged(self) -> bool:
         return all(path.exists() and _stamp(path) == stamp for path, stamp in self.stamps.items())
 

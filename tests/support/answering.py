@@ -1,5 +1,7 @@
 """The queue's side of a worker, with answers made up by the test instead of by ranks."""
 
+from types import SimpleNamespace
+
 from batchline.jobs.leases import LeaseHolder
 from batchline.jobs.queue.offers import Offers
 from batchline.jobs.queue.work import Pin, Queue
@@ -21,7 +23,7 @@ class Answerer:
         """The next shard's requests, or None."""
         for offer in self.offers.look():
             if shard := self.queue.claim(offer, PIN):
-                return self.shards.take(shard, self.weights, self.chats)
+                return self.shards.take(shard, SimpleNamespace(chats=self.chats, is_known=True), self.weights)
 
     def answer(
         self, requests, text=lambda request: str(request.input.prompts[0]).upper(), fail=lambda request: False

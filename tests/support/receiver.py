@@ -66,6 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
         if answer == "hang":
             receiver.closing.wait()
         elif answer == "trickle":
+            self.wfile.write(b"HTTP/1.1 200 ")
             while not receiver.closing.wait(0.05):
                 try:
                     self.wfile.write(b"H")

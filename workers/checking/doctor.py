@@ -5,14 +5,13 @@ import secrets
 import shlex
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from importlib import metadata
 
 from ...jobs.backend import Backend
+from ...jobs.http_client import wait_for
 from ...jobs.queue.waking import check_broker
 from ...storage.errors import BatchlineError
-from ..remote.connection import Connection
 from ..remote.options import RemoteOptions
 
 _PACKAGES = ("batchline", "torch", "transformers", "triton", "numba", "llguidance")
@@ -67,12 +66,7 @@ def check_services(backend: Backend) -> Iterator[Finding]:
 
 def check_remote(options: RemoteOptions) -> Finding:
     def server() -> str:
-        with closing(Connection(options.url or "", options.key)) as connection:
-            answer = connection.request("/models", None, timeout=30)
-        if answer.status != 200:
-            said = f"HTTP {answer.status}" if answer.status else answer.body.decode()
-            raise BatchlineError(f"{options.identity} does not list its models: {said}")
-        return f"{options.identity} answers"
+        return wait_for(_meet(options))
 
     def program() -> str:
         if not (found := shutil.which(name := shlex.split(options.command or "")[0])):
@@ -86,6 +80,21 @@ def check_remote(options: RemoteOptions) -> Finding:
         server,
         "Start it, or correct --engine and the setting engine_api_key. Most URLs end in /v1.",
     )
+
+
+async def _meet(options: RemoteOptions) -> str:
+    from ..remote.connection import Connection, HttpReply
+    from ..remote.servers.identifying import identify
+
+    connection = Connection(options.url or "", options)
+    try:
+        if isinstance(server := await identify(connection, 30), HttpReply):
+            raise BatchlineError(
+                f"{options.identity} does not list its models: {connection.describe(server)}"
+            )
+        return f"{options.identity} answers, and is {server.name}"
+    finally:
+        await connection.close()
 
 
 def _try(subject: str, check: Callable[[], str], remedy: str) -> Finding:

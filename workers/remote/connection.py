@@ -1,25 +1,33 @@
-"""Keep one HTTP connection to an engine's server."""
+"""Call an engine's server over HTTP. Everything here runs on the event loop."""
 
 import json
-import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from functools import cache
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from ssl import create_default_context
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
+from aiohttp import (
+    ClientConnectorError,
+    ClientError,
+    ClientOSError,
+    ClientResponse,
+    ClientTimeout,
+    ServerDisconnectedError,
+)
+from yarl import URL
+
+from ...jobs.http_client import new_session, why_unanswered
+from .calls import Call
+from .options import RemoteOptions
+from .responses import error_message
+
 CONNECT_SECONDS = 10
-# Servers close a connection after five, and a request that met that would look like a failure.
-IDLE_SECONDS = 2
 MAX_ANSWER_BYTES = 256 << 20
 MAX_WAIT_SECONDS = 3600
-
-_tls = cache(create_default_context)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,76 +38,89 @@ class HttpReply:
     body: bytes
     retry_after: float | None = None  # seconds
 
+    @property
+    def shows_life(self) -> bool:
+        """Tell whether the server works. One that refuses a call does, and rows will then meet that themselves."""
+        return 200 <= self.status < 500
+
 
 class Connection:
-    """Own a connection that stays open and follows no redirect. One thread uses it, and any may `interrupt` it."""
+    """Own the connections to one server, which stay open and follow no redirect. Cancelling a call hangs up on it."""
 
-    def __init__(self, url: str, key: str | None) -> None:
-        self.url = url
+    def __init__(self, url: str, options: RemoteOptions) -> None:
         self._url = address = urlsplit(url)
-        self._headers = {"Content-Type": "application/json", "User-Agent": "batchline"}
-        if key:
-            self._headers["Authorization"] = f"Bearer {key}"
-        self._used_at = 0.0
-        self._interrupted = False
-        if address.scheme == "http":
-            self._http = HTTPConnection(address.netloc, timeout=CONNECT_SECONDS)
-            return
-        proxy = None if proxy_bypass(address.netloc) else getproxies().get("https")
-        self._http = HTTPSConnection(urlsplit(proxy or url).netloc, timeout=CONNECT_SECONDS, context=_tls())
-        if proxy:
-            self._http.set_tunnel(address.netloc)
+        self._redact = options.redact
+        self._session = new_session({"Authorization": f"Bearer {options.key}"} if options.key else {})
+        uses_proxy = address.scheme == "https" and not proxy_bypass(address.netloc)
+        self._proxy = getproxies().get("https") if uses_proxy else None
+        self._address = cache(self._find_address)
+        self._max_tokens_name = "max_tokens"
 
-    def request(self, path: str, body: dict[str, Any] | None, timeout: float) -> HttpReply:
-        """POST a body, or else GET. `path` follows the URL's own, but vLLM has /classify only beside its /v1."""
-        base = self._url.path.rstrip("/").removesuffix("/v1" if path == "/classify" else "")
-        target = f"{base}{path}{self._url.query and '?'}{self._url.query}"
+    async def send(self, call: Call, seconds: float | None = None) -> HttpReply:
+        """Make a call. OpenAI's newer models want another name for max_tokens, which many servers would ignore."""
+        name, body = self._max_tokens_name, call.body
+        if name != "max_tokens":
+            body = {name if key == "max_tokens" else key: value for key, value in body.items()}
+        reply = await self.request(call.path, body, seconds)
+        is_refused = reply.status == 400 and name == "max_tokens" and b"unsupported_parameter" in reply.body
+        if is_refused and b"max_completion_tokens" in reply.body:
+            self._max_tokens_name = "max_completion_tokens"
+            return await self.send(call, seconds)
+        return reply
+
+    async def request(self, path: str, body: dict[str, Any] | None, seconds: float | None) -> HttpReply:
+        """POST a body, or else GET."""
         data = None if body is None else json.dumps(body).encode()
-        if time.monotonic() - self._used_at > IDLE_SECONDS:
-            self._http.close()
-        self._interrupted = False
         try:
-            was_open = bool(self._http.sock)
             try:
-                response = self._send(target, data, timeout)
-            except ConnectionError:
-                if not was_open or self._interrupted:
-                    raise
-                self._http.close()  # the server had closed it, as many do after some number of requests
-                response = self._send(target, data, timeout)
-            content = response.read(MAX_ANSWER_BYTES)
-            if not response.isclosed() and response.read(1):
-                raise OSError(f"its answer is over the limit of {MAX_ANSWER_BYTES:,} bytes")
-        except (OSError, HTTPException, ValueError) as error:
-            self._http.close()
-            cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-            return HttpReply(0, cause.encode())
-        self._used_at = time.monotonic()
-        return HttpReply(response.status, content, _seconds_to_wait(response))
+                return await self._request(path, data, seconds)
+            except ClientConnectorError:
+                raise
+            except (ServerDisconnectedError, ClientOSError):
+                # The server may have just closed the connection, as many do after some number of requests.
+                return await self._request(path, data, seconds)
+        except TimeoutError:
+            return HttpReply(0, b"timed out")
+        except (ClientError, OSError, ValueError) as error:
+            return HttpReply(0, why_unanswered(error).encode())
 
-    def interrupt(self) -> None:
-        """End the request in flight, which also tells the server to stop working on it."""
-        self._interrupted = True
-        if connected := self._http.sock:
-            with suppress(OSError):
-                socket.socket.shutdown(connected, socket.SHUT_RDWR)
+    def describe(self, reply: HttpReply) -> str:
+        message = self._redact(error_message(reply.body))[:500].rstrip(".")
+        return f"HTTP {reply.status}: {message}" if reply.status else message
 
-    def close(self) -> None:
-        self._http.close()
+    async def close(self) -> None:
+        await self._session.close()
 
-    def _send(self, target: str, data: bytes | None, timeout: float) -> HTTPResponse:
-        if not self._http.sock:
-            self._http.connect()
-        assert self._http.sock
-        if self._http.sock.gettimeout() != timeout:
-            self._http.sock.settimeout(timeout)
-        self._http.request("GET" if data is None else "POST", target, data, self._headers)
-        return self._http.getresponse()
+    async def _request(self, path: str, data: bytes | None, seconds: float | None) -> HttpReply:
+        if self._session.closed:
+            return HttpReply(0, b"the engine was stopped")
+        async with self._session.request(
+            "GET" if data is None else "POST",
+            self._address(path),
+            data=data,
+            allow_redirects=False,
+            proxy=self._proxy,
+            timeout=ClientTimeout(seconds, sock_connect=CONNECT_SECONDS),
+        ) as response:
+            content = bytearray()
+            while not response.content.at_eof():
+                content += await response.content.readany()
+                if len(content) > MAX_ANSWER_BYTES:
+                    return HttpReply(
+                        0, f"its answer is over the limit of {MAX_ANSWER_BYTES:,} bytes".encode()
+                    )
+            return HttpReply(response.status, bytes(content), _seconds_to_wait(response))
+
+    def _find_address(self, path: str) -> URL:
+        base = self._url.path.rstrip("/")
+        if path.startswith("/../"):
+            base, path = base.removesuffix("/v1"), path.removeprefix("/..")
+        return URL(self._url._replace(path=base + path, fragment="").geturl(), encoded=True)
 
 
-def _seconds_to_wait(response: HTTPResponse) -> float | None:
+def _seconds_to_wait(response: ClientResponse) -> float | None:
     """Read Retry-After, which is a number of seconds or a date."""
-    if response.status == 200 or not (asked := response.getheader("Retry-After", "").strip()):
+    if response.status == 200 or not (asked := response.headers.get("Retry-After", "").strip()):
         return None
     with suppress(ValueError, OverflowError):
         date = parsedate_tz(asked)

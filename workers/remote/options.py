@@ -5,9 +5,13 @@ import os
 import re
 import shlex
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import quote, unquote, unquote_plus, urlsplit
 
 from ...storage.errors import Refused
+
+SHORTEST_SECRET = 4  # characters, of a value in the URL's query
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ class RemoteOptions:
     tokens_per_minute: float | None = None
     down_seconds: float = 180  # for which a server may fail before the worker steps aside
     load_seconds: float = 3600  # for a server that we start to become ready, and for any one answer
+    trust_remote_code: bool = False  # of a tokenizer
+    logs: Path | None = None  # the folder for the output of a server that we start
+    cards: str | None = None  # that it may use, as CUDA_VISIBLE_DEVICES lists them
 
     def __post_init__(self) -> None:
         if self.key and not re.fullmatch(r"[!-~]+", self.key):
@@ -34,10 +41,24 @@ class RemoteOptions:
 
     def redact(self, text: str) -> str:
         """Hide the secrets in a text, since a server may repeat the key that it refuses, its URL or its arguments."""
-        arguments = re.findall(r"(?i)(?:key|token|secret|password)[= ]+['\"]?([^\s'\"]+)", self.command or "")
-        for secret in filter(None, (self.key, urlsplit(self.url or "").query, *arguments)):
+        for secret in self._secrets:
             text = text.replace(secret, "[secret]")
         return text
+
+    @cached_property
+    def _secrets(self) -> list[str]:
+        """List each secret in every spelling that a server may give it, the longest first."""
+        arguments = re.findall(r"(?i)(?:key|token|secret|password)[= ]+['\"]?([^\s'\"]+)", self.command or "")
+        query = urlsplit(self.url or "").query
+        values = [
+            value for part in query.split("&") if len(value := part.split("=", 1)[-1]) >= SHORTEST_SECRET
+        ]
+        spelt = [
+            one
+            for value in values
+            for one in (value, unquote(value), unquote_plus(value), quote(unquote(value), ""))
+        ]
+        return sorted(filter(None, {self.key, query, *arguments, *spelt}), key=len, reverse=True)
 
     @property
     def identity(self) -> str:

@@ -1,4 +1,4 @@
-"""Decide how many requests a server gets at once, and how soon after each other. It needs no clock."""
+"""Decide how many requests a server gets at once, how soon, and how long each may take. It needs no clock."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ GAIN = 1.1  # in speed, that more requests must bring to be worth it
 CALM_ROUNDS = 8  # between tries of a higher limit
 BACK_OFF = 0.7
 PROMPT_WEIGHT = 0.05  # of a prompt's token, against a generated one
+SLOWEST_TOKEN_SECONDS = 0.25  # a short answer that took longer has mostly waited
+UNLIMITED_TOKENS = 1 << 14  # that a call which sets no limit is given time for
 
 
 class Concurrency:
@@ -88,3 +90,25 @@ class RateLimit:
         """Use up some of the allowance. A negative amount gives back what an estimate took too much."""
         if self.per_minute:
             self.free_at = max(self.free_at, now) + 60 * amount / self.per_minute
+
+
+class Patience:
+    """Judge how long a call may take once the server has started on it, by the speed of the longest answer so far."""
+
+    def __init__(self, least: float, most: float) -> None:
+        self.latest_answered = 0.0  # when the latest call that has been answered began
+        self._least = least
+        self._most = most
+        self._longest = 0  # tokens
+        self._token_seconds = 0.0
+
+    def answered(self, began: float, seconds: float, tokens: int) -> None:
+        self.latest_answered = max(self.latest_answered, began)
+        if tokens >= max(self._longest, 1):
+            self._longest = tokens
+            self._token_seconds = min(seconds / tokens, SLOWEST_TOKEN_SECONDS)
+
+    def seconds_for(self, tokens: int | None) -> float:
+        """Allow twice what so many tokens should take."""
+        likely = self._token_seconds * (UNLIMITED_TOKENS if tokens is None else tokens)
+        return min(max(2 * likely, self._least), self._most)

@@ -12,6 +12,7 @@ from ...engine.replies.thinking import THINK
 from ...engine.requests import LOWEST_LOGPROB, Choice, Refusal, Request, Result
 from ...engine.requests.result import Classification, PromptLogprobs, RankedToken, Token, ToolCall
 from ...engine.requests.tasks import Classify, Embed, Generate, Pool, ScorePairs
+from .calls import Counts, ignored
 
 _CACHED_TOKENS = AliasPath("prompt_tokens_details", "cached_tokens")
 
@@ -71,7 +72,7 @@ class _RankedToken(BaseModel):
 
     @property
     def ranked(self) -> RankedToken:
-        return RankedToken(logprob=_finite(self.logprob), rank=self.rank, decoded_token=self.decoded_token)
+        return RankedToken(logprob=finite(self.logprob), rank=self.rank, decoded_token=self.decoded_token)
 
 
 _PromptLogprobs = list[dict[int, _RankedToken] | None]
@@ -93,6 +94,8 @@ class _Choice(BaseModel):
     text: str | None = None
     message: _Message | None = None
     finish_reason: str | None = None
+    # The stop that it met, as vLLM and SGLang name that.
+    stop: JsonValue = Field(None, validation_alias=AliasChoices("stop_reason", "matched_stop"))
     logprobs: _Logprobs | None = None
     prompt_logprobs: _PromptLogprobs | None = None
 
@@ -106,12 +109,16 @@ class _Pooled(BaseModel):
     score: FiniteFloat | None = Field(None, validation_alias=AliasChoices("score", "relevance_score"))
 
 
-class _Usage(BaseModel):
+class Usage(BaseModel):
     """Read the counts of tokens. A server that counts nothing has used nothing."""
 
     prompt_tokens: NonNegativeInt | None = None
     completion_tokens: NonNegativeInt | None = None
     cached: NonNegativeInt | None = Field(default=None, validation_alias=_CACHED_TOKENS)
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(self.prompt_tokens or 0, self.cached or 0, self.completion_tokens or 0)
 
 
 class Response(BaseModel):
@@ -120,13 +127,26 @@ class Response(BaseModel):
     choices: list[_Choice] = []
     data: list[_Pooled] = Field([], validation_alias=AliasChoices("data", "results"))
     prompt_logprobs: _PromptLogprobs | None = None  # of a chat
-    usage: _Usage | None = None
+    usage: Usage | None = None
 
     @property
-    def counts(self) -> tuple[int, int, int]:
-        """Count the prompt's tokens, those of them that were cached, and the generated ones."""
-        usage = self.usage or _Usage()
-        return usage.prompt_tokens or 0, usage.cached or 0, usage.completion_tokens or 0
+    def counts(self) -> Counts:
+        return self.usage.counts if self.usage else Counts()
+
+    @property
+    def text(self) -> str:
+        """Return the first sample's answer, without any thinking."""
+        choice = self.choices[0]
+        return THINK.split((choice.message and choice.message.content) or choice.text or "", begun=False)[1]
+
+    def joined(self, others: "list[Response]") -> "Response":
+        """Make one answer of this and others, each of which is for the next of a request's inputs."""
+        if not others:
+            return self
+        every = [self, *others]
+        items = [item.model_copy(update={"index": at}) for at, one in enumerate(every) for item in one.data]
+        usage = Usage(prompt_tokens=sum(one.counts.prompt for one in every))
+        return self.model_copy(update={"data": items, "usage": usage})
 
     def pooled(self, request: Request, task: Pool) -> Result:
         """Make the result of a pooling task. Raises a Refusal if it is not what the request asked for."""
@@ -135,7 +155,7 @@ class Response(BaseModel):
             kind = "embeddings" if isinstance(task, Embed) else "results"
             message = f"the engine gave {len(items)} {kind} for {len(request.input.prompts)} inputs."
             raise Refusal(message, "input")
-        result = Result(id=request.id, prompt_tokens=self.counts[0])
+        result = Result(id=request.id, prompt_tokens=self.counts.prompt)
         if isinstance(task, ScorePairs):
             return {**result, "scores": [one.score or 0.0 for one in items]}
         self._check_truncated(request, len(items))
@@ -144,14 +164,14 @@ class Response(BaseModel):
             return {**result, "classes": classes}
         vectors = [one.vector or [] for one in items]
         if task.dimensions and any(len(vector) != task.dimensions for vector in vectors):
-            raise _ignored("dimensions")
+            raise ignored("dimensions")
         return {**result, "embeddings": vectors}
 
     def samples(self, request: Request, task: Generate, prompt: int) -> list[Choice]:
         """Make one prompt's choices. Raises a Refusal for one that is not what the request asked for."""
         self._check_truncated(request, 1)
-        if not task.grammar and 0 < self.counts[2] < task.min_tokens * len(self.choices):
-            raise _ignored("min_tokens")
+        if not task.grammar and 0 < self.counts.generated < task.min_tokens * len(self.choices):
+            raise ignored("min_tokens")
         samples = [_sample(choice, request, task, prompt) for choice in self.choices]
         if task.prompt_logprobs is not None:
             for sample, choice in zip(samples, self.choices, strict=True):
@@ -159,14 +179,15 @@ class Response(BaseModel):
         return samples
 
     def _check_truncated(self, request: Request, prompts: int) -> None:
-        if 0 < (request.input.truncate_prompt_tokens or 0) * prompts < self.counts[0]:
-            raise _ignored("truncate_prompt_tokens")
+        if 0 < (request.input.truncate_prompt_tokens or 0) * prompts < self.counts.prompt:
+            raise ignored("truncate_prompt_tokens")
 
 
 def parse(body: bytes, request: Request) -> Response | None:
     """Parse a body. None if it is no whole answer to such a request, as vLLM's "abort" is when it shuts down."""
     try:
-        response = Response.model_validate_json(body)
+        is_bare_list = request.input.queries and body.lstrip().startswith(b"[")  # as SGLang's ranking is
+        response = Response.model_validate_json(b'{"data": %b}' % body if is_bare_list else body)
     except ValueError:
         return None
     for choice in response.choices:
@@ -194,26 +215,30 @@ def _sample(given: _Choice, request: Request, task: Generate, prompt: int) -> Ch
     text = (given.message and given.message.content) or given.text or ""
     echoed = request.input.prompts[prompt] if task.echo and request.input.prompts else ""
     if isinstance(echoed, str) and not text.startswith(echoed):
-        raise _ignored("echo")
+        raise ignored("echo")
     start = len(echoed) if isinstance(echoed, str) else len(text)  # of the output, where that can be told
     reason = "stop" if given.finish_reason in (None, "", "tool_calls") else given.finish_reason
+    stop = given.stop
     cut_stops = [] if task.min_tokens else task.stop  # within its first tokens, a stop is only text
     if stops := [at for stop in cut_stops if (at := text.find(stop, start)) >= 0]:
+        stop = next(one for one in cut_stops if text.startswith(one, min(stops)))
         text = text[: min(stops)]
         reason = "length" if task.grammar else "stop"
     choice = Choice(text=text, finish_reason=reason, token_ids=[])
+    if reason == "stop" and isinstance(stop, str) and stop in task.stop:
+        choice["stop_string"] = stop
     is_chat = bool(request.input.messages)
     reply = _reply(given.message or _Message(), task, is_chat, text[start:], is_cut=reason == "length")
     # What the server has already taken out of the text stays out of it.
     reply.fill_in(choice, task, separates_thinking(task) or reply.answer == text)
     if any(_holds_word(text[start:], word.strip()) for word in request.sampling.bad_words):
-        raise _ignored("bad_words")
+        raise ignored("bad_words")
     if task.logprobs is not None:
         own_prompt = "" if task.echo or request.input.messages else request.input.prompts[prompt]
         offset = len(own_prompt) if isinstance(own_prompt, str) else 0
         choice["tokens"] = _tokens(given.logprobs or _Logprobs(), task.logprobs, offset)
         if text and not choice["tokens"]:
-            raise _ignored("logprobs")
+            raise ignored("logprobs")
     return choice
 
 
@@ -238,7 +263,7 @@ def _holds_word(text: str, word: str) -> bool:
 
 def _prompt_logprobs(given: _PromptLogprobs | None) -> PromptLogprobs:
     if not given:
-        raise _ignored("prompt_logprobs")
+        raise ignored("prompt_logprobs")
     return [{str(token): one.ranked for token, one in place.items()} if place else None for place in given]
 
 
@@ -259,8 +284,8 @@ def _tokens(given: _Logprobs, alternatives: int, offset: int) -> list[Token]:
         Token(
             piece=piece,
             offset=at,
-            logprob=None if logprob is None else _finite(logprob),
-            top=sorted(((other, _finite(value)) for other, value in top), key=lambda pair: -pair[1])[
+            logprob=None if logprob is None else finite(logprob),
+            top=sorted(((other, finite(value)) for other, value in top), key=lambda pair: -pair[1])[
                 :alternatives
             ],
         )
@@ -272,9 +297,5 @@ def _piece(text: str) -> str:
     return text.encode().decode("latin-1")
 
 
-def _finite(logprob: float | None) -> float:
+def finite(logprob: float | None) -> float:
     return min(logprob, 0.0) if logprob is not None and logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
-
-
-def _ignored(name: str) -> Refusal:
-    return Refusal(f"the engine does not honour {name}.", name, "unsupported_parameter")

@@ -1,110 +1,104 @@
-"""Track the rows that wait for another engine, and how far each has got. A row may take several calls."""
+"""Track the rows that wait for another engine, and the order of their calls."""
 
+import asyncio
 import heapq
+import itertools
 from dataclasses import dataclass, field
+from typing import Any
 
-from ...engine.requests import Choice, Request, Result
-from ...engine.requests.tasks import Generate, Pool
+from ...engine.requests import Request, Result
 from ...models.checkpoints.files import Checkpoint
-from .connection import Connection
-from .requests import Call, generating_call, path_of, pooling_call
-from .responses import Response
-
-LIKELY_OUTPUT_TOKENS = 512  # of a row that sets no limit
+from .calls import Call, Exchange
 
 
 @dataclass(eq=False, slots=True)
 class RemoteRow:
-    """Track one request. Each prompt is a call of its own, and a server that ignores `n` is asked for the rest."""
+    """Track one request, from before its exchange has begun until it has a result."""
 
     model: Checkpoint
     request: Request
-    place: tuple[int, int, int] = (0, 0, 0)  # in the queue
-    failures: int = 0  # of calls, though the server had been working
+    exchange: Exchange[Result] | None = None
+    began: float = 0.0
+    turn: int = 0  # in the queue
+    # The calls of its present round, each with its answer once that has come. Any other call of it is void.
+    answers: "dict[RowCall, Any]" = field(default_factory=dict)
+    unanswered: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class RowCall:
+    """Track one call of a row, through all the times that it is sent."""
+
+    row: RemoteRow
+    call: Call | None  # None stands in the queue for a row that has not begun
+    failures: int = 0  # though the server had been working
     errors: int = 0  # those of them that were answered, and not hung up on
-    turned_away: int = 0  # times, by a limit on the rate
-    connection: Connection | None = None  # while a call is in flight
-    choices: list[Choice] = field(default_factory=list)
-    counts: tuple[int, int, int] = (0, 0, 0)  # as `Response.counts`
+    turned_away: int = 0  # times, by a server that says that it is busy
+    hangs: int = 0  # times that it was never answered
+    task: asyncio.Task[Any] | None = None  # while it is in flight
+
+    @property
+    def is_wanted(self) -> bool:
+        return self in self.row.answers
 
     @property
     def route(self) -> tuple[str, str]:
-        return self.model.name, path_of(self.request)
-
-    def next_call(self) -> Call:
-        request = self.request
-        if not isinstance(request.task, Generate):
-            return pooling_call(self.model.name, request)
-        prompt, drawn = divmod(len(self.choices), request.sampling.n)
-        return generating_call(self.model.name, request, request.task, prompt, drawn)
-
-    def likely_tokens(self) -> int:
-        """Estimate the next call's tokens, for a limit on tokens a minute."""
-        request = self.request
-        texts = [message["content"] for message in request.input.messages or ()] or request.input.prompts
-        if request.input.prompts and isinstance(request.task, Generate):
-            texts = [texts[len(self.choices) // request.sampling.n]]
-        output = LIKELY_OUTPUT_TOKENS if request.max_tokens is None else request.max_tokens
-        prompt_tokens = sum(len(text) // 3 + 1 if isinstance(text, str) else len(text) for text in texts)
-        return prompt_tokens + request.sampling.n * output
-
-    def take(self, response: Response, seconds: float) -> Result | None:
-        """Add a response to the row, and return its result once it is whole. Raises a Refusal."""
-        request = self.request
-        prompt_tokens, cached, generated = response.counts
-        if isinstance(request.task, Pool):
-            return response.pooled(request, request.task)
-        assert isinstance(request.task, Generate)
-        prompt, drawn = divmod(len(self.choices), request.sampling.n)
-        self.choices += response.samples(request, request.task, prompt)[: request.sampling.n - drawn]
-        if drawn:  # the prompt counts once, however often it was sent
-            prompt_tokens = cached = 0
-        self.counts = (self.counts[0] + prompt_tokens, self.counts[1] + cached, self.counts[2] + generated)
-        if len(self.choices) < request.sampling.n * max(len(request.input.prompts), 1):
-            return None
-        return Result(
-            id=request.id,
-            choices=self.choices,
-            prompt_tokens=self.counts[0],
-            cached_tokens=self.counts[1],
-            completion_tokens=self.counts[2],
-            batch_time=round(seconds, 4),
-        )
+        """Name its model and its path."""
+        return self.row.model.name, self.call.path if self.call else ""
 
 
 class RowQueue:
-    """Own every unfinished row, and the order of those that wait: the most urgent first, and then the jobs in turn.
+    """Own every unfinished row, and the order of the calls that wait: the most urgent first, and then the jobs in turn.
 
     A job's rows keep their order, which puts those with the same prefix side by side.
+    A row's later calls keep its turn.
     """
 
     def __init__(self) -> None:
         self.rows: dict[int, RemoteRow] = {}  # by request's id
-        self._waiting: list[tuple[tuple[int, int, int], RemoteRow]] = []  # a heap, with ended rows left in it
-        self._turn = 0  # of the last row that left
+        self._waiting: list[tuple[int, int, int, RowCall]] = []  # a heap, with void calls left in it
+        self._arrivals = itertools.count()
+        self._turn = 0  # the latest of a call that has left
         self._last_turns: dict[int, int] = {}  # by job
 
     def add(self, row: RemoteRow) -> None:
         """Queue a row behind the rest of its job."""
-        request = row.request
         if not self.rows:
             self._last_turns.clear()
-        job = request.scheduling.job
-        turn = self._last_turns[job] = max(self._last_turns.get(job, 0), self._turn) + 1
-        row.place = (-request.scheduling.priority, turn, request.id)
-        self.rows[request.id] = row
-        self.put_back(row)
+        self.rows[row.request.id] = row
+        row.turn = self._next_turn(row)
+        self.begin_round(row, [None])
 
-    def put_back(self, row: RemoteRow) -> None:
-        heapq.heappush(self._waiting, (row.place, row))
+    def begin_round(self, row: RemoteRow, calls: list[Call] | list[None]) -> None:
+        row.answers = {RowCall(row, call): None for call in calls}
+        row.unanswered = len(calls)
+        for one in row.answers:
+            self.put_back(one)
 
-    def holds(self, row: RemoteRow) -> bool:
-        return self.rows.get(row.request.id) is row
+    def end_round(self, row: RemoteRow) -> None:
+        """Make a row's calls void, and hang up on those in flight, which tells the server to stop working on them."""
+        for one in row.answers:
+            if one.task:
+                one.task.cancel()
+        row.answers = {}
 
-    def first(self) -> RemoteRow | None:
-        while self._waiting and not self.holds(self._waiting[0][1]):
+    def remove(self, id: int) -> None:
+        if row := self.rows.pop(id, None):
+            self.end_round(row)
+
+    def put_back(self, one: RowCall, at_the_end: bool = False) -> None:
+        turn = self._next_turn(one.row) if at_the_end else one.row.turn
+        heapq.heappush(self._waiting, (-one.row.request.scheduling.priority, turn, next(self._arrivals), one))
+
+    def first(self) -> RowCall | None:
+        while self._waiting and not self._waiting[0][-1].is_wanted:
             heapq.heappop(self._waiting)
-        return self._waiting[0][1] if self._waiting else None
+        return self._waiting[0][-1] if self._waiting else None
 
     def take_first(self) -> None:
-        self._turn = heapq.heappop(self._waiting)[0][1]
+        self._turn = max(self._turn, heapq.heappop(self._waiting)[1])
+
+    def _next_turn(self, row: RemoteRow) -> int:
+        job = row.request.scheduling.job
+        self._last_turns[job] = max(self._last_turns.get(job, 0), self._turn) + 1
+        return self._last_turns[job]

@@ -8,9 +8,8 @@ import pytest
 from batchline.engine.requests import Refusal
 from batchline.jobs.protocol.options import JobOptions
 from batchline.jobs.protocol.rows import parse_row
-from batchline.workers.remote.requests import check
-from batchline.workers.remote.responses import parse
-from batchline.workers.remote.rows import RemoteRow
+from batchline.workers.remote import by_text
+from batchline.workers.remote.servers.openai import Server
 from tests.support.chats import ARGUMENTS, TOOLS
 
 pytestmark = pytest.mark.quick
@@ -24,12 +23,15 @@ def row_of(body, url="", **options):
     request = parse_row(
         {"custom_id": "a", "url": url, "body": body}, JobOptions(model="m", **options)
     ).request
-    check(request)
-    return RemoteRow(SimpleNamespace(name="m"), request)
+    exchange = by_text.exchange(Server(), "m", request)
+    [call] = next(exchange)
+    return SimpleNamespace(exchange=exchange, call=call)
 
 
 def result_of(row, answer):
-    return row.take(parse(json.dumps(answer).encode(), row.request), 0)
+    with pytest.raises(StopIteration) as end:
+        row.exchange.send([row.call.read(json.dumps(answer).encode())])
+    return end.value.value
 
 
 def said(content=None, usage=None, **message):
@@ -43,7 +45,7 @@ def test_parameters_are_passed_on_under_vllms_names():
     asked = CHAT | {"min_tokens": 2, "allowed_token_ids": [5], "bad_words": ["no"], "prompt_logprobs": 0}
     asked |= {"truncate_prompt_tokens": 9, "reasoning_effort": "low", "thinking_token_budget": 0}
     asked |= {"tools": TOOLS[:1], "tool_choice": NAMED, "parallel_tool_calls": False}
-    assert row_of(asked).next_call().body == asked | {"model": "m"}
+    assert row_of(asked).call.body == asked | {"model": "m"}
     with pytest.raises(Refusal, match="--generation-config works only"):
         row_of(CHAT, generation_config=True)
 
@@ -83,11 +85,11 @@ def test_calls_thinking_and_prompt_logprobs_come_back():
 
 def test_scores_and_classes_come_back_in_the_order_of_their_inputs():
     ranking = row_of({"text_1": "q", "text_2": ["a", "b"]}, "/v1/score")
-    assert (ranking.next_call().path, ranking.next_call().body["documents"]) == ("/rerank", ["a", "b"])
+    assert (ranking.call.path, ranking.call.body["documents"]) == ("/rerank", ["a", "b"])
     best_first = [{"index": 1, "relevance_score": 0.9}, {"index": 0, "relevance_score": 0.1}]
     assert result_of(ranking, {"results": best_first})["scores"] == [0.1, 0.9]
     pairs = row_of({"text_1": ["p", "q"], "text_2": ["a", "b"]}, "/v1/score")
-    assert (pairs.next_call().path, pairs.next_call().body["text_1"]) == ("/score", ["p", "q"])
+    assert (pairs.call.path, pairs.call.body["text_1"]) == ("/score", ["p", "q"])
     assert result_of(pairs, {"data": [{"index": 0, "score": 1}, {"index": 1, "score": 2}]})["scores"] == [
         1,
         2,

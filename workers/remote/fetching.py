@@ -1,0 +1,75 @@
+"""Learn of each job's model from another engine, which has the weights itself."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ...jobs.phases.aliases import resolve_model
+from ...jobs.protocol.options import JobOptions
+from ...jobs.queue.offers import Offer
+from ...jobs.settings import Settings
+from ...models.checkpoints.contents import chats, class_names, reads_the_clock
+from ...models.checkpoints.files import Checkpoint, find_description
+from ...models.errors import ModelError, WorkerLacks
+from ...storage.errors import BatchlineError, Refused
+from ..engine_client import Unloadable
+from ..fetching import Fetch, Fetcher
+from .engine import RemoteEngine
+
+# Earlier releases let these servers put the checkpoint's sampling settings in the place of a row's.
+CORRECTIONS = " as the row states"
+
+
+class EngineFetcher(Fetcher):
+    """Stand in for a fetcher under another engine. It asks anew for each job, since a server may have changed."""
+
+    def __init__(self, engine: RemoteEngine, settings: Settings, allowed: tuple[str, ...] = ()) -> None:
+        super().__init__(engine.options.trust_remote_code, settings.home, allowed)
+        self._aliases = settings.aliases
+        self._engine = engine
+
+    def check(self, options: JobOptions) -> None:
+        for name in reversed(options.models) if _needing_probabilities(options) else ():
+            try:
+                self.describe(resolve_model(name, self._aliases), options)
+            except Unloadable as error:
+                raise BatchlineError(f"cannot load {name}: {error}.") from None
+            except ModelError as error:
+                raise Refused(f"{error}.") from None
+
+    def named(self, name: str, revision: str | None) -> Fetch:
+        return Fetch(name, lambda _: self.describe(name, JobOptions(revision=revision)))
+
+    def _fetch_for(self, offer: Offer) -> Fetch:
+        return Fetch(offer.model, lambda _: self.describe(offer.model, offer.options))
+
+    def describe(self, name: str, options: JobOptions) -> Checkpoint:
+        """Describe a model, or raise ModelError if the engine cannot run a job with these options on it."""
+        if options.revision:
+            raise WorkerLacks("only batchline's own engine can be asked for a --revision")
+        model = Checkpoint(
+            name, Path(), None, hashlib.sha256(name.encode()).hexdigest(), {}, None, dated=False, chats=True
+        )
+        needing = _needing_probabilities(options)
+        route = self._engine.meet(model, insists=bool(needing))
+        if route and needing and (why := route.why_no_probabilities()):
+            raise ModelError(f"{needing[0]} needs each label's probability, and {why}")
+        folder = route and route.by_tokens and route.by_tokens.folder
+        if not route:  # its server has yet to be started, on this very name
+            with suppress(ModelError):
+                folder = find_description(name, None, self._trusted)
+        if not route or route.server.has_own_defaults:
+            model = replace(model, corrections=CORRECTIONS)
+        if not folder:
+            return model
+        return replace(model, chats=chats(folder), dated=reads_the_clock(folder), classes=class_names(folder))
+
+
+def _needing_probabilities(options: JobOptions) -> Sequence[str]:
+    return [
+        flag
+        for flag, value in (("--calibrate", options.calibrations), ("--cascade", options.cascade))
+        if value
+    ]

@@ -1,0 +1,1 @@
+"""Say how each known kind of server differs from OpenAI's, in one class for each."""

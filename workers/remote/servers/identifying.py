@@ -1,0 +1,37 @@
+"""Tell servers apart by what they say of themselves, in their lists of models."""
+
+from contextlib import suppress
+
+from pydantic import BaseModel
+
+from ..connection import Connection, HttpReply
+from ..verdicts import is_missing
+from .llama_cpp import LlamaCpp
+from .openai import ModelCard, Server
+from .sglang import SGLang
+from .vllm import Vllm
+
+KINDS: dict[str | None, type[Server]] = {
+    "vllm": Vllm,
+    "sglang": SGLang,
+    "llamacpp": LlamaCpp,
+}  # by `owned_by`
+
+
+class _Models(BaseModel):
+    """Read a server's list of models."""
+
+    data: tuple[ModelCard, ...]
+
+
+async def identify(connection: Connection, seconds: float) -> Server | HttpReply:
+    """Return what a server is, or else its failure. One that works and lists nothing is of no known kind."""
+    reply = await connection.request("/models", None, seconds)
+    if reply.status == 429 or not (reply.shows_life or is_missing(reply.status)):
+        return reply
+    with suppress(ValueError):
+        cards = _Models.model_validate_json(reply.body).data
+        # A gateway lists the models of several servers, and passes on only what OpenAI's API has.
+        if len({card.owned_by for card in cards}) == 1:
+            return KINDS.get(cards[0].owned_by, Server)(cards)
+    return Server()
