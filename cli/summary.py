@@ -6,7 +6,7 @@ from datetime import datetime
 
 from ..engine.options import EngineOptions
 from ..jobs.queue.lifecycle import FailureCause
-from ..jobs.watching.status import JobStatus, TokenCounts
+from ..jobs.watching.status import JobStatus, PhaseStatus, RowCounts, TokenCounts
 from ..jobs.webhooks.events import WebhookReport
 from ..storage.tables import ACTIVE
 from .labelling import decision_lines
@@ -19,7 +19,7 @@ def summary(status: JobStatus) -> str:
     lines = [_rows_line(status)]
     if status["tokens"]["prompt"]:
         lines.append(_tokens_line(status))
-    lines += decision_lines(status)
+    lines += [*map(_phase_line, status["phases"]), *decision_lines(status)]
     if status["error"]:
         lines.append(f"Error: {status['error']}")
     if status["waiting"]:
@@ -106,13 +106,25 @@ def _rows(count: int) -> str:
 
 
 def _rows_line(status: JobStatus) -> str:
-    rows = status["rows"]
+    others = f", one of {len(status['jobs']):,} jobs with this name. In all" if "jobs" in status else ""
+    counts = f": {_counts(status['rows'])}" if status["rows"]["total"] or not status["phases"] else ""
+    return f"{status['id']} {status['status']}{others}{counts}."
+
+
+def _phase_line(phase: PhaseStatus) -> str:
+    facts = [_counts(phase["rows"])] if phase["rows"]["total"] and phase["model"] else []
+    facts += [f"{_rows(phase['table_rows'])} in its table"] if phase["state"] != "waiting" else []
+    return (
+        f"  Phase {phase['name']} ({phase['kind']}) {phase['state']}{': ' * bool(facts)}{', '.join(facts)}."
+    )
+
+
+def _counts(rows: RowCounts) -> str:
     counts = [f"{rows['succeeded']:,} of {rows['total']:,} rows succeeded"]
     kinds = {"failed": rows["failed"], "cut off at max_tokens": rows["truncated"], "reused": rows["reused"]}
     kinds |= {"repeats of other rows": rows["repeated"], "skipped": rows["skipped"]}
     counts += [f"{count:,} {what}" for what, count in kinds.items() if count]
-    others = f", one of {len(status['jobs']):,} jobs with this name. In all" if "jobs" in status else ""
-    return f"{status['id']} {status['status']}{others}: {', '.join(counts)}."
+    return ", ".join(counts)
 
 
 def _tokens_line(status: JobStatus) -> str:

@@ -12,6 +12,7 @@ from .backend import Backend
 from .leases import is_free
 from .outputs import delivery
 from .phases import planning
+from .phases.texts.measuring import RulerOf
 from .queue import roster
 from .schedules import ticks
 from .supervision import Supervisor
@@ -35,7 +36,9 @@ class Chore:
     run: Callable[[], object]
 
 
-def _all_chores(backend: Backend, owner: str, stop: threading.Event, job_id: str | None) -> list[Chore]:
+def _all_chores(
+    backend: Backend, owner: str, stop: threading.Event, job_id: str | None, ruler_of: RulerOf | None
+) -> list[Chore]:
     database = backend.database
     sender = WebhookSender(backend, owner, stop)
     any_late = roster.any_late_here(backend)
@@ -45,7 +48,12 @@ def _all_chores(backend: Backend, owner: str, stop: threading.Event, job_id: str
     return [
         Chore("sending webhooks", ("worker", "server", "run"), sender.any_due(), sender.start_due),
         Chore("looking for dead workers", ("worker", "run"), any_late, lambda: roster.remove_dead(backend)),
-        Chore("planning", ("worker", "run"), any_phase, lambda: planning.plan_due(backend, owner, job_id)),
+        Chore(
+            "planning",
+            ("worker", "run"),
+            any_phase,
+            planning.Planning(backend, owner, job_id, ruler_of, stop).plan_due,
+        ),
         Chore("writing outputs", ("worker",), any_output, lambda: delivery.deliver_due(backend, owner)),
         Chore(
             "firing schedules",
@@ -72,11 +80,19 @@ class Chores:
     """Own the threads that do one process's chores, from now until `stop` is set."""
 
     def __init__(
-        self, backend: Backend, process: Process, owner: str, stop: threading.Event, job_id: str | None = None
+        self,
+        backend: Backend,
+        process: Process,
+        owner: str,
+        stop: threading.Event,
+        job_id: str | None = None,
+        ruler_of: RulerOf | None = None,
     ) -> None:
         """Start the chores of this kind of process. A `run` names its job, and plans no other's phases."""
         self._database = backend.database
-        own = [chore for chore in _all_chores(backend, owner, stop, job_id) if process in chore.done_by]
+        own = [
+            chore for chore in _all_chores(backend, owner, stop, job_id, ruler_of) if process in chore.done_by
+        ]
         self.supervisors = [Supervisor(backend, chore.name) for chore in own]
         self._looked_for: list[tuple[ColumnElement[bool], Chore, Supervisor]] = []
         for chore, supervisor in zip(own, self.supervisors, strict=True):

@@ -149,16 +149,34 @@ class Client:
         """Wait for the job to end and return its last status, or raise TimeoutError."""
         return deque(self.watch(job, timeout), maxlen=1).pop()
 
-    def results(self, job: str) -> Iterator[dict[str, Any]]:
-        """Yield the results in input order. While the job runs, these are the rows saved so far."""
+    def results(self, job: str, *, phase: str | None = None) -> Iterator[dict[str, Any]]:
+        """Yield the results in input order. While the job runs, these are the rows saved so far.
+
+        Those of a job of phases are the rows of its last phase's table, or of `phase`'s.
+        """
         ids = self._ids(job)
+        if phase or lifecycle.options_of(self._backend.database, ids[0]).phases:
+            from .outputs.phase_tables import joined, table_of  # which loads pyarrow
+
+            return joined([table_of(self._backend, job_id, phase) for job_id in ids]).records()
         return (json.loads(row.shown()) for job_id in ids for row in final_outcomes(self._backend, job_id))
 
     def write_results(
-        self, job: str, output: Location, *, errors: Location | None = None, format: str | None = None
+        self,
+        job: str,
+        output: Location,
+        *,
+        errors: Location | None = None,
+        format: str | None = None,
+        phase: str | None = None,
     ) -> None:
         write_results(
-            self._backend, self._ids(job), os.fspath(output), os.fspath(errors) if errors else None, format
+            self._backend,
+            self._ids(job),
+            os.fspath(output),
+            os.fspath(errors) if errors else None,
+            format,
+            phase,
         )
 
     def trace(self, job: str) -> Trace:
@@ -234,7 +252,7 @@ class Client:
 
     def _read_options(self, given: dict[str, Any]) -> JobOptions:
         options = read_options(given)
-        if options.asked:
+        if any(own.asked for own in options.asking):
             from ..workers.checking.question_check import check_questions
 
             check_questions(options, self._backend.settings.aliases)

@@ -57,10 +57,10 @@ def as_file(table: Any) -> Iterator[str]:
 def with_answers(table: Any, backend: Backend, job_id: str, options: JobOptions) -> Any:
     """Make a new table of the same kind, or Arrow's for a path. The given one's own columns never leave it."""
     kind = kind_of(table)
-    if kind == "path":
+    if kind == "path" or options.phases:
         with tempfile.TemporaryDirectory() as folder:
             write_results(backend, [job_id], path := os.path.join(folder, "results.parquet"))
-            return pyarrow.parquet.ParquetFile(path).read()
+            return _like(table, kind, pyarrow.parquet.ParquetFile(path).read())
     taken = {name for row in table for name in row} if kind == "dicts" else _column_names(table, kind)
     with tabulate(final_outcomes(backend, job_id), options, lambda *_: {}, taken) as results:
         lines, batches = zip(*parquet.ArrowTable(results).batches(), strict=True)
@@ -78,6 +78,15 @@ def with_answers(table: Any, backend: Backend, job_id: str, options: JobOptions)
     for name, column in zip(added.column_names, added.columns, strict=True):
         joined = joined.add_column(name, column) if kind == "datasets" else joined.append_column(name, column)
     return joined
+
+
+def _like(table: Any, kind: str, made: Any) -> Any:
+    """Turn an Arrow table into one of the kind that was given."""
+    if kind == "dicts":
+        return made.to_pylist()
+    if kind == "pandas":
+        return type(table)({name: _for_pandas(made[name]) for name in made.column_names})
+    return type(table)(made) if kind in ("polars", "datasets") else made
 
 
 def _column_names(table: Any, kind: str) -> list[str]:

@@ -103,16 +103,32 @@ events = _numbered(
 phases = _numbered(
     "phases",
     Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), nullable=False),
-    _required("number", Integer),  # from 0, in the order in which they run
+    _required("number", Integer),  # from 0, in the order in which they were made
     _required("kind", Text),
     Column("options", _Json),  # those that take the place of its job's
     _required("state", Text, index=True),
     _required("interim", Boolean),  # its rows are never the job's results
-    Column("note", _Json),  # what its planner decided
+    Column("note", _Json),  # what its planner decided, and how far it has come
+    _required("news", BigInteger, default=1),  # raised by each change of its job, while it is waiting
+    _required("seen", BigInteger, default=0),  # the news as of its planner's last turn
+    Column("name", Text),  # of its table, if it makes one
+    _required("table_rows", BigInteger, default=0),
+    Column("table_schema", LargeBinary),  # as Arrow serialises it
     *(_required(name, BigInteger, default=0) for name in ("total", *COUNTERS)),
     *_lease_columns(),
     UniqueConstraint("job_id", "number", name="one_phase_in_each_place"),
     CheckConstraint("state IN ('waiting', 'filed', 'superseded')", name="known_phase_state"),
+)
+
+# The Parquet files that make up a phase's table. See jobs/results/pieces.py.
+pieces = Table(
+    "pieces",
+    metadata,
+    Column("phase_id", ForeignKey("phases.id", ondelete="CASCADE"), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    _required("key", Text),
+    _required("sha256", Text),
+    _required("rows", Integer),
 )
 
 # One row for each model that a job names. The first worker to take it fills in the rest.
@@ -120,6 +136,7 @@ job_models = _numbered(
     "job_models",
     _belongs_to("job_id", "jobs.id"),
     _required("model", Text),
+    Column("revision", Text),  # that its phases ask for
     Column("commit", Text),
     Column("fingerprint", Text),
     Column("precision", Text),

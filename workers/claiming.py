@@ -147,8 +147,9 @@ class Claimer:
 
     def _claim_from(self, candidates: dict[int, Candidate]) -> Iterator[tuple[LeasedShard, Checkpoint]]:
         loaded = {model.name for model in self._engine.status.loaded}
+        running = self._engine.status.model
         while candidates:
-            ordered = policy.in_order(candidates.values(), loaded)
+            ordered = policy.in_order(candidates.values(), loaded, running and running.runs_on.name)
             match policy.next_action(ordered, self._load(), self._other_workers()):
                 case Fetch(offer):
                     if candidate := self._fetch(offer):

@@ -114,7 +114,7 @@ class HeldShards:
                     (row.entry, row.row.value, task.unsupported().error) for row, task in undoable.items()
                 ]
                 opened = [row for row in opened if row not in undoable]
-            stored = self._find_answers(shard.offer, opened, weights, model.is_known)
+            stored = self._find_answers(shard, opened, weights, model.is_known)
         except Damaged as error:
             log.info("leaving %s to other workers: %s", shard.offer.job_id, error)
             self.release([shard])
@@ -196,25 +196,26 @@ class HeldShards:
         return True
 
     def _find_answers(
-        self, offer: Offer, rows: list[OpenRow], weights: str, are_known: bool
+        self, shard: LeasedShard, rows: list[OpenRow], weights: str, are_known: bool
     ) -> dict[bytes, StoredAnswer]:
         """Give a key to each ask that may come again, and return the stored answers that this job may use.
 
         Those of its sample are among them only if the weights `are_known` by more than their name.
         """
+        offer = shard.offer
         hashes = [
             prompt_hash(one.row.request, one.row.seeded) if offer.answers_from else None for one in rows
         ]
         repeated = repeated_among(self._database, offer.job_id, hashes) if offer.answers_from else ()
         for row, hash in zip(rows, hashes, strict=True):
-            is_shared = offer.options.reuse or hash in repeated
+            is_shared = shard.options.reuse or hash in repeated
             row.keys = [
                 answer_key(weights, ask.request, row.row.seeded) if is_shared or ask.is_blank else None
                 for ask in row.asks
             ]
         stored = look_up(self._database, (key for row in rows for key in row.keys if key))
         own = (offer.job_id, offer.answers_from if are_known else None)
-        return {key: answer for key, answer in stored.items() if offer.options.reuse or answer.job_id in own}
+        return {key: answer for key, answer in stored.items() if shard.options.reuse or answer.job_id in own}
 
     def _record(self, result: Result, retry_elsewhere: Decline | None, ran: bool) -> None:
         for row in self._open_rows.answer(AskResult(result, COMPUTED, retry_elsewhere, ran)):

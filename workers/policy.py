@@ -92,11 +92,14 @@ def backlog_tokens(request: Request) -> int:
     return max(prompts + samples * min(output, LIKELY_OUTPUT_TOKENS), MIN_ROW_TOKENS)
 
 
-def in_order(candidates: Collection[Candidate], loaded: Collection[str]) -> list[Candidate]:
+def in_order(
+    candidates: Collection[Candidate], loaded: Collection[str], running: str | None = None
+) -> list[Candidate]:
     """Sort offers by priority, then by model, with the jobs of one model in turn.
 
     Models go by their oldest jobs, so that turns never cost a switch. One that is loaded goes ahead of any other
-    whose jobs have not waited long. An adapter counts as its base.
+    whose jobs have not waited long. Among the models of one job, the one that is `running` goes first. An adapter
+    counts as its base.
     """
     waited: dict[tuple[int, str], float] = {}
     for candidate in candidates:
@@ -107,7 +110,7 @@ def in_order(candidates: Collection[Candidate], loaded: Collection[str]) -> list
         offer = candidate.offer
         longest_wait = waited[offer.priority, candidate.runs_on]
         can_wait = candidate.runs_on not in loaded and longest_wait < PATIENCE_SECONDS
-        return -offer.priority, can_wait, -longest_wait, offer.turn_at
+        return -offer.priority, can_wait, -longest_wait, candidate.runs_on != running, offer.turn_at
 
     return sorted(candidates, key=place)
 

@@ -180,11 +180,14 @@ def _table_row(job: JobStatus) -> list[str]:
 @click.command()
 @click.argument("job")
 @result_options
-def results(job: str, output: str, errors: str | None, form: str | None) -> None:
+@click.option(
+    "--phase", metavar="NAME", help="Of a job of phases, write this one's table.  [default: the last]"
+)
+def results(job: str, output: str, errors: str | None, form: str | None, phase: str | None) -> None:
     """Write a job's results in input order, also while it runs."""
     jobs = client()
     unfinished = jobs.status(job)["status"] in ACTIVE
-    jobs.write_results(job, output, errors=errors, format=form)
+    jobs.write_results(job, output, errors=errors, format=form, phase=phase)
     if unfinished:
         say(f"{job} has not ended, so these are only the rows saved so far.", err=True)
 

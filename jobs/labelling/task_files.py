@@ -15,7 +15,7 @@ from ..protocol.options import MODEL_OPTIONS, JobOptions
 
 _HEADINGS = ("label", "labels", "category", "categories", "class", "classes", "intent", "intents")
 _QUESTION_KEYS = ("ask", "labels", "schema", "max_tokens", "calibrate")
-_TASK_KEYS = [name for name in JobOptions.model_fields if name != "blank"]
+_TASK_KEYS = [name for name in JobOptions.model_fields if name not in ("blank", "phases")] + ["phase"]
 
 
 def with_files_read(given: dict[str, Any], folder: Path, place: str = "") -> dict[str, Any]:
@@ -25,6 +25,8 @@ def with_files_read(given: dict[str, Any], folder: Path, place: str = "") -> dic
         read["labels"] = _labels(given["labels"], folder)
     if "questions" in given:
         read["questions"] = _questions(given["questions"], folder, f"{place}questions")
+    if "phases" in given:
+        read["phases"] = _phases(given["phases"], folder, place)
     return read
 
 
@@ -35,13 +37,29 @@ def read_task(path: Path) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         advice = 'Text goes in quotes, as in ask = "What is it about?".'
         raise Refused(f"{path} is not valid TOML: {error}. {advice}") from None
-    _refuse_unknown(task, _TASK_KEYS, str(path))
-    if "labels" not in task and not task.get("questions"):
-        raise Refused(f'{path} has no question. Add one, as [questions.topic] with ask = "…" below it.')
-    for name in MODEL_OPTIONS:
-        if str(task.get(name)).startswith("."):
-            task[name] = os.path.abspath(path.parent / task[name])
-    return with_files_read(task, path.parent, f"{path}: ")
+    refuse_unknown(task, _TASK_KEYS, str(path))
+    if "labels" not in task and not task.get("questions") and not task.get("phase"):
+        advice = 'Add one, as [questions.topic] with ask = "…" below it, or a [[phase]].'
+        raise Refused(f"{path} has no question. {advice}")
+    if "phase" in task:
+        task["phases"] = task.pop("phase")
+    task = with_files_read(task, path.parent, f"{path}: ")
+    for options in (task, *task.get("phases", ())):
+        for name in MODEL_OPTIONS:
+            if str(options.get(name)).startswith("."):
+                options[name] = os.path.abspath(path.parent / options[name])
+    return task
+
+
+def _phases(given: Any, folder: Path, place: str) -> list[dict[str, Any]]:
+    """Read the labels, the questions and the schema of each phase."""
+    if not isinstance(given, list | tuple) or not all(isinstance(one, dict) for one in given):
+        raise Refused(f"{place}each phase should have the heading [[phase]], with two pairs of brackets.")
+    phases = [with_files_read(one, folder, f"{place}phase {number}: ") for number, one in enumerate(given, 1)]
+    for phase in phases:
+        if isinstance(phase.get("schema"), str):
+            phase["schema"] = _json(folder / phase["schema"])
+    return phases
 
 
 def _questions(given: Any, folder: Path, place: str) -> dict[str, Any]:
@@ -50,7 +68,7 @@ def _questions(given: Any, folder: Path, place: str) -> dict[str, Any]:
         raise Refused(f"{place} should each have a heading with a name, as in [questions.topic].")
     questions = {}
     for name, stated in given.items():
-        _refuse_unknown(stated, _QUESTION_KEYS, f"{place}.{name}")
+        refuse_unknown(stated, _QUESTION_KEYS, f"{place}.{name}")
         question = questions[name] = dict(stated)
         if "labels" in question:
             question["labels"] = _labels(question["labels"], folder)
@@ -60,7 +78,7 @@ def _questions(given: Any, folder: Path, place: str) -> dict[str, Any]:
     return questions
 
 
-def _refuse_unknown(given: dict[str, Any], known: Any, place: str) -> None:
+def refuse_unknown(given: dict[str, Any], known: Any, place: str) -> None:
     for key in given.keys() - set(known):
         close = difflib.get_close_matches(str(key).lower(), known, n=1)
         advice = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(known)}."

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, TYPE_CHECKING, cast
 
 from ...storage.errors import Refused
 from ...storage.locations import absolute, has_content, open_output
@@ -22,12 +22,16 @@ from ..results.outcomes import Outcome
 from ..sources.parquet_folders import joined_blocks
 from .formats import loom, spreadsheets
 
+if TYPE_CHECKING:
+    from .phase_tables import TableOutput
+
 
 @dataclass(frozen=True)
 class OutputFormat:
     """Describe one value of --format. Its writer is given each row once, in input order."""
 
     write: Callable[[Iterable[Outcome], JobInput, IO[bytes]], None]
+    write_table: Callable[["TableOutput", JobInput, IO[bytes]], None]  # of a pipeline
     suffixes: tuple[
         str, ...
     ] = ()  # an output whose name ends so gets this format, unless another is asked for
@@ -48,13 +52,34 @@ def _write_parquet(rows: Iterable[Outcome], source: JobInput, file: IO[bytes]) -
     parquet.write(rows, source, file)
 
 
+def _write_csv_table(
+    table: "TableOutput", source: JobInput, file: IO[bytes], separator: str | None = None
+) -> None:
+    spreadsheets.write_csv_sheet(table, source.csv_style(), file, separator)
+
+
+def _refuse_table(*_: object) -> None:
+    raise Refused("loom has no place for the table of a job of phases. Write another format.")
+
+
 FORMATS = {
-    "jsonl": OutputFormat(_write_jsonl),
-    "csv": OutputFormat(spreadsheets.write_csv, ("csv",)),
-    "tsv": OutputFormat(partial(spreadsheets.write_csv, separator="\t"), ("tsv", "tab")),
-    "parquet": OutputFormat(_write_parquet, ("parquet", "parq", "pq")),
-    "xlsx": OutputFormat(spreadsheets.write_xlsx, ("xlsx",), extra="excel"),
-    "loom": OutputFormat(loom.write),
+    "jsonl": OutputFormat(_write_jsonl, lambda table, _, file: table.write_jsonl(file)),
+    "csv": OutputFormat(spreadsheets.write_csv, _write_csv_table, ("csv",)),
+    "tsv": OutputFormat(
+        partial(spreadsheets.write_csv, separator="\t"),
+        partial(_write_csv_table, separator="\t"),
+        ("tsv", "tab"),
+    ),
+    "parquet": OutputFormat(
+        _write_parquet, lambda table, _, file: table.write_parquet(file), ("parquet", "parq", "pq")
+    ),
+    "xlsx": OutputFormat(
+        spreadsheets.write_xlsx,
+        lambda table, _, file: spreadsheets.write_xlsx_sheet(table, file),
+        ("xlsx",),
+        "excel",
+    ),
+    "loom": OutputFormat(loom.write, _refuse_table),
 }
 # A name that ends in one of these promises a format that we do not write.
 _OTHER_SUFFIXES = re.compile(
@@ -65,14 +90,23 @@ _OTHER_SUFFIXES = re.compile(
 
 
 def write_results(
-    backend: Backend, job_ids: list[str], output: str, errors: str | None = None, form: str | None = None
+    backend: Backend,
+    job_ids: list[str],
+    output: str,
+    errors: str | None = None,
+    form: str | None = None,
+    phase: str | None = None,
 ) -> None:
     """Write the rows of jobs that differ only in their files, one job after another.
 
     With `errors`, the rows that failed go there, in the format that its name says. `form` is a key of FORMATS.
+    A pipeline's results are the table of its last phase, or of `phase`.
     """
     check_names(output, errors, form)
     sources = [JobInput.of(backend, job_id) for job_id in job_ids]
+    if phase or sources[0].options.phases:
+        _write_tables(backend, sources, output, errors, form, phase)
+        return
     with backend.database.read() as connection:
         keeps_old = not any(progress_of(connection, one).succeeded for one in job_ids) and has_content(output)
     with ExitStack() as stack:
@@ -85,6 +119,28 @@ def write_results(
     if keeps_old:
         advice = f"`batchline results {job_ids[0]}` prints the errors."
         raise OldResultsKept(f"no row succeeded, so {output} is kept as it was. {advice}")
+
+
+def _write_tables(
+    backend: Backend,
+    sources: list[JobInput],
+    output: str,
+    errors: str | None,
+    form: str | None,
+    phase: str | None,
+) -> None:
+    from .phase_tables import errors_of, joined, table_of  # which loads pyarrow
+
+    table = joined([table_of(backend, source.job_id, phase) for source in sources])
+    keeps_old = table.is_empty and has_content(output)
+    with ExitStack() as stack:
+        if not keeps_old:
+            _choose_format(output, form).write_table(table, sources[0], stack.enter_context(_open(output)))
+        if errors:
+            failed = joined([errors_of(backend, source.job_id) for source in sources])
+            _choose_format(errors, None).write_table(failed, sources[0], stack.enter_context(_open(errors)))
+    if keeps_old:
+        raise OldResultsKept(f"no row has come through every phase, so {output} is kept as it was.")
 
 
 def _write_joined(

@@ -18,8 +18,8 @@ from ..queue.shards import Entry
 from ..results.merging import outcomes, windows
 from ..results.outcomes import Outcome
 from ..sources.sampling import Sample
-from .filing import StoredShard, store_window
-from .phase import CannotPlan, DuePhase, NewPhase, PhasePlan
+from .filing import PhasePlan, StoredShard, store_window
+from .phase import CannotPlan, DuePhase, NewPhase
 from .sharding import shards_of_ended, shards_to_run
 
 SAMPLE, DECISION = "cascade sample", "cascade"  # the kinds of the two planned phases

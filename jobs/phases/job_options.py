@@ -7,6 +7,7 @@ from ..labelling.task_files import read_task, with_files_read
 from ..protocol.options import BLANK, JobOptions
 from ..protocol.parameters import overlay_parameters
 from ..sources.reading import load_template
+from .pipelines.definition import with_phases_read
 
 _DEFAULTS = {name: field.default for name, field in JobOptions.model_fields.items()}
 
@@ -19,6 +20,10 @@ def read_options(given: dict[str, Any]) -> JobOptions:
     if task := given.pop("task", None):
         stated = {name: value for name, value in given.items() if value != _DEFAULTS.get(name)}
         given = _overlaid(read_task(Path(task).expanduser()), stated)
+    return _checked(with_phases_read(given, _checked) if given.get("phases") else given)
+
+
+def _checked(given: dict[str, Any]) -> JobOptions:
     if given.get("questions"):
         given.setdefault("system", "")
     options = JobOptions.checked(given)

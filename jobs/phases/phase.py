@@ -1,12 +1,21 @@
 """Say what a phase is, to the code that lays out a job and to the code that plans one of its phases."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from sqlalchemy import select
+
+from ...storage.database import DatabaseRow
+from ...storage.errors import Unavailable
+from ...storage.tables import phases
 from ..backend import Backend
 from ..protocol.options import JobOptions
-from .filing import StoredShard
+from ..protocol.pipelines import Phase
+from ..queue.phases import IS_LIVE
+from .filing import PhasePlan
+from .texts.measuring import Ruler, RulerOf
 
 
 @dataclass(frozen=True)
@@ -15,30 +24,60 @@ class NewPhase:
 
     kind: str  # it is stored, and names the planner in `kinds.PLANNERS`
     options: dict[str, Any] = field(default_factory=dict)  # that take the place of the job's
-    interim: bool = False  # its rows only serve a later phase, and are never the job's results
+    interim: bool = (
+        False  # its outcomes only serve a later phase or its table, and are never the job's results
+    )
+    name: str | None = None  # of its table, if it makes one
 
 
 @dataclass(frozen=True)
 class DuePhase:
-    """Describe a phase that can be planned, since every row of those before it has ended."""
+    """Describe a waiting phase whose job has changed since its planner's last turn."""
 
     backend: Backend
-    job_id: str
+    row: DatabaseRow  # of the phases table, as the turn began
     seed: int
-    options: JobOptions  # its own
+    job_options: JobOptions
+    ruler_of: RulerOf | None
 
+    @property
+    def job_id(self) -> str:
+        return self.row.job_id
 
-@dataclass(frozen=True)
-class PhasePlan:
-    """Hold the shards of a phase, which are in the store and not yet in the database."""
+    @cached_property
+    def options(self) -> JobOptions:
+        """Return the job's options, with the phase's own in their place."""
+        return self.job_options.overlaid(self.row.options)
 
-    shards: list[StoredShard]
-    note: Any = None  # JSON that says what the planner decided
-    supersedes: bool = False  # it holds every row of the job, so the phases before it no longer count
+    @property
+    def stated(self) -> Phase:
+        """Return what the task file says of a phase of a pipeline."""
+        return next(phase for phase in self.job_options.phases if phase.name == self.row.name)
+
+    def ruler(self) -> Ruler:
+        """Return what measures texts in the tokens of the phase's model."""
+        if not self.ruler_of:
+            raise Unavailable("this process cannot load a tokenizer")
+        return self.ruler_of(self.options.model or "", self.options.revision)
 
 
 class CannotPlan(Exception):
     """Say that earlier rows have failed in a way that a retry could mend. The job fails with this message."""
 
 
-Planner = Callable[[DuePhase], PhasePlan]
+# In its turn, a planner yields what can be filed so far, which may be nothing. Each plan is filed before it goes on.
+Planner = Callable[[DuePhase], Iterator[PhasePlan]]
+
+
+def after_the_others(plan: Callable[[DuePhase], PhasePlan]) -> Planner:
+    """Make a planner that waits until every row of the earlier phases has ended, and then files one plan."""
+
+    def planner(phase: DuePhase) -> Iterator[PhasePlan]:
+        earlier = (phases.c.job_id == phase.job_id) & (phases.c.number < phase.row.number) & IS_LIVE
+        is_unfinished = (phases.c.state == "waiting") | (
+            phases.c.succeeded + phases.c.failed < phases.c.total
+        )
+        if not phase.backend.database.column(select(phases.c.id).where(earlier, is_unfinished)):
+            yield plan(phase)
+
+    return planner

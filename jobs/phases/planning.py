@@ -1,69 +1,84 @@
-"""File each waiting phase once the phases before it have ended. Any worker may do it, under the phase's lease."""
+"""Give each waiting phase's planner a turn whenever its job has changed. Any worker may, under the phase's lease."""
 
-from sqlalchemy import ColumnElement, Connection, exists, select, update
+import threading
+from dataclasses import dataclass, field
+
+from sqlalchemy import ColumnElement, Connection, exists, update
 
 from ...storage.database import DatabaseRow
-from ...storage.errors import Damaged
+from ...storage.errors import Damaged, Refused
 from ...storage.tables import ACTIVE, jobs, phases
 from ..backend import Backend
 from ..leases import Changes, Lease, LeaseHolder, is_current
 from ..protocol.options import JobOptions
-from ..queue.lifecycle import advance, find_job, settle
-from ..queue.phases import options_of_phase
+from ..queue.lifecycle import advance, find_job, read_job, settle
 from ..queue.waking import wake_workers
-from .filing import file_shards
+from .filing import file_plan
 from .kinds import PLANNERS
 from .phase import CannotPlan, DuePhase, PhasePlan
+from .texts.measuring import RulerOf
 
 
 def is_due(job_id: str | None = None) -> ColumnElement[bool]:
-    """Match the phases that can be planned: those of one job, or else of any that does not belong to a `run`."""
+    """Match the phases that have news: those of one job, or else of any that does not belong to a `run`."""
     own = jobs.c.id == job_id if job_id else jobs.c.run_key.is_(None)
-    has_caught_up = jobs.c.status.in_(ACTIVE) & (jobs.c.succeeded + jobs.c.failed == jobs.c.total)
-    earlier = phases.alias()
-    is_behind_another = exists().where(
-        earlier.c.job_id == phases.c.job_id, earlier.c.number < phases.c.number, earlier.c.state == "waiting"
-    )
-    return (
-        (phases.c.state == "waiting")
-        & exists().where(jobs.c.id == phases.c.job_id, own, has_caught_up)
-        & ~is_behind_another
-    )
+    is_active = exists().where(jobs.c.id == phases.c.job_id, own, jobs.c.status.in_(ACTIVE))
+    return (phases.c.state == "waiting") & (phases.c.seen < phases.c.news) & is_active
 
 
-def plan_due(backend: Backend, owner: str, job_id: str | None = None) -> None:
-    LeaseHolder(backend, owner).work_through(phases, is_due(job_id), lambda phase: _plan(backend, phase))
+@dataclass
+class Planning:
+    """Plan the phases that are due, in one process's name."""
+
+    backend: Backend
+    owner: str
+    job_id: str | None = None  # the only one that a `run` plans
+    ruler_of: RulerOf | None = None
+    stop: threading.Event = field(default_factory=threading.Event)
+    _filed: int = 0
+
+    def plan_due(self) -> None:
+        """Give turns for as long as they file anything, since what one phase files is news to the next."""
+        before = None
+        while before != self._filed and not self.stop.is_set():
+            before = self._filed
+            LeaseHolder(self.backend, self.owner).work_through(phases, is_due(self.job_id), self._take_turn)
+
+    def _take_turn(self, row: DatabaseRow) -> Changes:
+        job = read_job(self.backend.database, row.job_id)
+        phase = DuePhase(self.backend, row, job.seed, JobOptions(**job.options), self.ruler_of)
+        try:
+            for plan in PLANNERS[row.kind](phase):
+                if self.stop.is_set() or not self._file(phase, plan):
+                    return {}
+        except (CannotPlan, Damaged, Refused) as error:
+            self._fail(row, error)
+        return {"seen": row.news}
+
+    def _file(self, phase: DuePhase, plan: PhasePlan) -> bool:
+        database = self.backend.database
+        with database.write(in_line_for=phase.job_id) as connection:
+            if not _hold(connection, phase.row):
+                return False
+            file_plan(connection, phase.row, plan)
+            settle(connection, database, phase.job_id)
+        self._filed += 1
+        if plan.shards:
+            wake_workers(self.backend, phase.job_id)
+        return True
+
+    def _fail(self, row: DatabaseRow, error: Exception) -> None:
+        message = f"phase {row.name}: {error}" if row.name else str(error)
+        advice = "" if isinstance(error, Refused) else f" Run `batchline retry {row.job_id}`."
+        with self.backend.database.write() as connection:
+            if _hold(connection, row):
+                advance(
+                    connection, self.backend.database, row.job_id, "failed", f"{message.rstrip('.')}.{advice}"
+                )
 
 
-def _plan(backend: Backend, phase: DatabaseRow) -> Changes:
-    database, job_id = backend.database, phase.job_id
-    with database.read() as connection:
-        job = find_job(connection, job_id)
-        options = options_of_phase(connection, job_id, phase.number, JobOptions(**job.options))
-    try:
-        plan = PLANNERS[phase.kind](DuePhase(backend, job_id, job.seed, options))
-    except (CannotPlan, Damaged) as error:
-        with database.write() as connection:
-            if _is_still_due(connection, phase):
-                advance(connection, database, job_id, "failed", f"{error}. Run `batchline retry {job_id}`.")
-        return {}
-    with database.write(in_line_for=job_id) as connection:
-        if _is_still_due(connection, phase):
-            _file(connection, phase, plan)
-            settle(connection, database, job_id)
-    wake_workers(backend, job_id)
-    return {}
-
-
-def _is_still_due(connection: Connection, phase: DatabaseRow) -> bool:
-    find_job(connection, phase.job_id, lock=True)
-    ours = is_current(phases, [Lease(phases, phase.id, phase.attempt)])
-    return bool(connection.scalar(select(phases.c.id).where(ours, is_due(phase.job_id))))
-
-
-def _file(connection: Connection, phase: DatabaseRow, plan: PhasePlan) -> None:
-    connection.execute(update(phases).where(phases.c.id == phase.id).values(state="filed", note=plan.note))
-    if plan.supersedes:
-        earlier = (phases.c.job_id == phase.job_id) & (phases.c.number < phase.number)
-        connection.execute(update(phases).where(earlier).values(state="superseded"))
-    file_shards(connection, phase.job_id, phase.number, plan.shards)
+def _hold(connection: Connection, row: DatabaseRow) -> bool:
+    """Lock a job and its phase, and say whether the job is active and the phase still ours. None can claim it then."""
+    job = find_job(connection, row.job_id, lock=True)
+    ours = update(phases).where(is_current(phases, [Lease(phases, row.id, row.attempt)]))
+    return job.status in ACTIVE and bool(connection.execute(ours.values(attempt=row.attempt)).rowcount)

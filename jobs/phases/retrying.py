@@ -1,5 +1,6 @@
 """Choose the rows of an ended job that `retry` runs again, and the options that they run with."""
 
+from functools import partial
 from typing import Any
 
 from sqlalchemy import select
@@ -8,7 +9,7 @@ from ...storage.database import DatabaseRow
 from ...storage.errors import Damaged, Refused
 from ...storage.tables import COUNTERS, TOKEN_COUNTERS, parts, shards
 from ..backend import Backend
-from ..protocol.endings import Answered, Ending
+from ..protocol.endings import is_cut_off
 from ..protocol.options import JobOptions
 from ..protocol.parameters import overlay_parameters, stated
 from ..queue.lifecycle import Reopening, find_job, reopen, retriable_shards
@@ -28,7 +29,12 @@ def retry(backend: Backend, job_id: str, parameters: dict[str, Any]) -> int:
         recorded = connection.execute(
             select(*columns, shards.c.phase).join(shards).where(retriable_shards(job_id))
         ).all()
-    options = _with_parameters(job.options, parameters)
+    options, then = _with_parameters(job.options, parameters), None
+    if job.options.get("phases"):  # only the phases that have rows to run again get the parameters
+        from .pipelines.restarting import restart_from  # which loads pyarrow
+
+        options = job.options
+        then = partial(restart_from, job_id=job_id, options=JobOptions(**options), parameters=parameters)
     replaced: list[tuple[DatabaseRow, PartRecord | None]] = []
     for part in recorded if job.ended_at else ():
         entries = None if part.failed else _read_if_intact(backend, part)
@@ -36,7 +42,7 @@ def retry(backend: Backend, job_id: str, parameters: dict[str, Any]) -> int:
             replaced.append((part, None))
         elif part.truncated and "max_tokens" in stated(parameters):
             replaced.append((part, _without_cut_rows(backend, job_id, part, entries)))
-    if rows := reopen(backend, job_id, Reopening(job.ended_at, options, replaced)):
+    if rows := reopen(backend, job_id, Reopening(job.ended_at, options, replaced, then)):
         wake_workers(backend, job_id)
     return rows
 
@@ -67,7 +73,7 @@ def _without_cut_rows(
     part = Part(job_id)
     for entry in entries:
         dialect, ending = ending_in(entry.json, old.holds_lines)
-        if not _is_cut_off(ending):
+        if not is_cut_off(ending):
             part.add(entry, dialect, ending)
     if not part.entries:
         return None
@@ -75,10 +81,3 @@ def _without_cut_rows(
     shared = {name: min(getattr(old, name), len(part.entries)) for name in ("reused", "repeated")}
     part.count(**shared, **{name: getattr(old, name) for name in TOKEN_COUNTERS})
     return part.write(backend.store)
-
-
-def _is_cut_off(ending: Ending) -> bool:
-    """Say whether a row generated text that reached its limit. One that only scores its prompt ends the same way."""
-    if not isinstance(ending, Answered) or not ending.result.get("completion_tokens"):
-        return False
-    return any(choice["finish_reason"] == "length" for choice in ending.result.get("choices", ()))

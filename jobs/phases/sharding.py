@@ -43,11 +43,11 @@ class Shard:
 
 
 def cut_windows(
-    job_id: str, checked: Iterable[Checked], resolve: Callable[[str], str], urgent: bool
+    job_id: str, checked: Iterable[Checked], resolve: Callable[[str], str], urgent: bool, first_row: int = 0
 ) -> Iterator[list[Shard]]:
     """Yield the shards of each window in turn. `resolve` turns the name in a row into the model that workers load."""
     window = _Window(job_id, resolve, URGENT_ROWS if urgent else 1)
-    for number, (record, row) in enumerate(checked):
+    for number, (record, row) in enumerate(checked, first_row):
         window.add(number, record, row)
         if window.rows == WINDOW_ROWS or window.size >= WINDOW_BYTES:
             yield window.cut()

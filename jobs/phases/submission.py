@@ -26,7 +26,7 @@ from ..results.kept_input import JobInput
 from ..sources.records import Warnings
 from ..sources.spooling import SpooledInput
 from .aliases import resolve_model
-from .filing import StoredShard, file_shards, store_window
+from .filing import PhasePlan, file_plan, store_window
 from .kinds import lay_out
 from .phase import NewPhase
 from .sharding import MAX_MODELS, cut_windows
@@ -105,7 +105,7 @@ def submit(
     with closing(RepeatFinder()) as repeats:
         try:
             with keeping_reserved(backend, job.id):
-                stored = _store_rows(backend, job, source, warnings, model_of, repeats)
+                first = _store_rows(backend, job, source, warnings, model_of, repeats)
                 # A sample's rows will come again, in the whole job.
                 has_repeats = repeats.finish(least=1 if options.sample else 2)
         except (Refused, KeyboardInterrupt):
@@ -113,7 +113,7 @@ def submit(
             raise
         try:
             with backend.database.write() as connection:
-                _file(connection, backend.database, job, stored, has_repeats)
+                _file(connection, backend.database, job, first, has_repeats or bool(options.phases))
                 repeats.record(connection, job.id)
                 _follow_sample(connection, job)
                 in_transaction(connection)
@@ -154,8 +154,14 @@ def _store_rows(
     warnings: Warnings,
     model_of: Callable[[str], str],
     repeats: RepeatFinder,
-) -> list[StoredShard]:
-    """Check every row, and store it in a shard of the job's first phase."""
+) -> PhasePlan:
+    """Check every row, and store it in a shard of the job's first phase, or in the table that a pipeline begins with."""
+    if job.options.phases:
+        from .pipelines.input_table import store_input  # which loads pyarrow
+
+        plan = store_input(backend, job.id, source, job.options, warnings)
+        JobInput(job.options, backend.store, job.id).keep(source)
+        return plan
     options = job.options.overlaid(job.phases[0].options)
 
     def checked() -> Iterator[Checked]:
@@ -169,7 +175,7 @@ def _store_rows(
     for number, window in enumerate(cut_windows(job.id, checked(), model_of, options.priority > 0)):
         stored += store_window(backend, job.id, number, window)
     JobInput(job.options, backend.store, job.id).keep(source)
-    return stored
+    return PhasePlan(stored)
 
 
 def _follow_sample(connection: Connection, job: _NewJob) -> None:
@@ -181,7 +187,7 @@ def _follow_sample(connection: Connection, job: _NewJob) -> None:
 
 
 def _file(
-    connection: Connection, database: Database, job: _NewJob, stored: list[StoredShard], has_repeats: bool
+    connection: Connection, database: Database, job: _NewJob, first: PhasePlan, has_repeats: bool
 ) -> None:
     """Enter a job and its shards in the database."""
     take_reservation(connection, job.id)
@@ -212,9 +218,10 @@ def _file(
         connection.execute(insert(outputs).values(job_id=job.id, location=job.output))
     laid_out = [
         {"number": number, "kind": one.kind, "options": one.options or None, "interim": one.interim}
-        | {"job_id": job.id, "state": "waiting" if number else "filed"}
+        | {"job_id": job.id, "name": one.name, "state": "waiting"}
         for number, one in enumerate(job.phases)
     ]
     connection.execute(insert(phases), laid_out)
-    file_shards(connection, job.id, 0, stored)
+    own = (phases.c.job_id == job.id) & (phases.c.number == 0)
+    file_plan(connection, connection.execute(select(phases).where(own)).one(), first)
     settle(connection, database, job.id)

@@ -115,7 +115,7 @@ def _parse(record: Record, options: JobOptions, custom_ids: _CustomIds, warnings
     row = parse_row(record.value, options)
     if row.dialect is not native and "custom_id" in record.value:
         custom_ids.add(str(record.value["custom_id"]), record.line)
-    _refuse_alike_samples(row, options)
+    refuse_alike_samples(row, options)
     for field in row.own_fields:
         if near := parameters.nearest(field):
             kept = f"{field[:60]!r} is kept as a field of your own, with no effect."
@@ -123,7 +123,7 @@ def _parse(record: Record, options: JobOptions, custom_ids: _CustomIds, warnings
     return row
 
 
-def _refuse_alike_samples(row: Row, options: JobOptions) -> None:
+def refuse_alike_samples(row: Row, options: JobOptions) -> None:
     sampling = row.request.sampling
     name = "n" if sampling.n > 1 else "best_of"
     if sampling.samples == 1 or sampling.is_random:

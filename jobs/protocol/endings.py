@@ -59,6 +59,13 @@ class FailedRow:
         return 500 if self.code == "server_error" else 400
 
 
+def is_cut_off(ending: Ending) -> bool:
+    """Say whether a row generated text that reached its limit. One that only scores its prompt ends the same way."""
+    if not isinstance(ending, Answered) or not ending.result.get("completion_tokens"):
+        return False
+    return any(choice["finish_reason"] == "length" for choice in ending.result.get("choices", ()))
+
+
 def write_ending(dialect: str, ending: Ending) -> bytes:
     """Spell an ending for a part, with the name of the dialect in which it is to be shown. Defaults are left out."""
     stated = {

@@ -33,20 +33,20 @@ def fields_of(schema: Any) -> list[Field]:
     fields: list[Field] = []
 
     def add(path: tuple[str, ...], node: Any) -> None:
-        node = _resolved(node, schema)
+        node = resolved(node, schema)
         properties = node.get("properties")
         if isinstance(properties, dict) and properties and len(path) < MAX_DEPTH:
             for name, own in properties.items():
                 if len(fields) < MAX_FIELDS:
                     add((*path, name), own)
         else:
-            fields.append(Field(path, _kind(node), _kind(_resolved(node.get("items"), schema))))
+            fields.append(Field(path, kind_of(node), kind_of(resolved(node.get("items"), schema))))
 
     add((), schema)
     return fields
 
 
-def _resolved(node: Any, root: Any) -> dict[str, Any]:
+def resolved(node: Any, root: Any) -> dict[str, Any]:
     """Follow a schema past references, and past a choice between one schema and null."""
     for _ in range(_MAX_REFERENCES):
         if not isinstance(node, dict):
@@ -65,7 +65,8 @@ def _resolved(node: Any, root: Any) -> dict[str, Any]:
     return {}
 
 
-def _kind(node: dict[str, Any]) -> str | None:
+def kind_of(node: dict[str, Any]) -> str | None:
+    """Find the JSON type of a resolved schema, if it has only one beside null."""
     stated = node.get("type")
     if stated is None and isinstance(values := node.get("enum", [node.get("const")]), list):
         stated = [_KINDS.get(type(value), "other") for value in values if value is not None]

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, V
 from ...storage.errors import Refused
 from .fields import fields_of
 from .parameters import Labels, check_given, stated
+from .pipelines import Phase
 
 QUEUE_NAME = r"^[A-Za-z0-9][\w.-]{0,63}$"
 BLANK = "blank"  # as a calibration. Any other names a column
@@ -80,6 +81,23 @@ class JobOptions(BaseModel):
     sample: Annotated[int, Field(ge=1, le=MAX_SAMPLE)] | None = None
     cascade: str | None = None  # the small model
     agreement: Annotated[float, BeforeValidator(_fraction), Field(ge=0.5, le=0.999)] = DEFAULT_AGREEMENT
+    phases: list[Phase] = []  # of a pipeline. They hold all that concerns models and prompts
+
+    def of_phase(self, phase: Phase) -> "JobOptions":
+        """Return the options with which one phase of a pipeline runs."""
+        return self.overlaid(phase.options | {"phases": []})
+
+    @property
+    def asking(self) -> list["JobOptions"]:
+        """List the options of each phase of a pipeline that asks a model, or for any other job just these."""
+        return (
+            [self.of_phase(phase) for phase in self.phases if phase.asks_a_model] if self.phases else [self]
+        )
+
+    @property
+    def wording(self) -> str:
+        """Join all the text in which a pipeline can name a column."""
+        return "\n".join(phase.wording for phase in self.phases)
 
     @property
     def models(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Make every change of a job's status. Whoever changes a job and its shards locks the job first."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from ...storage.tables import (
     jobs,
     outputs,
     parts,
+    phases,
     shards,
     unfiled,
 )
@@ -27,7 +28,7 @@ from ..backend import Backend
 from ..leases import UNOWNED
 from ..protocol.options import JobOptions
 from ..webhooks import events as webhooks
-from .phases import add_counts, live_shards, progress_of
+from .phases import add_counts, live_shards, progress_of, tell_planners
 from .shards import PartRecord, prefix_of
 
 
@@ -78,6 +79,12 @@ def advance(
 def settle(connection: Connection, database: Database, job_id: str) -> str | None:
     """End the job if nothing is left to do, or too much has gone wrong. Return its error, if it has failed."""
     rows = progress_of(connection, job_id)
+    if rows.has_waiting_phase:
+        tell_planners(connection, job_id)
+    if rows.makes_tables:
+        if not rows.has_waiting_phase:
+            advance(connection, database, job_id, "finished")
+        return None
     limit = find_job(connection, job_id).options.get("max_failed") if rows.failed else None
     if limit is not None and rows.failed >= round(limit * rows.total, 6):
         cause = f"{rows.failed:,} of {rows.total:,} rows failed, which reaches --max-failed {limit * 100:g}%."
@@ -96,19 +103,24 @@ def settle(connection: Connection, database: Database, job_id: str) -> str | Non
     return error
 
 
-def failures_by_cause(connection: Connection, job_id: str) -> list[FailureCause]:
-    """List why a job's rows have failed, the commonest cause first."""
+def failures_by_cause(connection: Connection, job_id: str, phase: int | None = None) -> list[FailureCause]:
+    """List why the rows of a job, or of one of its phases, have failed, the commonest cause first."""
     counts = Counter[str]()
     examples: dict[str, str] = {}
-    own = live_shards(job_id)
-    recorded = select(parts.c.causes).join(shards).where(own, parts.c.failed > 0).order_by(parts.c.id)
-    for causes in connection.scalars(recorded):
+    own = live_shards(job_id) if phase is None else live_shards(job_id) & (shards.c.phase == phase)
+    named = select(phases.c.number, phases.c.name).where(phases.c.job_id == job_id)
+    places = {
+        row.number: f"phase {row.name}, " if row.name and phase is None else ""
+        for row in connection.execute(named)
+    }
+    recorded = select(shards.c.phase, parts.c.causes).join_from(parts, shards).where(own, parts.c.failed > 0)
+    for number, causes in connection.execute(recorded.order_by(parts.c.id)):
         for cause, (count, example) in causes.items():
-            counts[cause] += count
-            examples.setdefault(cause, example)
-    abandoned = select(shards.c.error, shards.c.rows - shards.c.saved).where(own, shards.c.error.is_not(None))
-    for error, count in connection.execute(abandoned):
-        counts[error["message"]] += count
+            counts[places[number] + cause] += count
+            examples.setdefault(places[number] + cause, places[number] + example)
+    abandoned = select(shards.c.phase, shards.c.error, shards.c.rows - shards.c.saved)
+    for number, error, count in connection.execute(abandoned.where(own, shards.c.error.is_not(None))):
+        counts[places[number] + error["message"]] += count
     return [FailureCause(count, examples.get(cause, cause)) for cause, count in counts.most_common()]
 
 
@@ -137,6 +149,8 @@ class Reopening:
     ended_at: float | None
     options: dict[str, Any]
     replaced: list[tuple[DatabaseRow, PartRecord | None]]  # parts, each with any that keeps some of its rows
+    # It runs in the same transaction, and is given the first window that was reopened in each phase, by its number.
+    then: Callable[[Connection, dict[int, int]], None] | None = None
 
 
 def retriable_shards(job_id: str) -> ColumnElement[bool]:
@@ -166,15 +180,24 @@ def reopen(backend: Backend, job_id: str, change: Reopening) -> int:
         # The new attempt shuts out any worker that has not yet noticed the end.
         unsaved = update(shards).where(runnable, shards.c.saved < shards.c.rows)
         unsaved = unsaved.values(open=True, failures=0, error=None, attempt=shards.c.attempt + 1, **UNOWNED)
-        reopened = connection.scalars(unsaved.returning(shards.c.rows - shards.c.saved)).all()
+        found = connection.execute(
+            unsaved.returning(shards.c.phase, shards.c.window, shards.c.rows - shards.c.saved)
+        ).all()
+        reopened = [rows for _, _, rows in found]
         progress = progress_of(connection, job_id)
-        if not reopened and not (progress.has_waiting_phase and progress.succeeded):
+        if not reopened and not (
+            progress.has_waiting_phase and (progress.succeeded or progress.makes_tables)
+        ):
             return 0
         for phase, counts in undone.items():
             add_counts(connection, job_id, phase, counts, -1)
+        # The new attempt shuts out any planner that has not yet noticed the end.
+        tell_planners(connection, job_id, attempt=phases.c.attempt + 1, **UNOWNED)
+        if change.then:
+            change.then(connection, {phase: window for phase, window, _ in sorted(found, reverse=True)})
         _queue_again(connection, database, job_id, change.options)
         add_totals(connection, sum(undone.values(), Counter(retries=len(reopened))))
-        return sum(reopened) or progress.total
+        return sum(reopened) or progress.total or 1
 
 
 def _replace_part(connection: Connection, old: DatabaseRow, new: PartRecord | None) -> None:

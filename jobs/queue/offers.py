@@ -118,7 +118,7 @@ def _offer_of(row: DatabaseRow) -> Offer:
         waited=waited,
         turn_at=row.turn_at,
         seed=row.seed,
-        options=JobOptions(**row.options),
+        options=JobOptions(**row.options | ({"revision": row.revision} if row.revision else {})),
         commit=row.commit,
         foreground=row.run_key is not None,
         declined_before=bool(declined_before),

@@ -1,6 +1,6 @@
 """Keep a job's phases, as the queue sees them: each has its options, its shards and its counters.
 
-A phase is `waiting` until its shards are known, and then `filed`. It is `superseded` once a later one has taken over
+A phase is `waiting` until its planner is done, and then `filed`. It is `superseded` once a later one has taken over
 all of its rows. The job's own counters are the sums of all its phases', and so tell of work and not of results.
 """
 
@@ -32,14 +32,23 @@ class PhaseCounts:
     succeeded: int
     failed: int
     has_waiting_phase: bool
+    makes_tables: bool  # then its planners judge its failures, and its results are no outcomes
 
 
 def progress_of(connection: Connection, job_id: str) -> PhaseCounts:
-    columns = select(phases.c.total, phases.c.succeeded, phases.c.failed, phases.c.state == "waiting")
-    total, succeeded, failed, waiting = zip(
+    columns = select(
+        phases.c.total, phases.c.succeeded, phases.c.failed, phases.c.state == "waiting", phases.c.name
+    )
+    total, succeeded, failed, waiting, names = zip(
         *connection.execute(columns.where(phases.c.job_id == job_id, IS_LIVE)), strict=True
     )
-    return PhaseCounts(sum(total), sum(succeeded), sum(failed), any(waiting))
+    return PhaseCounts(sum(total), sum(succeeded), sum(failed), any(waiting), any(names))
+
+
+def tell_planners(connection: Connection, job_id: str, **changes: Any) -> None:
+    """Note that a job has changed, so that the planners of its waiting phases get a turn."""
+    waiting = (phases.c.job_id == job_id) & (phases.c.state == "waiting")
+    connection.execute(update(phases).where(waiting).values(news=phases.c.news + 1, **changes))
 
 
 def add_counts(

@@ -63,6 +63,17 @@ class RepeatFinder:
             raise Unavailable(f"cannot keep the rows' hashes in the temporary folder: {error}") from error
 
 
+def add_repeats(connection: Connection, job_id: str, hashes: list[int]) -> None:
+    """Add to the prompts of a locked job that come more than once."""
+    for start in range(0, len(hashes), AT_ONCE):
+        some = set(hashes[start : start + AT_ONCE])
+        known = select(repeats.c.prompt_hash).where(
+            repeats.c.job_id == job_id, repeats.c.prompt_hash.in_(some)
+        )
+        if new := some.difference(connection.scalars(known)):
+            connection.execute(insert(repeats), [{"job_id": job_id, "prompt_hash": hash} for hash in new])
+
+
 def adopt_repeats(connection: Connection, job_id: str, sample_id: str) -> None:
     """Count a sample's rows as repeats in the job that it is a sample of."""
     own = select(repeats.c.prompt_hash).where(repeats.c.job_id == job_id)

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import psutil
-from sqlalchemy import ColumnElement, Connection, Row, delete, exists, select
+from sqlalchemy import ColumnElement, Connection, Row, delete, exists, select, update
 
 from ...engine.codec import from_json
 from ...storage.database import Database, DatabaseRow, timestamp
-from ...storage.tables import workers
+from ...storage.tables import phases, workers
 from ..backend import Backend
 from ..leases import expire_leases, process_id_in, renewal_seconds
 from .worker_state import Layers, WorkerState
@@ -60,7 +60,10 @@ def beat(backend: Backend, state: WorkerState) -> None:
 
 
 def leave(backend: Backend, worker_id: str) -> None:
-    backend.database.change(delete(workers).where(workers.c.id == worker_id))
+    """Take a worker off the roster, and let another have any phase that it was planning."""
+    with backend.database.write() as connection:
+        connection.execute(update(phases).where(phases.c.owner == worker_id).values(lease_until=0))
+        connection.execute(delete(workers).where(workers.c.id == worker_id))
 
 
 def any_late_here(backend: Backend) -> ColumnElement[bool]:

@@ -41,7 +41,7 @@ class JobInput:
             form = format_of(file)
             if form is csv_files:
                 self.store.put(self._key("csv-style"), encode(asdict(csv_files.style_of(file))))
-            elif form in (parquet_files, excel_files):
+            elif form in (parquet_files, excel_files) and not self.options.phases:  # whose tables have types
                 file.binary.seek(0)
                 self.store.put_file(self._key("table"), file.binary)
 

@@ -35,24 +35,35 @@ class _Place(NamedTuple):
 
 
 def outcomes(
-    backend: Backend, job_id: str, failed: bool | None = None, phase: int | None = None
+    backend: Backend,
+    job_id: str,
+    failed: bool | None = None,
+    phase: int | None = None,
+    among: range | None = None,
 ) -> Generator[Outcome, None, None]:
     """Yield every row of a job that has ended, or else the rows that are saved so far.
 
     With `failed`, they are only those that have failed, or only the others. `phase` is by default that of the results.
+    With `among`, they are only the rows of those windows.
     """
-    for window in windows(backend, job_id, failed, phase):
+    for window in windows(backend, job_id, failed, phase, among):
         yield from window
 
 
 def windows(
-    backend: Backend, job_id: str, failed: bool | None = None, phase: int | None = None
+    backend: Backend,
+    job_id: str,
+    failed: bool | None = None,
+    phase: int | None = None,
+    among: range | None = None,
 ) -> Iterator[Iterator[Outcome]]:
     """Yield the same outcomes, a window at a time."""
     with backend.database.read() as connection:
         job = find_job(connection, job_id)
         number = connection.scalar(select(result_phase(job_id))) if phase is None else phase
         own = (shards.c.job_id == job_id) & (shards.c.phase == number)
+        if among:
+            own &= shards.c.window.between(among[0], among[-1])
         found = connection.scalars(
             select(shards.c.window).where(own).distinct().order_by(shards.c.window)
         ).all()

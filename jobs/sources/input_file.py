@@ -13,7 +13,7 @@ from ..protocol.options import JobOptions
 from .records import Warnings
 
 if TYPE_CHECKING:
-    from .templates import Template
+    from .templates import Template, WantedColumns
 
 MAX_COLUMNS = 100_000
 
@@ -27,18 +27,19 @@ class InputFile:
     first_bytes: bytes  # enough to tell its format by
     options: JobOptions
     template: "Template | None"
+    wanted: "WantedColumns | None"  # by the template or by a pipeline. None if the rows must be requests
     warnings: Warnings
 
     @property
     def suffix(self) -> str:
         return re.sub(r"\.(gz|zstd?)$", "", self.name.lower()).rpartition(".")[2]
 
-    def table_template(self) -> "Template":
-        """Return the template, or refuse a file that has none and whose format can hold only a table."""
-        if not self.template:
+    def table_columns(self) -> "WantedColumns":
+        """Return the wanted columns, or refuse a file of which none are, and whose format can hold only a table."""
+        if not self.wanted:
             advice = "Say how its columns make a prompt, as in --template 'Classify: {{ text }}'."
             raise Refused(f"{self.name} is a table. {advice}")
-        return self.template
+        return self.wanted
 
     @cached_property
     def text(self) -> io.TextIOWrapper:
@@ -71,7 +72,7 @@ def column_names(headings: list[str], file: InputFile) -> list[str]:
         if heading and seen[heading] == 1:
             names.append(heading)
             continue
-        if heading and (not file.template or file.template.uses(heading)):
+        if heading and (not file.wanted or file.wanted.uses(heading)):
             raise Refused(f"{file.name} has two columns called {heading[:60]!r}. Rename one.")
         name = f"{heading} (column {position})" if heading else f"column_{position}"
         while name in taken:

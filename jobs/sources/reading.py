@@ -1,6 +1,7 @@
 """Read an input file, however it was saved, as a stream of records."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -15,7 +16,7 @@ from .input_file import InputFile
 from .records import Record, Warnings
 
 if TYPE_CHECKING:
-    from .templates import Template
+    from .templates import Template, WantedColumns
 
 
 class InputFormat(Protocol):
@@ -60,7 +61,8 @@ def opened(
     kind, damage = _compression_errors(file)
     try:
         file = unpacked(file)
-        with closing(InputFile(name, file, _peek(file, 4096), options, template, warnings)) as given:
+        wanted = template or _wanted_by_phases(options)
+        with closing(InputFile(name, file, _peek(file, 4096), options, template, wanted, warnings)) as given:
             yield given
     except UnicodeError as error:
         encoding = getattr(error, "encoding", options.encoding)
@@ -113,6 +115,20 @@ def load_template(options: JobOptions, image_folder: Path | None = None) -> "Tem
     from .templates import Template  # a job with no template need not wait for Jinja to load
 
     return Template(options.template, options.system, options.query, image_folder, options.skip_empty)
+
+
+def _wanted_by_phases(options: JobOptions) -> "WantedColumns | None":
+    """Say which columns the first phase of a pipeline needs. Any word of a query may be one."""
+    if not options.phases:
+        return None
+    from .templates import WantedColumns
+
+    first = options.phases[0]
+    if first.kind == "ask":
+        return load_template(options.of_phase(first))
+    if one := first.chunk or first.reduce:
+        return WantedColumns([one.column])
+    return WantedColumns((), re.findall(r'"[^"\n]{1,200}"|\w+', options.wording))
 
 
 def format_of(file: InputFile) -> InputFormat:

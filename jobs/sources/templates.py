@@ -29,7 +29,27 @@ MAX_NAME = 1000  # characters. No template uses a column with a longer name.
 _MARK = re.compile(r"[<\[|]")
 
 
-class Template:
+class WantedColumns:
+    """Hold the names by which a table's header is found: those that it must have, and those that it may."""
+
+    def __init__(self, needed: Iterable[str], possible: Iterable[str] = ()) -> None:
+        self._simplified = {name: _simplify(name) for name in needed}
+        self._used = {*self._simplified.values(), *map(_simplify, possible)}
+
+    def uses(self, column: str) -> bool:
+        return _simplify(column) in self._used
+
+    def missing(self, columns: Iterable[str]) -> list[str]:
+        """List the variables that none of these columns stands for."""
+        present = {_simplify(column) for column in columns if len(column) <= MAX_NAME}
+        return [name for name, simple in self._simplified.items() if simple not in present]
+
+    def explain_missing(self, columns: list[str]) -> str:
+        listed = ", ".join(repr(name[:60]) for name in columns[:50]) or "none"
+        return f"the template needs the column {self.missing(columns)[0]!r}, and the columns are {listed}."
+
+
+class Template(WantedColumns):
     """Hold a job's --template, with any --system or --query, compiled. Together they use at least one column."""
 
     def __init__(
@@ -66,23 +86,10 @@ class Template:
             raise Refused(
                 "the template uses no column, so every prompt would be the same. Write one as {{ name }}."
             )
-        self._simplified = {name: _simplify(name) for name in self._variables}
-        self._used = set(self._simplified.values())
+        super().__init__(self._variables)
         self._columns_of = lru_cache(maxsize=16)(self._find_columns)
         self._rows = 0
         self._overworked = 0
-
-    def uses(self, column: str) -> bool:
-        return _simplify(column) in self._used
-
-    def missing(self, columns: Iterable[str]) -> list[str]:
-        """List the variables that none of these columns stands for."""
-        present = {_simplify(column) for column in columns if len(column) <= MAX_NAME}
-        return [name for name, simple in self._simplified.items() if simple not in present]
-
-    def explain_missing(self, columns: list[str]) -> str:
-        listed = ", ".join(repr(name[:60]) for name in columns[:50]) or "none"
-        return f"the template needs the column {self.missing(columns)[0]!r}, and the columns are {listed}."
 
     def blank_row(self) -> dict[str, Any]:
         """Make the row that has "N/A" for every column, or raise Refused."""

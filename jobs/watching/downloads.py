@@ -15,11 +15,16 @@ from ..results.kept_input import JobInput
 def write_download(backend: Backend, job_id: str, form: str) -> IO[bytes]:
     """Write the whole file before it is sent, so that an error cannot pass for a short one. The caller closes it."""
     check_names("", None, form)
-    rows = final_outcomes(backend, job_id)
+    source = JobInput.of(backend, job_id)
     try:
         with ExitStack() as unless_written:
             file = unless_written.enter_context(tempfile.TemporaryFile())
-            FORMATS[form].write(giving_way(rows), JobInput.of(backend, job_id), file)
+            if source.options.phases:
+                from ..outputs.phase_tables import table_of  # which loads pyarrow
+
+                FORMATS[form].write_table(table_of(backend, job_id), source, file)
+            else:
+                FORMATS[form].write(giving_way(final_outcomes(backend, job_id)), source, file)
             file.flush()
             unless_written.pop_all()
     except OSError as error:

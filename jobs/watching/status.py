@@ -13,7 +13,6 @@ from ..leases import is_free
 from ..phases.cascade import DECISION, CascadeDecision
 from ..queue import declines
 from ..queue.lifecycle import find_job
-from ..queue.phases import IS_LIVE
 from ..queue.roster import living
 from ..queue.worker_state import WorkerState
 from ..webhooks.events import WebhookReport, reports_by_job, shown_receiver
@@ -71,6 +70,20 @@ class TokenCounts(TypedDict):
     completion: int
 
 
+class PhaseStatus(TypedDict):
+    """Say how far one phase of a pipeline has come."""
+
+    name: str
+    kind: str  # "ask", "sql", "chunk" or "reduce"
+    state: str  # "waiting", "running" or "finished"
+    model: str | None  # that it asks
+    rows: (
+        RowCounts  # that it has been given to ask about so far. For a query or chunks, those that it has made
+    )
+    table_rows: int
+    tokens: TokenCounts
+
+
 class JobStatus(TypedDict):
     """Hold what `status --json` prints, and `Client.status` returns."""
 
@@ -94,6 +107,7 @@ class JobStatus(TypedDict):
     history: list[StatusEvent]
     options: dict[str, Any]  # those that differ from their defaults
     cascade: CascadeDecision | None  # None until its threshold is chosen
+    phases: list[PhaseStatus]  # those that its task lists
     jobs: NotRequired[list[str]]  # for a name that stands for several jobs: all their ids
 
 
@@ -159,9 +173,14 @@ def describe_jobs(connection: Connection, database: Database, found: Sequence[Ro
         output.job_id: Output(location=output.location, state=output.state, error=output.error)
         for output in connection.execute(select(outputs).where(outputs.c.job_id.in_(ids)))
     }
-    live = defaultdict(list)
-    for phase in connection.execute(select(phases).where(phases.c.job_id.in_(ids), IS_LIVE)):
-        live[phase.job_id].append(phase)
+    every_phase, live = defaultdict(list), defaultdict(list)
+    columns = [column for column in phases.c if column is not phases.c.table_schema]
+    for phase in connection.execute(
+        select(*columns).where(phases.c.job_id.in_(ids)).order_by(phases.c.number)
+    ):
+        every_phase[phase.job_id].append(phase)
+        if phase.state != "superseded":
+            live[phase.job_id].append(phase)
     notified = reports_by_job(connection, [job.id for job in found if job.notify])
     waits = _why_waiting(connection, database, [job for job in found if job.status in ACTIVE])
     return [
@@ -188,9 +207,37 @@ def describe_jobs(connection: Connection, database: Database, found: Sequence[Ro
             history=history[job.id],
             options={name: value for name, value in job.options.items() if name != "blank"},
             cascade=next((one.note for one in live[job.id] if one.kind == DECISION), None),
+            phases=_phase_statuses(job, every_phase[job.id]),
         )
         for job in found
     ]
+
+
+def _phase_statuses(job: Row[Any], found: list[Row[Any]]) -> list[PhaseStatus]:
+    """Describe the phases of a pipeline. What one has cost includes the cost of those that a retry replaced by it."""
+    statuses = []
+    for stated in job.options.get("phases", ()):
+        namesakes = [phase for phase in found if phase.name == stated["name"]]
+        phase = namesakes[-1]
+        asks = phase.kind in ("ask", "reduce")
+        made = {} if asks else {"total": phase.table_rows, "succeeded": phase.table_rows}
+        tokens = {
+            name: sum(getattr(one, f"{name}_tokens") for one in namesakes)
+            for name in TokenCounts.__annotations__
+        }
+        has_begun = phase.total or phase.table_rows or (phase.owner and job.status in ACTIVE)
+        statuses.append(
+            PhaseStatus(
+                name=phase.name,
+                kind=phase.kind,
+                state="finished" if phase.state == "filed" else "running" if has_begun else "waiting",
+                model=phase.options.get("model") if asks else None,
+                rows=_sums(RowCounts, [{**phase._mapping, **made}]),
+                table_rows=phase.table_rows,
+                tokens=_sums(TokenCounts, [tokens]),
+            )
+        )
+    return statuses
 
 
 @dataclass(frozen=True)
@@ -215,6 +262,8 @@ def _why_waiting(connection: Connection, database: Database, active: list[Row[An
     computed = set(
         connection.scalars(select(job_models.c.job_id).where(job_models.c.job_id.in_(ids), leased))
     )
+    planned = select(phases.c.job_id).where(phases.c.job_id.in_(ids), ~is_free(database, phases))
+    computed.update(connection.scalars(planned.where(phases.c.kind.in_(("sql", "chunk", "reduce")))))
     for job in active:
         serving = [worker for worker in workers if worker.serves(job.queue, job.id, bool(job.run_key))]
         if troubled := [worker for worker in serving if job.id in worker.jobs and worker.problem]:

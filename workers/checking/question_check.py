@@ -12,8 +12,9 @@ from ...storage.errors import Refused
 
 
 def check_questions(options: JobOptions, aliases: dict[str, str]) -> None:
-    _check_schemas(options)
-    _check_labels(options, aliases)
+    for own in options.asking:
+        _check_schemas(own)
+        _check_labels(own, aliases)
 
 
 def _check_schemas(options: JobOptions) -> None:

@@ -90,7 +90,7 @@ class AddedColumns:
         if not isinstance(answer := row.ending, Answered):
             return {_ERROR: row.error["message"]} if row.error else {}
         if "choices" not in answer.result:
-            each = enumerate(_pooled_cells(answer), 1)
+            each = enumerate(pooled_cells(answer), 1)
             return {Column(name, number): cell for number, own in each for name, cell in own.items()}
         cells: dict[Column, object] = {}
         problems: list[str] = []
@@ -99,7 +99,7 @@ class AddedColumns:
         else:
             structure = self._row_structure(value)
             for index, choice in enumerate(answer.result["choices"]):
-                details = _details(row.id, index, choice, answer.is_chat)
+                details = details_of(row.id, index, choice, answer.is_chat)
                 cells |= self._choice_cells(choice, details, index + 1, structure, problems)
         if self._options.cascade:
             cells[Column("answered_by")] = answer.model
@@ -191,7 +191,7 @@ def _parsed(text: str, fields: dict[Column, Field], problems: list[str]) -> dict
     return cells
 
 
-def _details(row_id: str, index: int, choice: Choice, is_chat: bool) -> Json:
+def details_of(row_id: str, index: int, choice: Choice, is_chat: bool) -> Json:
     """Collect what else a choice has. Logprobs are JSON text, since their keys are tokens, which no type could list."""
     scores = {"logprobs": logprobs_of(choice, is_chat), "prompt_logprobs": choice.get("prompt_logprobs")}
     details = {name: json.dumps(one, ensure_ascii=False) for name, one in scores.items() if one}
@@ -205,7 +205,7 @@ def _label_cells(name: str, choice: Choice) -> Json:
     }
 
 
-def _pooled_cells(answer: Answered) -> list[Json]:
+def pooled_cells(answer: Answered) -> list[Json]:
     """Make the cells of each of a row's inputs, for a model that does not generate."""
     if answer.documents:
         return [{"output": ranking_of(answer)}]

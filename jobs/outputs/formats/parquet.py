@@ -48,7 +48,7 @@ class ArrowTable:
         """Yield the rows as record batches, each with its rows' lines in the input."""
         for batch in self._table.batches():
             columns = zip(*(row.cells for row in batch), strict=True)
-            arrays = list(map(_array, columns, self._types))
+            arrays = list(map(array_of, columns, self._types))
             yield [row.line for row in batch], pyarrow.record_batch(arrays, schema=self.schema)
 
 
@@ -75,7 +75,8 @@ def write(rows: Iterable[Outcome], source: JobInput, file: IO[bytes]) -> None:
                 write_batches(file, schema, (batch for _, batch in whole.batches()))
 
 
-def _array(cells: tuple[Any, ...], kind: Any) -> Any:
+def array_of(cells: tuple[Any, ...], kind: Any) -> Any:
+    """Make a column of the type that `SeenValues` chose for it, which is None for text."""
     if kind is None:
         return pyarrow.array(list(map(as_text, cells)), pyarrow.string())
     if pyarrow.types.is_timestamp(kind):

@@ -1,18 +1,19 @@
 """Write a table of results for a spreadsheet: CSV, TSV or .xlsx. No text becomes a formula in any of them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import chain
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from ....storage.errors import Refused
 from ...results.kept_input import JobInput
 from ...results.outcomes import Outcome
+from ...sources.formats.csv_files import CsvStyle
 from ...sources.records import Cell
 from .own_cells import typed_cells
-from .tables import Table, TableRow, as_text, tabulate
+from .tables import TableRow, as_text, tabulate
 
 # Excel's own limits.
 MAX_ROWS = 1_048_575
@@ -27,11 +28,24 @@ _CONTROLS = r"\x00-\x08\x0b-\x1f\ufffe\uffff"
 _UNWRITABLE = re.compile(rf"[{_CONTROLS}]|_(?=x[0-9A-Fa-f]{{4}}[_{_CONTROLS}])")
 
 
+class Sheet(Protocol):
+    """Say what a spreadsheet is written from."""
+
+    @property
+    def header(self) -> list[str]: ...
+
+    def rows(self) -> Iterator[TableRow]: ...
+
+
 def write_csv(
     rows: Iterable[Outcome], source: JobInput, file: IO[bytes], separator: str | None = None
 ) -> None:
     """Write a CSV in the style of the job's input, with its separator unless another is given."""
-    style = source.csv_style()
+    with tabulate(rows, source.options) as table:
+        write_csv_sheet(table, source.csv_style(), file, separator)
+
+
+def write_csv_sheet(table: Sheet, style: CsvStyle, file: IO[bytes], separator: str | None = None) -> None:
     decimal_mark = "." if separator else style.decimal_mark
 
     def quoted(value: Any) -> str:
@@ -39,14 +53,22 @@ def write_csv(
         text = str(value).replace(".", decimal_mark) if isinstance(value, float) else as_text(value)
         return "" if text is None else '"' + _escape_formula(text).replace('"', '""') + '"'
 
-    with tabulate(rows, source.options) as table:
-        file.write("\ufeff".encode(style.encoding) if style.has_mark else b"")
-        for cells in chain([table.header], (row.cells for row in table.rows())):
-            line = (separator or style.separator).join(map(quoted, cells))
-            file.write(f"{line}\r\n".encode(style.encoding))
+    file.write("\ufeff".encode(style.encoding) if style.has_mark else b"")
+    for cells in chain([table.header], (row.cells for row in table.rows())):
+        line = (separator or style.separator).join(map(quoted, cells))
+        file.write(f"{line}\r\n".encode(style.encoding))
 
 
 def write_xlsx(rows: Iterable[Outcome], source: JobInput, file: IO[bytes]) -> None:
+    with (
+        source.table() as kept,
+        typed_cells(kept, source.options) as own_cells,
+        tabulate(rows, source.options, own_cells if kept else None) as table,
+    ):
+        write_xlsx_sheet(table, file)
+
+
+def write_xlsx_sheet(table: Sheet, file: IO[bytes]) -> None:
     """Write a workbook of one sheet. A value has its own type where Excel has that, and is text otherwise."""
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
@@ -65,19 +87,14 @@ def write_xlsx(rows: Iterable[Outcome], source: JobInput, file: IO[bytes]) -> No
             made.number_format = number_format
         return made
 
-    with (
-        source.table() as kept,
-        typed_cells(kept, source.options) as own_cells,
-        tabulate(rows, source.options, own_cells if kept else None) as table,
-    ):
-        _check_limits(table)
-        sheet.append(list(map(written, table.header)))
-        for row in table.rows():
-            sheet.append(list(map(written, row.cells)))
+    _check_limits(table)
+    sheet.append(list(map(written, table.header)))
+    for row in table.rows():
+        sheet.append(list(map(written, row.cells)))
     book.save(file)
 
 
-def _check_limits(table: Table) -> None:
+def _check_limits(table: Sheet) -> None:
     for count, row in enumerate(chain([TableRow(1, table.header)], table.rows())):
         values = (_for_excel(cell.value if isinstance(cell, Cell) else cell) for cell in row.cells)
         longest = max((len(value) for value, kind in values if kind == "s"), default=0)

@@ -39,7 +39,7 @@ def recognises(file: InputFile) -> bool:
     if file.suffix in ("csv", "tsv"):
         return True
     is_json = file.suffix in ("jsonl", "json", "ndjson") or file.first_text.lstrip().startswith(("{", "["))
-    return file.template is not None and not is_json
+    return file.wanted is not None and not is_json
 
 
 def read(file: InputFile) -> Iterator[Record]:
@@ -97,7 +97,7 @@ def style_of(file: InputFile) -> CsvStyle:
 
 def _header_in(top: list[str], file: InputFile) -> Header:
     csv.field_size_limit(MAX_LINE)
-    return find_header(top, file.options.quoting is not False, file.name, file.table_template())
+    return find_header(top, file.options.quoting is not False, file.name, file.table_columns())
 
 
 def _bounded_lines(file: InputFile) -> Iterator[str]:

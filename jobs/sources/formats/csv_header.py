@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ....storage.errors import Refused
 
 if TYPE_CHECKING:
-    from ..templates import Template
+    from ..templates import WantedColumns
 
 SEPARATORS = ",\t;|"
 # The separator of a table with one column, where a comma is only a comma. No decoded text holds it.
@@ -47,11 +47,14 @@ class Header:
         return len(self.names) <= len(row) <= widest
 
 
-def find_header(lines: list[str], quoting: bool, name: str, template: "Template") -> Header:
+def find_header(lines: list[str], quoting: bool, name: str, template: "WantedColumns") -> Header:
     """Find the first line that names the template's columns. Whatever stands above it is a title."""
     first_match = closest = None
+    names_any = any(
+        template.uses(name) for header in _possible_headers(lines, quoting) for name in header.names
+    )
     for header in _possible_headers(lines, quoting):
-        if template.missing(header.names):
+        if template.missing(header.names) or (names_any and not any(map(template.uses, header.names))):
             closest = max(closest or header, header, key=lambda one: _closeness(one, template))
         elif header.heads_a_table:  # a title may be the very word that names a column
             return header
@@ -68,7 +71,7 @@ def is_filled(cells: Iterable[str]) -> bool:
     return bool("".join(cells).strip())
 
 
-def _closeness(header: Header, template: "Template") -> tuple[int, bool]:
+def _closeness(header: Header, template: "WantedColumns") -> tuple[int, bool]:
     return -len(template.missing(header.names)), header.heads_a_table
 
 

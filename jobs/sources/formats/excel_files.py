@@ -45,7 +45,7 @@ def recognises(file: InputFile) -> bool:
 
 
 def read(file: InputFile) -> Iterator[Record]:
-    template = file.table_template()
+    template = file.table_columns()
     for line, cells, problem in table_rows(file):
         for name, cell in cells.items():
             if cell.unsaved_formula:
@@ -102,7 +102,7 @@ def _table_rows(book: "Workbook", file: InputFile) -> Iterator[_Row]:
 
 def _find_table(book: "Workbook", file: InputFile) -> _Table:
     """Find the first sheet with the template's columns and rows below them. Refuse a table that spans sheets."""
-    template = file.table_template()
+    template = file.table_columns()
     found: list[_Table] = []
     widest: list[str] = []
     for sheet in book.sheets:

@@ -5,8 +5,8 @@ from sqlalchemy import func, select
 
 from batchline.jobs.leases import expire_leases
 from batchline.jobs.phases import kinds, planning, submission
-from batchline.jobs.phases.filing import store_window
-from batchline.jobs.phases.phase import CannotPlan, NewPhase, PhasePlan
+from batchline.jobs.phases.filing import PhasePlan, store_window
+from batchline.jobs.phases.phase import CannotPlan, NewPhase, after_the_others
 from batchline.jobs.phases.sharding import shards_to_run
 from batchline.jobs.results.merging import outcomes
 from batchline.storage.tables import shards
@@ -28,7 +28,7 @@ def ask_again(phase):
 def job(site, monkeypatch):
     second = NewPhase("again", {"model": "other", "set": {"max_tokens": 3}})
     monkeypatch.setattr(submission, "lay_out", lambda *_: [NewPhase("map"), second])
-    monkeypatch.setitem(kinds.PLANNERS, "again", ask_again)
+    monkeypatch.setitem(kinds.PLANNERS, "again", after_the_others(ask_again))
     return site.submit(numbered(ROWS))
 
 
@@ -37,12 +37,12 @@ def planned_rows(site):
 
 
 def test_a_phase_waits_for_the_one_before_it_and_runs_with_its_own_options(site, job):
-    planning.plan_due(site.backend, "early")
+    planning.Planning(site.backend, "early").plan_due()
     assert planned_rows(site) is None
     Answerer(site.backend).drain(fail=lambda request: request.input.prompts == ["row 0"])
     assert site.client.status(job)["status"] == "initialized"
 
-    planning.plan_due(site.backend, "planner")
+    planning.Planning(site.backend, "planner").plan_due()
     requests = Answerer(site.backend).drain(text=lambda request: "second")
     assert [request.max_tokens for request in requests] == [3] * ROWS
     status = site.client.status(job)
@@ -63,13 +63,13 @@ def test_a_planner_whose_lease_has_run_out_files_nothing(site, job, monkeypatch)
         if len(planners) == 1:
             with site.backend.database.write() as connection:
                 expire_leases(connection, "slow")
-            planning.plan_due(site.backend, "quick")
+            planning.Planning(site.backend, "quick").plan_due()
             Answerer(site.backend).claim()
         return ask_again(phase)
 
-    monkeypatch.setitem(kinds.PLANNERS, "again", overtaken)
+    monkeypatch.setitem(kinds.PLANNERS, "again", after_the_others(overtaken))
     Answerer(site.backend).drain()
-    planning.plan_due(site.backend, "slow")
+    planning.Planning(site.backend, "slow").plan_due()
     assert (len(planners), planned_rows(site), site.client.status(job)["rows"]["total"]) == (2, ROWS, ROWS)
 
 
@@ -79,11 +79,11 @@ def test_a_phase_that_cannot_be_planned_fails_its_job_until_a_retry(site, job, m
 
     Answerer(site.backend).drain()
     with monkeypatch.context() as patch:
-        patch.setitem(kinds.PLANNERS, "again", refuse)
-        planning.plan_due(site.backend, "planner")
+        patch.setitem(kinds.PLANNERS, "again", after_the_others(refuse))
+        planning.Planning(site.backend, "planner").plan_due()
     status = site.client.status(job)
     assert status["status"] == "failed" and status["error"].startswith("it is not the time. Run")
     assert site.client.retry(job)
-    planning.plan_due(site.backend, "planner")
+    planning.Planning(site.backend, "planner").plan_due()
     assert len(Answerer(site.backend).drain()) == ROWS
     assert site.client.status(job)["status"] == "finished"
