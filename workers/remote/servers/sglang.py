@@ -1,11 +1,13 @@
 """Describe SGLang's server, which takes token ids at /generate."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field, FiniteFloat, JsonValue, TypeAdapter
 
 from ....engine.requests import Request, Sampling, Score
 from ....engine.requests.tasks import Generate
@@ -13,10 +15,11 @@ from ..calls import Call, Counts, unsupported
 from ..connection import Connection
 from ..responses import finite
 from ..tokens.drawing import Drawing, Drawn, LookedUp, NextTokens, Scored, TokenServer, reader
-from .openai import ModelCard
+from .openai import ModelCard, likely_tokens
 
-MOST_REPETITION_PENALTY = 2
 ALLOWING_BIAS = 100.0  # which leaves every other token a chance of less than one in 10 ** 30
+_NAN = "NaN happened"  # the stop that it names when it has put an end token in the place of a broken one
+_SCHEMA_RULE = re.compile(r"^(\w+: %json )(.*)$", re.MULTILINE)
 
 _Listed = tuple[float | None, int, str | None]  # a logprob, its token, and that token's text
 
@@ -25,6 +28,7 @@ class _Finish(BaseModel):
     """Read why a sample ended."""
 
     type: str
+    matched: JsonValue = None
 
 
 class _Facts(BaseModel):
@@ -51,7 +55,8 @@ class _Generated(BaseModel):
     def of(cls, body: bytes) -> "_Generated":
         """Parse a body, or raise ValueError if it is no whole answer."""
         whole = cls.model_validate_json(body)
-        if whole.meta_info.finish_reason.type == "abort":
+        finish = whole.meta_info.finish_reason
+        if finish.type == "abort" or finish.matched == _NAN:
             raise ValueError("it was cut short")
         return whole
 
@@ -59,6 +64,39 @@ class _Generated(BaseModel):
     def counts(self) -> Counts:
         facts = self.meta_info
         return Counts(facts.prompt_tokens, facts.cached_tokens, facts.completion_tokens)
+
+
+class _Read(BaseModel):
+    """Read the part of `meta_info` that a model which does not generate has."""
+
+    prompt_tokens: int = 0
+
+
+class _Output(BaseModel):
+    """Read what the head gives for one input. A ranking has them sorted by score, so it numbers them."""
+
+    index: int = 0
+    numbers: list[FiniteFloat] | FiniteFloat = Field(validation_alias=AliasChoices("embedding", "score"))
+    meta_info: _Read | None = None
+
+
+_OUTPUTS = TypeAdapter(list[_Output])
+
+
+class RawOutputs(NamedTuple):
+    """Hold the vector or the logits of each of a call's inputs."""
+
+    vectors: list[list[float]]
+    counts: Counts
+
+    @classmethod
+    def of(cls, body: bytes, count: int) -> "RawOutputs":
+        """Parse a body, or raise ValueError unless it answers so many inputs."""
+        outputs = sorted(_OUTPUTS.validate_json(body), key=lambda one: one.index)
+        if len(outputs) != count:
+            raise ValueError("it was cut short")
+        vectors = [one.numbers if isinstance(one.numbers, list) else [one.numbers] for one in outputs]
+        return cls(vectors, Counts(sum(one.meta_info.prompt_tokens for one in outputs if one.meta_info)))
 
 
 class SGLang(TokenServer):
@@ -69,6 +107,14 @@ class SGLang(TokenServer):
     most_stops = 32
     classify_path = "/classify"
 
+    def card_of(self, model: str) -> ModelCard | None:
+        """Find a model. OpenAI's routes would answer for an adapter with its base, unless it is called base:adapter."""
+        for card in self.cards:
+            if card.parent and model in (card.id, whole := f"{card.parent}:{card.id}"):
+                context = (super().card_of(card.parent) or card).max_model_len
+                return card.model_copy(update={"id": whole, "aliases": (card.id,), "max_model_len": context})
+        return super().card_of(model)
+
     async def sources(self, connection: Connection, card: ModelCard, seconds: float) -> list[str]:
         """List where the tokenizer may be. SGLang's list of models has only the names that they are served under."""
         reply = await connection.request("/../model_info", None, seconds)
@@ -78,13 +124,13 @@ class SGLang(TokenServer):
         return [card.parent or card.id]
 
     def check(self, sampling: Sampling, task: Generate) -> None:
-        if sampling.repetition_penalty > MOST_REPETITION_PENALTY:
-            raise unsupported(
-                "repetition_penalty", f"SGLang takes no repetition_penalty over {MOST_REPETITION_PENALTY}"
-            )
+        if sampling.repetition_penalty != 1:
+            problem = "SGLang's repetition_penalty leaves out the prompt's tokens. Use presence_penalty"
+            raise unsupported("repetition_penalty", problem)
 
     def structure(self, kind: str, shape: Any) -> dict[str, Any]:
         own = ("regex", "ebnf", "response_format")
+        shape = _opened(shape) if kind == "json" else shape
         return {name: value for name, value in super().structure(kind, shape).items() if name in own}
 
     def pooling_calls(self, model: str, request: Request) -> list[Call]:
@@ -104,12 +150,27 @@ class SGLang(TokenServer):
             for query, text in pairs
         ]
 
+    def encode(self, model: str, inputs: list[list[int]]) -> Call:
+        """Write the call whose answer is the `RawOutputs` of some lists of token ids."""
+        body = {"input_ids": inputs} | self._adapter(model)
+        return Call(
+            "/../encode", body, reader(lambda body: RawOutputs.of(body, len(inputs))), likely_tokens(inputs)
+        )
+
+    def rank(self, query: str, texts: list[str]) -> Call:
+        """Write the call whose answer is the `RawOutputs` of some pairs. No other gives their tokens types."""
+        body = {"query": query, "documents": texts, "return_documents": False}
+        return Call(
+            "/rerank", body, reader(lambda body: RawOutputs.of(body, len(texts))), likely_tokens(texts)
+        )
+
     def draw(self, model: str, drawing: Drawing) -> Call:
         sampling = drawing.sampling
         bias = dict(sampling.logit_bias)
         if sampling.allowed_token_ids:
             own = {str(token): bias.get(str(token), 0.0) for token in sampling.allowed_token_ids}
-            bias = {token: value - max(own.values()) + ALLOWING_BIAS for token, value in own.items()}
+            lift = ALLOWING_BIAS * max(sampling.temperature, 1) - max(own.values())
+            bias = {token: value + lift for token, value in own.items()}
         settings = self.sampling(sampling) | {
             "max_new_tokens": drawing.max_tokens,
             "min_new_tokens": drawing.min_tokens,
@@ -118,14 +179,12 @@ class SGLang(TokenServer):
             "stop_token_ids": drawing.stop_tokens,
             "ignore_eos": drawing.ignore_eos,
             "logit_bias": bias or None,
-            "ebnf": drawing.grammar,
+            "ebnf": drawing.grammar and _for_xgrammar(drawing.grammar),
             "skip_special_tokens": False,  # so that a stop may spell one
             "no_stop_trim": True,
         }
         # Its logprobs are those that it draws from, and ours are the model's own. Where they differ, none is asked for.
-        penalises = (
-            sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        )
+        penalises = sampling.presence_penalty or sampling.frequency_penalty
         is_raw = sampling.temperature in (0, 1) and not (
             penalises or bias or drawing.grammar or drawing.min_tokens
         )
@@ -169,10 +228,36 @@ class SGLang(TokenServer):
         return Call("/../generate", body, reader(read), len(wanted.prompt), 1)
 
     def _body(self, model: str, tokens: list[int], settings: dict[str, Any]) -> dict[str, Any]:
+        return {"input_ids": tokens, "sampling_params": settings} | self._adapter(model)
+
+    def _adapter(self, model: str) -> dict[str, str]:
         card = self.card_of(model)
-        return {"input_ids": tokens, "sampling_params": settings} | (
-            {"lora_path": model} if card and card.parent else {}
-        )
+        return {"lora_path": card.aliases[0]} if card and card.parent else {}
+
+
+@lru_cache(maxsize=256)
+def _for_xgrammar(lark: str) -> str:
+    """Rewrite a grammar so that SGLang's usual back end allows all that llguidance does."""
+    return _SCHEMA_RULE.sub(lambda rule: rule[1] + json.dumps(_opened(json.loads(rule[2]))), lark)
+
+
+def _opened(schema: Any) -> Any:
+    """State JSON Schema's defaults. XGrammar would allow no property or item that a schema does not describe."""
+    if isinstance(schema, list):
+        return list(map(_opened, schema))
+    if not isinstance(schema, dict):
+        return schema
+    opened = dict(schema)
+    for name in schema.keys() & {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}:
+        opened[name] = _opened(schema[name])
+    for name in schema.keys() & {"properties", "patternProperties", "$defs", "definitions"}:
+        opened[name] = {key: _opened(one) for key, one in schema[name].items()}
+    types = schema.get("type") or ()
+    if "object" in types and "unevaluatedProperties" not in schema:
+        opened.setdefault("additionalProperties", True)
+    if "array" in types and "unevaluatedItems" not in schema:
+        opened.setdefault("items", True)
+    return opened
 
 
 def _scores(own: list[_Listed] | None, tops: list[list[_Listed] | None] | None) -> list[Score]:
