@@ -157,7 +157,7 @@ class Labelled:
     """Hold one row's answer to one question."""
 
     label: str
-    probabilities: dict[str, float] | None = None  # None for text that was generated
+    probabilities: dict[str, float] | None = None  # None for text that was generated, and empty if not given
 
     @property
     def confidence(self) -> float | None:
@@ -174,7 +174,7 @@ def labelled(ending: Ending, question: str) -> Labelled | None:
     """Read a row's label, or return None if it failed, was skipped, or has no label of any kind."""
     if choice := choice_for(ending, question):
         probabilities = choice.get("probabilities")
-        return Labelled(choice["text"] if probabilities else choice["text"].strip(), probabilities)
+        return Labelled(choice["text"].strip() if probabilities is None else choice["text"], probabilities)
     classes = ending.result.get("classes") if isinstance(ending, Answered) else None
     label = classes[0]["label"] if classes else None
     return Labelled(label, {label: max(classes[0]["probs"])}) if classes and label else None

@@ -1,6 +1,7 @@
 """An OpenAI-compatible server that answers at once, and misbehaves as a test tells it to.
 
 As a program, it takes a port and a model, and writes its process id and the model to the file that it is given.
+It says that it is vLLM if the model's own name starts so.
 """
 
 import json
@@ -22,14 +23,24 @@ def completion(text, **choice):
     return {"choices": [own], "usage": {"prompt_tokens": 3, "completion_tokens": 2}}
 
 
+def listing(kind, *names, **card):
+    """The list of models of a server that calls itself `kind`."""
+    return {"data": [{"id": name, "owned_by": kind, **card} for name in names]}
+
+
+class Body(dict):
+    path = ""  # that it was posted to
+
+
 class ScriptedServer(ThreadingHTTPServer):
     request_queue_size = 2048
 
-    def __init__(self, port=0, script=lambda body: None):
+    def __init__(self, port=0, script=lambda body: None, models=None):
         """`script` gives None for the usual answer, or a status, a body and perhaps headers. Status 0 hangs up."""
         super().__init__(("127.0.0.1", port), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script = script
+        self.pages = {"/v1/models": (200, models or {"data": []})}  # what a GET gets
         self.calls = []  # each one's time, body and Authorization header
         self.connections = set()
         self.thawed = threading.Event()
@@ -53,12 +64,14 @@ class _Handler(BaseHTTPRequestHandler):
     wbufsize = -1
 
     def do_GET(self):
+        self.server.connections.add(self.connection)
         self.server.thawed.wait()
-        self._answer(200, {"data": []})
+        self._answer(*self.server.pages.get(self.path.partition("?")[0], (404, b"no such page")))
 
     def do_POST(self):
         self.server.connections.add(self.connection)
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = Body(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        body.path = self.path
         self.server.calls.append((time.monotonic(), body, self.headers["Authorization"]))
         self.server.thawed.wait()
         self._answer(*self.server.script(body) or (200, completion(str(text_of(body)).upper())))
@@ -84,8 +97,11 @@ if __name__ == "__main__":
         print(
             json.dumps([os.getpid(), model, [name for name in os.environ if "BATCHLINE" in name]]), file=file
         )
-    if model == "broken":
+    name = os.path.basename(model)
+    if name == "broken":
         sys.exit("no such weights")
+    if name == "slow":
+        time.sleep(3600)
     time.sleep(0.3)  # as loading would
 
     def answer(body):
@@ -94,5 +110,5 @@ if __name__ == "__main__":
         time.sleep(0.05)
         return 200, completion(f"{model}: {text_of(body)}")
 
-    ScriptedServer(int(port), answer)
+    ScriptedServer(int(port), answer, listing("vllm", model) if name.startswith("vllm") else None)
     time.sleep(3600)

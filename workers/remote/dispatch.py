@@ -21,6 +21,8 @@ from .verdicts import (
     FAILURES_TO_RUN_ALONE,
     KEY_IS_WRONG,
     MAX_HANGS,
+    MAX_TURNED_AWAY,
+    MOST_FAILURES,
     OVERLOADED,
     ROW_IS_WRONG,
     failures_to_blame,
@@ -30,6 +32,7 @@ from .verdicts import (
 FIRST_PAUSE_SECONDS = 0.05
 LONGEST_PAUSE_SECONDS = 10.0
 EXCUSED_WAITS = 3
+RESTART_SECONDS = 1.0  # in less, no server comes back with another model
 LIKELY_OUTPUT_TOKENS = 512  # of a call that sets no limit
 
 
@@ -67,14 +70,17 @@ class Dispatcher:
     def __init__(self, options: RemoteOptions) -> None:
         self.outbox = queue.SimpleQueue[Result | Exception]()
         self.queue = RowQueue()
+        self.news = asyncio.Event()  # set when the rows may be waiting for the watch
         self.connection: Connection | None = None  # None while no server is ready
         self.routes: dict[str, Route] = {}  # by name, for the models that the server is known to hold
         self.flights: dict[Flight, None] = {}  # the oldest first
         self.outage: Outage | None = None
         self.heard_at = time.monotonic()  # when the server last answered anything, or had nothing to answer
+        self.worked_at = self.heard_at  # when it last gave a good answer, or listed its models
         self.patience = Patience(options.down_seconds, options.load_seconds)
         self.working_routes: set[tuple[str, str]] = set()  # models and paths that have answered
         self.tokens = 0  # generated so far
+        self._options = options
         self._concurrency = Concurrency(options.max_concurrency)
         self._requests = RateLimit(options.requests_per_minute)
         self._token_rate = RateLimit(options.tokens_per_minute)
@@ -84,13 +90,26 @@ class Dispatcher:
         self._running_alone = False
         self._successes = 0
         self._passing_errors = 0  # of calls that later succeeded
+        self._passing_refusals = 0  # likewise, by a busy server
 
     def add(self, rows: list[RemoteRow]) -> None:
         if not self.queue.rows:
             self.outage = None  # it may be hours old
         for row in rows:
             self.queue.add(row)
+        self.news.set()
         self.start_calls()
+
+    def take_route(self, model: str, route: Route) -> None:
+        """Note that the server has just shown that it holds a model."""
+        self.routes[model] = route
+        self.worked_at = time.monotonic()
+
+    def doubt_routes(self) -> None:
+        """Hold back calls until the server has listed its models again, since it may have restarted with others."""
+        if not self._options.command:
+            self.routes = {name: route for name, route in self.routes.items() if not route.server.lists_all}
+            self.news.set()
 
     def abort(self, ids: Iterable[int]) -> None:
         for id in ids:
@@ -102,18 +121,17 @@ class Dispatcher:
         self.outage = None
         self.outbox.put(error)
 
-    def fail(self, is_hopeless: Callable[[RowCall], bool], refusal: Refusal) -> bool:
-        """Fail the rows of some calls, and carry on with the others. Returns whether there were any."""
-        rows = [row for row in self.queue.rows.values() if any(map(is_hopeless, row.answers))]
-        for row in rows:
+    def fail(self, is_hopeless: Callable[[RowCall], bool], refusal: Refusal) -> None:
+        """Fail the rows of some calls, and carry on with the others."""
+        for row in [row for row in self.queue.rows.values() if any(map(is_hopeless, row.answers))]:
             self._finish(row, refusal.result(row.request.id))
-        if rows:
-            self.outage = None
-        return bool(rows)
+        self.outage = None
 
     def hang_up(self, flight: Flight, seconds: float) -> None:
         """Give up waiting for a call. It is sent again, unless it has hung before."""
         owner = flight.owner
+        if not owner.task or owner.task.cancelling():
+            return
         owner.hangs += 1
         if owner.hangs >= MAX_HANGS:
             problem = f"the engine answers other calls, and never this row's, even in {seconds:.0f} s"
@@ -121,7 +139,7 @@ class Dispatcher:
                 f"{problem}. If it needs longer, raise engine_down_seconds.", code="server_error"
             )
             self._finish(owner.row, refusal.result(owner.row.request.id))
-        elif owner.task:
+        else:
             owner.task.cancel()
 
     def start_calls(self) -> None:
@@ -137,6 +155,10 @@ class Dispatcher:
                     self._alarm.cancel()
                 self._alarm = asyncio.get_running_loop().call_later(wait, self.start_calls)
                 return
+            if not self.flights and now - self.worked_at > RESTART_SECONDS:
+                self.worked_at = now
+                self.doubt_routes()
+                continue
             self.queue.take_first()
             self._start(first, first.call, self.connection, now)
 
@@ -204,9 +226,8 @@ class Dispatcher:
             elif owner.is_wanted:
                 if reply:
                     self._judge_failure(flight, reply, connection.describe(reply))
-                if (
-                    owner.is_wanted
-                ):  # one that is always turned away, for its size, must not keep the others waiting
+                # One that is always turned away, for its size, must not keep the others waiting.
+                if owner.is_wanted:
                     self.queue.put_back(owner, at_the_end=owner.turned_away > 1)
         except Exception as error:  # it must end the worker, and not leave its rows waiting for ever
             self.outbox.put(error)
@@ -215,15 +236,16 @@ class Dispatcher:
 
     def _count(self, flight: Flight, counts: Counts) -> None:
         """Learn from a good answer how the server is doing."""
-        self.heard_at = now = time.monotonic()
+        self.heard_at = self.worked_at = now = time.monotonic()
         seconds = now - flight.began
         self.tokens += counts.generated
         self.working_routes.add(flight.owner.route)
         self._successes += 1
         self._passing_errors += flight.owner.errors
+        self._passing_refusals += flight.owner.passed_over
         self.outage = None
         self._pause = FIRST_PAUSE_SECONDS
-        self.patience.answered(flight.began, seconds, counts.generated)
+        self.patience.answered(flight.began, seconds, counts.prompt, counts.generated)
         if counts.prompt:
             self._token_rate.spend(counts.prompt + counts.generated - flight.likely_tokens, now)
         if flight.is_held_back:
@@ -248,19 +270,33 @@ class Dispatcher:
         elif reply.status in KEY_IS_WRONG:
             self.drop(refused_key(cause, row.model))
         elif reply.status in OVERLOADED:
-            self._slow_down(flight, reply, cause, now)
+            if self._is_singled_out(owner, now):
+                self._finish(row, turned_away(cause, reply.status == 429).result(row.request.id))
+            else:
+                self._slow_down(flight, reply, cause, now)
         else:
             owner.failures += 1
             owner.errors += bool(reply.status)
-            if owner.failures >= failures_to_blame(self._passing_errors, self._successes):
+            if owner.failures >= min(failures_to_blame(self._passing_errors, self._successes), MOST_FAILURES):
                 message = f"the engine fails each time that it gets this row: {cause}."
                 self._finish(row, Refusal(message, code="server_error").result(row.request.id))
             else:
                 self.outage = Outage(cause, self.outage.since if self.outage else now, owner)
+                self.news.set()
+
+    def _is_singled_out(self, one: RowCall, now: float) -> bool:
+        """Count that a call was turned away, and tell whether that has gone on too long while others were taken."""
+        if not one.turned_away:
+            one.first_turned_away = now
+        one.turned_away += 1
+        one.passed_over += self._successes > one.successes_seen
+        one.successes_seen = self._successes
+        is_long = now - one.first_turned_away > self._options.down_seconds
+        return is_long and one.passed_over >= failures_to_blame(self._passing_refusals, self._successes)
 
     def _slow_down(self, flight: Flight, reply: HttpReply, cause: str, now: float) -> None:
-        self._concurrency.turned_away(flight.round, len(self.flights))
-        flight.owner.turned_away += 1
+        if flight.owner.turned_away <= MAX_TURNED_AWAY:
+            self._concurrency.turned_away(flight.round, len(self.flights))
         if reply.retry_after is not None:
             self._paused_until = max(self._paused_until, now + reply.retry_after)
         elif self._paused_until < now:
@@ -269,6 +305,11 @@ class Dispatcher:
         # The first few waits that a server asks for are no sign that it is down, however long they are.
         since = now + EXCUSED_WAITS * (reply.retry_after or 0)
         self.outage = self.outage or Outage(cause, since, flight.owner, True, reply.status == 429)
+
+
+def turned_away(cause: str, is_rate_limit: bool) -> Refusal:
+    code = "rate_limit_exceeded" if is_rate_limit else "server_error"
+    return Refusal(f"the engine always turns this row away: {cause}.", code=code)
 
 
 def refused_key(cause: str, model: Checkpoint) -> Unloadable:

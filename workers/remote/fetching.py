@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,12 +10,13 @@ from ...jobs.protocol.options import JobOptions
 from ...jobs.queue.offers import Offer
 from ...jobs.settings import Settings
 from ...models.checkpoints.contents import chats, class_names, reads_the_clock
-from ...models.checkpoints.files import Checkpoint, find_description
+from ...models.checkpoints.files import Checkpoint
 from ...models.errors import ModelError, WorkerLacks
 from ...storage.errors import BatchlineError, Refused
 from ..engine_client import Unloadable
 from ..fetching import Fetch, Fetcher
 from .engine import RemoteEngine
+from .routes import tokenizer_folder
 
 # Earlier releases let these servers put the checkpoint's sampling settings in the place of a row's.
 CORRECTIONS = " as the row states"
@@ -58,8 +58,7 @@ class EngineFetcher(Fetcher):
             raise ModelError(f"{needing[0]} needs each label's probability, and {why}")
         folder = route and route.by_tokens and route.by_tokens.folder
         if not route:  # its server has yet to be started, on this very name
-            with suppress(ModelError):
-                folder = find_description(name, None, self._trusted)
+            folder = tokenizer_folder(name, self._trusted)
         if not route or route.server.has_own_defaults:
             model = replace(model, corrections=CORRECTIONS)
         if not folder:

@@ -7,6 +7,7 @@ GAIN = 1.1  # in speed, that more requests must bring to be worth it
 CALM_ROUNDS = 8  # between tries of a higher limit
 BACK_OFF = 0.7
 PROMPT_WEIGHT = 0.05  # of a prompt's token, against a generated one
+SHORT_TOKENS = 32
 SLOWEST_TOKEN_SECONDS = 0.25  # a short answer that took longer has mostly waited
 UNLIMITED_TOKENS = 1 << 14  # that a call which sets no limit is given time for
 
@@ -99,16 +100,17 @@ class Patience:
         self.latest_answered = 0.0  # when the latest call that has been answered began
         self._least = least
         self._most = most
-        self._longest = 0  # tokens
+        self._longest = 0.0  # tokens, with those of its prompt at their weight
         self._token_seconds = 0.0
 
-    def answered(self, began: float, seconds: float, tokens: int) -> None:
+    def answered(self, began: float, seconds: float, prompt_tokens: int, tokens: int) -> None:
         self.latest_answered = max(self.latest_answered, began)
-        if tokens >= max(self._longest, 1):
-            self._longest = tokens
-            self._token_seconds = min(seconds / tokens, SLOWEST_TOKEN_SECONDS)
+        if (work := tokens + PROMPT_WEIGHT * prompt_tokens) >= max(self._longest, 1):
+            self._longest = work
+            pace = seconds / work
+            self._token_seconds = pace if work > SHORT_TOKENS else min(pace, SLOWEST_TOKEN_SECONDS)
 
-    def seconds_for(self, tokens: int | None) -> float:
+    def seconds_for(self, prompt_tokens: int, tokens: int | None) -> float:
         """Allow twice what so many tokens should take."""
-        likely = self._token_seconds * (UNLIMITED_TOKENS if tokens is None else tokens)
-        return min(max(2 * likely, self._least), self._most)
+        work = (UNLIMITED_TOKENS if tokens is None else tokens) + PROMPT_WEIGHT * prompt_tokens
+        return min(max(2 * self._token_seconds * work, self._least), self._most)

@@ -2,20 +2,23 @@
 
 import asyncio
 import logging
+import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...engine.requests import Input, Request, Result, adopt_pooling
+from ...engine.requests import Request, Result, adopt_pooling
 from ...engine.requests.tasks import Classify, Embed, Generate, GenerateOrPool
 from ...models.checkpoints.files import find_description
 from ...models.errors import ModelError
 from . import by_text
 from .calls import Call, Exchange
-from .connection import Connection
+from .connection import Connection, HttpReply
 from .servers.openai import Server
+from .servers.sglang import SGLang
 from .tokens.drawing import TokenServer
+from .verdicts import PASSING
 
 if TYPE_CHECKING:
     from .tokens.exchanges import ByTokens
@@ -31,9 +34,8 @@ class Route:
     model: str  # as the server names it
     by_tokens: "ByTokens | None" = None  # if the server takes token ids, and the model's tokenizer is at hand
     why_text: str | None = None  # if it is not, though the server takes them
-    does: type[Generate | Embed | Classify] | None = (
-        None  # with a bare template, once the server has been asked
-    )
+    # What it does with a bare template, once the server has been asked.
+    does: type[Generate | Embed | Classify] | None = None
 
     def why_no_probabilities(self) -> str | None:
         if self.by_tokens:
@@ -46,24 +48,24 @@ class Route:
         """Tell whether enough is known of the model to write a request's calls. If not, call `ask_what_it_does`."""
         return bool(self.does or self.by_tokens) or type(request.task) is not GenerateOrPool
 
-    async def ask_what_it_does(self, connection: Connection, like: Request, seconds: float) -> bool:
-        """Find out whether the model generates, embeds or classifies. Returns False if the server gave no answer."""
-        has_answered = False
+    async def ask_what_it_does(
+        self, connection: Connection, like: Request, seconds: float
+    ) -> HttpReply | None:
+        """Find out whether the model generates, embeds or classifies. Returns any failure that leaves this open."""
+        failure = None
         for task in self.server.tasks_in_order:
-            request = (
-                replace(like, task=Generate()) if task is Generate else Request(Input(["a"]), task=task())
-            )
-            trial = self.trial(request)
+            trial = self.trial(replace(like, task=task()))
             reply = await connection.send(trial, seconds)
             if reply.status == 200 and trial.read(reply.body):
                 self.does = task
-                return True
-            if task is Generate:
-                has_answered = reply.shows_life
-        self.does = (
-            Generate if has_answered else None
-        )  # the rows will meet the same refusal, and say what it is
-        return has_answered
+                return None
+            if reply.status in PASSING:  # and a model that generates may well embed too
+                return reply
+            if task is Generate and not reply.shows_life:
+                failure = reply
+        if not failure:
+            self.does = Generate  # the rows will meet the same refusal, and say what it is
+        return failure
 
     def exchange(self, request: Request) -> Exchange[Result]:
         if self.by_tokens and self.by_tokens.takes(request):
@@ -79,6 +81,8 @@ class Route:
         """Make the smallest call of the same kind as a request's. A server that fails even this is down."""
         if self.by_tokens and self.by_tokens.takes(like):
             return self.by_tokens.trial(like)
+        if isinstance(like.task, GenerateOrPool) and self.does:
+            like = replace(like, task=self.does())
         return by_text.trial_call(self.server, self.model, like)
 
 
@@ -106,9 +110,16 @@ async def find_route(
     return route
 
 
+def tokenizer_folder(name: str, trusted: bool) -> Path | None:
+    """Find the files that a server would take a model's tokenizer from, if it were started on that name."""
+    with suppress(ModelError):
+        return _find_tokenizer([name], trusted)
+    return None
+
+
 def _find_tokenizer(sources: list[str], trusted: bool) -> Path:
     """Find the first of a model's possible names that is a folder here, or a model on the hub."""
-    *earlier, last = (str(Path(one).absolute()) if Path(one).is_dir() else one for one in sources)
+    *earlier, last = (os.path.abspath(one) if os.path.isdir(one) else one for one in sources)
     for source in earlier:
         with suppress(ModelError):
             return find_description(source, None, trusted)
@@ -116,6 +127,8 @@ def _find_tokenizer(sources: list[str], trusted: bool) -> Path:
 
 
 def _open(server: TokenServer, model: str, name: str, folder: Path, trusted: bool) -> "ByTokens":
-    from .tokens.exchanges import ByTokens  # which imports torch, as only such a server's worker need
+    # These import torch, as only such a server's worker need.
+    from .tokens.exchanges import ByTokens
+    from .tokens.raw_outputs import ByRawOutputs
 
-    return ByTokens(server, model, name, folder, trusted)
+    return (ByRawOutputs if isinstance(server, SGLang) else ByTokens)(server, model, name, folder, trusted)

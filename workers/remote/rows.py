@@ -34,6 +34,9 @@ class RowCall:
     failures: int = 0  # though the server had been working
     errors: int = 0  # those of them that were answered, and not hung up on
     turned_away: int = 0  # times, by a server that says that it is busy
+    first_turned_away: float = 0.0
+    passed_over: int = 0  # those of those times before which it had taken some other call
+    successes_seen: int = 0  # the server's, at the last of them
     hangs: int = 0  # times that it was never answered
     task: asyncio.Task[Any] | None = None  # while it is in flight
 

@@ -32,6 +32,7 @@ _ERROR_LINES = (
     re.compile(r"\b[\w.]*(Error|Exception): .*"),
     re.compile(r".*\b(error|failed|fatal)\b.*", re.IGNORECASE),
 )
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _HARMLESS = re.compile(r"\b(WARNING|INFO|DEBUG)\b|Warning:")
 
 log = logging.getLogger("batchline")
@@ -79,7 +80,7 @@ class ServerProcess:
                     if self._log and file.seek(0, os.SEEK_END) > LOG_BYTES:
                         file.truncate(0)
                     file.write(line.encode())
-                self._note(line.strip()[:1000])
+                self._note(_COLOURS.sub("", line).strip()[:1000])
 
     def _note(self, line: str) -> None:
         self._last_line = line or self._last_line
@@ -96,9 +97,13 @@ class ServerProcess:
         code = self._run.process.poll()
         if code is None:
             return None
-        self._has_failed = True
         self._reader.join(0.5)
         cause = f"it ended with code {code}" if code >= 0 else f"it was killed by signal {-code}"
+        return self.note_failure(cause)
+
+    def note_failure(self, cause: str) -> str:
+        """Keep the log, and add to a failure's cause the first error in it, or else its last line, and its name."""
+        self._has_failed = True
         if said := next(filter(None, map(self._first_errors.get, _ERROR_LINES)), self._last_line):
             cause += f", after saying: {said[:400].rstrip('.')}"
         return f"{cause}. Its whole output is in {self._log}" if self._log else cause

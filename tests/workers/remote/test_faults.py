@@ -1,6 +1,5 @@
 """Whatever a server does, no row is lost or repeated, and only a row's own fault fails it."""
 
-import signal
 import threading
 import time
 from collections import Counter
@@ -8,6 +7,9 @@ from collections import Counter
 import psutil
 import pytest
 
+from batchline.engine.requests.tasks import Generate
+from tests.support.other_engine import answers, opened, working
+from tests.support.requests import request_of
 from tests.support.scripted_server import ScriptedServer, completion, text_of
 from tests.support.servers import until
 from tests.support.site import FAKE, read_rows, texts
@@ -265,27 +267,55 @@ def test_a_job_keeps_to_its_engine_and_reuses_only_that_ones_answers(embedded, s
 
 
 def test_cancelling_a_job_hangs_up_on_its_rows(embedded, server):
-    server.thawed.clear()
+    ended = threading.Event()
+    server.script = lambda _: ended.wait() and None
     job = embedded.submit(rows(5))
     worker = embedded.start("worker", "--engine", server.url)
     until(lambda: len(server.calls) == 5)
+    assert len(psutil.Process(worker.pid).net_connections()) == 5
     embedded.client.cancel(job)
     until(lambda: not psutil.Process(worker.pid).net_connections())
+    ended.set()
 
 
-def test_a_task_that_the_engine_cannot_do_fails_only_if_no_worker_can(embedded, server, fake_model):
-    labelled = {"prompt": "which?", "candidate_labels": ["a", "b"]}
-    alone, _ = run(embedded, server, [labelled, {"prompt": "plain"}], "--model", "m", code=3)
-    assert "cannot score labels" in alone["error"]["message"]
-    assert [text_of(body) for _, body, _ in server.calls] == ["plain"]
+def test_a_task_that_the_engine_cannot_do_fails_only_if_no_worker_can(embedded, server):
+    server.script = lambda _: (200, completion("b"))
+    given = [{"prompt": "which?", "candidate_labels": ["a", "b"]}, {"prompt": "plain"}]
+    with working(embedded, url=server.url) as unable:
+        unable.engine.tasks = {Generate}
+        job = embedded.submit(given, model="m")
+        unable.drain()
+        alone, _ = embedded.finish(job)
+        assert "cannot score labels" in alone["error"]["message"]
+        assert [text_of(body) for _, body, _ in server.calls] == ["plain"]
 
-    able = embedded.fake_worker()
-    embedded.await_idle(1)
-    unable = embedded.start("worker", "--engine", server.url)
-    embedded.await_idle(2)
-    able.send_signal(signal.SIGSTOP)
-    job = embedded.submit([labelled | {"prompt": f"{row}?"} for row in range(30)], model=str(fake_model()))
-    until(lambda: "its engine cannot score labels" in unable.output())
-    able.send_signal(signal.SIGCONT)
-    assert all("probabilities" in row["result"]["choices"][0] for row in embedded.finish(job))
-    assert (len(server.calls), unable.output().count("to other workers")) == (1, 1)
+        with working(embedded, url=server.url) as able:
+            embedded.await_idle(2)
+            job = embedded.submit(given, model="m")
+            unable.drain()
+            [declined] = embedded.client.status(job)["declined"]
+            assert (declined["reason"], len(server.calls)) == ("its engine cannot score labels", 1)
+            able.drain()
+        assert texts(embedded.finish(job)) == [("which?", "b"), ("plain", "b")]
+
+
+def test_a_samples_answers_are_reused_only_if_asked_since_the_weights_may_have_changed(embedded, server):
+    def reused(**options):
+        job = embedded.client.submit(path, **options)
+        worker.drain()
+        return embedded.client.wait(job, 10)["rows"]["reused"]
+
+    path = embedded.file(rows(6))
+    with working(embedded, url=server.url) as worker:
+        assert [reused(sample=4), reused()] == [0, 0] and len(server.calls) == 4 + 6
+        assert reused(reuse=True) >= 4
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("echoed", ["s3/cr+et", "s3%2Fcr%2Bet"])
+def test_a_key_in_the_query_is_hidden_when_only_its_value_is_repeated(server, echoed):
+    server.script = lambda _: (400, error(f"{echoed} may not ask this"))
+    with opened(url=f"{server.url}?v=1&key=s3%2Fcr%2Bet") as engine:
+        [result] = answers(engine, "m", [request_of(prompts=["a"])])
+    assert result["error"]["message"] == "the engine refused the row: [secret] may not ask this."
+    assert server.calls[0][1].path == "/v1/completions?v=1&key=s3%2Fcr%2Bet"

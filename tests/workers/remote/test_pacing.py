@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from batchline.workers.remote.pacing import Concurrency
+from batchline.workers.remote.pacing import Concurrency, Patience
 
 pytestmark = pytest.mark.quick
 
@@ -33,6 +33,13 @@ def test_it_fills_the_server_and_then_stops_growing(places):
     limits = limits_over_time(places)
     assert min(limits[5 * places :]) >= places
     assert max(limits) <= max(8 * places, 512)
+
+
+def test_a_slow_server_gets_time_for_long_answers_and_long_prompts():
+    patience = Patience(least=180, most=3600)
+    patience.answered(began=0, seconds=100, prompt_tokens=20, tokens=100)
+    assert patience.seconds_for(20, 1000) > 1000  # at a second for each token
+    assert patience.seconds_for(20_000, 1) > patience.seconds_for(20, 1) == 180
 
 
 def test_one_crowd_of_refusals_lowers_it_once():

@@ -5,17 +5,14 @@ from contextlib import suppress
 from pydantic import BaseModel
 
 from ..connection import Connection, HttpReply
-from ..verdicts import is_missing
+from ..verdicts import KEY_IS_WRONG, is_missing
 from .llama_cpp import LlamaCpp
 from .openai import ModelCard, Server
 from .sglang import SGLang
 from .vllm import Vllm
 
-KINDS: dict[str | None, type[Server]] = {
-    "vllm": Vllm,
-    "sglang": SGLang,
-    "llamacpp": LlamaCpp,
-}  # by `owned_by`
+# By the `owned_by` of their models.
+KINDS: dict[str | None, type[Server]] = {"vllm": Vllm, "sglang": SGLang, "llamacpp": LlamaCpp}
 
 
 class _Models(BaseModel):
@@ -27,7 +24,7 @@ class _Models(BaseModel):
 async def identify(connection: Connection, seconds: float) -> Server | HttpReply:
     """Return what a server is, or else its failure. One that works and lists nothing is of no known kind."""
     reply = await connection.request("/models", None, seconds)
-    if reply.status == 429 or not (reply.shows_life or is_missing(reply.status)):
+    if reply.status in (429, *KEY_IS_WRONG) or not (reply.shows_life or is_missing(reply.status)):
         return reply
     with suppress(ValueError):
         cards = _Models.model_validate_json(reply.body).data
