@@ -95,7 +95,9 @@ class RawOutputs(NamedTuple):
         outputs = sorted(_OUTPUTS.validate_json(body), key=lambda one: one.index)
         if len(outputs) != count:
             raise ValueError("it was cut short")
-        vectors = [one.numbers if isinstance(one.numbers, list) else [one.numbers] for one in outputs]
+        vectors: list[list[float]] = [
+            one.numbers if isinstance(one.numbers, list) else [one.numbers] for one in outputs
+        ]
         return cls(vectors, Counts(sum(one.meta_info.prompt_tokens for one in outputs if one.meta_info)))
 
 
@@ -157,7 +159,7 @@ class SGLang(TokenServer):
             "/../encode", body, reader(lambda body: RawOutputs.of(body, len(inputs))), likely_tokens(inputs)
         )
 
-    def rank(self, query: str, texts: list[str]) -> Call:
+    def rank(self, query: str, texts: list[Any]) -> Call:
         """Write the call whose answer is the `RawOutputs` of some pairs. No other gives their tokens types."""
         body = {"query": query, "documents": texts, "return_documents": False}
         return Call(
