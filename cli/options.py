@@ -164,7 +164,7 @@ engine_options = together(
     _rank_option(
         "--replicas",
         type=click.IntRange(1, 256),
-        help="Copies of the model that share the rows.  [default: one for every 16 cores of a CPU]",
+        help="Copies of the model, or servers, that share the rows.  [default: one for every 16 cores of a CPU]",
     ),
     _rank_option(
         "--pipeline", type=click.IntRange(1, 256), help="Stages to split the model into.  [default: 1]"

@@ -1,21 +1,18 @@
 """Define the flags that put another engine under a worker."""
 
-from dataclasses import fields
 from functools import partial
 
 import click
 from click.core import ParameterSource
 
-from ..engine.options import EngineOptions
 from ..jobs.settings import Settings
-from ..workers.group.ranks import LOAD_PATIENCE
+from ..workers.engines.choice import MAX_CONCURRENCY, EngineChoice, choose_engine
 from ..workers.remote.options import RemoteOptions
 from .help import together
 from .options import Flags, with_variable
 
 _option = partial(with_variable, heading="Another engine")
 _RATE = click.FloatRange(0, min_open=True)
-_TUNING = ("engine_name", "max_concurrency", "requests_per_minute", "tokens_per_minute")
 
 remote_options = together(
     _option(
@@ -33,7 +30,11 @@ remote_options = together(
         metavar="NAME",
         help="Workers with the same name share jobs, wherever their servers are.",
     ),
-    _option("--max-concurrency", type=click.IntRange(1, 8192), help="Requests in flight.  [default: 1024]"),
+    _option(
+        "--max-concurrency",
+        type=click.IntRange(1, MAX_CONCURRENCY),
+        help="Requests in flight to each server.  [default: 1024]",
+    ),
     _option("--requests-per-minute", type=_RATE, metavar="N", help="The most that this worker sends."),
     _option(
         "--tokens-per-minute", type=_RATE, metavar="N", help="The same, for prompts and outputs together."
@@ -41,39 +42,15 @@ remote_options = together(
 )
 
 
-def pick_remote_options(given: Flags, settings: Settings) -> RemoteOptions | None:
-    """Collect another engine's flags, or None for our own engine. Refuse a flag that would have no effect."""
-    if given["engine"] is None and given["engine_command"] is None:
-        _refuse_typed(_TUNING, "goes with --engine or --engine-command")
-        return None
-    if given["engine"] is not None and given["engine_command"] is not None:
-        raise click.UsageError("Give --engine or --engine-command, not both.")
-    own = (
-        *(field.name for field in fields(EngineOptions) if field.name != "trust_remote_code"),
-        "group",
-        "ranks",
-        "layers",
-        "max_layers",
-        "net_interface",
-    )
-    _refuse_typed(own, "is only for batchline's own engine")
-    return RemoteOptions(
-        url=given["engine"],
-        command=given["engine_command"],
-        key=settings.engine_api_key and settings.engine_api_key.strip(),
-        name=given["engine_name"],
-        max_concurrency=given["max_concurrency"] or RemoteOptions.max_concurrency,
-        requests_per_minute=given["requests_per_minute"],
-        tokens_per_minute=given["tokens_per_minute"],
-        down_seconds=settings.engine_down_seconds,
-        load_seconds=LOAD_PATIENCE * settings.step_seconds,
-        trust_remote_code=given["trust_remote_code"],
-        logs=settings.home / "engines",
-    )
-
-
-def _refuse_typed(names: tuple[str, ...], why: str) -> None:
+def pick_engine(given: Flags, settings: Settings) -> EngineChoice:
+    """Collect the engine's flags. One that has no effect is refused if it was typed, and not if a variable set it."""
     context = click.get_current_context()
-    for name in names:
-        if context.get_parameter_source(name) == ParameterSource.COMMANDLINE:
-            raise click.UsageError(f"--{name.replace('_', '-')} {why}.")
+    typed = [
+        name for name in context.params if context.get_parameter_source(name) == ParameterSource.COMMANDLINE
+    ]
+    return choose_engine(given, typed, settings)
+
+
+def pick_remote_options(given: Flags, settings: Settings) -> RemoteOptions | None:
+    """Collect another engine's flags, or None for our own engine."""
+    return pick_engine(given, settings).remote

@@ -7,12 +7,9 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..storage.errors import BatchlineError, Refused, Unavailable
+from ..storage.errors import Refused, Unavailable
 from ..storage.tables import ACTIVE, ENDED
 from . import sweeping
 from .backend import Backend
@@ -32,12 +29,13 @@ from .results.traces import Trace, read_trace
 from .schedules import definitions, ticks
 from .settings import load_settings
 from .sources.records import Warnings
-from .sources.spooling import SpooledInput, spooled_for_submitter
+from .sources.spooling import spooled_for_submitter
 from .watching.status import JobStatus, is_over, joint_status, list_jobs
 from .webhooks.events import check_notify
 
 if TYPE_CHECKING:
     from ..workers.checking.dry_run import Report
+    from ..workers.session import Session
 
 Location = str | os.PathLike[str]
 log = logging.getLogger("batchline")
@@ -46,8 +44,8 @@ log = logging.getLogger("batchline")
 class Client:
     """Manage one installation's jobs, schedules and workers. It holds only connections.
 
-    Wherever a method takes a job, its name or a unique start of its id will do. `run` and `check` import what
-    they need only when they are called, so that other programs never load it.
+    Wherever a method takes a job, its name or a unique start of its id will do. `run`, `session` and `check`
+    import what they need only when they are called, so that other programs never load it.
     """
 
     def __init__(self, config: Location | None = None, **settings: Any) -> None:
@@ -83,30 +81,26 @@ class Client:
 
     def run(self, table: Any, *, progress: bool = True, notify: str | None = None, **options: Any) -> Any:
         """Run a job here, and return the table with its answers. The options are a job's and the engine's."""
-        from ..workers.for_programs import run_in_program, take_engine_options
-        from ..workers.foreground import ForegroundJob
-        from .frames import with_answers
+        from ..workers.session import Session
 
-        check_notify(self._backend.settings, notify)
-        engine = take_engine_options(options)
-        checked = self._read_options(options)
+        with Session(self._backend, options, more_may_follow=True) as session:
+            return session.run(table, progress=progress, notify=notify)
 
-        def deliver(status: JobStatus) -> Any:
-            if status["status"] != "finished":
-                raise BatchlineError(f"{status['id']} {status['status']}. {status['error'] or ''}".strip())
-            return with_answers(table, self._backend, status["id"], checked)
+    def session(self, **options: Any) -> "Session":
+        """Open a session, whose calls of `run` share one engine. Any job options are the defaults of those calls."""
+        from ..workers.session import Session
 
-        job = ForegroundJob(_spooled_table(table), checked, notify)
-        return run_in_program(self._backend, job, engine, progress, deliver)
+        return Session(self._backend, options)
 
     def check(self, table: Any, *, notify: str | None = None, **options: Any) -> "Report":
         """Return what `batchline check --json` prints. It takes the same as `run`, and imports torch."""
         from ..workers.checking.dry_run import check_input
-        from ..workers.for_programs import take_engine_options
+        from ..workers.engines.choice import take_engine_choice
+        from ..workers.session import spooled_table
 
         check_notify(self._backend.settings, notify)
-        engine = take_engine_options(options)
-        with _spooled_table(table) as source:
+        engine = take_engine_choice(options, self._backend.settings).own
+        with spooled_table(table) as source:
             return check_input(self._backend, source, self._read_options(options), engine)
 
     def evaluate(self, job: str, gold: str, *, question: str | None = None) -> evaluation.Evaluation:
@@ -252,12 +246,3 @@ class Client:
 
     def _full_id(self, job: str) -> str:
         return full_job_id(self._backend.database, job)
-
-
-@contextmanager
-def _spooled_table(table: Any) -> Iterator[SpooledInput]:
-    from .frames import as_file, kind_of  # which loads pyarrow
-
-    with as_file(table) as location, spooled_for_submitter(location) as source:
-        is_file = kind_of(table) == "path"
-        yield source if is_file else replace(source, name=Path(location).name, image_folder=Path.cwd())

@@ -1,8 +1,9 @@
-"""Run one job while its owner watches, for `batchline run` and for `Client.run`. Only the ranks import torch."""
+"""Run one job while its owner watches, for `batchline run` and for a session. Only the ranks import torch."""
 
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, closing, suppress
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -92,7 +93,8 @@ def _submit_or_resume(backend: Backend, job: ForegroundJob, watcher: Watcher) ->
 def _work(worker: Worker, status: JobStatus, watcher: Watcher) -> JobStatus:
     """Drain the job until it has ended, and return its last status. The worker is closed however this ends."""
     job_id, resumed = status["id"], status["status"] != "queued"
-    with ThreadPoolExecutor(1) as pool, closing(worker):
+    with ThreadPoolExecutor(1) as pool, ExitStack() as leaving:
+        leaving.callback(_close, worker)
         chores = Chores(worker.backend, "run", worker.options.id, worker.stopping, job_id)
         watcher.went_on(status, worker)
         draining = pool.submit(worker.drain)
@@ -112,6 +114,20 @@ def _work(worker: Worker, status: JobStatus, watcher: Watcher) -> JobStatus:
                     worker.stopping.wait(WATCH_SECONDS)
                 draining = pool.submit(worker.drain)
     return status
+
+
+def _close(worker: Worker) -> None:
+    """Close a worker on a thread of its own. Cut short by a second interruption, it would keep its leases for ever."""
+    closed = Future[None]()
+
+    def close() -> None:
+        try:
+            closed.set_result(worker.close())
+        except Exception as error:
+            closed.set_exception(error)
+
+    threading.Thread(target=close, daemon=True).start()
+    closed.result()
 
 
 def _refuse_to_wait_in_vain(worker: Worker, status: JobStatus, resumed: bool) -> None:

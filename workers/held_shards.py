@@ -323,7 +323,9 @@ def _open(shard: LeasedShard, entry: Entry, value: object, model_chats: bool) ->
     row = parse_row(value, shard.options)
     asks = asks_of(row, shard.options, model_chats)
     for ask in asks:
-        ask.request.scheduling = Scheduling(offer.priority, offer.id, ask.request.scheduling.has_siblings)
+        ask.request.scheduling = Scheduling(
+            offer.priority, offer.id, ask.request.scheduling.has_siblings, entry.row
+        )
         if not row.seeded:
             ask.request.seed = (offer.seed << 32) + entry.row
     return OpenRow(shard, entry, row, asks)

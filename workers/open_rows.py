@@ -14,6 +14,8 @@ from ..jobs.queue.work import LeasedShard
 from ..jobs.results.reuse import StoredAnswer
 
 COMPUTED, REUSED, REPEATED = "computed", "reused", "repeated"
+# No two workers of a process use the same id, since an engine may outlive one and still send a result for it.
+_request_ids = itertools.count(1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +60,6 @@ class OpenRows:
 
     def __init__(self) -> None:
         self.waiting_bytes = 0  # of rows that wait for another's request, and so are no load to the engine
-        self._ids = itertools.count(1)
         self._computing: dict[int, _Computing] = {}  # by request's id
         self._id_of: dict[_Key, int] = {}
         # Answers that may not be in the database yet, for as long as the shard that they came for is held.
@@ -79,7 +80,7 @@ class OpenRows:
                 self._computing[self._id_of[key]].waiting.append((row, index))
                 self.waiting_bytes += len(row.entry.json)
             else:
-                ask.request.id = next(self._ids)
+                ask.request.id = next(_request_ids)
                 self._computing[ask.request.id] = _Computing(key, [(row, index)])
                 if key:
                     self._id_of[key] = ask.request.id

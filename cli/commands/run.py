@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -25,12 +26,13 @@ from ...jobs.webhooks.events import check_notify
 from ...storage.errors import BatchlineError, Refused
 from ...storage.locations import check_output
 from ...workers.checking.question_check import check_questions
+from ...workers.engines.choice import EngineChoice
+from ...workers.engines.starting import start_engine
 from ...workers.fetching import Fetcher
 from ...workers.foreground import ForegroundJob, follow, run_here
 from ...workers.group.group import Group
-from ...workers.group.replicas import Replicas, start_engine
+from ...workers.group.replicas import GroupReplicas
 from ...workers.group.torchrun import TorchrunRendezvous
-from ...workers.remote.starting import start_remote
 from ...workers.worker import Worker
 from ..help import CommandWithHeadings
 from ..hosts import refuse_host_options, this_host, under_torchrun
@@ -41,12 +43,11 @@ from ..options import (
     host_options,
     job_options,
     notify_option,
-    pick_engine_options,
     pick_job_options,
     result_options,
 )
 from ..progress import Activity, ProgressDisplay, download_activity, rows_activity
-from ..remote import pick_remote_options, remote_options
+from ..remote import pick_engine, remote_options
 from ..summary import exit_code, failure_lines, precision_advice, speed_line, summary
 from ..terminal import say
 
@@ -80,9 +81,7 @@ def run(
     failure_log.disabled = True  # the summary says it all
     options = read_options(pick_job_options(given))
     check_questions(options, settings.aliases)
-    remote = pick_remote_options(given, settings)
-    fetcher = Fetcher(given["trust_remote_code"], settings.home)
-    engine_settings, launched = _plan_ranks(given, settings, fetcher)
+    choice, launched = _plan_ranks(given, settings)
     leads = not launched or launched.standing(None).leads
     now, name = datetime.now(), name_of_one(input)
     output, errors = name_output(output, now, name), errors and name_output(errors, now, name)
@@ -93,19 +92,13 @@ def run(
     for number in (signal.SIGTERM, signal.SIGINT):  # a shell starts a background job with SIGINT ignored
         signal.signal(number, signal.default_int_handler)
 
-    # The ranks start while the file is read.
-    if remote:
-        engine, fetcher = start_remote(remote, settings)
-    elif launched:
-        engine = Group(engine_settings, settings.step_seconds, launched)
-    else:
-        engine = start_engine(engine_settings, settings.step_seconds, settings.form_seconds)
+    engine, fetcher = start_engine(choice, settings, hosts=launched)  # it starts while the file is read
     if not leads:
         follow(engine)
         return
-    if isinstance(engine, Group | Replicas) and engine_settings.device in ("cuda", "mps"):
+    if isinstance(engine, Group | GroupReplicas) and choice.own.device in ("cuda", "mps"):
         _insist_on_gpu(engine)
-    terminal = _Terminal(backend, None if remote else engine_settings)
+    terminal = _Terminal(backend, None if choice.remote else choice.own)
 
     def deliver(status: JobStatus) -> int:
         terminal.close()
@@ -133,19 +126,18 @@ def run(
         sys.exit(INTERRUPTED)
 
 
-def _plan_ranks(
-    given: Flags, settings: Settings, fetcher: Fetcher
-) -> tuple[EngineOptions, TorchrunRendezvous | None]:
-    """Choose the engine's options, and a rendezvous if torchrun launched the ranks."""
-    engine = pick_engine_options(given)
-    if launched := under_torchrun(engine, given):
+def _plan_ranks(given: Flags, settings: Settings) -> tuple[EngineChoice, TorchrunRendezvous | None]:
+    """Choose the engine, and a rendezvous if torchrun launched the ranks."""
+    choice = pick_engine(given, settings)
+    if launched := under_torchrun(choice.own, given):
+        fetcher = Fetcher(launched.trust_remote_code, settings.home)
         host = this_host(f"rank {os.environ['RANK']}", given, settings, fetcher)
-        return launched, TorchrunRendezvous(launched, host)
+        return replace(choice, own=launched), TorchrunRendezvous(launched, host)
     refuse_host_options(given, "torchrun")
-    return engine, None
+    return choice, None
 
 
-def _insist_on_gpu(group: Group | Replicas) -> None:
+def _insist_on_gpu(group: Group | GroupReplicas) -> None:
     """Refuse to go on without the GPU that was asked for. Only a rank imports torch, and so can tell."""
     try:
         group.wait_for_device()

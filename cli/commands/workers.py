@@ -13,18 +13,16 @@ from ...jobs.phases.aliases import resolve_model
 from ...jobs.protocol.options import QUEUE_NAME
 from ...jobs.queue.roster import WorkerReport
 from ...jobs.settings import load_settings
+from ...workers.engines.starting import start_engine
 from ...workers.fetching import Fetcher
-from ...workers.group.group import Group
 from ...workers.group.membership import Membership
-from ...workers.group.replicas import start_engine
 from ...workers.options import WorkerOptions
-from ...workers.remote.starting import start_remote
 from ...workers.service import serve
 from ...workers.worker import Worker
 from ..help import CommandWithHeadings, Option
 from ..hosts import refuse_host_options, this_host
-from ..options import engine_options, host_option, host_options, json_option, pick_engine_options
-from ..remote import pick_remote_options, remote_options
+from ..options import engine_options, host_option, host_options, json_option
+from ..remote import pick_engine, remote_options
 from ..terminal import log_to_stderr, say, say_json, say_table
 from ..values import POSITIVE
 from .jobs import client
@@ -65,12 +63,11 @@ def worker(queues: tuple[str, ...], group: str | None, **given: Any) -> None:
     log_to_stderr(timed=True)
     settings = load_settings(click.get_current_context().obj)
     backend = Backend(settings)
-    engine = pick_engine_options(given)
+    choice = pick_engine(given, settings)
 
     allowed = tuple(resolve_model(name, settings.aliases) for name in given["allow_model"])
     preload = tuple(resolve_model(name, settings.aliases) for name in given["preload"])
-    remote = pick_remote_options(given, settings)
-    fetcher = Fetcher(engine.trust_remote_code, settings.home, allowed)
+    fetcher = Fetcher(choice.own.trust_remote_code, settings.home, allowed)
     for name in preload:
         if not fetcher.allows(name):
             raise click.UsageError(f"--allow-model does not cover --preload {name}.")
@@ -82,22 +79,19 @@ def worker(queues: tuple[str, ...], group: str | None, **given: Any) -> None:
         idle_grace=given["idle_grace"],
     )
 
-    if remote:
-        other, fetcher = start_remote(remote, settings, allowed)
-        serve(Worker(backend, other, options, fetcher))
-        return
-    if group:
-        size = engine.pipeline * engine.tensor
+    hosts = None
+    if group and not choice.remote:
+        size = choice.own.pipeline * choice.own.tensor
         if (given["ranks"] or 1) > size:
             raise click.UsageError(
                 f"--ranks is more than the {size} that --pipeline and --tensor make together."
             )
         host = this_host(options.id, given, settings, fetcher)
-        ranks = Group(engine, settings.step_seconds, Membership(engine, host, backend, group, list(queues)))
-    else:
+        hosts = Membership(choice.own, host, backend, group, list(queues))
+    elif not choice.remote:
         refuse_host_options(given, "--group")
-        ranks = start_engine(engine, settings.step_seconds, settings.form_seconds)
-    serve(Worker(backend, ranks, options, fetcher))
+    engine, fetcher = start_engine(choice, settings, allowed, hosts)
+    serve(Worker(backend, engine, options, fetcher))
 
 
 def _check_name(flag: str, name: str) -> None:

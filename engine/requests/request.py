@@ -19,6 +19,7 @@ class Scheduling:
     priority: int = 0
     job: int = 0  # rows of different jobs take turns
     has_siblings: bool = False  # other requests of its row share most of its prompt, and should run beside it
+    row: int = 0  # in its job, by which its siblings are known
     adapter: int = 0  # the number that the model manager has given the row's LoRA adapter, if it has one
 
 

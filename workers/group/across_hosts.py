@@ -38,6 +38,7 @@ class AcrossHosts(Rendezvous):
     def __init__(self, options: EngineOptions, host: ThisHost, first_local_rank: int = 0) -> None:
         super().__init__(options, host.form_seconds)
         self.ranks = host.options.ranks
+        self.fetcher = host.fetcher
         self._host = host
         self._first_local_rank = first_local_rank  # other workers' ranks may share the machine
         self._speeds: list[float] | None = None

@@ -15,6 +15,7 @@ from ...models.checkpoints.files import Checkpoint, find_description
 from ...models.errors import ModelError, WorkerLacks
 from ...storage.errors import BatchlineError, Refused
 from ..engine_client import Unloadable
+from ..engines.servers import ServerReplicas
 from ..fetching import Fetch, Fetcher
 from .engine import RemoteEngine
 
@@ -25,7 +26,9 @@ CORRECTIONS = " as the row states"
 class EngineFetcher(Fetcher):
     """Stand in for a fetcher under another engine. It asks anew for each job, since a server may have changed."""
 
-    def __init__(self, engine: RemoteEngine, settings: Settings, allowed: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, engine: RemoteEngine | ServerReplicas, settings: Settings, allowed: tuple[str, ...] = ()
+    ) -> None:
         super().__init__(engine.options.trust_remote_code, settings.home, allowed)
         self._aliases = settings.aliases
         self._engine = engine

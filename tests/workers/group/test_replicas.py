@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from batchline.engine.options import EngineOptions
-from batchline.workers.group.replicas import Replicas
+from batchline.workers.group.replicas import GroupReplicas
 from tests.support.ranks import checkpoint
 from tests.support.reference import assert_all_greedy, varied_requests
 from tests.support.requests import request_of
@@ -15,7 +15,7 @@ from tests.support.site import FAKE, make_fake_model, read_rows, sampled_rows, t
 
 
 def test_replicas_share_the_rows_evenly_and_match_transformers(tiny):
-    with closing(Replicas(EngineOptions("cpu", replicas=2), 2, 300, 60)) as replicas:
+    with closing(GroupReplicas(EngineOptions("cpu", replicas=2), 2, 300, 60)) as replicas:
         until(lambda: replicas.poll(0.1) or replicas.status.device)
         requests = varied_requests(12)
         for number, request in enumerate(requests):
@@ -29,7 +29,7 @@ def test_replicas_share_the_rows_evenly_and_match_transformers(tiny):
         results.sort(key=lambda result: result["id"])
         assert [result["id"] for result in results] == [*range(12)]
         assert_all_greedy(tiny(), requests, results)
-        first, second = (group.status.tokens for group in replicas.groups)
+        first, second = (group.status.tokens for group in replicas.engines)
         assert min(first, second) > 0
         assert (replicas.status.tokens, replicas.status.replicas) == (first + second, 2)
 
