@@ -64,6 +64,9 @@ class _Commands(click.Group):
             from ..workers.group.process import FORK_SERVER
 
             FORK_SERVER.start()  # it imports torch while we import the command
+        if args[0] in _NEED_RANKS:
+            # A worker's rows live for seconds and make no cycles. Searching them would be a sixth of its time.
+            gc.set_threshold(100_000, 20, 100)
         # Importing makes many objects and no garbage. Scanning them would be a fifth of a short command's time.
         gc.disable()
         try:
