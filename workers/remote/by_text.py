@@ -45,7 +45,8 @@ def _generate(server: Server, model: str, request: Request, task: Generate) -> E
     server.check(request.sampling, task)
     prompts = range(max(len(request.input.prompts), 1))
     try:
-        each = yield from together(_samples(server, model, request, task, prompt) for prompt in prompts)
+        drawing = [_samples(server, model, request, task, prompt) for prompt in prompts]
+        each = (yield from together(drawing)) if len(drawing) > 1 else [(yield from drawing[0])]
     except EngineRefusal as refusal:
         if not (task.fit_context and re.search("context|max_tokens", refusal.said)):
             raise

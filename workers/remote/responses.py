@@ -124,8 +124,8 @@ class Usage(BaseModel):
 class Response(BaseModel):
     """Read the body of an answer with the status 200."""
 
-    choices: list[_Choice] = []
-    data: list[_Pooled] = Field([], validation_alias=AliasChoices("data", "results"))
+    choices: list[_Choice] = Field(default_factory=list)
+    data: list[_Pooled] = Field(default_factory=list, validation_alias=AliasChoices("data", "results"))
     prompt_logprobs: _PromptLogprobs | None = None  # of a chat
     usage: Usage | None = None
 
