@@ -8,6 +8,7 @@ from ..storage.errors import Refused
 
 _LIBRARIES = {  # by the optional extra that installs each
     "excel": "openpyxl",
+    "sql": "duckdb",
     "zstd": "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd",
 }
 

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator
 
 from ..storage.errors import Refused
 from .webhooks.signing import signing_key
@@ -30,6 +30,9 @@ class Settings(BaseModel):
     step_seconds: float = Field(default=300, ge=1)
     form_seconds: float = Field(default=60, ge=1)
     log_seconds: float = Field(default=30, gt=0)
+    query_memory: ByteSize = Field(default=ByteSize(2 * 10**9), ge=400 * 10**6)
+    query_disk: ByteSize = Field(default=ByteSize(100 * 10**9), ge=10**6)
+    query_seconds: float = Field(default=3600, ge=1)
     aliases: dict[str, str] = {}
     webhook_secret: str | None = Field(default=None, repr=False)
     webhook_hosts: list[str] = []
