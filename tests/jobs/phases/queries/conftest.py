@@ -38,7 +38,7 @@ def stored(tmp_path):
 def query(temporary):
     def read_all(sql, tables=None, seed=0, **settings):
         try:
-            with run(sql, tables or {}, Settings(**settings), seed) as reader:
+            with run(sql, tables or {}, Settings(**{"query_seconds": 30} | settings), seed) as reader:
                 return reader.read_all()
         finally:
             assert list(temporary.iterdir()) == []

@@ -51,22 +51,30 @@ def test_a_busy_child_and_its_folder_go_when_the_parent_is_killed(temporary):
 import sys
 from batchline.jobs.phases.queries.running import Settings, run
 assert "duckdb" not in sys.modules
-with run("FROM range(500_000) UNION ALL SELECT max(hash(range)) // 2 {ENDLESS}", {{}}, Settings(), 0) as reader:
-    print(flush=True)
+with run("SELECT max(hash(range)) {ENDLESS}", {{}}, Settings(query_seconds=20), 0) as reader:
     reader.read_all()
 """
-    environment = os.environ | {"TMPDIR": str(temporary)}
     with subprocess.Popen(
-        [sys.executable, "-P", "-c", script], stdout=subprocess.PIPE, env=environment
+        [sys.executable, "-P", "-c", script], env=os.environ | {"TMPDIR": str(temporary)}
     ) as parent:
         try:
-            assert parent.stdout.readline() == b"\n"
+            wait_until(
+                lambda: any(one.cpu_times().user > 0.8 for one in psutil.Process(parent.pid).children())
+            )
             child = child_of(parent.pid)
             assert list(temporary.iterdir())
         finally:
             parent.kill()
-    deadline = time.monotonic() + 30
-    while list(temporary.iterdir()) or is_alive(child):
+    try:
+        wait_until(lambda: not is_alive(child) and not list(temporary.iterdir()))
+    finally:
+        if is_alive(child):
+            child.kill()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
 
