@@ -66,6 +66,11 @@ def _parse(connection: duckdb.DuckDBPyConnection, sql: str) -> list[dict[str, An
 def _check_node(node: dict[str, Any], known: Collection[str]) -> None:
     if "cte_map" in node and node["type"] not in _READING_NODES:
         raise NotAllowed(_ONLY_READS)
+    # Only a reservoir takes its randomness from the connection's seed.
+    if (sample := node.get("sample")) and sample["method"] != "Reservoir" and sample["seed"] < 0:
+        raise NotAllowed(
+            "this sample would differ each time. Use WHERE random() < 0.1, or USING SAMPLE 100 ROWS."
+        )
     if node.get("type") == "TABLE_FUNCTION":
         name = node["function"]["function_name"]
         if name.lower() not in _TABLE_FUNCTIONS:

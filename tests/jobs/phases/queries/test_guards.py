@@ -32,6 +32,8 @@ def parser():
         ("EXPLAIN ANALYZE DELETE FROM t", "only read"),
         ("WITH u AS (DELETE FROM t RETURNING *) FROM u", "only read"),
         ("WITH u AS (COPY t TO 'a.csv') FROM u", "only read"),
+        ("FROM t USING SAMPLE 10%", "differ each time"),
+        ("FROM t TABLESAMPLE 10% (bernoulli)", "differ each time"),
         ("PIVOT t ON label", "List them"),
         ("SELECT (SELECT 1 FROM system.main.\"READ_TEXT\"('a.txt'))", "(?i)cannot use read_text"),
         ("FROM t, LATERAL enable_logging()", "cannot use enable_logging"),
@@ -59,6 +61,7 @@ def test_every_shape_of_query_is_allowed(parser):
         "UNPIVOT t ON a, b",
         "VALUES (1) EXCEPT SELECT 2",
         "SUMMARIZE t",
+        "FROM t USING SAMPLE 10% (bernoulli, 0)",
     ]:
         check_statement(parser, sql, ["t"])
 

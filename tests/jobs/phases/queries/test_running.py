@@ -65,7 +65,7 @@ def test_ties_and_randomness_follow_the_seed_alone(stored, query):
     sql = """
         SELECT k, mode(v), first(v), list(v), list(DISTINCT v), random(), uuid(),
             (SELECT list(k) FROM (FROM t USING SAMPLE 5 ROWS)) AS few,
-            (SELECT sum(k) FROM t USING SAMPLE 10% (bernoulli)) AS share
+            (SELECT sum(k) FROM t USING SAMPLE 10% (reservoir)) AS share
         FROM t GROUP BY k
     """
     tables = {"t": stored(table)}
