@@ -16,7 +16,6 @@ _REPLACED = {
     "uhugeint": "UBIGINT",
     "timestamp_s": "TIMESTAMP",
     "variant": "JSON",
-    "struct": "JSON",  # one with no fields
 }
 
 
@@ -27,8 +26,12 @@ def storable(kind: DuckDBPyType) -> DuckDBPyType:
     if kind.id == "map":
         key, value = map(storable, _parts(kind))
         return duckdb.map_type(duckdb.sqltype("VARCHAR") if key.id == "null" else key, value)
-    if kind.id in ("struct", "tuple") and kind.children:
-        names = [name or f"element{number}" for number, (name, _) in enumerate(kind.children, 1)]
+    if kind.id in ("struct", "tuple"):
+        names = [name for name, _ in kind.children]
+        if kind.id == "tuple":
+            names = [f"element{number + 1}" for number in range(len(names))]
+        if not names or "" in names:  # Parquet has no empty struct, and a cast matches fields by name
+            return duckdb.sqltype("JSON")
         return duckdb.struct_type(dict(zip(names, map(storable, _parts(kind)), strict=True)))
     return kind if kind.id in _KEPT else duckdb.sqltype(_REPLACED.get(kind.id, "VARCHAR"))
 

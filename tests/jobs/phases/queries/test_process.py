@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
+from batchline.jobs.phases.queries.messages import Order
+from batchline.jobs.phases.queries.process import start_query
 from batchline.jobs.phases.queries.running import BadQuery, run
 from batchline.jobs.settings import Settings
 from batchline.storage.errors import Unavailable
@@ -97,6 +99,14 @@ def is_alive(process):
 def test_a_query_is_stopped_at_each_cap(query, sql, setting, value):
     with pytest.raises(BadQuery, match=f"raise the setting {setting}"):
         query(sql, **{setting: value})
+
+
+def test_a_disk_that_takes_no_spill_is_not_the_querys_fault(temporary):
+    (temporary / "spill").touch()
+    sql = "SELECT hash(range) AS h FROM range(10_000_000) ORDER BY h"
+    order = Order(sql, {}, [], binds_only=False, seed=0, memory=20 * 10**6, disk=10**9)
+    with pytest.raises(Unavailable, match="IO Error"), start_query(order, temporary, Settings()) as reader:
+        reader.read_all()
 
 
 @pytest.mark.long

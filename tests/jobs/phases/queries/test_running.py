@@ -27,6 +27,7 @@ def test_a_filter_keeps_order_values_and_odd_names_and_hides_further_columns(sto
             "price": Decimal("1.50"),
             "at": datetime(2020, 1, 1, 12, tzinfo=UTC),
             "took": timedelta(seconds=90),
+            "unnamed": {"a": 1, "": 2},
         }
         for n in random.Random(0).sample(range(500), 500)
     ]
@@ -34,7 +35,7 @@ def test_a_filter_keeps_order_values_and_odd_names_and_hides_further_columns(sto
     sql = '/* ; */ FROM "MY ""ROWS""" WHERE n % 3 > 0 AND \';\' = chr(59); -- é;'
     found = query(sql, tables)
     for row in rows:
-        row.update(column3=row.pop(""), took="00:01:30")
+        row.update(column3=row.pop(""), took="00:01:30", unnamed='{"a":1,"":2}')
         del row["N"]
     assert found.to_pylist() == [row for row in rows if row["n"] % 3]
     assert describe(sql, {name: table.schema for name, table in tables.items()}, Settings()) == found.schema
