@@ -1,0 +1,1 @@
+"""Measure texts in a model's tokens, and cut them into chunks."""

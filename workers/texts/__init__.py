@@ -1,0 +1,1 @@
+"""Give planners the tokenizers that they measure texts with."""
