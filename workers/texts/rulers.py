@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import accumulate, groupby
 from pathlib import Path
 from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
@@ -17,8 +18,10 @@ from ...models.text.control_tokens import ControlTokens, is_shielded
 from ...storage.errors import Refused, Unavailable
 from ..engine_client import Unloadable
 from ..fetching import Fetcher
-from ..remote.fetching import EngineFetcher
 from .exporting import ExportedTokenizer, TokenizerFiles, export_tokenizer
+
+if TYPE_CHECKING:
+    from ..remote.engine import RemoteEngine
 
 KEPT_TOKENIZERS = 4
 SLICE = 1 << 18  # characters that are tokenised at once, each of which takes some 250 bytes
@@ -57,11 +60,17 @@ def _check_allowed(fetcher: Fetcher, name: str, problem: str) -> None:
         raise Unavailable(f"{problem}: this worker's --allow-model does not cover {name[:200]}.")
 
 
+def _other_engine(fetcher: Fetcher) -> "RemoteEngine | None":
+    from ..remote.fetching import EngineFetcher  # whose HTTP client no command should wait for as it starts
+
+    return fetcher._engine if isinstance(fetcher, EngineFetcher) else None
+
+
 def _ask_server(fetcher: Fetcher, name: str) -> tuple[Path | None, int | None]:
     """Return the tokenizer's folder and the context, as far as another engine's running server reveals them."""
-    if not isinstance(fetcher, EngineFetcher):
-        return None, None
-    route = fetcher._engine.meet(Checkpoint(name, Path(), None, name, {}, None, dated=False), insists=False)
+    engine = _other_engine(fetcher)
+    model = Checkpoint(name, Path(), None, name, {}, None, dated=False)
+    route = engine.meet(model, insists=False) if engine else None
     if not route:
         return None, None
     card = route.server.card_of(route.model)
@@ -71,7 +80,7 @@ def _ask_server(fetcher: Fetcher, name: str) -> tuple[Path | None, int | None]:
 def _find_files(fetcher: Fetcher, name: str, revision: str | None, problem: str) -> TokenizerFiles:
     """Fetch a model's config and tokenizer. Unlike `find_description`, it takes a model that has no weights."""
     trusted = fetcher._trusted
-    runs_elsewhere = isinstance(fetcher, EngineFetcher)
+    runs_elsewhere = _other_engine(fetcher) is not None
     patterns = DESCRIPTIONS + CODE if trusted else DESCRIPTIONS
     folder = _locate(name, revision, patterns)
     if not _is_adapter(name, folder):
@@ -93,7 +102,7 @@ def _may_pass(error: Exception, fetcher: Fetcher) -> bool:
 
     if isinstance(error, OSError | Unloadable):
         return True
-    if not isinstance(fetcher, EngineFetcher):
+    if not _other_engine(fetcher):
         return isinstance(error, WorkerLacks)
     # A server's name for its model often leads to no files on any worker. Only a failed download has a cause.
     has_cause = error.__cause__ is not None and not isinstance(error.__cause__, OfflineModeIsEnabled)

@@ -60,7 +60,7 @@ def sentences(rng, number, first=0):
 
 
 class Watching:
-    """A ruler that notes what it is asked, and where each slice of a `Placed` text lay."""
+    """A ruler that notes how many characters each call gives it."""
 
     def __init__(self, ruler):
         self.ruler, self.calls = ruler, []
