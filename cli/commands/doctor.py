@@ -19,22 +19,30 @@ from ..terminal import say
 
 
 @click.command(cls=CommandWithHeadings)
-@click.option("--model", metavar="M", help="Check and time the kernels with this model's shapes.")
+@click.option(
+    "--model", metavar="M", help="Check the kernels with this model's shapes, or try it on another engine."
+)
 @engine_options
 @remote_options
 def doctor(model: str | None, **given: Any) -> None:
     """Check the devices, the kernels and the services.
 
-    Give it the flags that the worker will have. It exits with 1 if anything fails.
+    Give it the flags that the worker will have. With --engine it sends some fifty short rows, and notes what the
+    server does differently. It exits with 1 if anything fails.
     """
     settings = load_settings(click.get_current_context().obj)
-    if remote := pick_remote_options(given, settings):
-        engine = [checks.check_remote(remote)]
+    model = model and resolve_model(model, settings.aliases)
+    if not (remote := pick_remote_options(given, settings)):
+        engine = _check_devices(pick_engine_options(given), model)
+    elif remote.command:
+        engine = [checks.check_command(remote.command)]
     else:
-        engine = _check_devices(pick_engine_options(given), model and resolve_model(model, settings.aliases))
+        from ...workers.checking.server_check import check_server  # which imports the HTTP client
+
+        engine = check_server(remote, settings, model)
     failed = False
     for finding in chain([checks.versions()], checks.check_services(Backend(settings)), engine):
-        say(f"{'FAILED' if finding.remedy else 'ok':<7}{finding.subject}: {finding.detail}")
+        say(f"{finding.verdict:<7}{finding.subject}: {finding.detail}")
         if finding.remedy:
             say(f"{'':<7}{finding.remedy}")
             failed = True

@@ -107,6 +107,11 @@ class Guide:
     literals: Literals | None
     text: bytes = b""  # the end of the output so far, if there are literals
 
+    def seems_to_allow(self, token: int) -> bool:
+        """Tell, with no mask, whether a token fits the grammar and the literals. If not, only a mask can say."""
+        following = self.literals.following(self.text) if self.literals else None
+        return (following is None or token in following) and bool(self.matcher.validate_tokens([token]))
+
 
 class Guides:
     """Own llguidance's index of one model's vocabulary, and an unused matcher for each recent grammar.

@@ -74,8 +74,8 @@ class Literals:
     def __bool__(self) -> bool:
         return bool(self._strings or self._words)
 
-    def narrow(self, text: bytes, allowed: np.ndarray) -> None:
-        """Clear bits of allowed, uint32 [words], if the output so far stands within one of the values."""
+    def following(self, text: bytes) -> Any:
+        """List the tokens that go on with a value, or return None unless the output so far may stand within one."""
         before, colon, rest = text.rpartition(b'":')
         key, rest = (before.rpartition(b'"')[2], rest) if colon else (_ROOT, b" " + rest)
         tokens: Any = None
@@ -86,6 +86,11 @@ class Literals:
             tokens = spellings.following.get(begun[1])
             if begun[1] in spellings.whole:
                 tokens = np.append(self.speller.closing, tokens or [])
+        return tokens
+
+    def narrow(self, text: bytes, allowed: np.ndarray) -> None:
+        """Clear bits of allowed, uint32 [words], if the output so far stands within one of the values."""
+        tokens = self.following(text)
         if tokens is None or np.bitwise_count(allowed).sum() > NARROW:
             return
         tokens = np.asarray(tokens, np.uint32)

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 import numpy as np
 
@@ -99,7 +100,23 @@ class Steering:
         """Take note that the next token will be the first of the answer."""
         self.phase = Phase.ANSWERING
 
-    def finishing_bad_words(self) -> list[int]:
+    def may_forbid(self, token: int) -> bool:
+        """Tell quickly whether a rule could keep a token from coming next. Only `restrict` says whether one does."""
+        if self._allowed_tokens is not None and token not in self._allowed_tokens:
+            return True
+        is_too_soon = self._must_go_on and token in self._rules.ending_tokens
+        return is_too_soon or token in self._finishing_bad_words()
+
+    @cached_property
+    def _allowed_tokens(self) -> frozenset[int] | None:
+        return None if self._rules.allowed_tokens is None else frozenset(self._rules.allowed_tokens)
+
+    @property
+    def _must_go_on(self) -> bool:
+        owes_answer = bool(self.guide) and self.phase is Phase.THINKING
+        return owes_answer or len(self._drawn) < self._rules.min_tokens
+
+    def _finishing_bad_words(self) -> list[int]:
         """List the tokens that would finish a bad word if they came next."""
         return [
             token
@@ -122,9 +139,8 @@ class Steering:
                 _allow(self._allowed, rules.allowed_tokens)
             bits &= self._allowed
         if self._finishing:
-            _forbid(bits, self.finishing_bad_words())
-        owes_answer = self.guide and self.phase is Phase.THINKING
-        if owes_answer or len(self._drawn) < rules.min_tokens:
+            _forbid(bits, self._finishing_bad_words())
+        if self._must_go_on:
             going_on = bits.copy()
             _forbid(going_on, rules.ending_tokens)
             if going_on.any():  # or its grammar is complete

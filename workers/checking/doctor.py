@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from ...jobs.backend import Backend
-from ...jobs.http_client import wait_for
 from ...jobs.queue.waking import check_broker
 from ...storage.errors import BatchlineError
-from ..remote.options import RemoteOptions
 
 _PACKAGES = ("batchline", "torch", "transformers", "triton", "numba", "llguidance")
 
@@ -24,6 +22,11 @@ class Finding:
     subject: str
     detail: str
     remedy: str | None = None
+    is_note: bool = False  # it is no fault, but the user should know of it
+
+    @property
+    def verdict(self) -> str:
+        return "FAILED" if self.remedy else "note" if self.is_note else "ok"
 
 
 def versions() -> Finding:
@@ -64,37 +67,15 @@ def check_services(backend: Backend) -> Iterator[Finding]:
     yield _try("broker", broker, "Start it, or correct the setting broker_url. Workers run without one.")
 
 
-def check_remote(options: RemoteOptions) -> Finding:
-    def server() -> str:
-        return wait_for(_meet(options))
+def check_command(command: str) -> Finding:
+    """Look for the program that would start another engine."""
 
     def program() -> str:
-        if not (found := shutil.which(name := shlex.split(options.command or "")[0])):
+        if not (found := shutil.which(name := shlex.split(command)[0])):
             raise BatchlineError(f"there is no program {name}")
         return found
 
-    if options.command:
-        return _try("engine", program, "Install it, or give its whole path.")
-    return _try(
-        "engine",
-        server,
-        "Start it, or correct --engine and the setting engine_api_key. Most URLs end in /v1.",
-    )
-
-
-async def _meet(options: RemoteOptions) -> str:
-    from ..remote.connection import Connection, HttpReply
-    from ..remote.servers.identifying import identify
-
-    connection = Connection(options.url or "", options)
-    try:
-        if isinstance(server := await identify(connection, 30), HttpReply):
-            raise BatchlineError(
-                f"{options.identity} does not list its models: {connection.describe(server)}"
-            )
-        return f"{options.identity} answers, and is {server.name}"
-    finally:
-        await connection.close()
+    return _try("engine", program, "Install it, or give its whole path.")
 
 
 def _try(subject: str, check: Callable[[], str], remedy: str) -> Finding:

@@ -73,6 +73,8 @@ def _samples(
     counts = None
     while missing := request.sampling.n - len(choices):
         [response] = yield [generating_call(server, model, request, task, prompt, len(choices))]
+        if server.repeats_begun_answer and request.input.template_options.get("continue_final_message"):
+            response.remove_start(request.input.messages[-1]["content"] if request.input.messages else "")
         choices += response.samples(request, task, prompt)[:missing]
         counts = (
             counts._replace(generated=counts.generated + response.counts.generated)

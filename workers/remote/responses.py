@@ -139,6 +139,12 @@ class Response(BaseModel):
         choice = self.choices[0]
         return THINK.split((choice.message and choice.message.content) or choice.text or "", begun=False)[1]
 
+    def remove_start(self, begun: str) -> None:
+        """Take the start of an answer, which the row itself gave, out of each sample."""
+        for message in (choice.message for choice in self.choices):
+            if message and message.content:
+                message.content = message.content.removeprefix(begun)
+
     def joined(self, others: "list[Response]") -> "Response":
         """Make one answer of this and others, each of which is for the next of a request's inputs."""
         if not others:

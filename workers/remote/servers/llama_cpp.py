@@ -15,12 +15,10 @@ class LlamaCpp(Server):
     """Turn off llama.cpp's own filters, and apply a row's in the order that transformers does."""
 
     name = "llama.cpp"
-    lists_all = has_own_defaults = takes_template_options = True
+    lists_all = has_own_defaults = takes_template_options = repeats_begun_answer = True
     most_stops = 64
-    tasks_in_order = (
-        Embed,
-        Generate,
-    )  # it embeds only if it was started to, and may then still write nonsense
+    # It embeds only if it was started to, and may then still write nonsense.
+    tasks_in_order = (Embed, Generate)
 
     def card_of(self, model: str) -> ModelCard | None:
         """Find a model by its name, or by its file's, which is all that some releases list."""
@@ -42,6 +40,10 @@ class LlamaCpp(Server):
             "repeat_last_n": -1,  # the whole context
             "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
         }
+
+    def structure(self, kind: str, shape: Any) -> dict[str, Any]:
+        """Ask for structure. After a bare prompt, llama.cpp takes a schema only under a name of its own."""
+        return super().structure(kind, shape) | ({"json_schema": shape} if kind == "json" else {})
 
     def label_grammar(self, labels: list[str]) -> tuple[str, Any]:
         return "choice", labels

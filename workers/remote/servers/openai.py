@@ -32,12 +32,12 @@ class Server:
     """Hold the models that a server lists, and write the parts of a call in which servers differ."""
 
     name: ClassVar[str] = "an OpenAI-compatible server"
-    lists_all: ClassVar[bool] = (
-        False  # the models that it holds. Others load one when asked, or spell names otherwise
-    )
+    # It lists the models that it holds. Others load one when asked, or spell names otherwise.
+    lists_all: ClassVar[bool] = False
     has_own_defaults: ClassVar[bool] = False  # for sampling, so every setting must be stated
     takes_tokens: ClassVar[bool] = False
     takes_template_options: ClassVar[bool] = False
+    repeats_begun_answer: ClassVar[bool] = False  # in front of what it adds to a chat's last message
     most_stops: ClassVar[int] = 4  # the text is cut at the others afterwards
     tasks_in_order: ClassVar = (Generate, Embed, Classify)  # in which to try a model that may do any of them
     classify_path: ClassVar[str] = "/../classify"

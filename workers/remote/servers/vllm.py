@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from pydantic import BaseModel
@@ -12,11 +13,12 @@ from ....engine.requests.tasks import Generate
 from ..calls import Call, Counts, unsupported
 from ..connection import Connection
 from ..responses import Usage, finite
-from ..tokens.drawing import Drawing, Drawn, LookedUp, NextTokens, Scored, TokenServer, reader
+from ..tokens.drawing import MOST_LISTED, Drawing, Drawn, LookedUp, NextTokens, Scored, TokenServer, reader
 from .openai import ModelCard
 
 MOST_LOGPROBS = 20
 MOST_TEMPERATURE = 2
+MOST_STOP_TOKENS = 100  # of the 128 that its sampler has room for. It adds the checkpoint's own
 MOST_CANDIDATES = 256  # in one call
 MOST_PROMPTS = 64  # likewise. Their logprobs are listed for every candidate of the call
 _PROBE = "The 12,345 naïve rows\n\n  of 東京's table"
@@ -86,6 +88,8 @@ class Vllm(TokenServer):
     def check(self, sampling: Sampling, task: Generate) -> None:
         if sampling.temperature > MOST_TEMPERATURE:
             raise unsupported("temperature", f"vLLM takes no temperature over {MOST_TEMPERATURE}")
+        if len(sampling.logit_bias) > MOST_LISTED:
+            raise unsupported("logit_bias", f"vLLM takes no more than {MOST_LISTED:,} tokens in logit_bias")
         for name, count in (("logprobs", task.logprobs), ("prompt_logprobs", task.prompt_logprobs)):
             if (count or 0) > MOST_LOGPROBS:
                 raise unsupported(name, f"vLLM lists no more than {MOST_LOGPROBS} {name} for a token")
@@ -94,21 +98,25 @@ class Vllm(TokenServer):
         return {"structured_outputs": {kind: shape}}
 
     def draw(self, model: str, drawing: Drawing) -> Call:
+        grammar, allowed = drawing.grammar, drawing.sampling.allowed_token_ids
+        if allowed and len(allowed) > MOST_LISTED:
+            grammar, allowed = _any_one_of(allowed), None
         body = self._body(model, drawing.prompt, drawing.sampling, drawing.max_tokens) | {
             "seed": drawing.seed,
             "min_tokens": drawing.min_tokens,
             "stop": drawing.stop,
-            "stop_token_ids": drawing.stop_tokens,
+            "stop_token_ids": drawing.stop_tokens[:MOST_STOP_TOKENS],
             "ignore_eos": drawing.ignore_eos,
             "logit_bias": drawing.sampling.logit_bias or None,
-            "allowed_token_ids": drawing.sampling.allowed_token_ids,
-            "logprobs": drawing.logprobs,
+            "allowed_token_ids": allowed,
+            # Its logprobs come after a grammar's mask, and ours are the model's own.
+            "logprobs": None if grammar else drawing.logprobs,
             "skip_special_tokens": False,  # so that a stop may spell one
             "return_token_ids": True,
         }
-        if drawing.grammar:
+        if grammar:
             # Only llguidance reads this heading. So vLLM takes that back end, which is batchline's own too.
-            body["structured_outputs"] = {"grammar": f"%llguidance {{}}\n{drawing.grammar}"}
+            body["structured_outputs"] = {"grammar": f"%llguidance {{}}\n{grammar}"}
 
         def read(answer: bytes) -> Drawn:
             whole = _Completion.of(answer)
@@ -153,6 +161,12 @@ class Vllm(TokenServer):
     def _body(self, model: str, prompt: list[Any], sampling: Sampling, max_tokens: int) -> dict[str, Any]:
         own = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "return_tokens_as_token_ids": True}
         return own | self.sampling(sampling)
+
+
+def _any_one_of(tokens: list[int]) -> str:
+    """Write the grammar of a single token, which may be any of some that are given in order."""
+    stretches = (list(pairs) for _, pairs in groupby(enumerate(tokens), lambda pair: pair[1] - pair[0]))
+    return f"start: <[{','.join(f'{one[0][1]}-{one[-1][1]}' for one in stretches)}]>"
 
 
 def _score(logprob: float, top: dict[int, float], alternatives: int, rank: int = 0) -> Score:

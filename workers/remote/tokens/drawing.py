@@ -9,10 +9,17 @@ from ..calls import Answer, Call, Counts
 from ..connection import Connection
 from ..servers.openai import ModelCard, Server, every_setting
 
+MOST_LISTED = (
+    1024  # tokens, in a run's biases or among those that it allows. vLLM's sampler has room for no more
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Drawing:
-    """Ask for one run of tokens. It may go on beyond where the sample ends, and is then cut."""
+    """Ask for one run of tokens. It may go on beyond where the sample ends, and is then cut.
+
+    Only a run of one token with no grammar may allow more than MOST_LISTED.
+    """
 
     prompt: list[int]
     max_tokens: int

@@ -102,27 +102,18 @@ class ByTokens:
         return Choice(text=label, finish_reason="stop", token_ids=[], label_logprobs=scores), cached or 0
 
     def _generate(self, request: Request, task: Generate, prompts: list[Prompt]) -> Exchange[Result]:
-        server, model, sampling = self._server, self._model, request.sampling
+        server, model, inputs, sampling = self._server, self._model, self._inputs, request.sampling
         server.check(sampling, task)
         scores = [[] for _ in prompts]
-        if (
-            alternatives := task.prompt_alternatives
-        ) is not None:  # first, since it uses no cache, but fills it
+        # The prompt is scored first, since that uses no cache, but fills it.
+        if (alternatives := task.prompt_alternatives) is not None:
             scored = yield from together(
                 score(server, model, prompt.tokens, alternatives) for prompt in prompts
             )
             scores = [one.scores for one in scored]
         by_prompt = [
             [
-                Sample(
-                    server,
-                    model,
-                    request,
-                    prompt,
-                    self._inputs.tokenizer,
-                    self._guides,
-                    f"{request.seed}/{at}/{sample}",
-                )
+                Sample(server, model, request, prompt, inputs, self._guides, f"{request.seed}/{at}/{sample}")
                 for sample in range(sampling.samples)
             ]
             for at, prompt in enumerate(prompts)
