@@ -152,7 +152,7 @@ class Reference:
         assert not any(found.values()), {name: text for name, text in found.items() if text}
 
     def differences(self, run, as_text=False):
-        """By case, how an engine departs from ours: "differs", or the code with which it refuses a row."""
+        """By case, how an engine departs from ours: "differs", "refused", or the code of a row's failure."""
 
         def in_turn(requests):
             return run([replace(request, id=id) for id, request in enumerate(requests)])
@@ -161,31 +161,36 @@ class Reference:
         every = run_cases(self.cases, str(self.folder), in_turn)
         for case, ours, theirs in zip(self.cases, self.results, every, strict=True):
             if errors := [result["error"] for result in theirs if "error" in result]:
-                found[case.name] = errors[0]["code"]
+                code = errors[0]["code"]
+                found[case.name] = "refused" if code in ("unsupported_parameter", "invalid_request") else code
                 print(f"{case.name}: {errors[0]}")
                 continue
-            wanted, given = (
-                dict(leaves([meaning(one, as_text) for one in results])) for results in (ours, theirs)
+            unlike = (
+                []
+                if case.is_random
+                else mismatches(*([meaning(one, as_text) for one in each] for each in (ours, theirs)))
             )
-            if case.difference(theirs) or not (case.is_random or given == pytest.approx(wanted, abs=0.001)):
+            if unlike or case.difference(theirs):
                 found[case.name] = "differs"
-                unlike = [
-                    key
-                    for key in wanted | given
-                    if given.get(key) != pytest.approx(wanted.get(key), abs=0.001)
-                ]
-                print(f"{case.name}: {[(key, wanted.get(key), given.get(key)) for key in unlike[:4]]}")
+                print(f"{case.name}: {unlike[:4]}")
         return found
 
 
 def meaning(result, as_text):
-    """All of a result that a user sees, but for what depends on timing, on caches, or `as_text` on seeing its tokens."""
+    """What a user sees of a result, but for timing and caches, and `as_text` for what only its tokens show."""
     choices = [choice | {"token_ids": []} for choice in result["choices"]]
     if as_text:
         unknowable = {"stop_string": None, "unfinished_call": None}
         scores = [[token | {"offset": 0} for token in choice.get("tokens", ())] for choice in choices]
         return [choice | unknowable | {"tokens": own} for choice, own in zip(choices, scores, strict=True)]
     return {"choices": choices, "usage": [result["prompt_tokens"], result["completion_tokens"]]}
+
+
+def mismatches(ours, theirs):
+    """Each place where two results differ, with both values. Numbers may be 0.001 apart."""
+    wanted, given = dict(leaves(ours)), dict(leaves(theirs))
+    pairs = [(place, wanted.get(place), given.get(place)) for place in wanted | given]
+    return [(place, one, other) for place, one, other in pairs if other != pytest.approx(one, abs=0.001)]
 
 
 def leaves(value, path=""):

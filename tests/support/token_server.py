@@ -88,8 +88,6 @@ class LocalTokenServer(TokenServer):
             logits[token] -= sampling.presence_penalty + sampling.frequency_penalty * count
         if sampling.allowed_token_ids:
             logits[np.setdiff1d(range(len(logits)), sampling.allowed_token_ids)] = -torch.inf
-        if len(tokens) < drawing.min_tokens:
-            logits[[*drawing.stop_tokens, self.tokenizer.eos_token_id]] = -torch.inf
         if matcher:
             logits[np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logits)] == 0] = -torch.inf
         return logits

@@ -103,7 +103,7 @@ class Cases:
             ignored = "it is ignored, and such rows get other text than they should"
             return Case(name, ignored, rows, lambda one: (texts_of(one) != [reply]) == changes_reply)
 
-        hot: Row = {"temperature": 2, "top_k": 20, "seed": 1}
+        sampled = self._chat("Invent a name for a planet.", temperature=1.5, top_p=0.5, seed=1)
         return [
             Case(
                 "greedy rows",
@@ -114,21 +114,21 @@ class Cases:
             Case(
                 "seed",
                 "a row with a seed may get another answer when it runs again",
-                [self._chat(**hot)] * 2,
+                [sampled] * 2,
                 lambda one, other: texts_of(one) == texts_of(other),
                 is_random=True,
             ),
             Case(
                 "n",
-                "a row's samples are all alike",
-                [self._chat(n=3, **hot)],
+                "a row's samples are all alike, so the server may ignore any temperature",
+                [sampled | {"n": 3}],
                 lambda one: len(texts_of(one)) == 3 and len(set(texts_of(one))) > 1,
                 is_random=True,
             ),
             Case(
                 "best_of",
                 "a row gets more choices than n",
-                [self._chat(best_of=2, **hot)],
+                [sampled | {"best_of": 2}],
                 lambda one: len(texts_of(one)) == 1,
                 is_random=True,
             ),

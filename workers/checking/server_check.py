@@ -24,7 +24,7 @@ from .conformance import Case, Cases, completion, first_choice, run_cases
 from .doctor import Finding
 
 DOWN_SECONDS = 15
-ROWS_SECONDS = 40  # for all of them
+ROWS_SECONDS = 35  # for all of them
 _OTHER_TASKS = [
     Case("continues prompts", "", [completion()]),
     Case("embeds", "", [{"custom_id": "a", "url": "/v1/embeddings", "body": {"input": "a"}}]),
@@ -133,7 +133,8 @@ def _try_rows(route: Route, model: str, run: TimedRows) -> Iterator[Finding]:
             alike.append(case.name)
     if late:
         yield Finding("rows", f"not answered within {ROWS_SECONDS} s: {', '.join(late)}", is_note=True)
-    yield Finding("rows", f"{len(alike)} of {len(cases)} cases work as on batchline's own engine")
+    if judged := len(cases) - len(late):
+        yield Finding("rows", f"{len(alike)} of {judged} cases work as on batchline's own engine")
 
 
 def _without_chats(problem: str, model: str, run: TimedRows) -> Finding:

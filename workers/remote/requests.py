@@ -48,7 +48,7 @@ def generating_call(
     body: dict[str, Any] = {"model": model, "temperature": sampling.temperature}
     stated = stated_fields(request.input, sampling, task)
     body |= {name: stated[name] for name in _SAME_NAMES if name in stated} | server.sampling(sampling)
-    if task.stop:
+    if task.stop and not task.grammar:  # a server would report an answer that a stop cuts as whole
         body["stop"] = task.stop[: server.most_stops]
     if task.reasoning_effort not in (None, "none"):  # which the chat template's switch says
         body["reasoning_effort"] = task.reasoning_effort

@@ -9,6 +9,7 @@ from batchline.engine.requests import Refusal
 from batchline.jobs.protocol.options import JobOptions
 from batchline.jobs.protocol.rows import parse_row
 from batchline.workers.remote import by_text
+from batchline.workers.remote.servers.llama_cpp import LlamaCpp
 from batchline.workers.remote.servers.openai import Server
 from tests.support.chats import ARGUMENTS, TOOLS
 
@@ -19,11 +20,11 @@ OSLO = '{"city": "Oslo", "days": 3}'
 NAMED = {"type": "function", "function": {"name": "weather"}}
 
 
-def row_of(body, url="", **options):
+def row_of(body, url="", server=Server, **options):
     request = parse_row(
         {"custom_id": "a", "url": url, "body": body}, JobOptions(model="m", **options)
     ).request
-    exchange = by_text.exchange(Server(), "m", request)
+    exchange = by_text.exchange(server(), "m", request)
     [call] = next(exchange)
     return SimpleNamespace(exchange=exchange, call=call)
 
@@ -96,3 +97,21 @@ def test_scores_and_classes_come_back_in_the_order_of_their_inputs():
     ]
     classes = [{"label": "yes", "probs": [0.25, 0.75]}]
     assert result_of(row_of({"input": "a"}, "/v1/classify"), {"data": classes})["classes"] == classes
+
+
+def test_a_begun_answer_is_taken_out_only_where_the_server_repeats_it():
+    begun = {
+        "messages": [*CHAT["messages"], {"role": "assistant", "content": "1"}],
+        "continue_final_message": True,
+    }
+    results = [result_of(row_of(begun, server=server), said("11")) for server in (Server, LlamaCpp)]
+    assert [result["choices"][0]["text"] for result in results] == ["11", "1"]
+
+
+def test_a_stop_within_a_schema_is_found_here_and_counts_as_a_cut():
+    row = row_of(CHAT | {"guided_json": ARGUMENTS, "stop": ","})
+    [choice] = result_of(row, said(OSLO))["choices"]
+    assert "stop" not in row.call.body and (choice["text"], choice["finish_reason"]) == (
+        '{"city": "Oslo"',
+        "length",
+    )

@@ -1,6 +1,7 @@
 """Each real server gives our own engine's answers, but for just the cases that are listed here."""
 
 import csv
+import re
 import shlex
 import shutil
 from contextlib import closing
@@ -14,44 +15,67 @@ from batchline.jobs.settings import Settings
 from batchline.workers.checking.server_check import TimedRows, check_server
 from batchline.workers.remote.options import RemoteOptions
 from batchline.workers.remote.starting import start_remote
-from tests.support.conformance import OWN_SETTINGS, Reference, leaves, make_model
+from tests.support.conformance import OWN_SETTINGS, Reference, make_model, mismatches
 from tests.support.engines import TRANSFORMERS_SERVE, as_gguf, llama_server, serving
 from tests.support.site import read_rows
 
 TICKETS = Path(__file__).parents[3] / "examples/tickets.csv"
-REFUSED = "unsupported_parameter"
+SCHEMAS = ["schemas", "uniqueItems", "lookarounds"]
+FORCED_TOOLS = ["required tools", "a named tool"]
 
 
 def differences(reference, url, model, home, as_text=True):
-    """Compare a server with our own engine, and see that `doctor` notes nothing that the comparison does not."""
-    options, settings = RemoteOptions(url=url), Settings(home=home)
-    engine, fetcher = start_remote(options, settings)
+    engine, fetcher = start_remote(RemoteOptions(url=url), Settings(home=home))
     with closing(engine):
-        found = reference.differences(
-            TimedRows(engine, fetcher.describe(str(model), JobOptions()), 300), as_text
-        )
-    findings = list(check_server(options, settings, str(model)))
-    print(*findings, sep="\n")
-    assert not any(finding.remedy for finding in findings)
-    noted = {finding.subject for finding in findings if finding.is_note}
-    assert noted - {"prompts"} <= found.keys()
-    return found, noted
+        run = TimedRows(engine, fetcher.describe(str(model), JobOptions()), 300)
+        return reference.differences(run, as_text)
+
+
+def doctors_notes(url, home):
+    """What `doctor` says of the first model that a server lists, of which nothing may be a failure."""
+    findings = list(check_server(RemoteOptions(url=url), Settings(home=home), None))
+    assert not any(finding.remedy for finding in findings), findings
+    return {finding.subject for finding in findings if finding.is_note}
 
 
 def test_transformers_serve(ranks, tiny, tmp_path):
-    model = make_model(tmp_path / "model", tiny)
-    with serving(TRANSFORMERS_SERVE, model) as url:
-        found, noted = differences(Reference(ranks(), model), url, model, tmp_path)
-    assert found == {}
+    reference = Reference(ranks(), make_model(tmp_path / "model", tiny))
+    with serving(TRANSFORMERS_SERVE, reference.folder) as url:
+        found = differences(reference, url, reference.folder, tmp_path)
+    alike = ["chats", "greedy rows", "seed", "top_p", "logit_bias", "max_tokens", "stop", "stop_sequences"]
+    alike += ["prompts", "tools", "a developer's message", "a tool's result", "dialects"]
+    # It pays no heed to a schema or a tool_choice, nor to a temperature unless the checkpoint says to sample.
+    expected = dict.fromkeys([*SCHEMAS, *FORCED_TOOLS, "n", "control tokens"], "differs")
+    expected["labels"] = "invalid_output"
+    assert found == {case.name: "refused" for case in reference.cases if case.name not in alike} | expected
 
 
 def test_llama_cpp(ranks, tiny, tmp_path):
-    model = make_model(tmp_path / "model", tiny)
-    file = as_gguf(model, tmp_path / "tiny.gguf")
+    reference = Reference(ranks(), make_model(tmp_path / "model", tiny))
+    file = as_gguf(reference.folder, tmp_path / "tiny.gguf")
     exact = ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
     with serving(llama_server("--threads", 1, "--ctx-size", 8192, *exact), file) as url:
-        found, noted = differences(Reference(ranks(), model), url, file, tmp_path)
-    assert found == {}
+        found, noted = differences(reference, url, file, tmp_path), doctors_notes(url, tmp_path)
+    refused = ["best_of", "allowed_token_ids", "bad_words", "--generation-config", "min_tokens", "echo"]
+    refused += ["prompt_logprobs", "truncate_prompt_tokens", "guided_regex"]
+    ignored = ["stop_sequences", "control tokens", "labels", *FORCED_TOOLS]
+    assert noted == {"prompts", *refused, *ignored}
+    refused += [
+        "stop_token_ids",
+        "an early end",
+        "a stop within min_tokens",
+        "long bad words",
+        "a scored prompt",
+    ]
+    refused += ["truncation_side", "rules in a schema", "bad words in a pattern", "a wide pattern"]
+    spaced_freely = [*SCHEMAS, "literals", "logprobs in a schema", "a cut schema"]
+    # It does not see that this chat template can think, so it turns that off and keeps to no budget.
+    thinking = [case.name for case in reference.cases if "thinking" in case.name]
+    thinking += ["a begun answer", "dialects", "penalties in several runs"]
+    # Its penalties count the prompt's tokens, and its ignore_eos bans the end token.
+    others = ["penalties", "an ignored end", "labels after a prompt"]
+    differing = [*ignored, *spaced_freely, *thinking, *others]
+    assert found == dict.fromkeys(refused, "refused") | dict.fromkeys(differing, "differs")
 
 
 @pytest.fixture(scope="module")
@@ -72,16 +96,19 @@ def vllm(tmp_path_factory, tiny):
 
 @pytest.mark.long
 def test_vllm(ranks, vllm, tmp_path):
-    found, noted = differences(Reference(ranks(), vllm.model), vllm.url, vllm.model, tmp_path, as_text=False)
-    assert "prompts" not in noted
+    found = differences(Reference(ranks(), vllm.model), vllm.url, vllm.model, tmp_path, as_text=False)
     if not vllm.log.exists():
-        assert found == {}
+        assert (found, doctors_notes(vllm.url, tmp_path)) == ({}, set())
         return
-    ignored = ["top_k", "top_p", "min_p", "repetition_penalty", "penalties", "penalties in several runs"]
-    assert found == dict.fromkeys([*ignored, "--generation-config", "the checkpoint's settings"], "differs")
-    received = {line.rpartition(" max=")[0] for line in vllm.log.read_text().splitlines()}
-    print(*received, sep="\n")
-    assert received == set()
+    received = set(re.findall(r"top_p=(\S+) top_k=(\S+) rep=(\S+)", vllm.log.read_text()))
+    top_p, top_k, penalties = ({float(value) for value in column} for column in zip(*received, strict=True))
+    # Only greedy rows ask for the checkpoint's settings, and vLLM drops their filters.
+    assert (top_p, top_k - {-1, 0}, penalties) == ({1, 1e-6}, {1}, {1, 0.05, 2, 1.5})
+    assert vllm.log.read_text().count("rep=1.5") == 2
+    ignored = ["top_k", "top_p", "min_p", "repetition_penalty"]
+    assert doctors_notes(vllm.url, tmp_path) == set(ignored)
+    ignored += ["penalties", "penalties in several runs", "--generation-config"]
+    assert found == dict.fromkeys(ignored, "differs")
 
 
 @pytest.mark.long
@@ -94,12 +121,12 @@ def test_tasks_calibrations_and_cascades_on_vllm(embedded, vllm):
     many = embedded.file([{"text": f"{at}. {one['text']}"} for at in range(15) for one in tickets])
     cascade = ["--labels", "card,transfer,login", "--cascade", vllm.small, "--agreement", 0.8]
     for job, count in (([TICKETS, "--task", task], 12), ([many, *cascade], 180)):
-        job += ["--model", vllm.model, "--template", "Ticket: {{ text }}"]
+        job += ["--model", vllm.model, "--seed", 0, "--template", "Ticket: {{ text }}"]
         ours, theirs = (
             [[row["result"][key] for key in ("model", "choices")] for row in read_rows(done.stdout)]
             for engine in (["--device", "cpu", "--threads", 1], ["--engine", vllm.url])
             for done in [embedded.cli("run", *job, *engine)]
         )
         assert len(ours) == count and all(choice["probabilities"] for _, own in ours for choice in own)
-        assert dict(leaves(theirs)) == pytest.approx(dict(leaves(ours)), abs=0.001)
+        assert mismatches(ours, theirs) == []
     assert {model for model, _ in theirs} == {str(vllm.model), str(vllm.small)}

@@ -103,7 +103,6 @@ class Vllm(TokenServer):
             grammar, allowed = _any_one_of(allowed), None
         body = self._body(model, drawing.prompt, drawing.sampling, drawing.max_tokens) | {
             "seed": drawing.seed,
-            "min_tokens": drawing.min_tokens,
             "stop": drawing.stop,
             "stop_token_ids": drawing.stop_tokens[:MOST_STOP_TOKENS],
             "ignore_eos": drawing.ignore_eos,

@@ -115,23 +115,23 @@ class Sample:
         task, rules, steering = self._task, self._prompt.rules, self._steering
         grammar = self._prompt.grammar if self._is_guided and self._can_send_grammar else None
         left = self._prompt.max_tokens - len(self._draws)
-        limits = (left, steering and steering.thinking_left, None if grammar else self._reach)
-        max_tokens = min(filter(None, limits))
-        min_tokens = min(max(task.min_tokens - len(self._draws), 0), max_tokens)
-        stop = [] if min_tokens else task.stop  # within its first tokens, a stop is only text
+        # These are a run of their own, since a server that caps its answers refuses a min_tokens over the cap.
+        owed = max(task.min_tokens - len(self._draws), 0)
+        limits = [left] if grammar else [left, owed, steering and steering.thinking_left, self._reach]
+        stop = [] if owed else task.stop  # within its first tokens, a stop is only text
         stop_tokens = [*(() if task.ignore_eos else self._end_tokens), *task.stop_token_ids]
         banned = [word[0] for word in rules.bad_words if len(word) == 1] if rules else []
-        if self._guide and not self._is_guided and rules and (thinking := rules.thinking):
-            banned = [*rules.ending_tokens, *banned]  # since it owes an answer
+        thinking = rules.thinking if rules and self._guide and not self._is_guided else None
+        if rules and (thinking or (owed and not grammar)):  # an answer must follow such thinking
+            banned = [*rules.ending_tokens, *banned]
+        if thinking:
             if len(thinking.closer_tokens) == 1:
                 stop_tokens = [*thinking.closer_tokens, *stop_tokens]
             stop = [thinking.closer, *stop]
         allowed = self._sampling.allowed_token_ids
         return replace(
             self._drawing(self._settings(banned, allowed if len(allowed or ()) <= MOST_LISTED else None)),
-            max_tokens=max_tokens,
-            # A grammar that is complete allows only an end token, which min_tokens would forbid.
-            min_tokens=0 if grammar else min_tokens,
+            max_tokens=min(filter(None, limits)),
             stop=stop[: self._server.most_stops],
             stop_tokens=list(dict.fromkeys(stop_tokens)),
             ignore_eos=task.ignore_eos and not grammar,
