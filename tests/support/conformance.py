@@ -27,18 +27,18 @@ OWN_SETTINGS = {"do_sample": True, "top_p": 0.8, "top_k": 20, "repetition_penalt
 
 
 def make_model(folder, tiny, kind="qwen3", **generation_config):
-    """A tiny chat model whose likeliest token is always printable ASCII, which every server shows alike."""
+    """A tiny chat model whose likelier tokens are all printable ASCII, which every server shows alike."""
     weights = tiny(hidden_size=64, attention_bias=False, num_hidden_layers=2, max_position_embeddings=2048)
     make_chat_model(folder, weights, kind)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     template = tokenizer.chat_template.replace(" or ()", " or []")  # llama.cpp's Jinja has no empty tuple
     (folder / "chat_template.jinja").write_text("{{ bos_token }}" + template)
     tensors = load_file(folder / "model.safetensors")
-    head = tensors["lm_head.weight"]
+    head = tensors["lm_head.weight"].mul_(2)
     for token in range(len(head)):
         text = tokenizer.decode([token])
         if not (text and text.isascii() and text.isprintable()) or token in tokenizer.added_tokens_decoder:
-            head[token] *= 0.1
+            head[token] *= 0.05
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     path = folder / "generation_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | generation_config))

@@ -103,7 +103,7 @@ def test_vllm(ranks, vllm, tmp_path):
     received = set(re.findall(r"top_p=(\S+) top_k=(\S+) rep=(\S+)", vllm.log.read_text()))
     top_p, top_k, penalties = ({float(value) for value in column} for column in zip(*received, strict=True))
     # Only greedy rows ask for the checkpoint's settings, and vLLM drops their filters.
-    assert (top_p, top_k - {-1, 0}, penalties) == ({1, 1e-6}, {1}, {1, 0.05, 2, 1.5})
+    assert (top_p, top_k - {-1, 0}, penalties) == ({1, 0.5, 1e-6}, {1}, {1, 0.05, 2, 1.5})
     assert vllm.log.read_text().count("rep=1.5") == 2
     ignored = ["top_k", "top_p", "min_p", "repetition_penalty"]
     assert doctors_notes(vllm.url, tmp_path) == set(ignored)
