@@ -11,8 +11,7 @@ from ..storage.tables import outputs, phases
 from .backend import Backend
 from .leases import is_free
 from .outputs import delivery
-from .phases import planning
-from .phases.texts.measuring import RulerOf
+from .phases.planning import Planning
 from .queue import roster
 from .schedules import ticks
 from .supervision import Supervisor
@@ -37,23 +36,16 @@ class Chore:
 
 
 def _all_chores(
-    backend: Backend, owner: str, stop: threading.Event, job_id: str | None, ruler_of: RulerOf | None
+    backend: Backend, owner: str, stop: threading.Event, planning: Planning | None
 ) -> list[Chore]:
     database = backend.database
     sender = WebhookSender(backend, owner, stop)
     any_late = roster.any_late_here(backend)
-    any_phase = exists().where(planning.is_due(job_id), is_free(database, phases))
     any_output = exists().where(delivery.is_due(database), is_free(database, outputs))
     any_tick = ticks.any_due(database)
-    return [
+    chores = [
         Chore("sending webhooks", ("worker", "server", "run"), sender.any_due(), sender.start_due),
         Chore("looking for dead workers", ("worker", "run"), any_late, lambda: roster.remove_dead(backend)),
-        Chore(
-            "planning",
-            ("worker", "run"),
-            any_phase,
-            planning.Planning(backend, owner, job_id, ruler_of, stop).plan_due,
-        ),
         Chore("writing outputs", ("worker",), any_output, lambda: delivery.deliver_due(backend, owner)),
         Chore(
             "firing schedules",
@@ -64,6 +56,10 @@ def _all_chores(
         Chore("expiring", ("server",), look_seconds(backend), lambda: sweep_expired(backend)),
         Chore("sweeping", ("worker",), SWEEP_SECONDS, lambda: _sweep(backend)),
     ]
+    if planning:
+        any_phase = exists().where(planning.is_due(), is_free(database, phases))
+        chores.append(Chore("planning", ("worker", "run"), any_phase, planning.plan_due))
+    return chores
 
 
 def _sweep(backend: Backend) -> None:
@@ -85,14 +81,11 @@ class Chores:
         process: Process,
         owner: str,
         stop: threading.Event,
-        job_id: str | None = None,
-        ruler_of: RulerOf | None = None,
+        planning: Planning | None = None,
     ) -> None:
-        """Start the chores of this kind of process. A `run` names its job, and plans no other's phases."""
+        """Start the chores of this kind of process. A server plans no phases."""
         self._database = backend.database
-        own = [
-            chore for chore in _all_chores(backend, owner, stop, job_id, ruler_of) if process in chore.done_by
-        ]
+        own = [chore for chore in _all_chores(backend, owner, stop, planning) if process in chore.done_by]
         self.supervisors = [Supervisor(backend, chore.name) for chore in own]
         self._looked_for: list[tuple[ColumnElement[bool], Chore, Supervisor]] = []
         for chore, supervisor in zip(own, self.supervisors, strict=True):

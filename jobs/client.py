@@ -95,13 +95,15 @@ class Client:
     def check(self, table: Any, *, notify: str | None = None, **options: Any) -> "Report":
         """Return what `batchline check --json` prints. It takes the same as `run`, and imports torch."""
         from ..workers.checking.dry_run import check_input
+        from ..workers.checking.pipeline_check import check_pipeline
         from ..workers.engines.choice import take_engine_choice
         from ..workers.session import spooled_table
 
         check_notify(self._backend.settings, notify)
         engine = take_engine_choice(options, self._backend.settings).own
         with spooled_table(table) as source:
-            return check_input(self._backend, source, self._read_options(options), engine)
+            checked = self._read_options(options)
+            return (check_pipeline if checked.phases else check_input)(self._backend, source, checked, engine)
 
     def evaluate(self, job: str, gold: str, *, question: str | None = None) -> evaluation.Evaluation:
         return evaluation.evaluate(self._backend, self._ids(job), gold, question)

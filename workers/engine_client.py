@@ -82,6 +82,7 @@ class EngineClient(Protocol):
     """
 
     tasks: frozenset[type[Task]] = TASKS  # that it can do. It is never given a request for any other
+    max_context: int | None = None  # in tokens, if it fails longer rows whatever their model takes
 
     @property
     def status(self) -> EngineStatus: ...

@@ -66,7 +66,7 @@ class Fetcher:
 
     def __init__(self, trusted: bool, home: Path, allowed: tuple[str, ...] = ()) -> None:
         """Fetch only the models that match the patterns in `allowed`, or any if it has none."""
-        self._trusted = trusted
+        self.trusted = trusted
         self._hashes = home / "hashes"
         self._allowed = allowed
         self._vet = partial(vet, trusted=trusted)
@@ -102,7 +102,7 @@ class Fetcher:
 
     def _find(self, name: str, revision: str | None, progress: Progress) -> Checkpoint:
         found = find_checkpoint(
-            name, revision, self._trusted, self._hashes, progress, self._vet, self._find_base
+            name, revision, self.trusted, self._hashes, progress, self._vet, self._find_base
         )
         if found.base:
             self._bases[name] = found.base.name
@@ -116,7 +116,7 @@ class Fetcher:
 
     def _find_whole(self, name: str, revision: str | None, progress: Progress) -> Checkpoint:
         """Find a model that is no adapter. Refusing those means that no two fetches can wait for each other."""
-        return find_checkpoint(name, revision, self._trusted, self._hashes, progress, self._vet, refuse_base)
+        return find_checkpoint(name, revision, self.trusted, self._hashes, progress, self._vet, refuse_base)
 
     def _fetch_for(self, offer: "Offer") -> Fetch:
         return self.named(offer.model, offer.commit or offer.options.revision)

@@ -95,7 +95,7 @@ def _work(worker: Worker, status: JobStatus, watcher: Watcher) -> JobStatus:
     job_id, resumed = status["id"], status["status"] != "queued"
     with ThreadPoolExecutor(1) as pool, ExitStack() as leaving:
         leaving.callback(_close, worker)
-        chores = Chores(worker.backend, "run", worker.options.id, worker.stopping, job_id)
+        chores = Chores(worker.backend, "run", worker.options.id, worker.stopping, worker.planning())
         watcher.went_on(status, worker)
         draining = pool.submit(worker.drain)
         while status["status"] in ACTIVE:

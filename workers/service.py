@@ -46,7 +46,7 @@ class Service:
         self._worker = worker
         backend = worker.backend
         self._listener = Listener(backend, worker.options.queues, worker.news, worker.stopping)
-        Chores(backend, "worker", worker.options.id, worker.stopping)
+        Chores(backend, "worker", worker.options.id, worker.stopping, worker.planning())
         threading.Thread(target=self._work, daemon=True).start()
         if broker_url := backend.settings.broker_url:
             consumer = Supervisor(backend, "listening to the broker")

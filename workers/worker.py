@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..jobs.backend import Backend
 from ..jobs.leases import LeaseHolder
+from ..jobs.phases.planning import Planning
 from ..jobs.queue import roster
 from ..jobs.queue.work import LeasedShard, Queue
 from ..jobs.queue.worker_state import WorkerState
@@ -27,6 +28,7 @@ from .held_shards import HeldShards
 from .options import WorkerOptions
 from .policy import RunningWork
 from .setbacks import Setbacks
+from .texts.rulers import rulers
 
 POLL_SECONDS = 0.05  # the longest wait for the engine in one turn of the loop
 LONGEST_TURN_SECONDS = 0.25  # for an engine whose results come as fast as they are taken
@@ -80,6 +82,11 @@ class Worker:
         roster.remove_dead(backend)
         self._renewal = self._queue.holder.keep_renewing(lambda: [shard.lease for shard in self.shards.held])
         self.heartbeat = Heartbeat(backend, engine, self._state, lambda: len(self.shards))
+
+    def planning(self) -> Planning:
+        """Make what plans the phases of this worker's jobs."""
+        ruler_of, options = rulers(self.fetcher, self.engine.max_context), self.options
+        return Planning(self.backend, options.id, ruler_of, options.queues, options.only, self.stopping)
 
     def drain(self) -> None:
         """Work until the queue is empty. A member of a group that another worker leads stays in here."""

@@ -67,6 +67,12 @@ def _show(report: "Report") -> None:
         say(f"{problem['rows']:,} bad: {problem['message']}\n  line{'s' * (problem['rows'] > 1)} {lines}\n")
     for warning in report["warnings"]:
         say(f"warning: {warning}\n")
+    for phase in report.get("phases", ()):
+        uncounted = ". Its rows are not counted below" * (
+            phase["kind"] in ("ask", "reduce") and not phase["is_counted"]
+        )
+        columns = ", ".join(phase["columns"] or ["unknown columns"])
+        say(f"Phase {phase['name']} ({phase['kind']}) has {columns}{uncounted}.")
     for model in report["models"]:
         say(_describe_needs(model))
     say(

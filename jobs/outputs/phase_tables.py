@@ -1,4 +1,4 @@
-"""Give a pipeline's results, and its failed rows, as tables. It imports pyarrow, so import it only when it is needed."""
+"""Give a pipeline's results and failed rows as tables. It imports pyarrow, so import it only when it is needed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress

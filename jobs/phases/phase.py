@@ -13,7 +13,9 @@ from ...storage.tables import phases
 from ..backend import Backend
 from ..protocol.options import JobOptions
 from ..protocol.pipelines import Phase
+from ..queue.lifecycle import find_job
 from ..queue.phases import IS_LIVE
+from ..queue.roster import serving
 from .filing import PhasePlan
 from .texts.measuring import Ruler, RulerOf
 
@@ -38,7 +40,7 @@ class DuePhase:
     row: DatabaseRow  # of the phases table, as the turn began
     seed: int
     job_options: JobOptions
-    ruler_of: RulerOf | None
+    ruler_of: RulerOf
 
     @property
     def job_id(self) -> str:
@@ -54,11 +56,19 @@ class DuePhase:
         """Return what the task file says of a phase of a pipeline."""
         return next(phase for phase in self.job_options.phases if phase.name == self.row.name)
 
+    @cached_property
     def ruler(self) -> Ruler:
         """Return what measures texts in the tokens of the phase's model."""
-        if not self.ruler_of:
-            raise Unavailable("this process cannot load a tokenizer")
-        return self.ruler_of(self.options.model or "", self.options.revision)
+        try:
+            return self.ruler_of(self.options.model or "", self.options.revision)
+        except Unavailable as error:
+            database = self.backend.database
+            with database.read() as connection:
+                job = find_job(connection, self.job_id)
+                has_help = len(serving(connection, database, job)) > 1
+            if has_help and database.clock() - job.turn_at < self.backend.settings.give_up_seconds:
+                raise  # the lease runs out, and another worker may have the tokenizer
+            raise CannotPlan(str(error)) from None
 
 
 class CannotPlan(Exception):

@@ -1,6 +1,7 @@
-"""Give each waiting phase's planner a turn whenever its job has changed. Any worker may, under the phase's lease."""
+"""Give a waiting phase's planner a turn whenever its job has changed. Any of its workers may, under a lease."""
 
 import threading
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from sqlalchemy import ColumnElement, Connection, exists, update
@@ -19,30 +20,32 @@ from .phase import CannotPlan, DuePhase, PhasePlan
 from .texts.measuring import RulerOf
 
 
-def is_due(job_id: str | None = None) -> ColumnElement[bool]:
-    """Match the phases that have news: those of one job, or else of any that does not belong to a `run`."""
-    own = jobs.c.id == job_id if job_id else jobs.c.run_key.is_(None)
-    is_active = exists().where(jobs.c.id == phases.c.job_id, own, jobs.c.status.in_(ACTIVE))
-    return (phases.c.state == "waiting") & (phases.c.seen < phases.c.news) & is_active
-
-
 @dataclass
 class Planning:
-    """Plan the phases that are due, in one process's name."""
+    """Plan, in one worker's name, the phases of the jobs that it serves."""
 
     backend: Backend
     owner: str
-    job_id: str | None = None  # the only one that a `run` plans
-    ruler_of: RulerOf | None = None
+    ruler_of: RulerOf
+    queues: Collection[str] = ("default",)
+    only: str | None = None  # the one job of a `run`
     stop: threading.Event = field(default_factory=threading.Event)
-    _filed: int = 0
+    _filed: int = field(default=0, init=False)
+
+    def is_due(self) -> ColumnElement[bool]:
+        """Match the phases that have news."""
+        own = (
+            jobs.c.id == self.only if self.only else jobs.c.run_key.is_(None) & jobs.c.queue.in_(self.queues)
+        )
+        is_active = exists().where(jobs.c.id == phases.c.job_id, own, jobs.c.status.in_(ACTIVE))
+        return (phases.c.state == "waiting") & (phases.c.seen < phases.c.news) & is_active
 
     def plan_due(self) -> None:
         """Give turns for as long as they file anything, since what one phase files is news to the next."""
         before = None
         while before != self._filed and not self.stop.is_set():
             before = self._filed
-            LeaseHolder(self.backend, self.owner).work_through(phases, is_due(self.job_id), self._take_turn)
+            LeaseHolder(self.backend, self.owner).work_through(phases, self.is_due(), self._take_turn)
 
     def _take_turn(self, row: DatabaseRow) -> Changes:
         job = read_job(self.backend.database, row.job_id)

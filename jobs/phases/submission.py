@@ -155,7 +155,7 @@ def _store_rows(
     model_of: Callable[[str], str],
     repeats: RepeatFinder,
 ) -> PhasePlan:
-    """Check every row, and store it in a shard of the job's first phase, or in the table that a pipeline begins with."""
+    """Check every row, and store it in a shard of the job's first phase, or in a pipeline's first table."""
     if job.options.phases:
         from .pipelines.input_table import store_input  # which loads pyarrow
 

@@ -73,7 +73,7 @@ class Checkpoint:
         return bool(self.stamps)
 
     def unchanged(self) -> bool:
-        return all(path.exists() and _stamp(path) == stamp for path, stamp in self.stamps.items())
+        return all(path.exists() and stamp(path) == known for path, known in self.stamps.items())
 
 
 def is_folder(name: str) -> bool:
@@ -86,14 +86,14 @@ def find_description(name: str, revision: str | None, trusted: bool = False) -> 
     For an adapter, it is the base's.
     """
     patterns = DESCRIPTIONS + CODE if trusted else DESCRIPTIONS
-    folder = _locate(name, revision, patterns)
-    if not _is_adapter(name, folder):
+    folder = locate(name, revision, patterns)
+    if not is_adapter(name, folder):
         _weight_patterns(name, folder, trusted)
         return folder
-    base, base_revision = _base_of(name, folder)
-    with _blaming(base):
-        folder = _locate(base, base_revision, patterns)
-        if _is_adapter(base, folder):
+    base, base_revision = base_of(name, folder)
+    with blaming(base):
+        folder = locate(base, base_revision, patterns)
+        if is_adapter(base, folder):
             refuse_base(base, base_revision)
         _weight_patterns(base, folder, trusted)
     return folder
@@ -102,8 +102,8 @@ def find_description(name: str, revision: str | None, trusted: bool = False) -> 
 def find_adapter(name: str, revision: str | None, trusted: bool) -> Path | None:
     """Find the folder with all of an adapter's own files, or return None for any other model."""
     patterns = DESCRIPTIONS + CODE if trusted else DESCRIPTIONS
-    folder = _locate(name, revision, patterns)
-    return _locate(name, folder.name, [*patterns, ADAPTER_WEIGHTS]) if _is_adapter(name, folder) else None
+    folder = locate(name, revision, patterns)
+    return locate(name, folder.name, [*patterns, ADAPTER_WEIGHTS]) if is_adapter(name, folder) else None
 
 
 def find_checkpoint(
@@ -125,21 +125,21 @@ def find_checkpoint(
     patterns = DESCRIPTIONS + WEIGHTS
     if trusted:
         patterns += CODE
-    folder = _locate(name, revision, patterns, progress, vet)
+    folder = locate(name, revision, patterns, progress, vet)
     commit = None if is_folder(name) else folder.name
-    if not _is_adapter(name, folder):
+    if not is_adapter(name, folder):
         if _weight_patterns(name, folder, trusted) == PICKLES:
             patterns += PICKLES
-            folder = _locate(name, commit, patterns, progress, vet)
+            folder = locate(name, commit, patterns, progress, vet)
         return _checkpoint_in(folder, name, commit, patterns, hashes)
 
-    base_name, base_revision = _base_of(name, folder)
+    base_name, base_revision = base_of(name, folder)
     patterns.append(ADAPTER_WEIGHTS)
-    own = _checkpoint_in(_locate(name, commit, patterns, progress), name, commit, patterns, hashes)
+    own = _checkpoint_in(locate(name, commit, patterns, progress), name, commit, patterns, hashes)
     find_base = find_base or (
         lambda base, at: find_checkpoint(base, at, trusted, hashes, progress, vet, refuse_base)
     )
-    with _blaming(base_name):
+    with blaming(base_name):
         base = find_base(base_name, base_commit or base_revision)
     return replace(
         own,
@@ -167,7 +167,7 @@ def _checkpoint_in(
     folder: Path, name: str, commit: str | None, patterns: list[str], hashes: Path
 ) -> Checkpoint:
     try:
-        stamps = {path: _stamp(path) for path in files_in(folder, patterns)}
+        stamps = {path: stamp(path) for path in files_in(folder, patterns)}
         listing = [
             (str(path.relative_to(folder)), _hash(path, stamp, hashes)) for path, stamp in stamps.items()
         ]
@@ -188,14 +188,14 @@ def _checkpoint_in(
         raise WorkerLacks(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def _is_adapter(name: str, folder: Path) -> bool:
+def is_adapter(name: str, folder: Path) -> bool:
     """Say whether a model is an adapter. One that also has a model's config and weights has been merged."""
     if not (folder / ADAPTER_CONFIG).exists():
         return False
     return not ((folder / "config.json").exists() and _has(name, folder, WEIGHTS + PICKLES))
 
 
-def _base_of(name: str, folder: Path) -> tuple[str, str | None]:
+def base_of(name: str, folder: Path) -> tuple[str, str | None]:
     """Return the name and revision of an adapter's base. Refuses an adapter whose config or files rule it out."""
     config = read_adapter_config(folder)
     if not _has(name, folder, [ADAPTER_WEIGHTS]):
@@ -209,7 +209,7 @@ def _base_of(name: str, folder: Path) -> tuple[str, str | None]:
 
 
 @contextmanager
-def _blaming(base: str) -> Iterator[None]:
+def blaming(base: str) -> Iterator[None]:
     try:
         yield
     except ModelError as error:
@@ -237,7 +237,7 @@ def _weight_patterns(name: str, folder: Path, trusted: bool) -> list[str]:
     )
 
 
-def _locate(
+def locate(
     name: str,
     revision: str | None,
     patterns: list[str],
@@ -256,7 +256,7 @@ def _locate(
     return Path(name)
 
 
-def _stamp(path: Path) -> str:
+def stamp(path: Path) -> str:
     status = path.stat()
     return f"{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 

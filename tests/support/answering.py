@@ -1,8 +1,10 @@
 """The queue's side of a worker, with answers made up by the test instead of by ranks."""
 
+import re
 from types import SimpleNamespace
 
 from batchline.jobs.leases import LeaseHolder
+from batchline.jobs.phases.planning import Planning
 from batchline.jobs.queue.offers import Offers
 from batchline.jobs.queue.work import Pin, Queue
 from batchline.workers.held_shards import HeldShards
@@ -48,6 +50,22 @@ class Answerer:
             self.answer(requests, **options)
             seen += requests
         return seen
+
+
+class WordRuler:
+    """A tokenizer whose tokens are words."""
+
+    context = 200
+
+    def token_ends(self, texts):
+        return [[word.end() for word in re.finditer(r"\s*\S+|\s+", text)] for text in texts]
+
+    def count(self, texts):
+        return list(map(len, self.token_ends(texts)))
+
+
+def plan(backend, owner="planner"):
+    Planning(backend, owner, lambda *_: WordRuler()).plan_due()
 
 
 def numbered(count):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import chain
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import transformers
 
@@ -85,6 +85,15 @@ class ModelNeeds(TypedDict):
     cache_per_row: int | None
 
 
+class CheckedPhase(TypedDict):
+    """Describe one phase of a pipeline."""
+
+    name: str
+    kind: str
+    columns: dict[str, str] | None  # of its table, each with its type. None if that depends on a classifier
+    is_counted: bool  # its rows are in the report, since they depend on no query and no model's answer
+
+
 class Report(TypedDict):
     """Hold what `batchline check --json` prints."""
 
@@ -95,6 +104,7 @@ class Report(TypedDict):
     first_prompt: FirstPrompt | None
     problems: list[Problem]  # the commonest first
     warnings: list[str]
+    phases: NotRequired[list[CheckedPhase]]
 
 
 @dataclass

@@ -19,7 +19,7 @@ from ..remote.engine import RemoteEngine
 from ..remote.fetching import EngineFetcher
 from ..remote.options import RemoteOptions
 from ..remote.routes import Route
-from ..remote.verdicts import FORBIDDEN, KEY_IS_WRONG
+from ..remote.sending.verdicts import FORBIDDEN, KEY_IS_WRONG
 from .conformance import Case, Cases, completion, first_choice, run_cases
 from .doctor import Finding
 

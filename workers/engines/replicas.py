@@ -55,6 +55,7 @@ class Replicas(EngineClient, Generic[Engine]):
 
     def __init__(self, engines: Sequence[Engine]) -> None:
         self.tasks = engines[0].tasks
+        self.max_context = engines[0].max_context
         self._use(engines)
 
     def _use(self, engines: Sequence[Engine]) -> None:

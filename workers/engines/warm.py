@@ -85,6 +85,7 @@ class _Loan(EngineClient):
 
     def __init__(self, engine: EngineClient) -> None:
         self.tasks = engine.tasks
+        self.max_context = engine.max_context
         self.is_over = False
         self.has_failed = False
         self._engine = engine

@@ -54,6 +54,7 @@ class Group(EngineClient):
         self, options: EngineOptions, step_seconds: float, rendezvous: Rendezvous | None = None
     ) -> None:
         self.options = options
+        self.max_context = options.max_context
         self.path: str | None = None  # which runner the last model got, and why
         self.plain_because: set[str] = set()  # each reason that a tuned kernel has been replaced
         self._rendezvous = rendezvous or Rendezvous(options)

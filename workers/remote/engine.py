@@ -15,15 +15,15 @@ from ...models.checkpoints.files import Checkpoint
 from ..engine_client import EngineClient, EngineStatus, Standing, Unloadable
 from ..rank.messages import Recorded
 from .connection import Connection, HttpReply
-from .dispatch import Dispatcher, refused_key
 from .options import RemoteOptions
 from .routes import Route, find_route, tokenizer_folder
-from .rows import RemoteRow
+from .sending.dispatch import Dispatcher, refused_key
+from .sending.rows import RemoteRow
+from .sending.verdicts import KEY_IS_WRONG
+from .sending.watching import Watch
 from .server_process import ServerProcess
 from .servers.identifying import identify
 from .servers.openai import Server
-from .verdicts import KEY_IS_WRONG
-from .watching import Watch
 
 LOOK_SECONDS = 0.25
 MAX_FALSE_STARTS = 3

@@ -31,12 +31,13 @@ class EngineFetcher(Fetcher):
     ) -> None:
         super().__init__(engine.options.trust_remote_code, settings.home, allowed)
         self._aliases = settings.aliases
-        self._engine = engine
+        self.engine = engine
 
     def check(self, options: JobOptions) -> None:
-        for name in reversed(options.models) if _needing_probabilities(options) else ():
+        needy = [(one, name) for one in options.asking if _needing_probabilities(one) for name in one.models]
+        for own, name in reversed(needy):
             try:
-                self.describe(resolve_model(name, self._aliases), options)
+                self.describe(resolve_model(name, self._aliases), own)
             except Unloadable as error:
                 raise BatchlineError(f"cannot load {name}: {error}.") from None
             except ModelError as error:
@@ -56,12 +57,12 @@ class EngineFetcher(Fetcher):
             name, Path(), None, hashlib.sha256(name.encode()).hexdigest(), {}, None, dated=False, chats=True
         )
         needing = _needing_probabilities(options)
-        route = self._engine.meet(model, insists=bool(needing))
+        route = self.engine.meet(model, insists=bool(needing))
         if route and needing and (why := route.why_no_probabilities()):
             raise ModelError(f"{needing[0]} needs each label's probability, and {why}")
         folder = route and route.by_tokens and route.by_tokens.folder
         if not route:  # its server has yet to be started, on this very name
-            folder = tokenizer_folder(name, self._trusted)
+            folder = tokenizer_folder(name, self.trusted)
         if not route or route.server.has_own_defaults:
             model = replace(model, corrections=CORRECTIONS)
         if not folder:
@@ -72,6 +73,7 @@ class EngineFetcher(Fetcher):
 def _needing_probabilities(options: JobOptions) -> Sequence[str]:
     return [
         flag
-        for flag, value in (("--calibrate", options.calibrations), ("--cascade", options.cascade))
+        for own in options.asking
+        for flag, value in (("--calibrate", own.calibrations), ("--cascade", own.cascade))
         if value
     ]

@@ -15,10 +15,10 @@ from ...models.errors import ModelError
 from . import by_text
 from .calls import Call, Exchange
 from .connection import Connection, HttpReply
+from .sending.verdicts import PASSING
 from .servers.openai import Server
 from .servers.sglang import SGLang
 from .tokens.drawing import TokenServer
-from .verdicts import PASSING
 
 if TYPE_CHECKING:
     from .tokens.exchanges import ByTokens

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from ...jobs.phases.texts.measuring import Ruler, RulerOf
 from ...models.checkpoints.contents import CODE, DESCRIPTIONS, files_in
-from ...models.checkpoints.files import Checkpoint, _base_of, _blaming, _is_adapter, _locate, _stamp
+from ...models.checkpoints.files import Checkpoint, base_of, blaming, is_adapter, locate, stamp
 from ...models.errors import ModelError, WorkerLacks
 from ...models.text.control_tokens import ControlTokens, is_shielded
 from ...storage.errors import Refused, Unavailable
@@ -63,7 +63,7 @@ def _check_allowed(fetcher: Fetcher, name: str, problem: str) -> None:
 def _other_engine(fetcher: Fetcher) -> "RemoteEngine | None":
     from ..remote.fetching import EngineFetcher  # whose HTTP client no command should wait for as it starts
 
-    return fetcher._engine if isinstance(fetcher, EngineFetcher) else None
+    return fetcher.engine if isinstance(fetcher, EngineFetcher) else None
 
 
 def _ask_server(fetcher: Fetcher, name: str) -> tuple[Path | None, int | None]:
@@ -79,21 +79,21 @@ def _ask_server(fetcher: Fetcher, name: str) -> tuple[Path | None, int | None]:
 
 def _find_files(fetcher: Fetcher, name: str, revision: str | None, problem: str) -> TokenizerFiles:
     """Fetch a model's config and tokenizer. Unlike `find_description`, it takes a model that has no weights."""
-    trusted = fetcher._trusted
+    trusted = fetcher.trusted
     runs_elsewhere = _other_engine(fetcher) is not None
     patterns = DESCRIPTIONS + CODE if trusted else DESCRIPTIONS
-    folder = _locate(name, revision, patterns)
-    if not _is_adapter(name, folder):
+    folder = locate(name, revision, patterns)
+    if not is_adapter(name, folder):
         return TokenizerFiles(folder, None, trusted, runs_elsewhere)
-    base, base_revision = _base_of(name, folder)
+    base, base_revision = base_of(name, folder)
     _check_allowed(fetcher, base, problem)
-    with _blaming(base):
-        return TokenizerFiles(_locate(base, base_revision, patterns), folder, trusted, runs_elsewhere)
+    with blaming(base):
+        return TokenizerFiles(locate(base, base_revision, patterns), folder, trusted, runs_elsewhere)
 
 
 def _stamps_of(files: TokenizerFiles) -> tuple[str, ...]:
     folders = filter(None, (files.folder, files.adapter))
-    return tuple(_stamp(path) for folder in folders for path in files_in(folder, DESCRIPTIONS + CODE))
+    return tuple(stamp(path) for folder in folders for path in files_in(folder, DESCRIPTIONS + CODE))
 
 
 def _may_pass(error: Exception, fetcher: Fetcher) -> bool:

@@ -27,7 +27,7 @@ def plan(phase: DuePhase) -> Iterator[PhasePlan]:
         piece = source.piece(number)
         column = column_called(chunking.column, piece.schema)
         texts = [as_text(cell) or "" for cell in cells_of(piece[column])]
-        chunks = cut(texts, phase.ruler(), chunking.tokens, chunking.overlap)
+        chunks = cut(texts, phase.ruler, chunking.tokens, chunking.overlap)
         stored = writer.write(with_chunks(piece, phase.row.name, column, chunks))
         yield PhasePlan([], {"pieces": writer.count}, pieces=[stored], is_last=False)
     if source.is_whole and writer.count == source.count:

@@ -154,12 +154,12 @@ def _with_answers(
 
 
 class _Packer:
-    """Pack a group's items into prompts that fit. Each has at least `least` items, so that the rounds come to an end."""
+    """Pack a group's items into prompts that fit. Each has `least` items or more, so that the rounds end."""
 
     def __init__(self, phase: DuePhase, queuer: Queuer, least: int) -> None:
         self._queuer = queuer
         self._least = least
-        self._ruler = phase.ruler()
+        self._ruler = phase.ruler
         self._room = (phase.stated.reduce and phase.stated.reduce.tokens) or self._room_in_context(phase)
 
     def records(self, group: _Group, items: Iterable[Any]) -> Iterator[Record]:

@@ -4,13 +4,13 @@ import pytest
 from sqlalchemy import func, select
 
 from batchline.jobs.leases import expire_leases
-from batchline.jobs.phases import kinds, planning, submission
+from batchline.jobs.phases import kinds, submission
 from batchline.jobs.phases.filing import PhasePlan, store_window
 from batchline.jobs.phases.phase import CannotPlan, NewPhase, after_the_others
 from batchline.jobs.phases.sharding import shards_to_run
 from batchline.jobs.results.merging import outcomes
 from batchline.storage.tables import shards
-from tests.support.answering import Answerer, numbered
+from tests.support.answering import Answerer, numbered, plan
 
 pytestmark = pytest.mark.quick
 
@@ -37,12 +37,12 @@ def planned_rows(site):
 
 
 def test_a_phase_waits_for_the_one_before_it_and_runs_with_its_own_options(site, job):
-    planning.Planning(site.backend, "early").plan_due()
+    plan(site.backend, "early")
     assert planned_rows(site) is None
     Answerer(site.backend).drain(fail=lambda request: request.input.prompts == ["row 0"])
     assert site.client.status(job)["status"] == "initialized"
 
-    planning.Planning(site.backend, "planner").plan_due()
+    plan(site.backend, "planner")
     requests = Answerer(site.backend).drain(text=lambda request: "second")
     assert [request.max_tokens for request in requests] == [3] * ROWS
     status = site.client.status(job)
@@ -63,13 +63,13 @@ def test_a_planner_whose_lease_has_run_out_files_nothing(site, job, monkeypatch)
         if len(planners) == 1:
             with site.backend.database.write() as connection:
                 expire_leases(connection, "slow")
-            planning.Planning(site.backend, "quick").plan_due()
+            plan(site.backend, "quick")
             Answerer(site.backend).claim()
         return ask_again(phase)
 
     monkeypatch.setitem(kinds.PLANNERS, "again", after_the_others(overtaken))
     Answerer(site.backend).drain()
-    planning.Planning(site.backend, "slow").plan_due()
+    plan(site.backend, "slow")
     assert (len(planners), planned_rows(site), site.client.status(job)["rows"]["total"]) == (2, ROWS, ROWS)
 
 
@@ -80,10 +80,10 @@ def test_a_phase_that_cannot_be_planned_fails_its_job_until_a_retry(site, job, m
     Answerer(site.backend).drain()
     with monkeypatch.context() as patch:
         patch.setitem(kinds.PLANNERS, "again", after_the_others(refuse))
-        planning.Planning(site.backend, "planner").plan_due()
+        plan(site.backend, "planner")
     status = site.client.status(job)
     assert status["status"] == "failed" and status["error"].startswith("it is not the time. Run")
     assert site.client.retry(job)
-    planning.Planning(site.backend, "planner").plan_due()
+    plan(site.backend, "planner")
     assert len(Answerer(site.backend).drain()) == ROWS
     assert site.client.status(job)["status"] == "finished"

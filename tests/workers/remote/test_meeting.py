@@ -10,7 +10,7 @@ import transformers
 from batchline.jobs import Refused
 from batchline.jobs.protocol.options import JobOptions
 from batchline.workers.engine_client import Unloadable
-from batchline.workers.remote import dispatch
+from batchline.workers.remote.sending import dispatch
 from tests.support.other_engine import answers, checkpoint, opened, working
 from tests.support.pooling import GROUPED, save_pooling_model
 from tests.support.requests import request_of

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pydantic import BaseModel
 
 from ..connection import Connection, HttpReply
-from ..verdicts import KEY_IS_WRONG, is_missing
+from ..sending.verdicts import KEY_IS_WRONG, is_missing
 from .llama_cpp import LlamaCpp
 from .openai import ModelCard, Server
 from .sglang import SGLang

@@ -175,7 +175,6 @@ class SGLang(TokenServer):
             bias = {token: value + lift for token, value in own.items()}
         settings = self.sampling(sampling) | {
             "max_new_tokens": drawing.max_tokens,
-            "min_new_tokens": drawing.min_tokens,
             "sampling_seed": drawing.seed,
             "stop": drawing.stop,
             "stop_token_ids": drawing.stop_tokens,
@@ -187,9 +186,7 @@ class SGLang(TokenServer):
         }
         # Its logprobs are those that it draws from, and ours are the model's own. Where they differ, none is asked for.
         penalises = sampling.presence_penalty or sampling.frequency_penalty
-        is_raw = sampling.temperature in (0, 1) and not (
-            penalises or bias or drawing.grammar or drawing.min_tokens
-        )
+        is_raw = sampling.temperature in (0, 1) and not (penalises or bias or drawing.grammar)
         scores = drawing.logprobs is not None and is_raw
 
         def read(answer: bytes) -> Drawn:

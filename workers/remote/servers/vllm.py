@@ -1,8 +1,6 @@
 """Describe vLLM's server, which takes token ids at /v1/completions."""
 
-import json
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
@@ -11,17 +9,14 @@ from pydantic import BaseModel
 from ....engine.requests import Sampling, Score
 from ....engine.requests.tasks import Generate
 from ..calls import Call, Counts, unsupported
-from ..connection import Connection
 from ..responses import Usage, finite
 from ..tokens.drawing import MOST_LISTED, Drawing, Drawn, LookedUp, NextTokens, Scored, TokenServer, reader
-from .openai import ModelCard
 
 MOST_LOGPROBS = 20
 MOST_TEMPERATURE = 2
 MOST_STOP_TOKENS = 100  # of the 128 that its sampler has room for. It adds the checkpoint's own
 MOST_CANDIDATES = 256  # in one call
 MOST_PROMPTS = 64  # likewise. Their logprobs are listed for every candidate of the call
-_PROBE = "The 12,345 naïve rows\n\n  of 東京's table"
 
 
 class _Logprobs(BaseModel):
@@ -75,15 +70,6 @@ class Vllm(TokenServer):
 
     name = "vLLM"
     context_flag = "--max-model-len"
-
-    async def tokenises_alike(
-        self, connection: Connection, card: ModelCard, encode: Callable[[str], list[int]], seconds: float
-    ) -> bool:
-        body = {"model": card.id, "prompt": _PROBE, "add_special_tokens": False}
-        reply = await connection.request("/../tokenize", body, seconds)
-        with suppress(ValueError, LookupError, TypeError):
-            return json.loads(reply.body)["tokens"] == encode(_PROBE)
-        return True  # a proxy may pass on only /v1
 
     def check(self, sampling: Sampling, task: Generate) -> None:
         if sampling.temperature > MOST_TEMPERATURE:

@@ -1,6 +1,8 @@
 """Say what is asked of a server that takes token ids: to draw tokens, to score them, and to look up the next ones."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,6 +14,8 @@ from ..servers.openai import ModelCard, Server, every_setting
 MOST_LISTED = (
     1024  # tokens, in a run's biases or among those that it allows. vLLM's sampler has room for no more
 )
+
+_PROBE = "The 12,345 naïve rows\n\n  of 東京's table"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +29,6 @@ class Drawing:
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
-    min_tokens: int = 0
     stop: list[str] = field(default_factory=list)
     stop_tokens: list[int] = field(default_factory=list)
     ignore_eos: bool = False
@@ -78,7 +81,11 @@ class TokenServer(Server):
         self, connection: Connection, card: ModelCard, encode: Callable[[str], list[int]], seconds: float
     ) -> bool:
         """Tell whether the server's tokenizer could be the one that was found."""
-        return True
+        body = {"model": card.id, "prompt": _PROBE, "add_special_tokens": False}
+        reply = await connection.request("/../tokenize", body, seconds)
+        with suppress(ValueError, LookupError, TypeError):
+            return json.loads(reply.body)["tokens"] == encode(_PROBE)
+        return True  # a proxy may pass on only /v1
 
     def sampling(self, sampling: Sampling) -> dict[str, Any]:
         return every_setting(sampling)

@@ -6,9 +6,9 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...engine.requests import Request, Result
-from ...models.checkpoints.files import Checkpoint
-from .calls import Call, Exchange
+from ....engine.requests import Request, Result
+from ....models.checkpoints.files import Checkpoint
+from ..calls import Call, Exchange
 
 
 @dataclass(eq=False, slots=True)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from batchline.workers.remote.pacing import Concurrency, Patience
+from batchline.workers.remote.sending.pacing import Concurrency, Patience
 
 pytestmark = pytest.mark.quick
 

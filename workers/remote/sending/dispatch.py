@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ...engine.requests import Refusal, Result
-from ...models.checkpoints.files import Checkpoint
-from ..engine_client import Unloadable
-from .calls import Call, Counts, EngineRefusal
-from .connection import Connection, HttpReply
-from .options import RemoteOptions
+from ....engine.requests import Refusal, Result
+from ....models.checkpoints.files import Checkpoint
+from ...engine_client import Unloadable
+from ..calls import Call, Counts, EngineRefusal
+from ..connection import Connection, HttpReply
+from ..options import RemoteOptions
+from ..routes import Route
 from .pacing import Concurrency, Patience, RateLimit
-from .routes import Route
 from .rows import RemoteRow, RowCall, RowQueue
 from .verdicts import (
     FAILURES_TO_RUN_ALONE,

@@ -4,13 +4,13 @@ import asyncio
 import logging
 import time
 
-from ...engine.requests import Input, Refusal, Request
-from ...models.checkpoints.files import Checkpoint
-from ..engine_client import Unloadable
-from .connection import Connection
+from ....engine.requests import Input, Refusal, Request
+from ....models.checkpoints.files import Checkpoint
+from ...engine_client import Unloadable
+from ..connection import Connection
+from ..options import RemoteOptions
+from ..routes import Route
 from .dispatch import Dispatcher, Outage, refused_key, turned_away
-from .options import RemoteOptions
-from .routes import Route
 from .rows import RemoteRow
 from .verdicts import FORBIDDEN, KEY_IS_WRONG, MAX_TURNED_AWAY, is_missing
 
