@@ -82,7 +82,7 @@ def calibrations_of(
     with suppress(Missing):
         if (stored := from_json(_Stored, json.loads(backend.store.get(key)))).ended_at == job.ended_at:
             return stored.calibrations
-    calibrations = _fit_all(paced(outcomes(backend, job_id, failed=False)), source)
+    calibrations = fit_all(paced(outcomes(backend, job_id, failed=False)), source)
     if job.ended_at:
         with suppress(Unavailable):  # whoever may only read the store can still have the results
             backend.store.put(key, encode(asdict(_Stored(job.ended_at, calibrations))))
@@ -164,7 +164,8 @@ class _GoldRows:
         return Calibration(fitted(None), [fitted(fold) for fold in range(FOLDS)])
 
 
-def _fit_all(rows: Iterable[Outcome], source: JobInput) -> dict[str, Calibration]:
+def fit_all(rows: Iterable[Outcome], source: JobInput) -> dict[str, Calibration]:
+    """Fit a calibration to these rows for each question that a gold column calibrates."""
     columns = calibrating_columns(source.options, source.class_names)
     found = {question: _GoldRows(source.options.label_sets[question]) for question in columns}
     for row in rows:

@@ -172,3 +172,11 @@ def test_an_adapter_joins_the_rows_of_its_base_and_no_others():
 def test_an_adapter_of_a_loaded_base_goes_ahead_of_an_older_job():
     older, adapted = ready(offer(1, "b", waited=9)), adapter_of("a", offer(2, "tuned"))
     assert policy.in_order([older, adapted], {"a"}) == [adapted, older]
+
+
+def test_a_job_of_two_models_stays_with_the_one_that_is_running():
+    first, second = (
+        Candidate(replace(offer(1), id=id, model=model, waited=999)) for id, model in enumerate("ab")
+    )
+    for running, expected in (("a", first), ("b", second)):
+        assert policy.in_order([first, second], {"a", "b"}, running)[0] == expected

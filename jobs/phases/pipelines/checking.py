@@ -6,6 +6,7 @@ import pyarrow
 
 from ....storage.errors import Refused
 from ...extras import require
+from ...labelling.gold import calibrating_columns
 from ...protocol.options import JobOptions
 from ...protocol.pipelines import INPUT, Phase
 from ...results.pieces import visible
@@ -57,6 +58,8 @@ def _answered(phase: Phase, options: JobOptions, source: Any) -> tuple[Any, str 
     """Return the schema of a phase that asks a model, and any column of it whose type is only a guess."""
     own = options.of_phase(phase)
     seen = source.names
+    for gold in calibrating_columns(own).values():
+        column_called(gold.name, source)
     if phase.reduce:
         column_called(phase.reduce.column, source)
         source = pyarrow.schema([source.field(name) for name in grouping_columns(phase.reduce, source)])

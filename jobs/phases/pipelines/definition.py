@@ -151,10 +151,8 @@ def _inheriting(own: dict[str, Any], inherited: dict[str, Any]) -> dict[str, Any
 
 def _check_asking(row: Row, options: JobOptions, reduces: bool) -> None:
     refuse_alike_samples(row, options)
-    if set(options.calibrations.values()) - {BLANK}:
-        raise Refused(
-            'a phase can be calibrated only by calibrate = "blank", since its rows go on as they end.'
-        )
+    if reduces and set(options.calibrations.values()) - {BLANK}:
+        raise Refused("a group has no gold label, so a reduce cannot be calibrated by a column.")
     if not reduces:
         return
     if options.questions or options.query or stated(options.default | options.set).get("n", 1) != 1:

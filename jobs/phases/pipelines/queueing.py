@@ -56,7 +56,7 @@ class Queuer:
         value = {name: item for name, item in made.value.items() if name != "columns"}
         if self.needs_seeds:
             value["seed"] = int.from_bytes(digest([self._seed, self._phase.row.name, key])[:8]) >> 1
-        return Record(line, value if about is None else value | {"columns": about}, made.problem)
+        return Record(line, value | {"columns": about} if about else value, made.problem)
 
     def queue(
         self, records: Iterable[Record], window: int, first_row: int, spreads: bool = False
@@ -70,7 +70,8 @@ class Queuer:
             shards = self._with_saved_answers(shards) if self.replaces else shards
             stored += store_window(phase.backend, phase.job_id, window, shards)
             window += spreads
-        repeats = [hash for hash, count in hashes.items() if hash is not None and count > 1]
+        least = 1 if phase.options.sample else 2  # a sample's rows will come again, in the whole job
+        repeats = [hash for hash, count in hashes.items() if hash is not None and count >= least]
         return PhasePlan(stored, repeats=repeats, is_last=False)
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 
 from ....storage.database import DatabaseRow
 from ....storage.tables import phases, pieces, shards
+from ...labelling.gold import calibrating_columns
 from ...leases import UNOWNED
 from ...protocol.options import JobOptions
 from ...protocol.parameters import overlay_parameters
@@ -40,7 +41,8 @@ def restart_from(
             _supersede(connection, row, number, overlay)
             changed.add(phase.name)
         elif row.number in reopened and reopened[row.number] < row.note["pieces"]:
-            _rewind(connection, row, reopened[row.number])
+            is_fitted = bool(calibrating_columns(options.of_phase(phase)))  # to all its rows
+            _rewind(connection, row, 0 if is_fitted else reopened[row.number])
             changed.add(phase.name)
 
 

@@ -188,7 +188,7 @@ def test_documents_are_chunked_and_reduced_in_as_many_rounds_as_it_takes(embedde
     )
 
     def add_up(request):
-        """Count the words of a chunk, or add up the counts. Each answer is padded, so that few fit in a prompt."""
+        """Count a chunk's words, or add up the counts. Each answer is padded, so that few fit in a prompt."""
         mark, *words = prompt_of(request).split()
         return f"{sum(int(one) for one in words if one[0] != '.') if mark == 'R' else len(words)}{f' .{request.id}' * 15}"
 
@@ -264,10 +264,12 @@ def test_an_unreadable_line_fails_alone_and_an_empty_table_flows_on(embedded, tm
 
 
 def test_a_sample_tries_every_phase_on_a_few_rows(embedded):
-    job = submit(embedded, texts(500), FIRST, SECOND, sample=5)
+    job = submit(embedded, texts(60), FIRST, SECOND, sample=5)
     assert len(work(embedded)) == 10
     ids = [row["id"] for row in embedded.client.results(job)]
     assert len(ids) == 5 and ids == sorted(ids) != list(range(5))
+    submit(embedded, texts(60), FIRST, SECOND)
+    assert len(work(embedded)) == 110
 
 
 @pytest.mark.parametrize(
