@@ -111,7 +111,7 @@ def cells_of(column: Any) -> list[Any]:
 
 def records_of(table: Any, names: list[str] | None = None) -> list[dict[str, Any]]:
     """Turn each row into an object of these columns, which by default are all the visible ones."""
-    names = visible(table.schema).names if names is None else names
-    columns = [cells_of(table[name]) for name in names]
-    rows = zip(*columns, strict=True) if names else [()] * len(table)
-    return [dict(zip(names, cells, strict=True)) for cells in rows]
+    chosen: list[str] = visible(table.schema).names if names is None else names
+    columns = [cells_of(table[name]) for name in chosen]
+    rows = zip(*columns, strict=True) if chosen else [()] * len(table)
+    return [dict(zip(chosen, cells, strict=True)) for cells in rows]

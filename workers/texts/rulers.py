@@ -21,6 +21,7 @@ from ..fetching import Fetcher
 from .exporting import ExportedTokenizer, TokenizerFiles, export_tokenizer
 
 if TYPE_CHECKING:
+    from ..engines.servers import ServerReplicas
     from ..remote.engine import RemoteEngine
 
 KEPT_TOKENIZERS = 4
@@ -60,7 +61,7 @@ def _check_allowed(fetcher: Fetcher, name: str, problem: str) -> None:
         raise Unavailable(f"{problem}: this worker's --allow-model does not cover {name[:200]}.")
 
 
-def _other_engine(fetcher: Fetcher) -> "RemoteEngine | None":
+def _other_engine(fetcher: Fetcher) -> "RemoteEngine | ServerReplicas | None":
     from ..remote.fetching import EngineFetcher  # whose HTTP client no command should wait for as it starts
 
     return fetcher.engine if isinstance(fetcher, EngineFetcher) else None
