@@ -3,6 +3,7 @@
 # Triton's language and launches do not follow Python's types.
 # pyright: reportArgumentType=false, reportAttributeAccessIssue=false, reportCallIssue=false
 # pyright: reportOperatorIssue=false, reportAssignmentType=false
+# pyright: reportGeneralTypeIssues=false
 
 import torch
 import triton

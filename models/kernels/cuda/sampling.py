@@ -7,6 +7,7 @@ bound on that, so the search itself goes over the short list of tokens that reac
 # Triton's language and launches do not follow Python's types.
 # pyright: reportArgumentType=false, reportAttributeAccessIssue=false, reportCallIssue=false
 # pyright: reportOperatorIssue=false, reportAssignmentType=false
+# pyright: reportReturnType=false
 
 import numpy as np
 import torch

@@ -190,7 +190,8 @@ def test_documents_are_chunked_and_reduced_in_as_many_rounds_as_it_takes(embedde
     def add_up(request):
         """Count a chunk's words, or add up the counts. Each answer is padded, so that few fit in a prompt."""
         mark, *words = prompt_of(request).split()
-        return f"{sum(int(one) for one in words if one[0] != '.') if mark == 'R' else len(words)}{f' .{request.id}' * 15}"
+        count = sum(int(one) for one in words if one[0] != ".") if mark == "R" else len(words)
+        return str(count) + f" .{request.id}" * 15
 
     requests = work(embedded, add_up)
     chunks = list(embedded.client.results(job, phase="cut"))
