@@ -105,6 +105,7 @@ job_options = together(
         help="Run only N random rows, which the whole job then reuses.",
     ),
     job_option("--name", metavar="NAME", help="For the job. Commands take it in place of the id."),
+    job_option("--documents", is_flag=True, help="Make a row of each file, with the columns path and text."),
     job_option("--encoding", metavar="NAME", help="Of an input that is not Unicode, such as cp1252."),
     job_option(
         "--quoting/--no-quoting",
@@ -219,6 +220,10 @@ host_options = together(
         "--layers", type=layer_span, metavar="A:B", help="Pin this host to these layers, as in 0:12 or 12:."
     ),
     host_option("--max-layers", type=POSITIVE, help="The most layers that this host takes."),
+)
+
+together_option = job_option(
+    "--together", is_flag=True, help="Make one job of all the files, and not one of each."
 )
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -13,12 +13,13 @@ from ..storage.errors import Refused, Unavailable
 from ..storage.tables import ACTIVE, ENDED
 from . import sweeping
 from .backend import Backend
+from .frames import inputs_of, kind_of, open_table
 from .labelling import evaluation
 from .labelling.calibration import final_outcomes
 from .outputs.delivery import check_destination
 from .outputs.export import write_results
 from .phases import retrying
-from .phases.job_options import read_options
+from .phases.job_options import read_options, with_schemas
 from .phases.submission import submit
 from .protocol.options import JobOptions
 from .queue import lifecycle
@@ -28,8 +29,6 @@ from .queue.waking import wake_workers
 from .results.traces import Trace, read_trace
 from .schedules import definitions, ticks
 from .settings import load_settings
-from .sources.records import Warnings
-from .sources.spooling import spooled_for_submitter
 from .watching.status import JobStatus, is_over, joint_status, list_jobs
 from .webhooks.events import check_notify
 
@@ -58,21 +57,22 @@ class Client:
 
     def submit(
         self,
-        input: Location,
+        input: Any,
         *,
         key: str | None = None,
         output: Location | None = None,
         notify: str | None = None,
         **options: Any,
     ) -> str:
-        """Queue a job and return its id. Bad rows are logged as warnings, to the `batchline` logger."""
+        """Queue one job of what `run` takes, and return its id. Bad rows are logged, to the `batchline` logger."""
         check_notify(self._backend.settings, notify)
         checked = self._read_options(options)
         destination = None
         if output:
-            destination = check_destination(self._backend, os.fspath(output), os.fspath(input))
-        with spooled_for_submitter(os.fspath(input)) as source:
-            warnings = Warnings(source.name)
+            destination = check_destination(self._backend, os.fspath(output))
+            inputs_of(input if kind_of(input) == "path" else "-", checked).check_output(os.fspath(output))
+        with open_table(self._backend, input, checked) as source:
+            warnings = source.new_warnings()
             job_id = submit(self._backend, source, checked, warnings, key, destination, notify=notify)
         for warning in warnings:
             log.warning("%s", warning)
@@ -97,12 +97,11 @@ class Client:
         from ..workers.checking.dry_run import check_input
         from ..workers.checking.pipeline_check import check_pipeline
         from ..workers.engines.choice import take_engine_choice
-        from ..workers.session import spooled_table
 
         check_notify(self._backend.settings, notify)
         engine = take_engine_choice(options, self._backend.settings).own
-        with spooled_table(table) as source:
-            checked = self._read_options(options)
+        checked = self._read_options(options)
+        with open_table(self._backend, table, checked) as source:
             return (check_pipeline if checked.phases else check_input)(self._backend, source, checked, engine)
 
     def evaluate(self, job: str, gold: str, *, question: str | None = None) -> evaluation.Evaluation:
@@ -190,7 +189,9 @@ class Client:
 
         They run with the parameters in `set`. If that has `max_tokens`, the rows that were cut off run too.
         """
-        return sum(retrying.retry(self._backend, job_id, set or {}) for job_id in self._ended_ids(job))
+        return sum(
+            retrying.retry(self._backend, job_id, with_schemas(set or {})) for job_id in self._ended_ids(job)
+        )
 
     def delete(self, job: str) -> None:
         for job_id in self._ended_ids(job):
@@ -211,6 +212,7 @@ class Client:
         check: bool = True,
         notify: str | None = None,
         job_name: str | None = None,
+        together: bool = False,
         **options: Any,
     ) -> None:
         """Add a schedule. Unless `check` is false, the options are tried on the input's files, if it has any yet."""
@@ -225,6 +227,7 @@ class Client:
             checked,
             check,
             notify,
+            together,
         )
 
     def schedules(self) -> builtins.list[definitions.ScheduleReport]:

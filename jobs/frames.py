@@ -1,6 +1,7 @@
 """Write a Python program's table as a job's input, and give it back with the answers.
 
-pandas, Polars and Hugging Face's datasets are never imported here: a table's own methods do the work.
+pandas, Polars and Hugging Face's datasets are never imported here: a table's own methods do the work. pyarrow is
+imported only where it is needed, since it is slow to, and a path does without it.
 """
 
 import json
@@ -12,20 +13,21 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import pyarrow
-import pyarrow.parquet
-
 from ..storage.errors import Refused
+from ..storage.found_files import find_file
 from .backend import Backend
+from .inputs import Inputs, open_source
 from .labelling.calibration import final_outcomes
 from .outputs.export import write_results
-from .outputs.formats import parquet
 from .outputs.formats.tables import tabulate
 from .protocol.options import JobOptions
+from .sources.source import Source
+from .sources.source_file import SourceFile
 
 
 def kind_of(table: Any) -> str:
-    if isinstance(table, str | os.PathLike):
+    paths = table if isinstance(table, list | tuple) and table else [table]
+    if all(isinstance(one, str | os.PathLike) for one in paths):
         return "path"
     if isinstance(table, list | tuple) and all(isinstance(row, Mapping) for row in table):
         return "dicts"
@@ -33,29 +35,44 @@ def kind_of(table: Any) -> str:
     for kind in type(table).__mro__:
         if (library := kind.__module__.partition(".")[0], kind.__name__) in known:
             return library
-    wanted = "a path, a list of dicts, or a pandas, Polars, Arrow or Hugging Face table"
+    wanted = "a path, a list of paths or of dicts, or a pandas, Polars, Arrow or Hugging Face table"
     raise Refused(f"the table is a {type(table).__name__}. Give {wanted}.")
 
 
 @contextmanager
-def as_file(table: Any) -> Iterator[str]:
-    """Write a table to a temporary file, in which its row i is line i + 1, and give that file's path."""
-    kind = kind_of(table)
-    if kind == "path":
-        yield os.fspath(table)
+def open_table(backend: Backend, table: Any, options: JobOptions) -> Iterator[Source]:
+    """Open some paths, or a program's table, as a job's input. Row i of a table is line i + 1."""
+    if (kind := kind_of(table)) == "path":
+        with open_source(backend, inputs_of(table, options)) as source:
+            yield source
         return
+    if options.documents:
+        raise Refused("documents=True takes paths, and not a table.")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "table.jsonl" if kind == "dicts" else "table.parquet")
         if kind == "dicts":
             with path.open("w") as file:
                 file.writelines(json.dumps(dict(row), default=_plain, skipkeys=True) + "\n" for row in table)
         else:
+            import pyarrow.parquet
+
             pyarrow.parquet.write_table(_as_arrow(table, kind), path)
-        yield str(path)
+        found = find_file(str(path))
+        yield Source(path.name, [SourceFile(path.name, found.open, Path.cwd())], found.fingerprint)
+
+
+def inputs_of(paths: Any, options: JobOptions) -> Inputs:
+    """Describe the input that a path or a list of them names."""
+    listed = paths if isinstance(paths, list | tuple) else [paths]
+    return Inputs(list(map(os.fspath, listed)), options.documents)
 
 
 def with_answers(table: Any, backend: Backend, job_id: str, options: JobOptions) -> Any:
     """Make a new table of the same kind, or Arrow's for a path. The given one's own columns never leave it."""
+    import pyarrow.parquet
+
+    from .outputs.formats import parquet
+
     kind = kind_of(table)
     if kind == "path" or options.phases:
         with tempfile.TemporaryDirectory() as folder:
@@ -95,11 +112,15 @@ def _column_names(table: Any, kind: str) -> list[str]:
 
 def _for_pandas(column: Any) -> Any:
     """Return a column as one of pandas' arrays. An empty cell does not turn its integers into floats."""
+    from .outputs.formats import parquet
+
     values = column.to_pandas(integer_object_nulls=True)
     return values.astype(parquet.PANDAS_TYPES.get(column.type, values.dtype)).array
 
 
 def _as_arrow(table: Any, kind: str) -> Any:
+    import pyarrow
+
     if kind == "pandas":
         columns = [_pandas_column(column) for _, column in table.items()]
         return pyarrow.table(columns, [str(name) for name in table.columns])
@@ -110,6 +131,8 @@ def _as_arrow(table: Any, kind: str) -> Any:
 
 def _pandas_column(column: Any) -> Any:
     """Return a column in Arrow's type, or else as text: Arrow has none for mixed objects, and numbers its periods."""
+    import pyarrow
+
     if not str(column.dtype).startswith("period"):
         with suppress(pyarrow.ArrowException, OverflowError):
             return pyarrow.array(column, from_pandas=True)

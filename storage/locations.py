@@ -1,20 +1,28 @@
-"""Reach the user's own files: a path, `s3://bucket/key`, or `-` for standard input and output."""
+"""Reach the user's own files: a path, `s3://bucket/key`, or `-` for standard input and output.
+
+Those under `hf://datasets/`, `gs://` and `az://` can only be read.
+"""
 
 import glob
 import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from .errors import BatchlineError, Missing, Refused, Unavailable
 from .objects import FolderStore, ObjectStore, remove_abandoned, replacing
+from .remote_files import RemoteFiles, Stamp
 
+if TYPE_CHECKING:
+    from .fsspec_files import FsspecFiles
+
+JOB_SCHEME = "job:"  # of an input that is another job's results
+_FSSPEC_SCHEMES = ("hf://", "gs://", "az://")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -37,6 +45,32 @@ def is_s3(location: str) -> bool:
     return location.startswith("s3://")
 
 
+def is_remote(location: str) -> bool:
+    return is_s3(location) or location.startswith(_FSSPEC_SCHEMES)
+
+
+def is_read_only(location: str) -> bool:
+    return location.startswith(_FSSPEC_SCHEMES)
+
+
+def split_remote(location: str) -> tuple[RemoteFiles, str]:
+    """Return a remote location's bucket, and its key there."""
+    if not is_s3(location):
+        return _split_for_fsspec(location)
+    from .s3 import S3Store  # boto3 is slow to import
+
+    bucket, _, key = location.removeprefix("s3://").partition("/")
+    return S3Store(f"s3://{bucket}"), key
+
+
+def _split_for_fsspec(location: str) -> tuple["FsspecFiles", str]:
+    from .fsspec_files import FsspecFiles  # which most commands do without
+
+    scheme, _, path = location.partition("://")
+    bucket, _, key = path.partition("/")
+    return FsspecFiles(scheme, bucket), key
+
+
 def _split(location: str) -> tuple[ObjectStore, str]:
     bucket, _, key = location.removeprefix("s3://").partition("/")
     return open_store(f"s3://{bucket}"), key
@@ -46,9 +80,9 @@ def _split(location: str) -> tuple[ObjectStore, str]:
 def open_input(location: str) -> Iterator[IO[bytes]]:
     if location == "-":
         yield sys.stdin.buffer
-    elif is_s3(location):
-        store, key = _split(location)
-        with store.reader(key) as file:
+    elif is_remote(location):
+        remote, key = split_remote(location)
+        with remote.reader(key) as file:
             yield file
     else:
         try:
@@ -72,7 +106,8 @@ def has_content(location: str) -> bool:
 
 
 def is_pattern(location: str) -> bool:
-    return bool(_WILDCARD.search(location)) and not os.path.exists(location)
+    is_wild = bool(_WILDCARD.search(location)) and not location.startswith(JOB_SCHEME)
+    return is_wild and not os.path.exists(location)
 
 
 def is_hidden(path: str) -> bool:
@@ -87,29 +122,29 @@ def fixed_folder(pattern: str) -> str:
     return "".join(_WILDCARD.split(os.path.expanduser(pattern))[0].rpartition("/")[:2])
 
 
-def matches(location: str, pattern: str) -> bool:
+def matches(location: str, pattern: str, hides: Callable[[str], bool] = is_hidden) -> bool:
     """Say whether a pattern names a location. A step of ** stands for any number of folders that are not hidden."""
 
     def fits(steps: list[str], wanted: list[str]) -> bool:
         if not steps or not wanted:
             return steps == wanted
         if wanted[0] == "**" and wanted[1:]:
-            return fits(steps, wanted[1:]) or (not is_hidden(steps[0]) and fits(steps[1:], wanted))
+            return fits(steps, wanted[1:]) or (not hides(steps[0]) and fits(steps[1:], wanted))
         return fnmatchcase(steps[0], wanted[0]) and fits(steps[1:], wanted[1:])
 
     return location == pattern or fits(location.rstrip("/").split("/"), pattern.rstrip("/").split("/"))
 
 
-def expand(pattern: str) -> list[str]:
+def expand(pattern: str, hides: Callable[[str], bool] = is_hidden) -> list[str]:
     """List the files and the folders that a name or a pattern stands for just now. Each folder ends in a slash."""
-    if is_s3(pattern):
-        return _expand_on_s3(pattern)
+    if is_remote(pattern):
+        return sorted({match for match, _, _ in remote_matches(pattern, hides)})
     pattern = os.path.expanduser(pattern)
     if os.path.exists(pattern):
         found = [pattern]
     else:
         found = glob.glob(pattern, recursive=True)
-        found = [path for path in found if "**" not in pattern or matches(path, pattern)]
+        found = [path for path in found if "**" not in pattern or matches(path, pattern, hides)]
     folders = [path.rstrip("/") + "/" for path in found if os.path.isdir(path)]
     outermost: list[str] = []
     for path in sorted([*folders, *filter(os.path.isfile, found)]):
@@ -118,39 +153,44 @@ def expand(pattern: str) -> list[str]:
     return outermost
 
 
-def _expand_on_s3(pattern: str) -> list[str]:
-    store, key = _split(pattern)
+def remote_matches(pattern: str, hides: Callable[[str], bool]) -> Iterator[tuple[str, str, Stamp]]:
+    """Yield, for each file that a remote name or pattern stands for, what matched, the file, and its stamp."""
+    if is_folder(pattern):
+        pattern = pattern.rstrip("/") + "/"
+    remote, key = split_remote(pattern)
     try:
-        keys = store.keys(_WILDCARD.split(key)[0])
+        stamps = remote.stamps(_WILDCARD.split(key)[0])
     except Unavailable as error:
         if "NoSuchBucket" not in str(error):
             raise
-        return []
-    if key in keys and not key.endswith("/"):
-        return [pattern]
+        return
+    if key in stamps and not key.endswith("/"):
+        yield pattern, pattern, stamps[key]
+        return
     bucket = pattern.removesuffix(key).rstrip("/")
-    found: set[str] = set()
-    for location in (f"{bucket}/{one}" for one in keys):
+    for own_key, stamp in stamps.items():
+        location = f"{bucket}/{own_key}"
         folders = [location[: slash.end()] for slash in re.finditer("/", location)]
         candidates = folders if pattern.endswith("/") else [*folders, location]
-        found.update(islice((one for one in candidates if matches(one, pattern)), 1))
-    return sorted(found)
+        if match := next((one for one in candidates if matches(one, pattern, hides)), None):
+            yield match, location, stamp
 
 
 def is_folder(location: str) -> bool:
     """Say whether a location is a folder. On S3, only a name that ends in a slash is taken for one."""
-    return (
-        location.endswith("/")
-        if is_s3(location)
-        else location != "-" and Path(location).expanduser().is_dir()
-    )
+    if not is_remote(location):
+        return location != "-" and os.path.isdir(os.path.expanduser(location))
+    if location.endswith("/") or is_s3(location) or _WILDCARD.search(location):
+        return location.endswith("/")
+    remote, key = _split_for_fsspec(location)
+    return remote.is_folder(key)
 
 
 def files_under(folder: str) -> Iterator[str]:
     """Yield the files at any depth, each as its path from the folder. A link to a folder already seen is left out."""
-    if is_s3(folder):
-        store, prefix = _split(folder)
-        yield from (key.removeprefix(prefix) for key in store.keys(prefix) if not key.endswith("/"))
+    if is_remote(folder):
+        remote, prefix = split_remote(folder)
+        yield from (key.removeprefix(prefix) for key in remote.stamps(prefix) if not key.endswith("/"))
         return
     top = Path(folder).expanduser()
 
@@ -170,18 +210,19 @@ def files_under(folder: str) -> Iterator[str]:
 
 
 def absolute(location: str) -> str:
-    return location if is_s3(location) or location == "-" else os.path.abspath(os.path.expanduser(location))
+    is_path = not (is_remote(location) or location == "-" or location.startswith(JOB_SCHEME))
+    return os.path.abspath(os.path.expanduser(location)) if is_path else location
 
 
 def stem(location: str) -> str:
     """Return a file's name without its folder and its ending."""
-    last = location.rpartition("/")[2]
+    last = location.removeprefix(JOB_SCHEME).rpartition("/")[2]
     return "stdin" if location == "-" else os.path.splitext(re.sub(r"(?i)\.gz$", "", last))[0]
 
 
 def resolved(location: str) -> str:
     """Spell a location in the one way that its other spellings share: without links, or a closing slash."""
-    return location.rstrip("/") if is_s3(location) else os.path.realpath(os.path.expanduser(location))
+    return location.rstrip("/") if is_remote(location) else os.path.realpath(os.path.expanduser(location))
 
 
 def check_output(location: str, input_location: str) -> None:
@@ -191,7 +232,7 @@ def check_output(location: str, input_location: str) -> None:
     output, input = resolved(location), resolved(input_location)
     if output == input:
         raise Refused(f"{location} is the input, and would be overwritten. Give the results another name.")
-    if is_folder(input_location) and output.startswith(f"{input}/") and not is_hidden(output[len(input) :]):
+    if output.startswith(f"{input}/") and not is_hidden(output[len(input) :]) and is_folder(input_location):
         raise Refused(f"{location} would become a part of the table {input_location}. Put it somewhere else.")
     if is_s3(location):
         return

@@ -14,6 +14,7 @@ from botocore.session import Session
 
 from .errors import BatchlineError, Missing, Unavailable
 from .objects import ObjectStore
+from .remote_files import Stamp, read_by_ranges
 
 _CONFIG = Config(
     signature_version="s3v4",
@@ -100,13 +101,41 @@ class S3Store(ObjectStore):
             self._client.upload_fileobj(file, self._bucket, self._prefix + key)
 
     def keys(self, prefix: str) -> list[str]:
+        return sorted(self.stamps(prefix))
+
+    def stamps(self, prefix: str) -> dict[str, Stamp]:
         with self._explained(prefix):
             pages = self._client.get_paginator("list_objects_v2").paginate(
                 Bucket=self._bucket, Prefix=self._prefix + prefix
             )
-            return sorted(
-                item["Key"].removeprefix(self._prefix) for page in pages for item in page.get("Contents", [])
-            )
+            return {
+                item["Key"].removeprefix(self._prefix): Stamp(item["Size"], item.get("ETag", "").strip('"'))
+                for page in pages
+                for item in page.get("Contents", [])
+            }
+
+    def stamp(self, key: str) -> Stamp:
+        with self._explained(key):
+            try:
+                found = self._client.head_object(Bucket=self._bucket, Key=self._prefix + key)
+            except ClientError as error:
+                if _code(error) == "404":
+                    raise Missing(f"s3://{self._bucket}/{self._prefix}{key} does not exist") from error
+                raise
+        return Stamp(found["ContentLength"], found.get("ETag", "").strip('"'))
+
+    def seekable_reader(self, key: str, size: int) -> IO[bytes]:
+        def fetch(start: int, end: int) -> bytes:
+            with self._explained(key):
+                wanted = {
+                    "Bucket": self._bucket,
+                    "Key": self._prefix + key,
+                    "Range": f"bytes={start}-{end - 1}",
+                }
+                with closing(self._client.get_object(**wanted)["Body"]) as body:
+                    return body.read()
+
+        return read_by_ranges(fetch, size)
 
     def delete(self, keys: list[str]) -> None:
         """Delete objects one by one, since the stores that have a bulk delete disagree on its checksum."""

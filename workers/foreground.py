@@ -14,7 +14,7 @@ from ..jobs.phases.submission import find_unfinished, submit
 from ..jobs.protocol.options import JobOptions
 from ..jobs.queue.lifecycle import end_run
 from ..jobs.sources.records import Warnings
-from ..jobs.sources.spooling import SpooledInput
+from ..jobs.sources.source import Source
 from ..jobs.watching.status import JobStatus, job_status
 from ..jobs.webhooks.events import record_unwritten_results, set_notify
 from ..jobs.webhooks.sender import send_before_leaving
@@ -35,7 +35,7 @@ Delivered = TypeVar("Delivered")
 class ForegroundJob:
     """Say what to run. The input is opened only once the engine is starting."""
 
-    source: AbstractContextManager[SpooledInput]
+    source: AbstractContextManager[Source]
     options: JobOptions
     notify: str | None
 
@@ -83,7 +83,7 @@ def _submit_or_resume(backend: Backend, job: ForegroundJob, watcher: Watcher) ->
         if job_id := find_unfinished(backend, source, job.options):
             set_notify(backend, job_id, job.notify)
         else:
-            warnings = Warnings(source.name)
+            warnings = source.new_warnings()
             job_id = submit(backend, source, job.options, warnings, foreground=True, notify=job.notify)
     status = job_status(backend.database, job_id)
     watcher.began(status, warnings)

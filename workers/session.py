@@ -3,21 +3,17 @@
 import logging
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from contextlib import closing
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 from tqdm.auto import tqdm
 
 from ..jobs.backend import Backend
-from ..jobs.frames import as_file, kind_of, with_answers
+from ..jobs.frames import open_table, with_answers
 from ..jobs.phases.job_options import read_options
 from ..jobs.protocol.options import JobOptions
 from ..jobs.sources.records import Warnings
-from ..jobs.sources.spooling import SpooledInput, spooled_for_submitter
 from ..jobs.watching.status import JobStatus
 from ..jobs.webhooks.events import check_notify
 from ..storage.errors import BatchlineError, Refused
@@ -73,7 +69,7 @@ class Session:
                 raise BatchlineError(f"{status['id']} {status['status']}. {status['error'] or ''}".strip())
             return with_answers(table, backend, status["id"], checked)
 
-        job = ForegroundJob(spooled_table(table), checked, notify)
+        job = ForegroundJob(open_table(backend, table, checked), checked, notify)
         with self._one_at_a_time, closing(_Bar(progress)) as bar:
             return run_here(backend, *self._engine.lend(), job, bar, deliver)
 
@@ -83,14 +79,6 @@ class Session:
         self._engine.closed.wait()
         if not self._more_may_follow and all(engine.closed.is_set() for engine in list(_open_engines)):
             FORK_SERVER.kill()
-
-
-@contextmanager
-def spooled_table(table: Any) -> Iterator[SpooledInput]:
-    """Open a path or a program's table as a job's input."""
-    with as_file(table) as location, spooled_for_submitter(location) as source:
-        is_file = kind_of(table) == "path"
-        yield source if is_file else replace(source, name=Path(location).name, image_folder=Path.cwd())
 
 
 class _Bar:

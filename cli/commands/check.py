@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from rich.filesize import decimal
 
+from ...jobs.places import Place
 from ..help import CommandWithHeadings
 from ..options import job_options, json_option, pick_job_options, precision_options
 from ..terminal import say, say_json
@@ -13,23 +14,25 @@ from ..values import POSITIVE
 from .jobs import client
 
 if TYPE_CHECKING:
-    from ...workers.checking.dry_run import ModelNeeds, Report
+    from ...workers.checking.dry_run import ModelNeeds, Problem, Report
+
+SHOWN_FILES = 20  # for one problem
 
 
 @click.command(cls=CommandWithHeadings)
-@click.argument("input")
+@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
 @job_options
 @click.option("--max-context", type=POSITIVE, envvar="BATCHLINE_MAX_CONTEXT", help="As the workers have it.")
 @click.option("--trust-remote-code", is_flag=True, help="Run the code that a model brings for its tokenizer.")
 @precision_options
 @json_option
-def check(input: str, as_json: bool, **given: Any) -> None:
+def check(inputs: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Find a job's mistakes and size, without running it."""
     engine = {
         name: given[name]
         for name in ("max_context", "trust_remote_code", "device", "dtype", "quantize", "kv_cache_dtype")
     }
-    report = client().check(input, **pick_job_options(given), **engine)
+    report = client().check(inputs, **pick_job_options(given), **engine)
     if as_json:
         say_json(report)
     else:
@@ -54,17 +57,28 @@ def _describe_needs(model: "ModelNeeds") -> str:
     return f"{model['name']} takes {model['path']}. It needs {', and '.join(sizes)}."
 
 
+def _spell_runs(runs: list[list[int]]) -> str:
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def _places_of(problem: "Problem") -> list[str]:
+    if not (files := problem["files"]):
+        return [f"line{'s' * (problem['rows'] > 1)} {_spell_runs(problem['lines'])}"]
+    places = [f"{file}:{_spell_runs(runs)}" if runs else file for file, runs in files.items()]
+    if len(places) > SHOWN_FILES:
+        places[SHOWN_FILES:] = [f"and {len(places) - SHOWN_FILES:,} more files, which --json lists"]
+    return places
+
+
 def _show(report: "Report") -> None:
     rows = report["rows"]
     tokens = report["tokens"]
     if first := report["first_prompt"]:
-        say(f"The first prompt (line {first['line']}), as the model will see it:")
+        say(f"The first prompt ({Place(first['file'], first['line'])}), as the model will see it:")
         say("".join(f"  | {line}\n" for line in first["text"].split("\n")))
     for problem in report["problems"]:
-        lines = ", ".join(
-            str(first) if first == last else f"{first}-{last}" for first, last in problem["lines"]
-        )
-        say(f"{problem['rows']:,} bad: {problem['message']}\n  line{'s' * (problem['rows'] > 1)} {lines}\n")
+        say(f"{problem['rows']:,} bad: {problem['message']}")
+        say("".join(f"  {places}\n" for places in _places_of(problem)))
     for warning in report["warnings"]:
         say(f"warning: {warning}\n")
     for phase in report.get("phases", ()):

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ...jobs.labelling.evaluation import Comparison, Evaluation
+from ...jobs.places import Place
 from ..options import json_option
 from ..terminal import say, say_json, say_table
 from .jobs import client
@@ -69,7 +70,13 @@ def _show_evaluation(found: Evaluation) -> None:
     if found["mistakes"]:
         say("\nThe most confident mistakes:" if calibration else "\nThe first mistakes:")
         mistakes = (
-            [str(one["line"]), one["gold"], one["label"], _share(one["confidence"]), _brief(one["columns"])]
+            [
+                Place(one["file"], one["line"]).as_cell(),
+                one["gold"],
+                one["label"],
+                _share(one["confidence"]),
+                _brief(one["columns"]),
+            ]
             for one in found["mistakes"]
         )
         say_table(("LINE", "GOLD", "GIVEN", "CONFIDENCE", "ROW"), mistakes)
@@ -98,7 +105,10 @@ def _show_comparison(found: Comparison) -> None:
     say(f"{test['name']}'s paired test gives p = {test['p_value']:.3g}, {verdict} {claim}.")
     if shown := found["differences"][:SHOWN]:
         say(f"\nThe first {len(shown)} of {found['differing']:,} rows that differ. --json lists more.")
-        rows = ([str(one["line"]), *one["labels"], _brief(one["columns"])] for one in shown)
+        rows = (
+            [Place(one["file"], one["line"]).as_cell(), *one["labels"], _brief(one["columns"])]
+            for one in shown
+        )
         say_table(("LINE", "FIRST", "SECOND", "ROW"), rows)
 
 

@@ -10,7 +10,9 @@ from typing import Any
 import click
 
 from ...jobs import Client, Refused
+from ...jobs.inputs import Inputs
 from ...jobs.outputs.export import OldResultsKept
+from ...jobs.phases.job_options import read_options
 from ...jobs.protocol.json_codec import digest
 from ...jobs.queue.names import record_submission
 from ...jobs.schedules.naming import find_inputs, name_outputs
@@ -28,6 +30,7 @@ from ..options import (
     pick_job_options,
     result_option,
     result_options,
+    together_option,
 )
 from ..summary import exit_code, options_line, summary, webhook_lines
 from ..terminal import say, say_json, say_table
@@ -68,6 +71,7 @@ def _wait(jobs: Client, job: str, timeout: float | None) -> int:
 )
 @notify_option
 @job_options
+@together_option
 @job_option("--key", metavar="K", help="Submitting again with the same key gives the same job.")
 @click.option("--wait", is_flag=True, help="Wait until the jobs have ended.")
 @timeout_option
@@ -75,32 +79,41 @@ def submit(
     inputs: tuple[str, ...],
     output: str | None,
     notify: str | None,
+    together: bool,
     key: str | None,
     wait: bool,
     timeout: float | None,
     **given: Any,
 ) -> None:
-    """Queue a job for each file, and print its id. An input may be a folder or a pattern."""
+    """Queue a job for each file, and print its id. An input may be a folder, a pattern or job:NAME."""
     began = time.monotonic()
     jobs = client()
     check_notify(jobs._backend.settings, notify)  # once, and not for each file
     options = pick_job_options(given)
-    files = find_inputs(inputs, output)
+    documents = read_options(options).documents  # which a task may state
+    whole = Inputs(inputs, documents) if together or documents else None
+    files = {inputs[0]: whole.output_name} if whole else find_inputs(inputs, output)
     destinations = name_outputs(files, output, datetime.now())
     # Workers elsewhere cannot reach a file on this machine, but we can write it if we stay.
     written_here = (
         wait and output and not is_s3(output) and (output == "-" or not jobs._backend.workers_see_local_files)
     )
+    if whole and destinations[0]:
+        whole.check_output(destinations[0])
     if notify and written_here and output != "-":
         say("warning: the results are written from here, so the webhook may come before they do.", err=True)
     submitted: dict[str, str | None] = {}  # each job's destination
     codes = []
     submission = digest(key).hex() if key else secrets.token_hex(16)
     for place, (file, destination) in enumerate(zip(files, destinations, strict=True)):
-        own_key = f"{key}\n{absolute(file)}" if key and list(inputs) != [file] else key
+        own_key = f"{key}\n{absolute(file)}" if key and not whole and list(inputs) != [file] else key
         try:
             job = jobs.submit(
-                file, key=own_key, output=None if written_here else destination, notify=notify, **options
+                inputs if whole else file,
+                key=own_key,
+                output=None if written_here else destination,
+                notify=notify,
+                **options,
             )
         except Refused as refusal:  # one bad file must not cost the others their night
             say(f"Error: {refusal}", err=True)

@@ -12,19 +12,17 @@ import click
 
 from ...engine.options import EngineOptions
 from ...jobs.backend import Backend
+from ...jobs.inputs import Inputs, open_source
 from ...jobs.outputs.export import OldResultsKept, check_names, write_results
 from ...jobs.phases.job_options import read_options
 from ...jobs.queue.lifecycle import failures_by_cause
 from ...jobs.queue.work import failure_log
-from ...jobs.schedules.finding import name_of_one
 from ...jobs.schedules.naming import name_output
 from ...jobs.settings import Settings, load_settings
 from ...jobs.sources.records import Warnings
-from ...jobs.sources.spooling import spooled_for_submitter
 from ...jobs.watching.status import JobStatus
 from ...jobs.webhooks.events import check_notify
 from ...storage.errors import BatchlineError, Refused
-from ...storage.locations import check_output
 from ...workers.checking.question_check import check_questions
 from ...workers.engines.choice import EngineChoice
 from ...workers.engines.starting import start_engine
@@ -55,7 +53,7 @@ INTERRUPTED = 130  # the exit code
 
 
 @click.command(cls=CommandWithHeadings)
-@click.argument("input")
+@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
 @result_options
 @notify_option
 @job_options
@@ -63,7 +61,12 @@ INTERRUPTED = 130  # the exit code
 @remote_options
 @host_options
 def run(
-    input: str, output: str, errors: str | None, form: str | None, notify: str | None, **given: Any
+    inputs: tuple[str, ...],
+    output: str,
+    errors: str | None,
+    form: str | None,
+    notify: str | None,
+    **given: Any,
 ) -> None:
     """Run a job here and write its results.
 
@@ -72,6 +75,7 @@ def run(
       batchline run reviews.csv -o summaries.csv --model HuggingFaceTB/SmolLM2-135M-Instruct \\
         --system 'Answer in one sentence.' --template 'Sum up: {{ review }}'
 
+    Each INPUT is a file, a folder, a pattern or job:NAME, and together they make one job.
     --output and --errors may hold {name}, {date} and {time}.
     After an interruption, the same command resumes the job.
     """
@@ -83,12 +87,13 @@ def run(
     check_questions(options, settings.aliases)
     choice, launched = _plan_ranks(given, settings)
     leads = not launched or launched.standing(None).leads
-    now, name = datetime.now(), name_of_one(input)
+    named = Inputs(inputs, options.documents)
+    now, name = datetime.now(), named.output_name
     output, errors = name_output(output, now, name), errors and name_output(errors, now, name)
     check_names(output, errors, form)
     for location in (output, errors):
         if location and leads:
-            check_output(location, input)
+            named.check_output(location)
     for number in (signal.SIGTERM, signal.SIGINT):  # a shell starts a background job with SIGINT ignored
         signal.signal(number, signal.default_int_handler)
 
@@ -114,7 +119,7 @@ def run(
             say(f"Failed rows: {errors}", err=True)
         return exit_code(status)
 
-    job = ForegroundJob(spooled_for_submitter(input), options, notify)
+    job = ForegroundJob(open_source(backend, named), options, notify)
     try:
         with closing(terminal):
             sys.exit(run_here(backend, engine, fetcher, job, terminal, deliver))

@@ -20,7 +20,14 @@ from ...storage.errors import Refused
 from ...storage.locations import absolute
 from ...workers.fetching import why_unusable
 from ..help import CommandWithHeadings, Option
-from ..options import job_options, json_option, notify_option, pick_job_options, result_option
+from ..options import (
+    job_options,
+    json_option,
+    notify_option,
+    pick_job_options,
+    result_option,
+    together_option,
+)
 from ..terminal import say, say_json, say_table
 from .jobs import client
 
@@ -56,6 +63,7 @@ _when_option = partial(click.option, cls=Option, heading="When")
 )
 @notify_option
 @job_options
+@together_option
 @click.option(
     "--check/--no-check", default=True, help="Try it on the input's latest file, and look for its model."
 )
@@ -66,24 +74,35 @@ def add(
     tz: str,
     output: str | None,
     notify: str | None,
+    together: bool,
     check: bool,
     **given: Any,
 ) -> None:
-    """Add a schedule. INPUT is a file, a folder or a pattern, and may hold {date} and {time}."""
+    """Add a schedule. INPUT is a file, a folder, a pattern or job:NAME, and may hold {date} and {time}."""
     jobs = client()
     options = jobs._read_options(pick_job_options(given))
     check_cron(cron, tz)  # before the checks that take time
     check_notify(jobs._backend.settings, notify)
     if check:
-        _check(jobs._backend, input, output and absolute(output), options)
+        _check(jobs._backend, input, output and absolute(output), options, together)
     definitions.add(
-        jobs._backend, schedule_name, input, output, cron, tz, options, check=False, notify=notify
+        jobs._backend,
+        schedule_name,
+        input,
+        output,
+        cron,
+        tz,
+        options,
+        check=False,
+        notify=notify,
+        together=together,
     )
     _say_next(schedule_name)
 
 
-def _check(backend: Backend, input: str, output: str | None, options: JobOptions) -> None:
-    named = try_out(absolute(input), options, output) or options.model or options.default.get("model")
+def _check(backend: Backend, input: str, output: str | None, options: JobOptions, together: bool) -> None:
+    tried = try_out(backend, absolute(input), options, output, together)
+    named = tried or options.model or options.default.get("model")
     if not named:
         return
     model = resolve_model(str(named), backend.settings.aliases)

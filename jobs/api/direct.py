@@ -25,7 +25,8 @@ from ..queue.waking import wake_workers
 from ..results.merging import outcomes
 from ..results.outcomes import Outcome
 from ..sources.records import Warnings
-from ..sources.spooling import SpooledInput
+from ..sources.source import Source
+from ..sources.spooling import held_file
 
 GRACE_SECONDS = 10  # after its time is up, for its own server to remove it
 
@@ -37,7 +38,9 @@ def ask(backend: Backend, url: str, body: dict[str, Any], options: JobOptions, s
     if len(line) > MAX_LINE:
         raise Refusal(f"the request is over the limit of {MAX_LINE:,} bytes.", code="row_too_large")
     resolve_for_caller(parse_row(row, options).model, backend.settings.aliases)
-    source = SpooledInput("request.jsonl", io.BytesIO(line), hashlib.sha256(line).hexdigest())
+    source = Source(
+        "request.jsonl", [held_file("request.jsonl", io.BytesIO(line))], hashlib.sha256(line).hexdigest
+    )
     expires_at = backend.database.now + seconds + GRACE_SECONDS
     job_id = submit(
         backend, source, options, Warnings(url), resolve=resolve_for_caller, expires_at=expires_at

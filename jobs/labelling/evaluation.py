@@ -21,6 +21,7 @@ DIFFERENCES = 1000  # that are listed
 class Difference(TypedDict):
     """Describe a row to which two jobs gave different labels."""
 
+    file: str | None  # in a job of several
     line: int
     labels: list[str]
     gold: str | None
@@ -116,7 +117,13 @@ def compare(
             if len(differences) < DIFFERENCES:
                 labels = [one.answer.label, other.answer.label]
                 differences.append(
-                    Difference(line=one.line, labels=labels, gold=one.gold, columns=one.columns)
+                    Difference(
+                        file=one.place.file,
+                        line=one.place.line,
+                        labels=labels,
+                        gold=one.gold,
+                        columns=one.columns,
+                    )
                 )
     if not rows or (gold and not right):
         with_gold = f", with a label in {gold!r}" if gold else ""
@@ -160,5 +167,5 @@ def _insist_on_same_row(one: JudgedRow, other: JudgedRow) -> None:
     """Refuse to pair rows whose own columns differ. Their parameters may."""
     for name in (one.columns.keys() & other.columns.keys()) - NAMES:
         if str(one.columns[name]) != str(other.columns[name]):
-            problem = f"the jobs have other values of {name[:60]!r} on line {one.line}"
+            problem = f"the jobs have other values of {name[:60]!r} on {one.place}"
             raise Refused(f"{problem}. Compare jobs whose inputs have the same rows, in the same order.")

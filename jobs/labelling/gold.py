@@ -129,7 +129,11 @@ class GoldCheck:
             if lacking := [
                 one for one in self._options.label_sets[question] if one not in self._found[question]
             ]:
-                example = f" Line {line} has {stray!r}, which is no label." if stray else ""
+                example = (
+                    f" {warnings.places.of(line).as_subject()} has {stray!r}, which is no label."
+                    if stray
+                    else ""
+                )
                 raise Refused(
                     f"{self._name}: no row has {listed(lacking, 10)} in {column.name!r}, so --calibrate cannot learn "
                     f"how often that is right.{example} Give every label some gold rows, drawn at random."

@@ -9,6 +9,7 @@ from sqlalchemy import select
 
 from ...storage.tables import job_models
 from ..backend import Backend
+from ..places import Place
 from ..protocol.parameters import stated, validate
 from ..protocol.rows import columns_of
 from ..results.kept_input import JobInput
@@ -57,6 +58,7 @@ class CalibrationFigures(TypedDict):
 class Mistake(TypedDict):
     """Describe a row whose label is not its gold one."""
 
+    file: str | None  # in a job of several
     line: int
     gold: str
     label: str
@@ -84,6 +86,7 @@ class JudgedRow:
     """Hold one row's gold label and its answers, for one question."""
 
     line: int
+    place: Place
     columns: dict[str, Any]
     gold: str | None
     answer: Labelled | None  # as the results have it
@@ -122,7 +125,7 @@ class Judge:
             )
             answer = _corrected(answer, self._calibration.whole)
         gold = self.gold.read(given) if self.gold else None
-        return JudgedRow(row.line, columns_of(given, self._options), gold, answer, held_out)
+        return JudgedRow(row.line, row.place, columns_of(given, self._options), gold, answer, held_out)
 
 
 def _corrected(answer: Labelled, correction: Correction) -> Labelled:
@@ -175,7 +178,12 @@ class GoldTally:
             own.right += label == row.gold
         if label != row.gold:
             mistake = Mistake(
-                line=row.line, gold=row.gold, label=label, confidence=confidence, columns=row.columns
+                file=row.place.file,
+                line=row.place.line,
+                gold=row.gold,
+                label=label,
+                confidence=confidence,
+                columns=row.columns,
             )
             keep = heapq.heappush if len(self._worst) < MISTAKES else heapq.heappushpop
             keep(self._worst, (confidence or 0, -self.rows, mistake))

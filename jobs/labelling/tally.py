@@ -23,6 +23,7 @@ GOLD_NAMES = ("gold", "gold_label", "label")
 class UnsureRow:
     """Describe one of the rows whose label the model is least sure of."""
 
+    file: str | None  # in a job of several
     line: int
     prompt: str
     label: str
@@ -88,8 +89,8 @@ class LabelTally:
         self._histogram[bin_of(confidence)] += 1
         if len(self._unsure) < LEAST_CONFIDENT or confidence < self._unsure[-1].confidence:
             prompt = prompt_of(row, self._options)[:PROMPT_CHARACTERS]
-            unsure = UnsureRow(row.line, prompt, judged.answer.label, confidence, judged.gold)
-            insort(self._unsure, unsure, key=lambda one: (one.confidence, one.line))
+            unsure = UnsureRow(*row.place, prompt, judged.answer.label, confidence, judged.gold)
+            insort(self._unsure, unsure, key=lambda one: (one.confidence, one.file or "", one.line))
             del self._unsure[LEAST_CONFIDENT:]
 
     def figures(self) -> QuestionFigures:

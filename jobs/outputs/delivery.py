@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, exists
 
 from ...storage.database import Database, DatabaseRow
 from ...storage.errors import Damaged, Refused
-from ...storage.locations import absolute, check_output, is_s3
+from ...storage.locations import absolute, is_s3
 from ...storage.tables import ENDED, jobs, outputs
 from ..backend import Backend
 from ..leases import Changes, LeaseHolder
@@ -18,7 +18,7 @@ MAX_TRIES = 9  # with pauses that double from one second
 log = logging.getLogger("batchline")
 
 
-def check_destination(backend: Backend, output: str, input_location: str) -> str:
+def check_destination(backend: Backend, output: str) -> str:
     if output == "-":
         raise Refused(
             "a worker cannot write to your standard output. Add --wait to have it written from here."
@@ -28,7 +28,6 @@ def check_destination(backend: Backend, output: str, input_location: str) -> str
             f"a worker cannot write to {output} for you, since it may be on another machine. Use s3://, or --wait "
             "to have it written from here. If every worker has that path, set BATCHLINE_SHARED_DISK=true."
         )
-    check_output(output, input_location)
     check_names(output)
     return absolute(output)
 

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
 
 from ...storage.errors import Refused
-from ...storage.locations import absolute, has_content, open_output
+from ...storage.locations import absolute, has_content, is_read_only, open_output
 from ..backend import Backend
 from ..extras import require
 from ..labelling.calibration import final_outcomes
 from ..queue.phases import progress_of
 from ..results.kept_input import JobInput
 from ..results.outcomes import Outcome
-from ..sources.parquet_folders import joined_blocks
 from .formats import loom, spreadsheets
 
 if TYPE_CHECKING:
@@ -149,11 +148,14 @@ def _write_joined(
     if len(sources) == 1 or form is not FORMATS["parquet"]:
         form.write(chain(*each_rows), replace(sources[0], is_alone=len(sources) == 1), file)
         return
+    from .formats import parquet  # slow to import
+
     with tempfile.TemporaryDirectory() as folder:  # each job's columns get their types from its own input
-        for number, (rows, source) in enumerate(zip(each_rows, sources, strict=True)):
-            with Path(folder, f"{number}.parquet").open("wb") as part:
+        paths = [Path(folder, f"{number}.parquet") for number in range(len(sources))]
+        for path, rows, source in zip(paths, each_rows, sources, strict=True):
+            with path.open("wb") as part:
                 form.write(rows, source, part)
-        file.writelines(joined_blocks(folder))
+        parquet.join(paths, file)
 
 
 def check_names(output: str, errors: str | None = None, form: str | None = None) -> None:
@@ -161,6 +163,8 @@ def check_names(output: str, errors: str | None = None, form: str | None = None)
     for chosen in (_choose_format(output, form), _choose_format(errors or "", None)):
         if chosen.extra:
             require(chosen.extra)
+    if unwritable := next(filter(is_read_only, (output, errors or "")), None):
+        raise Refused(f"batchline can read {unwritable}, but not write there. Name a path, or s3://….")
     if errors and absolute(errors) == absolute(output):
         raise Refused("the results and the errors cannot go to the same place.")
 

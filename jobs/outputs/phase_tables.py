@@ -119,7 +119,7 @@ def failed_rows(backend: Backend, job_id: str) -> Iterator[dict[str, Any]]:
             else:
                 columns = row.input_row()["columns"]["by"] if phase else row.input_row()["columns"]
             error = row.ending.error
-            where = {"phase": name, "source": origin, "line": row.line}
+            where = {"phase": name, "source": row.place.file or origin, "line": row.place.line or None}
             yield where | {"code": error["code"], "error": error["message"], "row": columns}
 
 

@@ -3,6 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, PydanticUserError
+
+from ...storage.errors import Refused
 from ..labelling.task_files import read_task, with_files_read
 from ..protocol.options import BLANK, JobOptions
 from ..protocol.parameters import overlay_parameters
@@ -15,7 +18,8 @@ _DEFAULTS = {name: field.default for name, field in JobOptions.model_fields.item
 def read_options(given: dict[str, Any]) -> JobOptions:
     """Check a job's options, or raise Refused. `task` names a TOML file of them, and those beside it come first."""
     given = with_files_read(
-        {name: value for name, value in given.items() if value is not None and name != "blank"}, Path()
+        {name: with_schemas(value) for name, value in given.items() if value is not None and name != "blank"},
+        Path(),
     )
     if task := given.pop("task", None):
         stated = {name: value for name, value in given.items() if value != _DEFAULTS.get(name)}
@@ -31,6 +35,22 @@ def _checked(given: dict[str, Any]) -> JobOptions:
     if template and BLANK in options.calibrations.values():
         return options.model_copy(update={"blank": template.blank_row()})
     return options
+
+
+def with_schemas(value: Any, name: object = None) -> Any:
+    """Put its JSON schema in place of each pydantic class within an option. As a response_format, it is wrapped."""
+    if isinstance(value, dict):
+        return {key: with_schemas(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_schemas(item) for item in value]
+    if not (isinstance(value, type) and issubclass(value, BaseModel)):
+        return value
+    try:
+        schema = value.model_json_schema()
+    except PydanticUserError as error:
+        raise Refused(f"the class {value.__name__} has no JSON schema: {error.message}") from None
+    wrapped = {"type": "json_schema", "json_schema": {"name": value.__name__, "schema": schema}}
+    return wrapped if name == "response_format" else schema
 
 
 def _overlaid(task: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:

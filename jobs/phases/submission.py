@@ -16,15 +16,17 @@ from ...storage.database import Database
 from ...storage.errors import Refused
 from ...storage.tables import ACTIVE, events, jobs, outputs, phases
 from ..backend import Backend
+from ..places import file_number_of
 from ..protocol.json_codec import digest
 from ..protocol.options import JobOptions
 from ..protocol.rows import Row
 from ..queue.lifecycle import settle
 from ..queue.repeats import RepeatFinder, adopt_repeats, prompt_hash
 from ..queue.reservations import discard, keeping_reserved, new_job_id, reserve, take_reservation
+from ..queue.shards import prefix_of
 from ..results.kept_input import JobInput
 from ..sources.records import Warnings
-from ..sources.spooling import SpooledInput
+from ..sources.source import Source
 from .aliases import resolve_model
 from .filing import PhasePlan, file_plan, store_window
 from .kinds import lay_out
@@ -52,7 +54,7 @@ class _NewJob:
     notify: str | None
 
 
-def find_unfinished(backend: Backend, source: SpooledInput, options: JobOptions) -> str | None:
+def find_unfinished(backend: Backend, source: Source, options: JobOptions) -> str | None:
     """Find a job like this that has not ended, or whose `run` was killed before it had written the results."""
     identity = _identity(backend, source, options)
     same = (jobs.c.identity == identity) & (jobs.c.status.in_(ACTIVE) | (jobs.c.run_key == identity))
@@ -61,7 +63,7 @@ def find_unfinished(backend: Backend, source: SpooledInput, options: JobOptions)
 
 def submit(
     backend: Backend,
-    source: SpooledInput,
+    source: Source,
     options: JobOptions,
     warnings: Warnings,
     key: str | None = None,
@@ -128,7 +130,7 @@ def submit(
     return job.id
 
 
-def _identity(backend: Backend, source: SpooledInput, options: JobOptions, output: str | None = None) -> str:
+def _identity(backend: Backend, source: Source, options: JobOptions, output: str | None = None) -> str:
     """Make a hash that is equal for two submissions that ask for the same."""
     model = options.model and resolve_model(options.model, backend.settings.aliases)
     return digest([source.sha256, model, options.stored(), output]).hex()
@@ -150,23 +152,26 @@ def _made_already(backend: Backend, job: _NewJob) -> str | None:
 def _store_rows(
     backend: Backend,
     job: _NewJob,
-    source: SpooledInput,
+    source: Source,
     warnings: Warnings,
     model_of: Callable[[str], str],
     repeats: RepeatFinder,
 ) -> PhasePlan:
     """Check every row, and store it in a shard of the job's first phase, or in a pipeline's first table."""
+    source.places.store(backend.store, prefix_of(job.id))
     if job.options.phases:
         from .pipelines.input_table import store_input  # which loads pyarrow
 
         plan = store_input(backend, job.id, source, job.options, warnings)
-        JobInput(job.options, backend.store, job.id).keep(source)
+        JobInput(job.options, backend.store, job.id).keep_style(source)
         return plan
     options = job.options.overlaid(job.phases[0].options)
+    used_files = set[int]()
 
     def checked() -> Iterator[Checked]:
-        rows = validate_rows(source.file, source.name, options, warnings, model_of, source.image_folder)
+        rows = validate_rows(source, options, warnings, model_of)
         for record, row in warn_of_bad(rows, warnings):
+            used_files.add(file_number_of(record.line))
             if isinstance(row, Row):
                 repeats.add(prompt_hash(row.request, row.seeded))
             yield record, row
@@ -174,7 +179,7 @@ def _store_rows(
     stored = []
     for number, window in enumerate(cut_windows(job.id, checked(), model_of, options.priority > 0)):
         stored += store_window(backend, job.id, number, window)
-    JobInput(job.options, backend.store, job.id).keep(source)
+    JobInput(job.options, backend.store, job.id).keep(source, used_files)
     return PhasePlan(stored)
 
 

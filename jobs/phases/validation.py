@@ -3,21 +3,19 @@
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from functools import partial
-from pathlib import Path
-from typing import IO
 
 from ...engine.requests import Refusal
 from ...storage.errors import Refused, Unavailable
 from ..labelling.gold import GoldCheck
+from ..places import Places
 from ..protocol import parameters
 from ..protocol.dialects import native
 from ..protocol.options import MAX_SAMPLE, JobOptions
 from ..protocol.rows import EXPECTED, Row, given_parameters, parse_row
 from ..queue.shards import cause_of
-from ..sources.reading import class_names, read_records
 from ..sources.records import SKIPPED, Record, Warnings
 from ..sources.sampling import Sample
+from ..sources.source import Source
 
 MAX_ROWS = 100_000_000
 MAX_BAD_AT_START = 10_000  # a file that opens with this many is in some other format
@@ -26,19 +24,15 @@ Checked = tuple[Record, Row | Refusal]  # a record, and the row that it makes or
 
 
 def validate_rows(
-    file: IO[bytes],
-    name: str,
-    options: JobOptions,
-    warnings: Warnings,
-    resolve: Callable[[str], str] = str,
-    image_folder: Path | None = None,
+    source: Source, options: JobOptions, warnings: Warnings, resolve: Callable[[str], str] = str
 ) -> Iterator[Checked]:
     """Check each record, and raise Refused if none is valid. `resolve` may refuse a row for the model that it names."""
     first_problem = None
     any_valid = False
-    gold = GoldCheck(options, name, partial(class_names, file))
-    with closing(_CustomIds()) as custom_ids:
-        records = read_records(file, name, options, warnings, image_folder)
+    name = source.name
+    gold = GoldCheck(options, name, source.class_names)
+    with closing(_CustomIds(source.places)) as custom_ids:
+        records = source.records(options, warnings)
         for count, record in enumerate(_sampled(records, options, gold) if options.sample else records, 1):
             if count > MAX_ROWS:
                 raise Refused(f"{name} has more than {MAX_ROWS:,} rows. Split it.")
@@ -51,7 +45,7 @@ def validate_rows(
             except Refusal as refusal:
                 row = refusal
             if isinstance(row, Refusal):
-                first_problem = first_problem or f"{name}:{record.line}: {row}"
+                first_problem = first_problem or f"{source.places.spell(record.line, name)}: {row}"
                 if row.error["code"] == SKIPPED:
                     yield record, row
                     continue
@@ -87,9 +81,10 @@ def warn_of_bad(checked: Iterable[Checked], warnings: Warnings) -> Iterator[Chec
 
 
 class _CustomIds:
-    """Remember the custom_ids of one file so far. They are in a temporary database, so millions take no memory."""
+    """Remember the custom_ids of one input so far. They are in a temporary database, so millions take no memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, places: Places) -> None:
+        self._places = places
         self._database = sqlite3.connect("")
         self._database.execute("CREATE TABLE seen (id BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID")
 
@@ -104,7 +99,7 @@ class _CustomIds:
             ) from error
         if not added:
             [first] = self._database.execute("SELECT line FROM seen WHERE id = ?", (key,)).fetchone()
-            message = f"custom_id {custom_id[:80]!r} repeats line {first}."
+            message = f"custom_id {custom_id[:80]!r} repeats {self._places.of(first)}."
             raise Refusal(message, "custom_id", "duplicate_custom_id")
 
     def close(self) -> None:

@@ -67,6 +67,7 @@ class JobOptions(BaseModel):
     max_failed: Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)] | None = None
     encoding: str | None = None
     quoting: bool | None = None  # in a CSV. None: yes, but refuse a file where that is in doubt
+    documents: bool = False  # each file is a row, with the columns `path` and `text`
     template: str | None = None
     system: str | None = None
     raw: bool = False  # the template makes a bare prompt, on a chat model too
@@ -142,6 +143,8 @@ class JobOptions(BaseModel):
             raise Refused(
                 "--system goes with --template. In a file of chat rows, each row has its own messages."
             )
+        if options.documents and options.template is None and not options.phases:
+            raise Refused("--documents goes with --template, as in --template 'Sum up: {{ text }}'.")
         if options.query is not None and (options.template is None or options.system is not None):
             raise Refused(
                 "--query goes with --template, which makes the text to score, and not with --system."

@@ -1,7 +1,7 @@
 """Write shards and parts in the store, and read them.
 
 Both are lines of `row number <tab> line in the input <tab> JSON`. A shard's JSON is the row as it came,
-and a part's says how the row ended.
+and a part's says how the row ended. jobs/places.py says how the line tells the row's file too.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ from typing import NamedTuple, TypedDict
 
 from ...storage.errors import Damaged, Missing
 from ...storage.objects import ObjectStore
+from ..places import Places, StoredPlaces
 from ..protocol.endings import Ending, Failed, Skipped, write_ending
 
 MAX_CAUSES = 20  # remembered for each part
@@ -53,9 +54,14 @@ def prefix_of(job_id: str) -> str:
     return f"jobs/{job_id}/"
 
 
+def places_of(store: ObjectStore, job_id: str) -> Places:
+    """Return what names the file and the line of each of a job's rows. It reads nothing until it is asked."""
+    return StoredPlaces(store, prefix_of(job_id))
+
+
 def cause_of(message: str) -> str:
     """Return what the messages of rows that failed for the same reason have in common."""
-    return re.sub(r"'[^']*'(?= repeats)|\d[\d,]*", "…", message)[:300]
+    return re.sub(r"'[^']*'(?= repeats)|(?<=' repeats ).*(?=:\d+\.$)|\d[\d,]*", "…", message)[:300]
 
 
 def write_entries(store: ObjectStore, key: str, entries: Iterable[Entry]) -> StoredObject:
@@ -82,12 +88,13 @@ class Part:
     """
 
     def __init__(self, job_id: str) -> None:
+        self._job_id = job_id
         self.key = f"{prefix_of(job_id)}parts/{secrets.token_hex(10)}"
         self.entries: list[Entry] = []
         self.size = 0
         self.answers: dict[bytes, bytes] = {}  # to remember for --reuse
         self._counts = Counter[str]()
-        self._causes: dict[str, tuple[int, str]] = {}
+        self._causes: dict[str, tuple[int, int, str]] = {}  # its rows, and the first's line and message
 
     def add(self, row: Entry, dialect: str, ending: Ending, **counts: int) -> int:
         """Add how a row of a shard ended, and return the bytes that this takes. `counts` go to the part's counters."""
@@ -108,14 +115,19 @@ class Part:
     def _note_cause(self, line: int, message: str) -> None:
         cause = cause_of(message)
         if cause in self._causes or len(self._causes) < MAX_CAUSES:
-            rows, example = self._causes.get(cause, (0, f"line {line}: {message}"))
-            self._causes[cause] = (rows + 1, example)
+            rows, first_line, first_message = self._causes.get(cause, (0, line, message))
+            self._causes[cause] = (rows + 1, first_line, first_message)
 
     def write(self, store: ObjectStore) -> PartRecord:
+        places = places_of(store, self._job_id)
+        causes = {
+            cause: (rows, f"{places.of(line)}: {message}")
+            for cause, (rows, line, message) in self._causes.items()
+        }
         return PartRecord(
             **write_entries(store, self.key, self.entries),
             row_numbers=[entry.row for entry in self.entries],
-            causes=self._causes or None,
+            causes=causes or None,
             succeeded=self._counts["succeeded"],
             failed=self._counts["failed"],
             truncated=self._counts["truncated"],

@@ -15,12 +15,13 @@ from ...storage.errors import Damaged, Unavailable
 from ...storage.objects import ObjectStore
 from ...storage.tables import ENDED, parts, shards
 from ..backend import Backend
+from ..places import Places
 from ..protocol.endings import Failed
 from ..protocol.json_codec import DECODER
 from ..protocol.rows import dialect_of
 from ..queue.lifecycle import find_job
 from ..queue.phases import result_phase
-from ..queue.shards import Entry, read_entries
+from ..queue.shards import Entry, places_of, read_entries
 from .outcomes import Outcome, ending_in
 
 READ_AHEAD = 4  # objects, to hide the store's latency
@@ -99,6 +100,8 @@ def _merge(
     ]
     needed = cut_short | {part.shard_id for part in own_parts}
 
+    input_places = places_of(backend.store, job.id)
+
     # A window's input is bounded but its output is not, so the endings wait on disk.
     with tempfile.SpooledTemporaryFile(32 << 20) as spool:
         places: dict[int, _Place] = {}  # by row
@@ -119,9 +122,10 @@ def _merge(
                     entry,
                     *ending_in(spool.read(place.size), place.part.holds_lines),
                     shard.job_model_id is not None,
+                    input_places,
                 )
             elif not place and shard.id in cut_short:
-                yield _never_ran(job, entry, shard.error)
+                yield _never_ran(job, entry, shard.error, input_places)
 
 
 def _is_cut_short(job: DatabaseRow, shard: DatabaseRow) -> bool:
@@ -142,12 +146,11 @@ def _fetch(store: ObjectStore, stored: Sequence[DatabaseRow]) -> Iterator[tuple[
             yield item, started.popleft().result()
 
 
-def _never_ran(job: DatabaseRow, entry: Entry, error: RowError | None) -> Outcome:
+def _never_ran(job: DatabaseRow, entry: Entry, error: RowError | None, places: Places) -> Outcome:
     if not error:
         happened = "was cancelled" if job.status == "cancelled" else "failed"
         error = RowError(
             code=f"batch_{job.status}", message=f"the job {happened} before this row ran.", param=None
         )
-    return Outcome(
-        job.id, entry, dialect_of(DECODER.decode(entry.json.decode())).NAME, Failed(error, ran=False)
-    )
+    dialect = dialect_of(DECODER.decode(entry.json.decode()))
+    return Outcome(job.id, entry, dialect.NAME, Failed(error, ran=False), places=places)

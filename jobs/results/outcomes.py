@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..places import ONE_FILE, Place, Places
 from ..protocol.dialects import native
 from ..protocol.endings import Answered, Ending, Failed, FailedRow, Skipped, read_ending
 from ..protocol.json_codec import DECODER, Json, encode
@@ -21,6 +22,7 @@ class Outcome:
     dialect: str
     ending: Ending
     is_runnable: bool = True  # false if it was refused or skipped as it was submitted
+    places: Places = ONE_FILE
 
     @property
     def id(self) -> str:
@@ -28,8 +30,12 @@ class Outcome:
 
     @property
     def line(self) -> int:
-        """Return the row's line in the input."""
+        """Return the number that stands for the row's file and line. It rises in input order."""
         return self.given.line
+
+    @property
+    def place(self) -> Place:
+        return self.places.of(self.given.line)
 
     @property
     def failed(self) -> bool:
@@ -37,13 +43,13 @@ class Outcome:
 
     @property
     def error(self) -> Json | None:
-        """Return the error as it is shown, with the row's line."""
+        """Return the error as it is shown, with the row's place."""
         return self._failure(self.ending).error if isinstance(self.ending, Failed) else None
 
     def _failure(self, ending: Failed) -> FailedRow:
         error = ending.error
         return FailedRow(
-            error["code"], f"line {self.line}: {error['message']}", error["param"], self.id, ending.ran
+            error["code"], f"{self.place}: {error['message']}", error["param"], self.id, ending.ran
         )
 
     def input_row(self) -> Any:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from ...storage.objects import ObjectStore
 from ...storage.tables import parts, shards
+from ..places import Places
 from ..queue.phases import result_phase
-from ..queue.shards import Entry, read_entries
+from ..queue.shards import Entry, places_of, read_entries
 from .outcomes import Outcome, ending_in
 
 
@@ -60,15 +62,18 @@ def read_parts(
 ) -> Iterator[tuple[SavedPart, Iterator[Outcome]]]:
     """Yield each part with its rows in input order. They come shard by shard, so that each shard is read once."""
     shard_key = None
+    places_in = cache(partial(places_of, store))
     given: dict[int, Entry] = {}
     for part in sorted(some, key=lambda part: part.shard_key):
         if part.shard_key != shard_key:
             shard_key = part.shard_key
             given = {entry.row: entry for entry in read_entries(store, shard_key, part.shard_sha256)}
-        yield part, _outcomes(part, read_entries(store, part.key, part.sha256), given)
+        yield part, _outcomes(part, read_entries(store, part.key, part.sha256), given, places_in(part.job_id))
 
 
-def _outcomes(part: SavedPart, entries: list[Entry], given: dict[int, Entry]) -> Iterator[Outcome]:
+def _outcomes(
+    part: SavedPart, entries: list[Entry], given: dict[int, Entry], places: Places
+) -> Iterator[Outcome]:
     """Parse each ending only as it is asked for, so that a long count can give way between rows."""
     for entry in sorted(entries):
-        yield Outcome(part.job_id, given[entry.row], *ending_in(entry.json, part.holds_lines))
+        yield Outcome(part.job_id, given[entry.row], *ending_in(entry.json, part.holds_lines), places=places)

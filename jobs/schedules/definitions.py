@@ -11,7 +11,7 @@ from sqlalchemy.exc import IntegrityError
 
 from ...storage.database import DatabaseRow, timestamp
 from ...storage.errors import Refused, Unavailable
-from ...storage.locations import absolute, is_folder, is_hidden, is_pattern, is_s3, matches
+from ...storage.locations import JOB_SCHEME, absolute, is_folder, is_hidden, is_pattern, is_remote, matches
 from ...storage.tables import jobs, outputs, schedules, ticks
 from ..backend import Backend
 from ..outputs.export import check_names
@@ -21,10 +21,11 @@ from ..queue.phases import progress_of
 from ..sources.reading import load_template
 from ..webhooks.events import WebhookReport, check_notify, reports_of_tick, shown_receiver
 from .cron import check_cron, local_time, ticks_after
-from .finding import inputs_on_any_day
+from .finding import inputs_in, on_any_day
 from .naming import fill
 from .trying_out import try_out
 
+TOGETHER = "together"  # a key that a schedule stores among its jobs' options
 SHOWN_TICKS = 10
 OVERDUE_SECONDS = 60
 _SOME_FAILED = "finished with failed rows"
@@ -68,13 +69,15 @@ def add(
     options: JobOptions,
     check: bool,
     notify: str | None = None,
+    together: bool = False,
 ) -> None:
     check_notify(backend.settings, notify)
     if not re.fullmatch(QUEUE_NAME, name):
         raise Refused(f"the name {name!r} should be made of letters, digits, '_', '.' and '-'.")
     cron, tz = check_cron(cron, tz)
     for location in filter(None, (input, output)):
-        if location == "-" or not (is_s3(location) or backend.workers_see_local_files):
+        is_shared = is_remote(location) or (location == input and input.startswith(JOB_SCHEME))
+        if location == "-" or not (is_shared or backend.workers_see_local_files):
             raise Refused(
                 f"any worker may fire a schedule, and {location} may not be the same on each. Use s3://. "
                 "If every worker has that path, set BATCHLINE_SHARED_DISK=true."
@@ -84,13 +87,16 @@ def add(
     output = output and absolute(output)
     fill(input, local_time(now, tz))  # which refuses a placeholder that it does not know
     if output:
-        _check_output(output, input, cron, tz, now)
+        _check_output(output, input, cron, tz, now, together or options.documents)
     load_template(options)  # a mistake in it is better told now than at the first tick
     if check:
-        try_out(input, options, output)
-    stored = options.stored()
+        try_out(backend, input, options, output, together)
+    stored = options.stored() | ({TOGETHER: True} if together else {})
     if options.model:  # the worker that fires has its own aliases and working directory
         stored["model"] = resolve_model(options.model, backend.settings.aliases)
+    for phase in stored.get("phases", ()):
+        if model := phase.get("options", {}).get("model"):
+            phase["options"]["model"] = resolve_model(model, backend.settings.aliases)
     row = {"name": name, "input": input, "output": output, "cron": cron, "tz": tz, "options": stored}
     row["notify"] = notify
     try:
@@ -99,11 +105,12 @@ def add(
         raise Refused(f"there is already a schedule {name!r}. Remove it first.") from None
 
 
-def _check_output(output: str, input: str, cron: str, tz: str, now: float) -> None:
+def _check_output(output: str, input: str, cron: str, tz: str, now: float, together: bool) -> None:
     """Refuse an output that two inputs or two ticks would share, or that would lie among the inputs."""
     today = fill(input, local_time(now, tz))
-    if "{name}" not in output and (is_pattern(today) or (is_folder(today) and not _is_table(input, output))):
-        raise Refused("the input may be several files, so put {name} in --output.")
+    is_one_output = "{name}" not in output and not together
+    if is_one_output and (is_pattern(today) or (is_folder(today) and not _is_table(input, output))):
+        raise Refused("the input may be several files, so put {name} in --output, or pass --together.")
     written = fill(output, local_time(now, tz), "name")
     folder, _, last = written.rpartition("/")
     if written == today or (not is_hidden(last) and (matches(written, today) or folder == today.rstrip("/"))):
@@ -125,7 +132,7 @@ def _check_output(output: str, input: str, cron: str, tz: str, now: float) -> No
 
 def _is_table(input: str, output: str) -> bool:
     with suppress(Unavailable):  # the workers may have keys that this machine lacks
-        if found := inputs_on_any_day(input, output):
+        if found := list(inputs_in(on_any_day(input), output)):
             return found[-1].endswith("/") and found[-1].count("/") == input.rstrip("/").count("/") + 1
     return False
 

@@ -1,14 +1,11 @@
 """Find the inputs that a file's name, a folder or a pattern stands for, to `submit` and to a schedule."""
 
-import logging
 import os
-import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from itertools import groupby
-from pathlib import PurePosixPath
 
 from ...storage.locations import (
+    JOB_SCHEME,
     absolute,
     expand,
     files_under,
@@ -19,23 +16,21 @@ from ...storage.locations import (
     open_input,
     stem,
 )
-from ..sources.parquet_folders import joined_blocks
-from ..sources.spooling import SpooledInput, spooled
+from ..inputs import Inputs
+from ..sources.datasets.listing import NO_ROWS, OTHER_SUFFIXES, TABLE_SUFFIXES, warn_of_passed_over
+from ..sources.input_file import suffix_of
 from .own_outputs import OwnOutputs
 
-_PARQUET = (".parquet", ".parq", ".pq")
-_NO_ROWS = (".md", ".crc", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
-_TABLE_NOTES = (".json", ".txt")  # beside Parquet parts, these describe the table
-_DATA_FILE = re.compile(r"(?i)\.(csv|jsonl|ndjson|parq|parquet|pq|tsv|xlsx)(\.gz|\.zst)?$")
-
-log = logging.getLogger("batchline")
+_TABLE_NOTES = ("json", "txt")  # beside a table's parts, these do not make it a folder of separate files
 
 
 def inputs_in(pattern: str, output: str | None = None) -> dict[str, str]:
     """Map each input that is there now to its {name}, leaving out what earlier runs wrote to `output`.
 
-    An input is a file, or a folder that is one Parquet table.
+    An input is a file, or a folder that is one Parquet or Arrow table.
     """
+    if pattern.startswith(JOB_SCHEME):
+        return {pattern: Inputs([pattern]).output_name}
     found = expand(pattern)
     if found == [pattern] and not is_folder(pattern):
         return {pattern: stem(pattern)}
@@ -56,20 +51,15 @@ def inputs_in(pattern: str, output: str | None = None) -> dict[str, str]:
     return inputs
 
 
-def inputs_on_any_day(pattern: str, output: str | None) -> list[str]:
-    """List the inputs that a schedule's pattern has now, whatever their {date} and {time}."""
-    digits = pattern.replace("{date}", "[0-9]???-??-??").replace("{time}", "[0-9]???")
-    return [*inputs_in(digits, output)]
+def on_any_day(pattern: str) -> str:
+    """Return a pattern for what a schedule's input names, whatever the {date} and {time}."""
+    return pattern.replace("{date}", "[0-9]???-??-??").replace("{time}", "[0-9]???")
 
 
-def name_of_one(location: str) -> str:
-    """Return the {name} of a file, or of a folder that is read as one table."""
-    return _name_of(location.rstrip("/") + "/", location) if is_folder(location) else stem(location)
-
-
-def spooled_for_schedule(location: str) -> AbstractContextManager[SpooledInput]:
-    """Copy a file, or join a table's parts. No image that it names is opened, since any worker may do this."""
-    return spooled(location, joined_blocks(location) if is_folder(location) else None)
+def for_schedule(location: str, documents: bool, output: str | None) -> Inputs:
+    """Describe one job's input without earlier results. Any worker may read it, so no image is opened."""
+    own = OwnOutputs(output, fixed_folder(location))
+    return Inputs([location], documents, opens_images=False, is_output=own.includes)
 
 
 def _wanted(files: list[str], folder: str, own: OwnOutputs) -> list[str]:
@@ -77,21 +67,19 @@ def _wanted(files: list[str], folder: str, own: OwnOutputs) -> list[str]:
     wanted, hidden = [], []
     for file in files:
         if is_hidden(file.removeprefix(folder)):
-            if _DATA_FILE.search(file) and own.name_in(file) is None:
+            if suffix_of(file) in TABLE_SUFFIXES + OTHER_SUFFIXES and own.name_in(file) is None:
                 hidden.append(file)
-        elif _suffix(file) not in _NO_ROWS:
+        elif suffix_of(file) not in NO_ROWS:
             wanted.append(file)
-    _warn_of(hidden, "a name that starts with . or _ is hidden")
+    warn_of_passed_over(hidden, "a name that starts with . or _ is hidden")
     return wanted
 
 
 def _group_tables(folder: str, files: list[str], own: OwnOutputs) -> Iterator[str]:
     """Yield the files below a folder, with the folder or a subfolder in place of the parts of a table."""
-    notes = [file for file in files if _suffix(file) in _TABLE_NOTES]
-    parts = [file for file in files if _suffix(file) not in _TABLE_NOTES]
+    parts = [file for file in files if suffix_of(file) not in _TABLE_NOTES]
     # A table is read whole, so one that held results would have them read too.
-    if parts and not own.may_be_in(folder) and all(map(_is_parquet, parts)):
-        _warn_of(notes, f"{folder} is one Parquet table")
+    if parts and not own.may_be_in(folder) and all(map(_is_part, parts)):
         yield folder
         return
     for (step, slash), below in groupby(files, lambda file: file.removeprefix(folder).partition("/")[:2]):
@@ -99,9 +87,9 @@ def _group_tables(folder: str, files: list[str], own: OwnOutputs) -> Iterator[st
         yield from _group_tables(f"{folder}{step}/", group, own) if slash else group
 
 
-def _is_parquet(file: str) -> bool:
-    if _suffix(file):
-        return _suffix(file) in _PARQUET
+def _is_part(file: str) -> bool:
+    if suffix_of(file):
+        return suffix_of(file) in TABLE_SUFFIXES
     with open_input(file) as opened:  # Hive gives its parts no ending
         return opened.read(4) == b"PAR1"
 
@@ -111,15 +99,5 @@ def _name_of(location: str, parent: str) -> str:
     *folders, last = [step for step in location.removeprefix(parent).split("/") if step] or [
         os.path.basename(absolute(location).rstrip("/"))
     ]
-    has_ending = not location.endswith("/") or _suffix(last) in _PARQUET
+    has_ending = not location.endswith("/") or suffix_of(last) in TABLE_SUFFIXES
     return "/".join([*folders, stem(last) if has_ending else last])
-
-
-def _suffix(location: str) -> str:
-    return PurePosixPath(location).suffix.lower()
-
-
-def _warn_of(files: list[str], reason: str) -> None:
-    if files:
-        more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
-        log.warning("passed over %s%s, since %s.", files[0], more, reason)

@@ -13,21 +13,22 @@ from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select
 
 from ...storage.database import Database, DatabaseRow
 from ...storage.errors import Refused, Unavailable
+from ...storage.locations import JOB_SCHEME
 from ...storage.tables import ACTIVE, jobs, outputs, schedules, ticks
 from ...storage.totals import add_totals
 from ..backend import Backend
+from ..inputs import open_source
 from ..leases import Changes, Lease, LeaseHolder, is_current, is_free, new_owner_id
 from ..phases.submission import submit
 from ..protocol.json_codec import digest
 from ..protocol.options import JobOptions
 from ..queue.names import record_submission
 from ..queue.waking import wake_workers
-from ..sources.records import Warnings
 from ..supervision import Supervisor, explain_failure
 from ..webhooks.events import record_tick_failure
 from .cron import local_time, ticks_after
-from .definitions import TickReport, describe_ticks, find_schedule
-from .finding import inputs_in, spooled_for_schedule
+from .definitions import TOGETHER, TickReport, describe_ticks, find_schedule
+from .finding import for_schedule, inputs_in
 from .naming import fill, name_output, name_outputs
 
 KEPT_TICKS = 400
@@ -157,20 +158,27 @@ def _submit_files(backend: Backend, schedule: DatabaseRow, tick_id: int, done: _
     """Submit a tick's files, and return its outcome. A file that is refused does not keep the others from running."""
     moment = local_time(schedule.due_at, schedule.tz)
     pattern = fill(schedule.input, moment)
-    if not (inputs := inputs_in(pattern, schedule.output)):
+    stored = dict(schedule.options)
+    together = stored.pop(TOGETHER, False)
+    options = JobOptions.checked(stored)
+    if (together or options.documents) and not pattern.startswith(JOB_SCHEME):
+        whole = for_schedule(pattern, options.documents, schedule.output)
+        inputs = {pattern: whole.output_name} if whole.has_files() else {}
+    else:
+        inputs = inputs_in(pattern, schedule.output)
+    if not inputs:
         done.problems.append(f"there is no file in {pattern}")
         return "no_input"
-    options = JobOptions.checked(schedule.options)
     keys = {file: f"tick\n{tick_id}\n{file}" for file in inputs}
     taken = _earlier_outputs(backend, schedule, keys.values()) | _next_outputs(schedule, inputs.values())
     for file, output in zip(inputs, name_outputs(inputs, schedule.output, moment, taken), strict=True):
         try:
-            with spooled_for_schedule(file) as source:
+            with open_source(backend, for_schedule(file, options.documents, schedule.output)) as source:
                 job_id = submit(
                     backend,
                     source,
                     options,
-                    Warnings(file),
+                    source.new_warnings(),
                     keys[file],
                     output,
                     schedule_id=schedule.id,

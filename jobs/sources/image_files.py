@@ -21,9 +21,9 @@ _ANY_MARK = re.compile(f"[{_MARKS[0]}-{_MARKS[-1]}]")
 class ImageCells:
     """Hold the cells that went through the filter in one rendering of a template."""
 
-    def __init__(self, folder: Path | None) -> None:
-        """Name files from `folder`. With none, no file is opened, since the submitter is not at this machine."""
-        self._folder = folder
+    def __init__(self) -> None:
+        # That files are named from. With none, no file is opened, since the submitter is not at this machine.
+        self.folder: Path | None = None
         self.cells: list[Any] = []
 
     @pass_context  # or Jinja would call it only once for a constant, as it compiles the template
@@ -55,14 +55,14 @@ class ImageCells:
         shown = repr(name[:200])
         if "://" in name:
             raise _refusal(f"the image {shown} is not fetched. Download it, and give its path")
-        if not self._folder:
+        if not self.folder:
             raise _refusal(f"a worker submits this job, and opens no file such as {shown}. Use data URLs")
-        path = self._folder / name
+        path = self.folder / name
         if not (kind := _KINDS.get(path.suffix[1:].lower())):
             raise _refusal(f"the image {shown} should end in one of .{', .'.join(_KINDS)}")
         try:
             if not path.is_file():
-                raise _refusal(f"there is no image {shown} in {self._folder}")
+                raise _refusal(f"there is no image {shown} in {self.folder}")
             if path.stat().st_size > room:
                 raise _refusal(f"with {shown}, the row's images are over the limit of {MAX_BYTES >> 20} MiB")
             return f"data:image/{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import IO, TYPE_CHECKING
 
 from ...storage.errors import Refused
@@ -13,7 +14,7 @@ from ..protocol.options import JobOptions
 from .records import Warnings
 
 if TYPE_CHECKING:
-    from .templates import Template, WantedColumns
+    from .templates import WantedColumns
 
 MAX_COLUMNS = 100_000
 
@@ -26,13 +27,12 @@ class InputFile:
     binary: IO[bytes]
     first_bytes: bytes  # enough to tell its format by
     options: JobOptions
-    template: "Template | None"
     wanted: "WantedColumns | None"  # by the template or by a pipeline. None if the rows must be requests
     warnings: Warnings
 
     @property
     def suffix(self) -> str:
-        return re.sub(r"\.(gz|zstd?)$", "", self.name.lower()).rpartition(".")[2]
+        return suffix_of(self.name)
 
     def table_columns(self) -> "WantedColumns":
         """Return the wanted columns, or refuse a file of which none are, and whose format can hold only a table."""
@@ -60,10 +60,15 @@ class InputFile:
         return self.first_bytes.decode(self.text.encoding, "ignore")
 
 
-def column_names(headings: list[str], file: InputFile) -> list[str]:
+def suffix_of(name: str) -> str:
+    """Return a file's ending in lower case, without its dot, and without that of its compression."""
+    return PurePosixPath(re.sub(r"\.(gz|zstd?)$", "", name.lower())).suffix[1:]
+
+
+def column_names(headings: list[str], file_name: str, wanted: "WantedColumns | None") -> list[str]:
     """Give each column of a table a name of its own, the empty and the repeated ones too."""
     if len(headings) > MAX_COLUMNS:
-        raise Refused(f"{file.name} is over the limit of {MAX_COLUMNS:,} columns.")
+        raise Refused(f"{file_name} is over the limit of {MAX_COLUMNS:,} columns.")
     names = []
     taken = set(headings)
     seen = Counter[str]()
@@ -72,8 +77,8 @@ def column_names(headings: list[str], file: InputFile) -> list[str]:
         if heading and seen[heading] == 1:
             names.append(heading)
             continue
-        if heading and (not file.wanted or file.wanted.uses(heading)):
-            raise Refused(f"{file.name} has two columns called {heading[:60]!r}. Rename one.")
+        if heading and (not wanted or wanted.uses(heading)):
+            raise Refused(f"{file_name} has two columns called {heading[:60]!r}. Rename one.")
         name = f"{heading} (column {position})" if heading else f"column_{position}"
         while name in taken:
             name += "_"

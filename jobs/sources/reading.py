@@ -5,14 +5,13 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import IO, TYPE_CHECKING, Protocol, cast
 
 from ...storage.errors import Refused
 from ..extras import require
 from ..protocol.options import JobOptions
 from .formats import csv_files, excel_files, json_files, parquet_files
-from .input_file import InputFile
+from .input_file import InputFile, suffix_of
 from .records import Record, Warnings
 
 if TYPE_CHECKING:
@@ -31,38 +30,37 @@ class InputFormat(Protocol):
         ...
 
 
-# The first that recognises a file reads it. JSON takes whatever is left, so it stays last.
-FORMATS: tuple[InputFormat, ...] = (excel_files, parquet_files, csv_files, json_files)
+# The first that recognises a file reads it. JSON takes whatever is left, so it stays last. Parquet and Arrow are not
+# here, since all such files of a job are read together, in datasets/table_parts.py.
+FORMATS: tuple[InputFormat, ...] = (excel_files, csv_files, json_files)
 
 _GZIP = b"\x1f\x8b"
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # the second opens a file that pzstd wrote
 _UNREADABLE = {
     b"PK\x03\x04": "a zip file",
     b"\xd0\xcf\x11\xe0": "an Excel workbook in the old format, or with a password",
+    b"FEA1": "a Feather file of version 1",
     b"\xfd7zX": "compressed with xz",
 }
 
 
 def read_records(
-    file: IO[bytes], name: str, options: JobOptions, warnings: Warnings, image_folder: Path | None = None
+    file: IO[bytes], name: str, options: JobOptions, wanted: "WantedColumns | None", warnings: Warnings
 ) -> Iterator[Record]:
-    """Yield the records of a seekable file. With a template, each comes as the native row made from it."""
-    with opened(file, name, options, warnings, image_folder) as given:
-        for record in format_of(given).read(given):
-            yield given.template.apply(record, warnings) if given.template else record
+    """Yield the records of a seekable file in one of FORMATS. A table's header is found by the wanted columns."""
+    with opened(file, name, options, wanted, warnings) as given:
+        yield from format_of(given).read(given)
 
 
 @contextmanager
 def opened(
-    file: IO[bytes], name: str, options: JobOptions, warnings: Warnings, image_folder: Path | None = None
+    file: IO[bytes], name: str, options: JobOptions, wanted: "WantedColumns | None", warnings: Warnings
 ) -> Iterator[InputFile]:
     """Decompress a seekable file, and turn the errors of its compression and its encoding into refusals."""
-    template = load_template(options, image_folder)
-    kind, damage = _compression_errors(file)
+    kind, damage = compression_errors(file)
     try:
         file = unpacked(file)
-        wanted = template or _wanted_by_phases(options)
-        with closing(InputFile(name, file, _peek(file, 4096), options, template, wanted, warnings)) as given:
+        with closing(InputFile(name, file, _peek(file, 4096), options, wanted, warnings)) as given:
             yield given
     except UnicodeError as error:
         encoding = getattr(error, "encoding", options.encoding)
@@ -81,46 +79,37 @@ def unpacked(file: IO[bytes]) -> IO[bytes]:
     return cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")) if is_gzip else file
 
 
-def _compression_errors(file: IO[bytes]) -> tuple[str, tuple[type[Exception], ...]]:
+def compression_errors(file: IO[bytes]) -> tuple[str, tuple[type[Exception], ...]]:
     """Return the name of the file's compression, and what reading it raises if it is damaged."""
     if _peek(file, 4) in _ZSTD:
         return "zstd", (require("zstd").ZstdError, EOFError)
     return "gzip", (gzip.BadGzipFile, EOFError, zlib.error)
 
 
-def is_parquet(file: IO[bytes]) -> bool:
-    _, damage = _compression_errors(file)
+def table_kind(file: IO[bytes], name: str = "") -> parquet_files.TableKind | None:
+    """Say whether a seekable file is Parquet or Arrow, and leave it at its start."""
+    _, damage = compression_errors(file)
     try:
-        return unpacked(file).read(4) == b"PAR1"
+        return parquet_files.kind_by_start(unpacked(file).read(8), suffix_of(name))
     except damage:
-        return False  # reading it will say what is wrong
+        return None  # reading it will say what is wrong
     finally:
         file.seek(0)
 
 
-def class_names(file: IO[bytes], column: str) -> list[str] | None:
-    """Return the names of a ClassLabel column in an input file of any format, or None. The file keeps its position."""
-    position = file.tell()
-    file.seek(0)
-    try:
-        return parquet_files.class_names(unpacked(file), column) if is_parquet(file) else None
-    finally:
-        file.seek(position)
-
-
-def load_template(options: JobOptions, image_folder: Path | None = None) -> "Template | None":
+def load_template(options: JobOptions) -> "Template | None":
     """Compile the job's template, if it has one. Raise Refused if it is not valid."""
     if options.template is None:
         return None
     from .templates import Template  # a job with no template need not wait for Jinja to load
 
-    return Template(options.template, options.system, options.query, image_folder, options.skip_empty)
+    return Template(options.template, options.system, options.query, options.skip_empty)
 
 
-def _wanted_by_phases(options: JobOptions) -> "WantedColumns | None":
-    """Say which columns the first phase of a pipeline needs. Any word of a query may be one."""
+def wanted_columns(options: JobOptions) -> "WantedColumns | None":
+    """Say which columns the template needs, or the first phase of a pipeline. Any word of a query may be one."""
     if not options.phases:
-        return None
+        return load_template(options)
     from .templates import WantedColumns
 
     first = options.phases[0]
@@ -133,7 +122,7 @@ def _wanted_by_phases(options: JobOptions) -> "WantedColumns | None":
 
 def format_of(file: InputFile) -> InputFormat:
     if (kind := _UNREADABLE.get(file.first_bytes[:4])) and not excel_files.recognises(file):
-        advice = "Give batchline JSONL, CSV, TSV, Parquet or .xlsx, as it is or compressed with gzip or zstd."
+        advice = "Give batchline JSONL, CSV, TSV, Parquet, Arrow or .xlsx, as it is or compressed with gzip or zstd."
         raise Refused(f"{file.name} is {kind}. {advice}")
     return next(known for known in FORMATS if known.recognises(file))
 

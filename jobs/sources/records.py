@@ -1,11 +1,13 @@
 """Hold what a format's reader makes of a file: its records, and warnings about them."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...engine.requests import Refusal
 from ...storage.errors import Refused
+from ..places import ONE_FILE, Places
 
 MAX_WARNINGS = 50
 MAX_EMPTY_LINES = 2_000_000  # which is twice the rows of a sheet
@@ -63,20 +65,28 @@ class _Warning:
 
 
 class Warnings:
-    """Collect the warnings about one file. Each kind is kept once, and at most MAX_WARNINGS kinds are."""
+    """Collect the warnings about one input. Each kind is kept once, and at most MAX_WARNINGS kinds are."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, places: Places = ONE_FILE) -> None:
+        self.places = places
         self._name = name
+        self._start = 0
         self._by_kind: dict[str, _Warning] = {}
+
+    def from_line(self, start: int) -> "Warnings":
+        """Return a view for the reader of one file, whose own lines count from this line of the job."""
+        view = copy.copy(self)
+        view._start = start
+        return view
 
     def add(self, line: int, message: str, kind: str | None = None) -> None:
         kind = kind or message
         if kind in self._by_kind:
             self._by_kind[kind].rows += 1
         elif len(self._by_kind) < MAX_WARNINGS:
-            self._by_kind[kind] = _Warning(line, message)
+            self._by_kind[kind] = _Warning(self._start + line, message)
 
     def __iter__(self) -> Iterator[str]:
         for warning in self._by_kind.values():
             others = f" ({warning.rows:,} rows like this)" if warning.rows > 1 else ""
-            yield f"{self._name}:{warning.line}: {warning.message}{others}"
+            yield f"{self.places.spell(warning.line, self._name)}: {warning.message}{others}"

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, dropwhile
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -19,6 +18,7 @@ from ..protocol.dialects.native import CELL_SPANS
 from .image_files import ImageCells
 from .records import SKIPPED, Record, Warnings
 from .sandbox import OutOfTime, Sandbox, TooMuchWork
+from .source_file import SourceFile
 
 MAX_SOURCE = 1 << 20  # characters
 MAX_TOKENS = 60_000  # Jinja's: names, marks, and runs of plain text. Compiling one takes kilobytes
@@ -35,13 +35,18 @@ class WantedColumns:
     def __init__(self, needed: Iterable[str], possible: Iterable[str] = ()) -> None:
         self._simplified = {name: _simplify(name) for name in needed}
         self._used = {*self._simplified.values(), *map(_simplify, possible)}
+        self._supplied: set[str] = set()
+
+    def begin_file(self, file: SourceFile) -> None:
+        """Get ready for the next file, whose header need not have the columns that its folders give it."""
+        self._supplied = set(map(_simplify, file.partition))
 
     def uses(self, column: str) -> bool:
         return _simplify(column) in self._used
 
     def missing(self, columns: Iterable[str]) -> list[str]:
         """List the variables that none of these columns stands for."""
-        present = {_simplify(column) for column in columns if len(column) <= MAX_NAME}
+        present = {_simplify(column) for column in columns if len(column) <= MAX_NAME} | self._supplied
         return [name for name, simple in self._simplified.items() if simple not in present]
 
     def explain_missing(self, columns: list[str]) -> str:
@@ -57,7 +62,6 @@ class Template(WantedColumns):
         prompt: str,
         system: str | None,
         query: str | None = None,
-        image_folder: Path | None = None,
         skip_empty: bool = False,
     ) -> None:
         sources = [source for source in (system, query, prompt) if source is not None]
@@ -67,7 +71,7 @@ class Template(WantedColumns):
         if sum(map(len, sources)) > MAX_SOURCE:
             raise Refused(f"the template is over the limit of {MAX_SOURCE:,} characters.")
         self._sandbox = Sandbox()
-        self._images = ImageCells(image_folder)
+        self._images = ImageCells()
         self._sandbox.filters["image"] = self._images.filter
         try:
             tokens = (kind for source in sources for _, kind, _ in self._sandbox.lex(source))
@@ -90,6 +94,10 @@ class Template(WantedColumns):
         self._columns_of = lru_cache(maxsize=16)(self._find_columns)
         self._rows = 0
         self._overworked = 0
+
+    def begin_file(self, file: SourceFile) -> None:
+        super().begin_file(file)
+        self._images.folder = file.image_folder
 
     def blank_row(self) -> dict[str, Any]:
         """Make the row that has "N/A" for every column, or raise Refused."""

@@ -45,7 +45,8 @@ class ResultRow:
     """Hold one row that has a result."""
 
     cursor: str
-    line: int  # in the input
+    file: str | None  # in a job of several
+    line: int  # in that file
     prompt: str
     answers: list[ShownAnswer]
     error: str | None
@@ -131,5 +132,5 @@ def _describe(
     row = calibrated(row, calibrations)
     error = row.error["message"] if row.error else None
     return ResultRow(
-        str(cursor), row.line, prompt_of(row, options), answers_of(row.ending), error, row.response()
+        str(cursor), *row.place, prompt_of(row, options), answers_of(row.ending), error, row.response()
     )

@@ -11,7 +11,7 @@ import pytest
 from datasets import Dataset
 
 from batchline.jobs import BatchlineError, Refused
-from batchline.jobs.frames import as_file, with_answers
+from batchline.jobs.frames import with_answers
 from batchline.jobs.protocol.options import JobOptions
 from tests.support.answering import Answerer
 
@@ -140,8 +140,7 @@ def test_an_extracted_integer_keeps_its_digits_beside_an_empty_cell(embedded, ma
     kinds = {"id": {"type": "integer"}, "ids": {"type": "array", "items": {"type": "integer"}}}
     schema = {"properties": kinds | {"ok": {"type": "boolean"}}}
     options = {"model": "m", "template": "{{ text }}", "skip_empty": True, "set": {"guided_json": schema}}
-    with as_file(table) as path:
-        job = embedded.client.submit(path, **options)
+    job = embedded.client.submit(table, **options)
     Answerer(embedded.backend).drain(text=lambda request: request.input.prompts[0])
     found = with_answers(table, embedded.backend, job, JobOptions(**options))
     if isinstance(found, pandas.DataFrame):
@@ -157,6 +156,5 @@ def test_pandas_own_values_reach_the_prompt_as_they_print(embedded):
         {"month": pandas.PeriodIndex(["2024-02"], freq="M"), "at": pandas.to_datetime([None])}
     )
     for table in (frame, frame.to_dict("records")):
-        with as_file(table) as path:
-            embedded.client.submit(path, model="m", template="{{ month }}|{{ at }}")
+        embedded.client.submit(table, model="m", template="{{ month }}|{{ at }}")
         assert [request.input.prompts for request in Answerer(embedded.backend).drain()] == [["2024-02|"]]

@@ -7,13 +7,19 @@ from batchline.engine.requests import Refusal
 from batchline.jobs.phases.validation import validate_rows, warn_of_bad
 from batchline.jobs.protocol.options import JobOptions
 from batchline.jobs.sources.records import Warnings
+from batchline.jobs.sources.source import Source
+from batchline.jobs.sources.spooling import held_file
+
+
+def source_of(file, name="input"):
+    return Source(name, [held_file(name, file)], str)
 
 
 def checked(data, name="input", warnings=None, **options):
     """Each record, with its row or its refusal."""
     data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
     warnings = Warnings(name) if warnings is None else warnings
-    rows = validate_rows(io.BytesIO(data), name, JobOptions(**{"model": "m"} | options), warnings)
+    rows = validate_rows(source_of(io.BytesIO(data), name), JobOptions(**{"model": "m"} | options), warnings)
     return list(warn_of_bad(rows, warnings))
 
 

@@ -17,13 +17,14 @@ from ...jobs.labelling.questions import asks_of
 from ...jobs.phases.aliases import resolve_model
 from ...jobs.phases.sharding import MAX_MODELS, WINDOW_ROWS
 from ...jobs.phases.validation import validate_rows
+from ...jobs.places import Places
 from ...jobs.protocol.options import JobOptions
 from ...jobs.protocol.rows import Row
 from ...jobs.queue.shards import cause_of
 from ...jobs.results.reuse import answer_key, describe_weights, look_up
 from ...jobs.sources.reading import load_template
 from ...jobs.sources.records import SKIPPED, Warnings
-from ...jobs.sources.spooling import SpooledInput
+from ...jobs.sources.source import Source
 from ...jobs.watching.history import earlier_paces, latest_pin
 from ...models.checkpoints.files import find_checkpoint, is_folder
 from ...models.errors import ModelError
@@ -62,6 +63,7 @@ class CheckedTokens(TypedDict):
 class FirstPrompt(TypedDict):
     """Hold the first prompt that can run, as the model will see it."""
 
+    file: str | None  # in a job of several
     line: int
     text: str
 
@@ -72,7 +74,10 @@ class Problem(TypedDict):
     code: str
     message: str  # of the first
     rows: int
-    lines: list[list[int]]  # the first and the last of each run of adjacent lines
+    lines: list[
+        list[int]
+    ]  # the first and the last of each run of adjacent lines. Empty in a job of several files
+    files: dict[str, list[list[int]]]  # in such a job, those runs by file. A document has none
 
 
 class ModelNeeds(TypedDict):
@@ -120,20 +125,18 @@ class _Counts:
     least_generated: int = 0  # by the rows that ignore the end of the text
 
 
-def check_input(backend: Backend, source: SpooledInput, options: JobOptions, engine: EngineOptions) -> Report:
+def check_input(backend: Backend, source: Source, options: JobOptions, engine: EngineOptions) -> Report:
     transformers.logging.set_verbosity_error()
     check = JobCheck(backend, options, engine)
-    warnings = Warnings(source.name)
+    warnings = source.new_warnings()
     lenient = options.model_copy(update={"strict": False})
-    for record, row in validate_rows(
-        source.file, source.name, lenient, warnings, image_folder=source.image_folder
-    ):
+    for record, row in validate_rows(source, lenient, warnings):
         check.add(record.line, row)
     return check.finish(warnings)
 
 
 class JobCheck:
-    """Check one file. Each row that was added is counted by its model, or is among the problems, or is pending."""
+    """Check one input. Each row that was added is counted by its model, or is among the problems, or is pending."""
 
     def __init__(self, backend: Backend, options: JobOptions, engine: EngineOptions) -> None:
         self._backend = backend
@@ -166,6 +169,8 @@ class JobCheck:
         problems = sorted(self._problems.values(), key=lambda problem: -problem["rows"])
         over_context = [problem for problem in problems if problem["code"] == "context_length_exceeded"]
         first_prompts = [model.first_prompt for model in models if model.first_prompt]
+        if first := min(first_prompts, key=lambda prompt: (prompt["line"], prompt["text"]), default=None):
+            first["file"], first["line"] = warnings.places.of(first["line"])
         return {
             "rows": {
                 "total": self._total,
@@ -184,10 +189,8 @@ class JobCheck:
             "models": sorted(
                 (model.needs for model in models if model.needs), key=lambda needs: needs["name"]
             ),
-            "first_prompt": min(
-                first_prompts, key=lambda prompt: (prompt["line"], prompt["text"]), default=None
-            ),
-            "problems": problems,
+            "first_prompt": first,
+            "problems": [_by_file(problem, warnings.places) for problem in problems],
             "warnings": [
                 *warnings,
                 *(note for model in models for note in (*model.notes, model.order_advice()) if note),
@@ -213,7 +216,9 @@ class JobCheck:
     def _add_problem(self, line: int, refusal: Refusal) -> None:
         code = refusal.error["code"]
         cause = cause_of(str(refusal)) if len(self._problems) < MAX_CAUSES else code
-        problem = self._problems.setdefault(cause, Problem(code=code, message=str(refusal), rows=0, lines=[]))
+        problem = self._problems.setdefault(
+            cause, Problem(code=code, message=str(refusal), rows=0, lines=[], files={})
+        )
         problem["rows"] += 1
         runs = problem["lines"]
         if runs and runs[-1][1] == line - 1:
@@ -226,6 +231,17 @@ class JobCheck:
         if len(estimates) < len(self._models):
             return None
         return [round(sum(side), 1) for side in zip(*estimates, strict=True)]
+
+
+def _by_file(problem: Problem, places: Places) -> Problem:
+    """Turn a problem's runs of the job's lines into runs of each file's own."""
+    runs, problem["lines"] = problem["lines"], []
+    for first, last in runs:
+        file, line = places.of(first)
+        own = problem["lines"] if file is None else problem["files"].setdefault(file, [])
+        if line:
+            own.append([line, line + last - first])
+    return problem
 
 
 class _ModelCheck:
@@ -284,7 +300,7 @@ class _ModelCheck:
             if not self.first_prompt:
                 tokens = each_prompts[0][0].tokens
                 text = processor.tokenizer.inner.decode(tokens, clean_up_tokenization_spaces=False)
-                self.first_prompt = FirstPrompt(line=line, text=text)
+                self.first_prompt = FirstPrompt(file=None, line=line, text=text)
             self.counts.rows += 1
             self.counts.reused += all(key in answered for key in own_keys)
             for request, key, prompts in zip(requests, own_keys, each_prompts, strict=True):

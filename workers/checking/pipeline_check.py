@@ -21,7 +21,7 @@ from ...jobs.protocol.rows import Row, parse_row
 from ...jobs.results.pieces import LINE, cells_of, records_of, visible
 from ...jobs.sources.reading import load_template
 from ...jobs.sources.records import Record, Warnings
-from ...jobs.sources.spooling import SpooledInput
+from ...jobs.sources.source import Source
 from ...models.errors import ModelError
 from ...storage.errors import Refused
 from ..fetching import Fetcher
@@ -30,10 +30,8 @@ from .describing import Describer
 from .dry_run import CheckedPhase, JobCheck, Report
 
 
-def check_pipeline(
-    backend: Backend, source: SpooledInput, options: JobOptions, engine: EngineOptions
-) -> Report:
-    warnings = Warnings(source.name)
+def check_pipeline(backend: Backend, source: Source, options: JobOptions, engine: EngineOptions) -> Report:
+    warnings = source.new_warnings()
     lenient = options.model_copy(update={"strict": False})
     unreadable = JobCheck(backend, JobOptions(), engine)
     with read_input(source, lenient, Warnings(""), lambda row, why: unreadable.add(row.line, why)) as table:
@@ -44,7 +42,7 @@ def check_pipeline(
         for batch in table.batches:
             rows.add(pyarrow.table(batch))
     reports = {INPUT: unreadable.finish(warnings)}
-    reports |= {name: check.finish(Warnings("")) for name, check in rows.checks.items()}
+    reports |= {name: check.finish(source.new_warnings()) for name, check in rows.checks.items()}
     phases = [
         CheckedPhase(
             name=phase.name,

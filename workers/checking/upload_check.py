@@ -19,7 +19,6 @@ from ...jobs.phases.aliases import resolve_for_caller, resolve_model
 from ...jobs.phases.validation import validate_rows
 from ...jobs.protocol.options import JobOptions
 from ...jobs.settings import Settings
-from ...jobs.sources.records import Warnings
 from ...jobs.sources.spooling import spooled
 from ...storage.errors import BatchlineError
 from .dry_run import JobCheck, Report
@@ -40,9 +39,9 @@ def check_upload(settings: Settings, upload_id: str, options: JobOptions) -> Rep
     ):
         check_questions(options, aliases)
         check = JobCheck(backend, options, EngineOptions())
-        warnings = Warnings(source.name)
+        warnings = source.new_warnings()
         resolve = partial(resolve_for_caller, aliases=aliases)
-        for record, row in validate_rows(source.file, source.name, options, warnings, resolve):
+        for record, row in validate_rows(source, options, warnings, resolve):
             check.add(record.line, row)
         return check.finish(warnings)
 

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import IO, Any
 
+from ...places import file_number_of, own_line_of
 from ...protocol.options import JobOptions
+from ...results.kept_input import JobInput
 from ...sources.formats import excel_files
-from ...sources.reading import is_parquet, opened
+from ...sources.reading import load_template, opened, table_kind
 from ...sources.records import Cell, Warnings
 from .tables import OwnCells
 
@@ -17,14 +19,32 @@ _DURATION = re.compile(r"(?:(\d+) days?, )?(\d+):(\d+):([\d.]+)")
 
 
 @contextmanager
-def typed_cells(kept: IO[bytes] | None, options: JobOptions) -> Iterator[OwnCells]:
-    """Give a function that makes a `Cell` of each of a row's own values. It must be given the rows in order."""
-    if kept is None or is_parquet(kept):
-        parsers = _parsers(kept) if kept else {}
+def typed_cells(source: JobInput) -> Iterator[OwnCells]:
+    """Give a function that makes a `Cell` of each value whose file had types. It must be given the rows in order."""
+    with ExitStack() as open_file:
+        number: int | None = None
+        cells_of: OwnCells | None = None
+
+        def typed(line: int, own: dict[str, Any]) -> dict[str, Any]:
+            nonlocal number, cells_of
+            if number != file_number_of(line):
+                number = file_number_of(line)
+                open_file.close()
+                kept = open_file.enter_context(source.table(number))
+                cells_of = open_file.enter_context(_cells_in(kept, source.options)) if kept else None
+            return cells_of(own_line_of(line), own) if cells_of else own
+
+        yield typed
+
+
+@contextmanager
+def _cells_in(kept: IO[bytes], options: JobOptions) -> Iterator[OwnCells]:
+    if table_kind(kept):
+        parsers = _parsers(kept)
         yield lambda _, own: {name: Cell(_parsed(value, parsers.get(name))) for name, value in own.items()}
         return
     with (
-        opened(kept, "the input", options, Warnings("")) as file,
+        opened(kept, "the input", options, load_template(options), Warnings("")) as file,
         closing(excel_files.table_rows(file)) as rows,
     ):
         yield lambda line, _: next(cells for number, cells, _ in rows if number == line)

@@ -2,18 +2,25 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from datetime import date, datetime, time
+from functools import partial
 from itertools import groupby
+from pathlib import Path
 from typing import IO, Any
 
 import pyarrow
 
+from ....storage.errors import Damaged
+from ...places import file_number_of, line_of
 from ...results.kept_input import JobInput
 from ...results.outcomes import Outcome
+from ...sources.datasets.table_parts import TableParts
 from ...sources.formats.parquet_batches import ParquetTable, write_batches
-from ...sources.reading import is_parquet
+from ...sources.reading import table_kind
+from ...sources.records import Cell
+from ...sources.source_file import SourceFile
 from .cell_types import SeenValues
 from .own_cells import typed_cells
 from .tables import Table, as_text, tabulate
@@ -53,26 +60,34 @@ class ArrowTable:
 
 
 def write(rows: Iterable[Outcome], source: JobInput, file: IO[bytes]) -> None:
-    """Write a Parquet file. If the job kept an input that is Parquet, the user's columns are copied from that."""
+    """Write a Parquet file. If the job's input was all Parquet or Arrow, the user's columns are copied from that."""
     with source.table() as kept:
-        if kept and is_parquet(kept):
+        if kept and table_kind(kept):
             original = ParquetTable(kept)
             with tabulate(rows, source.options, lambda *_: {}, original.schema.names) as table:
                 added = ArrowTable(table)
                 schema = pyarrow.schema(
                     [*original.schema, *added.schema], _metadata(original.schema, added.schema)
                 )
-                write_batches(file, schema, _beside(original, added, schema))
+                write_batches(file, schema, _beside(source, original, added, schema))
             return
-        with typed_cells(kept, source.options) as cells_of:
+    with typed_cells(source) as cells_of:
 
-            def values_of(line: int, own: dict[str, Any]) -> dict[str, Any]:
-                return {name: cell.value for name, cell in cells_of(line, own).items()}
+        def values_of(line: int, own: dict[str, Any]) -> dict[str, Any]:
+            cells = cells_of(line, own).items()
+            return {name: cell.value if isinstance(cell, Cell) else cell for name, cell in cells}
 
-            with tabulate(rows, source.options, values_of if kept else None) as table:
-                whole = ArrowTable(table)
-                schema = whole.schema.with_metadata(_metadata(pyarrow.schema([]), whole.schema))
-                write_batches(file, schema, (batch for _, batch in whole.batches()))
+        with tabulate(rows, source.options, values_of) as table:
+            whole = ArrowTable(table)
+            schema = whole.schema.with_metadata(_metadata(pyarrow.schema([]), whole.schema))
+            write_batches(file, schema, (batch for _, batch in whole.batches()))
+
+
+def join(paths: list[Path], file: IO[bytes]) -> None:
+    """Write the rows of several Parquet files as one, which has all of their columns."""
+    named = (SourceFile(f"job {place}", partial(open, path, "rb")) for place, path in enumerate(paths, 1))
+    parts = TableParts(dict(enumerate(named)))
+    write_batches(file, parts.schema, (batch for number in parts.files for batch in parts.batches(number)))
 
 
 def array_of(cells: tuple[Any, ...], kind: Any) -> Any:
@@ -105,14 +120,18 @@ def _metadata(original: Any, made: Any) -> dict[bytes, Any]:
     return metadata | {b"pandas": json.dumps(pandas | {"columns": columns, "column_indexes": []})}
 
 
-def _beside(original: ParquetTable, added: ArrowTable, schema: Any) -> Iterator[Any]:
+def _beside(source: JobInput, original: ParquetTable, added: ArrowTable, schema: Any) -> Iterator[Any]:
     """Yield record batches of the added columns, each row behind its own row of the input."""
-    batches = original.batches()
+    batches = _own_batches(source, original, 0)
     own: Any = None
     held = range(1, 1)  # the lines of `own`
     for lines, batch in added.batches():
         start = 0
         while start < len(lines):
+            if (number := file_number_of(lines[start])) != file_number_of(held.start):
+                batches.close()
+                batches = _own_batches(source, original, number)
+                held = range(line_of(number, 1), line_of(number, 1))
             while lines[start] not in held:
                 own = next(batches)
                 held = range(held.stop, held.stop + len(own))
@@ -120,6 +139,20 @@ def _beside(original: ParquetTable, added: ArrowTable, schema: Any) -> Iterator[
             chosen = _take(own, [line - held.start for line in lines[start:stop]])
             yield pyarrow.record_batch([*chosen, *batch[start:stop].columns], schema=schema)
             start = stop
+    batches.close()
+
+
+def _own_batches(source: JobInput, original: ParquetTable, number: int) -> Generator[Any, None, None]:
+    """Yield the rows of one file of the input. A data set's parts are fetched one at a time."""
+    if not number:
+        yield from original.batches()
+        return
+    with source.table(number) as kept:
+        if not kept:
+            raise Damaged(
+                f"a part of the input of {source.job_id} is missing from the store. Write .jsonl or .csv."
+            )
+        yield from ParquetTable(kept).batches()
 
 
 def _take(batch: Any, rows: list[int]) -> list[Any]:

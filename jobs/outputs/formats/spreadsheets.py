@@ -60,11 +60,7 @@ def write_csv_sheet(table: Sheet, style: CsvStyle, file: IO[bytes], separator: s
 
 
 def write_xlsx(rows: Iterable[Outcome], source: JobInput, file: IO[bytes]) -> None:
-    with (
-        source.table() as kept,
-        typed_cells(kept, source.options) as own_cells,
-        tabulate(rows, source.options, own_cells if kept else None) as table,
-    ):
+    with typed_cells(source) as own_cells, tabulate(rows, source.options, own_cells) as table:
         write_xlsx_sheet(table, file)
 
 
@@ -100,7 +96,9 @@ def _check_limits(table: Sheet) -> None:
         longest = max((len(value) for value, kind in values if kind == "s"), default=0)
         if count > MAX_ROWS or len(row.cells) > MAX_COLUMNS or longest > MAX_CELL:
             limits = f"{MAX_ROWS:,} rows, {MAX_COLUMNS:,} columns and {MAX_CELL:,} characters in a cell"
-            raise Refused(f"line {row.line} is past Excel's limits of {limits}. Write .parquet or .csv.")
+            raise Refused(
+                f"row {count:,} of the results is past Excel's limits of {limits}. Write .parquet or .csv."
+            )
 
 
 def _for_excel(value: Any) -> tuple[Any, str]:

@@ -1,13 +1,12 @@
 """Read a job's input as the table that its phases begin with."""
 
-import json
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from heapq import merge
 from itertools import chain
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow
@@ -18,16 +17,18 @@ from ...backend import Backend
 from ...outputs.formats.cell_types import SeenValues
 from ...outputs.formats.parquet import array_of
 from ...outputs.formats.tables import as_text
+from ...places import file_number_of, line_of
+from ...protocol.json_codec import encode
 from ...protocol.options import JobOptions
 from ...queue.shards import cause_of
 from ...results.pieces import KEY, LINE, take
-from ...sources.formats import parquet_files
-from ...sources.formats.parquet_batches import ParquetTable
-from ...sources.input_file import MAX_COLUMNS, InputFile, column_names
-from ...sources.reading import format_of, opened
+from ...sources.datasets.table_parts import TableParts
+from ...sources.formats.arrow_values import values_of
+from ...sources.input_file import MAX_COLUMNS, column_names
+from ...sources.reading import wanted_columns
 from ...sources.records import Record, Warnings
 from ...sources.sampling import Sample
-from ...sources.spooling import SpooledInput
+from ...sources.source import Source
 from ..filing import PhasePlan, StoredShard, store_window
 from ..sharding import WINDOW_ROWS, cut_windows
 from ..validation import MAX_BAD_AT_START, MAX_ROWS
@@ -47,7 +48,7 @@ class InputTable:
 
 
 def store_input(
-    backend: Backend, job_id: str, source: SpooledInput, options: JobOptions, warnings: Warnings
+    backend: Backend, job_id: str, source: Source, options: JobOptions, warnings: Warnings
 ) -> PhasePlan:
     """Check the phases against the input's columns, and store its table. Its unreadable rows have failed."""
     shards: list[StoredShard] = []
@@ -77,124 +78,173 @@ def store_input(
 
 @contextmanager
 def read_input(
-    source: SpooledInput, options: JobOptions, warnings: Warnings, on_bad: Callable[[Record, Refusal], None]
+    source: Source, options: JobOptions, warnings: Warnings, on_bad: Callable[[Record, Refusal], None]
 ) -> Iterator[InputTable]:
     """Read the input, or a --sample of it. `on_bad` is given each record that is no row."""
-    with opened(source.file, source.name, options, warnings) as file, tempfile.TemporaryFile() as spool:
-        if (form := format_of(file)) is parquet_files:
-            table = _from_parquet(file)
-        else:
-            table = _from_records(_readable(form.read(file), file, on_bad), spool)
-        if hidden := {LINE, KEY}.intersection(table.schema.names[:-1]):
-            raise Refused(
-                f"{source.name} has a column called {hidden.pop()}, which batchline needs. Rename it."
-            )
-        yield _sampled(table, options) if options.sample else table
+    reader = _InputReader(source, options, warnings, on_bad)
+    if hidden := {LINE, KEY}.intersection(reader.schema.names[:-1]):
+        raise Refused(f"{source.name} has a column called {hidden.pop()}, which batchline needs. Rename it.")
+    yield InputTable(reader.schema, _sampled(reader, options) if options.sample else reader.batches())
 
 
-def _from_parquet(file: InputFile) -> InputTable:
-    """Keep a Parquet file's own types."""
-    errors = (pyarrow.ArrowException, OSError, ValueError)
-    unreadable = f"{file.name} is not a readable Parquet file"
-    try:
-        table = ParquetTable(file.binary)
-    except errors as error:
-        raise Refused(f"{unreadable}: {error}") from None
-    names = column_names(table.schema.names, file)
-    schema = pyarrow.schema([*zip(names, table.schema.types, strict=True), (LINE, pyarrow.int64())])
+class _InputReader:
+    """Hold a type for each of the input's columns. Rows are read again when they are wanted, so none waits on disk.
 
-    def batches() -> Iterator[Any]:
-        first = 1
+    Parquet and Arrow keep their own types. Any other column gets one that holds all its values, or else is text.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        options: JobOptions,
+        warnings: Warnings,
+        on_bad: Callable[[Record, Refusal], None],
+    ) -> None:
+        self._source = source
+        self._options = options
+        self._table = None if options.documents else source.table
+        self._has_records = not (self._table and source.whole_table)
+        # By column, with None for one whose values are written as text.
+        self._kinds: dict[str, Any] = {}
+        if self._table:
+            names = column_names(self._table.schema.names, source.name, wanted_columns(options))
+            self._kinds = dict(zip(names, self._table.schema.types, strict=True))
+        self._table_columns = list(self._kinds)
+        if self._has_records:
+            records = self._records(warnings)
+            self._add_columns(_readable(records, source, options, warnings, on_bad, bool(self._table)))
+        fields = [
+            (as_text(name), pyarrow.string() if kind is None else kind) for name, kind in self._kinds.items()
+        ]
+        self.schema = pyarrow.schema([*fields, (LINE, pyarrow.int64())])
+
+    def batches(self) -> Iterator[Any]:
+        """Yield the readable rows in input order."""
+        rows = 0
+        from_table = self._table_batches(self._table) if self._table else ()
+        from_records = self._record_batches() if self._has_records else ()
         try:
-            for batch in table.batches():
-                lines = pyarrow.array(np.arange(first, first := first + len(batch)))
-                if first > MAX_ROWS + 1:
-                    raise Refused(f"{file.name} has more than {MAX_ROWS:,} rows. Split it.")
-                yield pyarrow.record_batch([*batch.columns, lines], schema=schema)
-        except errors as error:
-            raise Refused(f"{unreadable}: {error}") from None
+            for batch in merge(from_table, from_records, key=lambda batch: batch[LINE][0].as_py()):
+                if (rows := rows + len(batch)) > MAX_ROWS:
+                    raise Refused(f"{self._source.name} has more than {MAX_ROWS:,} rows. Split it.")
+                yield batch
+        except pyarrow.ArrowException as error:
+            raise Refused(f"the files of {self._source.name} do not make one table: {error}") from None
 
-    return InputTable(schema, batches())
+    def _records(self, warnings: Warnings) -> Iterator[Record]:
+        return self._source.records(self._options, warnings, with_table=not self._table)
+
+    def _add_columns(self, records: Iterable[Record]) -> None:
+        seen = defaultdict[str, SeenValues](SeenValues)
+        filled = set[str]()
+        for some in _in_lists(records, 1):
+            cells = defaultdict[str, list[Any]](list)
+            for name, cell in chain.from_iterable(record.value.items() for record in some):
+                cells[name].append(cell)
+            if len(seen.keys() | cells.keys()) > MAX_COLUMNS:
+                raise Refused(f"the input is over the limit of {MAX_COLUMNS:,} columns.")
+            for name, values in cells.items():
+                seen[name].add(values)
+                if name in self._kinds and any(value is not None for value in values):
+                    filled.add(name)
+        for name, values in seen.items():
+            if name in filled:
+                self._kinds[name] = _type_of_both(self._kinds[name], values.arrow_type())
+            else:
+                self._kinds.setdefault(name, values.arrow_type())
+
+    def _record_batches(self) -> Iterator[Any]:
+        rows = (one for one in self._records(Warnings("")) if not one.problem and isinstance(one.value, dict))
+        for some in _in_lists(rows, len(self._kinds)):
+            columns = [
+                array_of(tuple(record.value.get(name) for record in some), kind)
+                for name, kind in self._kinds.items()
+            ]
+            yield pyarrow.record_batch([*columns, [record.line for record in some]], schema=self.schema)
+
+    def _table_batches(self, table: TableParts) -> Iterator[Any]:
+        for number in table.files:
+            first = line_of(number, 1)
+            for batch in table.batches(number):
+                own = dict(zip(self._table_columns, batch.columns, strict=True))
+                columns = [_in_type(own.get(name), kind, len(batch)) for name, kind in self._kinds.items()]
+                lines = pyarrow.array(np.arange(first, first := first + len(batch)))
+                yield pyarrow.record_batch([*columns, lines], schema=self.schema)
 
 
 def _readable(
-    records: Iterable[Record], file: InputFile, on_bad: Callable[[Record, Refusal], None]
+    records: Iterable[Record],
+    source: Source,
+    options: JobOptions,
+    warnings: Warnings,
+    on_bad: Callable[[Record, Refusal], None],
+    any_valid: bool,
 ) -> Iterator[Record]:
+    """Yield the records that are rows. `any_valid` says whether the input has others beside these."""
     first_problem = None
-    any_valid = False
     for count, record in enumerate(records, 1):
         if count > MAX_ROWS:
-            raise Refused(f"{file.name} has more than {MAX_ROWS:,} rows. Split it.")
+            raise Refused(f"{source.name} has more than {MAX_ROWS:,} rows. Split it.")
         if not record.problem and isinstance(record.value, dict):
             any_valid = True
             yield record
             continue
         problem = record.problem or Refusal("the row is not a JSON object.")
-        first_problem = first_problem or f"{file.name}:{record.line}: {problem}"
-        if file.options.strict:
+        first_problem = first_problem or f"{source.places.spell(record.line, source.name)}: {problem}"
+        if options.strict:
             raise Refused(f"{first_problem}\nWithout --strict, this row would fail and the others run.")
         if count >= MAX_BAD_AT_START and not any_valid:
             break
-        file.warnings.add(record.line, str(problem), cause_of(str(problem)))
+        warnings.add(record.line, str(problem), cause_of(str(problem)))
         on_bad(record, problem)
     if not any_valid:
         raise Refused(
-            f"{first_problem}\nNo valid row was found." if first_problem else f"{file.name} has no rows."
+            f"{first_problem}\nNo valid row was found." if first_problem else f"{source.name} has no rows."
         )
 
 
-def _from_records(records: Iterable[Record], spool: IO[bytes]) -> InputTable:
-    """Give each column a type that holds all its values. The rows wait on disk until the last has been seen."""
-    seen = defaultdict[str, SeenValues](SeenValues)
-    for record in records:
-        spool.write(json.dumps([record.line, record.value]).encode() + b"\n")
-    for rows in _spooled(spool, 1):
-        cells = defaultdict[str, list[Any]](list)
-        for name, cell in chain.from_iterable(row.items() for _, row in rows):
-            cells[name].append(cell)
-        if len(seen.keys() | cells.keys()) > MAX_COLUMNS:
-            raise Refused(f"the input is over the limit of {MAX_COLUMNS:,} columns.")
-        for name, values in cells.items():
-            seen[name].add(values)
-    kinds = {name: values.arrow_type() for name, values in seen.items()}
-    fields = [(as_text(name), pyarrow.string() if kind is None else kind) for name, kind in kinds.items()]
-    schema = pyarrow.schema([*fields, (LINE, pyarrow.int64())])
-
-    def batches() -> Iterator[Any]:
-        for rows in _spooled(spool, len(kinds)):
-            columns = [
-                array_of(tuple(row.get(name) for _, row in rows), kind) for name, kind in kinds.items()
-            ]
-            yield pyarrow.record_batch([*columns, [line for line, _ in rows]], schema=schema)
-
-    return InputTable(schema, batches())
-
-
-def _spooled(spool: IO[bytes], columns: int) -> Iterator[list[Any]]:
-    """Yield the spool's rows from its start, in lists that stay small once each row has so many columns."""
-    spool.seek(0)
+def _in_lists(records: Iterable[Record], columns: int) -> Iterator[list[Record]]:
+    """Yield lists of adjacent records that stay small once every row has so many columns."""
     most = BATCH_CELLS // max(columns, 1) + 1
-    while lines := spool.readlines(BATCH_BYTES):
-        for start in range(0, len(lines), most):
-            yield json.loads(b"[%b]" % b",".join(lines[start : start + most]))
+    some: list[Record] = []
+    size = 0
+    for record in records:
+        if some and (len(some) == most or size > BATCH_BYTES or _are_apart(some[-1], record)):
+            yield some
+            some, size = [], 0
+        some.append(record)
+        size += len(record.json or encode(record.value))
+    if some:
+        yield some
 
 
-def _sampled(table: InputTable, options: JobOptions) -> InputTable:
-    """Keep the rows whose numbers a sample draws. The batches wait on disk until all have been counted."""
+def _are_apart(earlier: Record, later: Record) -> bool:
+    """Say whether a part of the table may lie between two records, which it may if they are not of adjacent files."""
+    return file_number_of(later.line) > file_number_of(earlier.line) + 1
 
-    def batches() -> Iterator[Any]:
-        sample = Sample[int](options.sample or 0, options.seed or 0)
-        with tempfile.TemporaryFile() as spool:
-            with pyarrow.ipc.new_stream(spool, table.schema) as writer:
-                for batch in table.batches:
-                    writer.write_batch(batch)
-                    for _ in range(len(batch)):
-                        sample.offer(sample.offered)
-            spool.seek(0)
-            chosen, first = np.array(sample.items(), np.int64), 0
-            for batch in pyarrow.ipc.open_stream(spool):
-                own = chosen[chosen.searchsorted(first) : chosen.searchsorted(first + len(batch))] - first
-                yield from take(pyarrow.table(batch), own.tolist()).to_batches()
-                first += len(batch)
 
-    return InputTable(table.schema, batches())
+def _type_of_both(stated: Any, found: Any) -> Any:
+    """Return a type for a column of the table and for other files' values, or None if only text holds both."""
+    if found is not None and not pyarrow.types.is_decimal(stated):
+        with suppress(pyarrow.ArrowException):
+            both = [pyarrow.schema([("column", one)]) for one in (stated, found)]
+            return pyarrow.unify_schemas(both, promote_options="permissive").types[0]
+    return None
+
+
+def _in_type(column: Any, kind: Any, rows: int) -> Any:
+    if column is None:
+        return pyarrow.nulls(rows, pyarrow.string() if kind is None else kind)
+    return array_of(tuple(values_of(column)), None) if kind is None else column.cast(kind)
+
+
+def _sampled(reader: _InputReader, options: JobOptions) -> Iterator[Any]:
+    """Yield the rows whose numbers a sample draws, once all have been counted."""
+    sample = Sample[int](options.sample or 0, options.seed or 0)
+    for number in range(sum(map(len, reader.batches()))):
+        sample.offer(number)
+    chosen, first = np.array(sample.items(), np.int64), 0
+    for batch in reader.batches():
+        own = chosen[chosen.searchsorted(first) : chosen.searchsorted(first + len(batch))] - first
+        yield from take(pyarrow.table(batch), own.tolist()).to_batches()
+        first += len(batch)

@@ -19,7 +19,7 @@ from ...protocol.json_codec import DECODER, digest
 from ...protocol.rows import Row, parse_row
 from ...queue.lifecycle import failures_by_cause
 from ...queue.repeats import prompt_hash
-from ...queue.shards import Entry, Part
+from ...queue.shards import Entry, Part, places_of
 from ...results.merging import outcomes
 from ...sources.reading import load_template
 from ...sources.records import SKIPPED, Record, Warnings
@@ -87,7 +87,8 @@ class Queuer:
                 row = refusal
             if isinstance(row, Refusal):
                 if options.strict and row.error["code"] != SKIPPED:
-                    raise CannotPlan(f"line {record.line}: {str(row).rstrip('.')}")
+                    place = places_of(self._phase.backend.store, self._phase.job_id).of(record.line)
+                    raise CannotPlan(f"{place}: {str(row).rstrip('.')}")
             elif len(hashes) < MOST_HASHES:
                 hashes[prompt_hash(row.request, row.seeded)] += 1
             yield record, row

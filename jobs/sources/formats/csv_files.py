@@ -52,7 +52,7 @@ def read(file: InputFile) -> Iterator[Record]:
         file.warnings.add(
             header.line, "this line is taken as the header, and the lines above it are left out."
         )
-    names = column_names([cell.strip() for cell in header.cells], file)
+    names = column_names([cell.strip() for cell in header.cells], file.name, file.wanted)
     width = max(position for position, cell in enumerate(header.cells, 1) if cell.strip())
 
     for line, cells in _RowReader(file, header, chain(top[len(above) :], lines)).rows(empty):

@@ -84,7 +84,9 @@ def table_rows(file: InputFile) -> Generator[_Row, None, None]:
 def _table_rows(book: "Workbook", file: InputFile) -> Iterator[_Row]:
     table = _find_table(book, file)
     header = table.header
-    names = column_names([header.get(column, "") for column in range(max(header) + 1)], file)
+    names = column_names(
+        [header.get(column, "") for column in range(max(header) + 1)], file.name, file.wanted
+    )
     always = {*range(min(len(names), _NEAR_COLUMNS)), *header}
     empty = Cell(None)
     for line, cells in book.rows(table.sheet):

@@ -9,7 +9,9 @@ from sklearn import metrics
 
 from batchline.jobs import Refused
 from batchline.jobs.labelling import fitting
+from batchline.jobs.protocol.options import JobOptions
 from batchline.jobs.queue.work import Pin
+from batchline.jobs.watching.result_pages import RowsWanted, read_page
 from tests.support.answering import Answerer
 
 OPTIONS = {"model": "m", "template": "{{ text }}"}
@@ -41,6 +43,26 @@ def test_a_label_with_no_gold_row_is_named_before_the_job(embedded):
     with pytest.raises(Refused, match="and 9,989 more"):
         embedded.submit(rows, **OPTIONS, labels=["card", *map(str, range(9999))], calibrate="gold")
     assert embedded.client.list() == []
+
+
+def test_rows_of_several_files_are_told_apart_though_their_lines_are_equal(embedded):
+    files = [
+        embedded.file([{"text": f"{name}{n}", "gold": "ab"[n % 2]} for n in range(30)]) for name in "xyz"
+    ]
+    whole, sample = (
+        embedded.client.submit(files, **OPTIONS, labels=["a", "b"], **more)
+        for more in ({"calibrate": "gold"}, {"sample": 20})
+    )
+    answer_all(embedded, noise)
+    compared = embedded.client.compare(whole, sample)
+    assert compared["rows"] == 20
+    mistakes = embedded.client.evaluate(whole, "gold")["mistakes"]
+    page = read_page(embedded.backend, whole, JobOptions(**OPTIONS), RowsWanted(90), {}).rows
+    named = [(one["file"], one["line"], one["columns"]["text"]) for one in mistakes + compared["differences"]]
+    assert len(mistakes) == 10
+    assert len(page) == 90
+    for file, line, text in [*named, *((row.file, row.line, row.prompt) for row in page)]:
+        assert (file, line) == (str(files["xyz".index(text[0])]), int(text[1:]) + 1)
 
 
 def test_gold_rows_join_a_sample(embedded):

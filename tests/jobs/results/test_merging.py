@@ -3,9 +3,9 @@ import gzip
 import pytest
 from datasets import ClassLabel, Dataset
 
+from batchline.jobs.inputs import Inputs, open_source
 from batchline.jobs.protocol.options import JobOptions
 from batchline.jobs.results.kept_input import JobInput
-from batchline.jobs.sources.reading import class_names
 
 pytestmark = pytest.mark.quick
 
@@ -16,10 +16,13 @@ def test_class_names_are_read_from_a_file_and_from_its_job(embedded):
     data.to_parquet(embedded.folder / "in.parquet")
     (embedded.folder / "in.gz").write_bytes(gzip.compress((embedded.folder / "in.parquet").read_bytes()))
     data.to_csv(embedded.folder / "in.csv")
-    for name, expected in {"in.parquet": feature.names, "in.gz": feature.names, "in.csv": None}.items():
+    data.save_to_disk(embedded.folder / "saved", num_shards=2)
+    for name, expected in [
+        *dict.fromkeys(["in.parquet", "in.gz", "saved"], feature.names).items(),
+        ("in.csv", None),
+    ]:
         job = embedded.client.submit(embedded.folder / name, template="{{ text }}", model="m")
         source = JobInput(JobOptions(), embedded.backend.store, job)
         assert [source.class_names(one) for one in ("gold_label", "text", "gone")] == [expected, None, None]
-        with (embedded.folder / name).open("rb") as file:
-            file.seek(3)
-            assert (class_names(file, "Gold Label"), file.tell()) == (expected, 3)
+        with open_source(None, Inputs([str(embedded.folder / name)])) as opened:
+            assert opened.class_names("Gold Label") == expected

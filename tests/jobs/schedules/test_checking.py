@@ -73,11 +73,8 @@ def test_failed_rows_and_a_dated_tick_that_is_skipped_are_trouble(embedded):
 
 def test_removing_a_schedule_during_its_tick_leaves_nothing_behind(site, monkeypatch):
     root = f"{site.backend.settings.store_url}-data" if site.servers else str(site.folder)
-    with (
-        ticks.spooled_for_schedule(str(site.file(numbered(2)))) as source,
-        open_output(f"{root}/in.jsonl") as file,
-    ):
-        file.write(source.file.read())
+    with open_output(f"{root}/in.jsonl") as file:
+        file.write(site.file(numbered(2)).read_bytes())
     site.client.add_schedule("nightly", f"{root}/in.jsonl", cron="@yearly")
     name_outputs = ticks.name_outputs
     monkeypatch.setattr(
@@ -92,8 +89,6 @@ def test_no_room_for_a_copy_of_the_input_is_a_message(embedded):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
 
     rows = embedded.file([{"prompt": "a" * 1000, "model": "m"}] * 2000)
-    assert "cannot copy" in embedded.cli("submit", rows, code=1, preexec_fn=no_large_files).stderr
-    embedded.client.add_schedule("nightly", rows, cron="0 0 * * *")
-    embedded.cli("schedule", "run", "nightly", code=1, preexec_fn=no_large_files)
-    assert "cannot copy" in str(embedded.client.schedules())
+    piped = embedded.cli("submit", "-", code=1, preexec_fn=no_large_files, input=rows.read_text())
+    assert "cannot copy" in piped.stderr
     assert embedded.client.list() == []

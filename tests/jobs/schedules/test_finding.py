@@ -61,9 +61,8 @@ def test_a_folder_or_a_pattern_stands_for_every_file_and_table_but_its_own_outpu
 def test_data_that_is_passed_over_is_named(tmp_path, caplog):
     put(tmp_path, "in/a.csv in/_old/b.csv in/_SUCCESS t/p.parquet t/rows.json")
     assert found(tmp_path, "*") == {"in/a.csv": "in/a", "t/": "t"}
-    hidden, note = caplog.messages
+    [hidden] = caplog.messages
     assert "in/_old/b.csv," in hidden
-    assert "t/rows.json," in note
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ import os
 import pytest
 
 from batchline.engine.requests import IMAGE_MARK, Refusal
+from batchline.jobs.inputs import Inputs, open_source
 from batchline.jobs.phases.validation import validate_rows
 from batchline.jobs.protocol.options import JobOptions
 from batchline.jobs.protocol.rows import parse_row
 from batchline.jobs.results.reuse import answer_key
 from batchline.jobs.sources.image_files import MAX_BYTES
 from batchline.jobs.sources.records import Warnings
-from batchline.jobs.sources.spooling import spooled, spooled_for_submitter
 from batchline.workers.remote.requests import generating_call
 from tests.support.answering import Answerer
 from tests.support.images import data_url, image_part
@@ -20,17 +20,15 @@ from tests.support.images import data_url, image_part
 pytestmark = pytest.mark.quick
 
 
-def rows_of(folder, cells, template="{{ photo | image }}What is {{ thing }}?", spool=spooled_for_submitter):
+def rows_of(folder, cells, template="{{ photo | image }}What is {{ thing }}?", opens_images=True):
     """The first row is always good, since a file with no good row is refused whole."""
     table = folder / "table.jsonl"
     table.write_text(
         "".join(json.dumps({"photo": one, "thing": "<s>"}) + "\n" for one in [data_url(b"x"), *cells])
     )
     options = JobOptions(model="m", template=template)
-    with spool(str(table)) as source:
-        checked = validate_rows(
-            source.file, source.name, options, Warnings(""), image_folder=source.image_folder
-        )
+    with open_source(None, Inputs([str(table)], opens_images=opens_images)) as source:
+        checked = validate_rows(source, options, Warnings(""))
         return [row for _, row in checked][1:]
 
 
@@ -87,7 +85,7 @@ def test_a_cell_that_gives_no_image_fails_its_row(tmp_path):
 
 def test_a_worker_opens_no_file_that_a_row_names(tmp_path):
     (tmp_path / "a.png").write_bytes(b"private")
-    [row] = rows_of(tmp_path, [str(tmp_path / "a.png")], spool=spooled)
+    [row] = rows_of(tmp_path, [str(tmp_path / "a.png")], opens_images=False)
     assert "opens no file" in str(row)
     for url in (f"file://{tmp_path}/a.png", str(tmp_path / "a.png"), "http://127.0.0.1:1/a.png"):
         message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}

@@ -20,7 +20,7 @@ from batchline.jobs.phases.validation import validate_rows
 from batchline.jobs.protocol.json_codec import MAX_LINE
 from batchline.jobs.protocol.options import JobOptions
 from batchline.jobs.sources.records import Warnings
-from tests.support.reading import as_csv, read
+from tests.support.reading import as_csv, read, source_of
 
 pytestmark = pytest.mark.quick
 
@@ -264,7 +264,7 @@ def test_limits_refuse_without_reading_on(monkeypatch):
         with pytest.raises(Refused, match=said):
             list(
                 validate_rows(
-                    io.BufferedReader(Endless(line)), "input", JobOptions(model="m"), Warnings("input")
+                    source_of(io.BufferedReader(Endless(line))), JobOptions(model="m"), Warnings("input")
                 )
             )
 

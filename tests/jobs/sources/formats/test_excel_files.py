@@ -8,8 +8,8 @@ import pytest
 from batchline.jobs import Refused
 from batchline.jobs.protocol.json_codec import MAX_LINE
 from batchline.jobs.protocol.options import JobOptions
-from batchline.jobs.sources.reading import read_records
 from batchline.jobs.sources.records import Warnings
+from tests.support.reading import source_of
 
 pytestmark = pytest.mark.quick
 
@@ -28,7 +28,7 @@ def workbook(**sheets):
 def read(content):
     warnings = Warnings("in.xlsx")
     options = JobOptions(template="{{ review_text }}")
-    return list(read_records(io.BytesIO(content), "in.xlsx", options, warnings)), list(warnings)
+    return list(source_of(io.BytesIO(content), "in.xlsx").records(options, warnings)), list(warnings)
 
 
 def test_the_table_is_found_below_a_title_on_a_later_sheet():
