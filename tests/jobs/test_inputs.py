@@ -423,7 +423,7 @@ def test_a_later_phases_error_names_the_file_and_its_results_feed_another_job(em
     }
     embedded.client.add_schedule("all", embedded.folder / "in", **options)
     embedded.fake_worker()
-    embedded.finish(*embedded.client.run_schedule("all")["jobs"])
+    embedded.finish(*embedded.client.run_schedule("all")["jobs"], timeout=60)
     embedded.client.write_results(
         "first", embedded.folder / "out.jsonl", errors=embedded.folder / "bad.jsonl"
     )
