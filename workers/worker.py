@@ -28,7 +28,6 @@ from .held_shards import HeldShards
 from .options import WorkerOptions
 from .policy import RunningWork
 from .setbacks import Setbacks
-from .texts.rulers import rulers
 
 POLL_SECONDS = 0.05  # the longest wait for the engine in one turn of the loop
 LONGEST_TURN_SECONDS = 0.25  # for an engine whose results come as fast as they are taken
@@ -85,6 +84,8 @@ class Worker:
 
     def planning(self) -> Planning:
         """Make what plans the phases of this worker's jobs."""
+        from .texts.rulers import rulers  # which loads the tokenizers library, as few commands need
+
         ruler_of, options = rulers(self.fetcher, self.engine.max_context), self.options
         return Planning(self.backend, options.id, ruler_of, options.queues, options.only, self.stopping)
 

@@ -14,6 +14,7 @@ from batchline.jobs.results.reuse import answer_key
 from batchline.jobs.sources.image_files import MAX_BYTES
 from batchline.jobs.sources.records import Warnings
 from batchline.workers.remote.requests import generating_call
+from batchline.workers.remote.servers.openai import Server
 from tests.support.answering import Answerer
 from tests.support.images import data_url, image_part
 
@@ -38,7 +39,7 @@ def test_a_file_beside_the_table_goes_into_the_row_and_its_reuse_key(tmp_path):
     assert row.request.input.images == [data_url(b"first")]
     assert row.request.input.messages == [{"role": "user", "content": f"{IMAGE_MARK}What is <s>?"}]
     assert row.request.input.text_spans == [[(9, 10)]]
-    sent = generating_call("m", row.request, row.request.task, 0, 0).body["messages"][0]["content"]
+    sent = generating_call(Server(), "m", row.request, row.request.task, 0, 0).body["messages"][0]["content"]
     assert sent == [image_part(b"first"), {"type": "text", "text": "What is <s>?"}]
     (tmp_path / "a.PNG").write_bytes(b"other")
     assert answer_key("w", rows_of(tmp_path, ["a.PNG"])[0].request, False) != answer_key(
