@@ -1,8 +1,8 @@
 """Do the chores that workers, servers and `run` have beside their own work. Any number may do each at once."""
 
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from sqlalchemy import ColumnElement, exists, select
@@ -11,6 +11,7 @@ from ..storage.tables import outputs, phases
 from .backend import Backend
 from .leases import is_free
 from .outputs import delivery
+from .phases.kinds import PLANNERS, QUERYING
 from .phases.planning import Planning
 from .queue import roster
 from .schedules import ticks
@@ -33,6 +34,7 @@ class Chore:
     done_by: tuple[Process, ...]
     when: ColumnElement[bool] | float
     run: Callable[[], object]
+    is_slow: bool = False  # so it gets a thread of its own, and the other chores do not wait
 
 
 def _all_chores(
@@ -56,9 +58,19 @@ def _all_chores(
         Chore("expiring", ("server",), look_seconds(backend), lambda: sweep_expired(backend)),
         Chore("sweeping", ("worker",), SWEEP_SECONDS, lambda: _sweep(backend)),
     ]
-    if planning:
-        any_phase = exists().where(planning.is_due(), is_free(database, phases))
-        chores.append(Chore("planning", ("worker", "run"), any_phase, planning.plan_due))
+    if not planning:
+        return chores
+    others = [kind for kind in PLANNERS if kind not in QUERYING]
+    # A worker has several jobs, and none of them should wait for another's query.
+    shares: list[tuple[str, Process, Collection[str]]] = [
+        ("planning", "run", ()),
+        ("planning", "worker", QUERYING),
+        ("querying", "worker", others),
+    ]
+    for name, process, left_alone in shares:
+        own = replace(planning, left_alone=left_alone)
+        any_phase = exists().where(own.is_due(), is_free(database, phases))
+        chores.append(Chore(name, (process,), any_phase, own.plan_due, is_slow=process == "worker"))
     return chores
 
 
@@ -85,6 +97,7 @@ class Chores:
     ) -> None:
         """Start the chores of this kind of process. A server plans no phases."""
         self._database = backend.database
+        self._threads: dict[str, threading.Thread] = {}  # by slow chore
         own = [chore for chore in _all_chores(backend, owner, stop, planning) if process in chore.done_by]
         self.supervisors = [Supervisor(backend, chore.name) for chore in own]
         self._looked_for: list[tuple[ColumnElement[bool], Chore, Supervisor]] = []
@@ -101,6 +114,16 @@ class Chores:
         with self._database.read() as connection:
             answers = connection.execute(self._which_are_due).one()
         for (_, chore, supervisor), is_due in zip(self._looked_for, answers, strict=True):
-            if is_due:
-                with supervisor.turn():
-                    chore.run()
+            if is_due and not chore.is_slow:
+                _take_turn(chore, supervisor)
+            elif is_due and not (chore.name in self._threads and self._threads[chore.name].is_alive()):
+                thread = threading.Thread(
+                    target=_take_turn, args=(chore, supervisor), name=chore.name, daemon=True
+                )
+                self._threads[chore.name] = thread
+                thread.start()
+
+
+def _take_turn(chore: Chore, supervisor: Supervisor) -> None:
+    with supervisor.turn():
+        chore.run()

@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from ..jobs.backend import Backend
@@ -64,9 +65,10 @@ def run_here(
     """
     with closing(engine):
         fetcher.check(job.options)
-        status = _submit_or_resume(backend, job, watcher)
+        with job.source as source:
+            status = _submit_or_resume(backend, job, source, watcher)
         worker = Worker(backend, engine, WorkerOptions(new_owner_id(), only=status["id"]), fetcher)
-        status = _work(worker, status, watcher)
+        status = _work(worker, status, watcher, source.image_folder)
     try:
         delivered = deliver(status)
     except BatchlineError:
@@ -77,25 +79,25 @@ def run_here(
     return delivered
 
 
-def _submit_or_resume(backend: Backend, job: ForegroundJob, watcher: Watcher) -> JobStatus:
+def _submit_or_resume(backend: Backend, job: ForegroundJob, source: Source, watcher: Watcher) -> JobStatus:
     warnings = None
-    with job.source as source:
-        if job_id := find_unfinished(backend, source, job.options):
-            set_notify(backend, job_id, job.notify)
-        else:
-            warnings = source.new_warnings()
-            job_id = submit(backend, source, job.options, warnings, foreground=True, notify=job.notify)
+    if job_id := find_unfinished(backend, source, job.options):
+        set_notify(backend, job_id, job.notify)
+    else:
+        warnings = source.new_warnings()
+        job_id = submit(backend, source, job.options, warnings, foreground=True, notify=job.notify)
     status = job_status(backend.database, job_id)
     watcher.began(status, warnings)
     return status
 
 
-def _work(worker: Worker, status: JobStatus, watcher: Watcher) -> JobStatus:
+def _work(worker: Worker, status: JobStatus, watcher: Watcher, image_folder: Path | None) -> JobStatus:
     """Drain the job until it has ended, and return its last status. The worker is closed however this ends."""
     job_id, resumed = status["id"], status["status"] != "queued"
     with ThreadPoolExecutor(1) as pool, ExitStack() as leaving:
         leaving.callback(_close, worker)
-        chores = Chores(worker.backend, "run", worker.options.id, worker.stopping, worker.planning())
+        planning = replace(worker.planning(), image_folder=image_folder)
+        chores = Chores(worker.backend, "run", worker.options.id, worker.stopping, planning)
         watcher.went_on(status, worker)
         draining = pool.submit(worker.drain)
         while status["status"] in ACTIVE:

@@ -34,6 +34,8 @@ PLANNERS: dict[str, Planner] = {
     "reduce": _of_tables("reducing"),
 }
 
+QUERYING = ("sql", "reduce")  # a turn of one of these may take an hour
+
 
 def lay_out(options: JobOptions, resolve: Callable[[str], str]) -> list[NewPhase]:
     """List a job's phases. `resolve` turns a model's name into what workers load."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import select
@@ -41,6 +42,7 @@ class DuePhase:
     seed: int
     job_options: JobOptions
     ruler_of: RulerOf
+    image_folder: Path | None
 
     @property
     def job_id(self) -> str:

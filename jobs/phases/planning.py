@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from sqlalchemy import ColumnElement, Connection, exists, update
 
@@ -30,6 +31,8 @@ class Planning:
     queues: Collection[str] = ("default",)
     only: str | None = None  # the one job of a `run`
     stop: threading.Event = field(default_factory=threading.Event)
+    image_folder: Path | None = None  # only a `run` has one, since a worker opens no file that a row names
+    left_alone: Collection[str] = ()  # kinds of phase that another thread plans
     _filed: int = field(default=0, init=False)
 
     def is_due(self) -> ColumnElement[bool]:
@@ -38,7 +41,12 @@ class Planning:
             jobs.c.id == self.only if self.only else jobs.c.run_key.is_(None) & jobs.c.queue.in_(self.queues)
         )
         is_active = exists().where(jobs.c.id == phases.c.job_id, own, jobs.c.status.in_(ACTIVE))
-        return (phases.c.state == "waiting") & (phases.c.seen < phases.c.news) & is_active
+        return (
+            (phases.c.state == "waiting")
+            & (phases.c.seen < phases.c.news)
+            & is_active
+            & phases.c.kind.not_in(self.left_alone)
+        )
 
     def plan_due(self) -> None:
         """Give turns for as long as they file anything, since what one phase files is news to the next."""
@@ -49,7 +57,9 @@ class Planning:
 
     def _take_turn(self, row: DatabaseRow) -> Changes:
         job = read_job(self.backend.database, row.job_id)
-        phase = DuePhase(self.backend, row, job.seed, JobOptions(**job.options), self.ruler_of)
+        phase = DuePhase(
+            self.backend, row, job.seed, JobOptions(**job.options), self.ruler_of, self.image_folder
+        )
         try:
             for plan in PLANNERS[row.kind](phase):
                 if self.stop.is_set() or not self._file(phase, plan):

@@ -56,7 +56,9 @@ class ImageCells:
         if "://" in name:
             raise _refusal(f"the image {shown} is not fetched. Download it, and give its path")
         if not self.folder:
-            raise _refusal(f"a worker submits this job, and opens no file such as {shown}. Use data URLs")
+            raise _refusal(
+                f"a worker reads this job's rows, and opens no file such as {shown}. Use data URLs"
+            )
         path = self.folder / name
         if not (kind := _KINDS.get(path.suffix[1:].lower())):
             raise _refusal(f"the image {shown} should end in one of .{', .'.join(_KINDS)}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...storage.errors import Refused
@@ -56,6 +57,12 @@ class Source:
 
     def numbered(self) -> Iterator[tuple[int, SourceFile]]:
         return enumerate(self.files, 1 if self.is_dataset else 0)
+
+    @property
+    def image_folder(self) -> Path | None:
+        """Return the folder that a pipeline's cells name images from: its files' own if they have one, else this."""
+        folders = {file.image_folder for file in self.files}
+        return folders.pop() if len(folders) == 1 else Path.cwd()
 
     def new_warnings(self) -> Warnings:
         return Warnings(self.name, self.places)

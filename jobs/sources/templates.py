@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, dropwhile
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -97,7 +98,10 @@ class Template(WantedColumns):
 
     def begin_file(self, file: SourceFile) -> None:
         super().begin_file(file)
-        self._images.folder = file.image_folder
+        self.open_images_in(file.image_folder)
+
+    def open_images_in(self, folder: Path | None) -> None:
+        self._images.folder = folder
 
     def blank_row(self) -> dict[str, Any]:
         """Make the row that has "N/A" for every column, or raise Refused."""

@@ -1,6 +1,7 @@
 """Check a job of phases. Every phase's columns and model are checked, and the rows of those that need no answer."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pyarrow
@@ -39,6 +40,7 @@ def check_pipeline(backend: Backend, source: Source, options: JobOptions, engine
             table.schema, options, backend.settings, _answer_types(backend, options, engine)
         )
         rows = _RowCheck(backend, options, engine, warnings)
+        rows.image_folder = source.image_folder
         for batch in table.batches:
             rows.add(pyarrow.table(batch))
     reports = {INPUT: unreadable.finish(warnings)}
@@ -84,6 +86,7 @@ class _RowCheck:
         self, backend: Backend, options: JobOptions, engine: EngineOptions, warnings: Warnings
     ) -> None:
         self.checks: dict[str, JobCheck] = {}
+        self.image_folder: Path | None = None
         self._options = options
         self._warnings = warnings
         self._rulers: dict[str, Ruler] = {}
@@ -115,6 +118,7 @@ class _RowCheck:
         own = self._options.of_phase(phase)
         template = load_template(own)
         assert template
+        template.open_images_in(self.image_folder)
         used = [name for name in visible(table.schema).names if template.uses(name)]
         for line, cells in zip(table[LINE].to_pylist(), records_of(table, used), strict=True):
             made = template.apply(Record(line, cells), self._warnings)

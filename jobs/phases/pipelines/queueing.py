@@ -38,6 +38,7 @@ class Queuer:
     def __init__(self, phase: DuePhase) -> None:
         template = load_template(phase.options)
         assert template
+        template.open_images_in(phase.image_folder)
         self.template = template
         self.needs_seeds = needs_seeds(phase.options)
         self._phase = phase

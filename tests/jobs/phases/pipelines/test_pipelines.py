@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import threading
 from datetime import date
 from decimal import Decimal
 
@@ -11,9 +12,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from batchline.jobs.chores import Chores
+from batchline.jobs.phases.kinds import PLANNERS
+from batchline.jobs.phases.planning import Planning
 from batchline.storage.errors import Refused
 from tests.support.answering import Answerer, plan
 from tests.support.pipelines import prompt_of, shout, submit, work
+from tests.support.servers import until
 from tests.support.site import read_rows
 
 pytestmark = pytest.mark.quick
@@ -320,3 +325,33 @@ def test_a_mistake_in_any_phase_is_refused_before_anything_runs(embedded, phase,
     with pytest.raises(Refused, match=cause):
         submit(embedded, texts(3), FIRST, {"name": "late"} | phase)
     assert embedded.client.list() == []
+
+
+def test_only_a_run_opens_the_images_that_cells_name(embedded, tmp_path):
+    (tmp_path / "a.png").write_bytes(b"pixels")
+    phase = {"name": "seen", "template": "{{ text | image }}"}
+    refused = submit(embedded, [{"text": str(tmp_path / "a.png")}], phase)
+    assert work(embedded) == [] and "opens no file" in embedded.client.status(refused)["error"]
+    submit(embedded, [{"text": "a.png"}], phase)
+    Planning(embedded.backend, "run", None, image_folder=tmp_path).plan_due()
+    assert [request.input.images for request in work(embedded)] == [["data:image/png;base64,cGl4ZWxz"]]
+
+
+def test_a_slow_query_holds_up_no_other_jobs_phases(embedded, monkeypatch):
+    began, may_end, stop = threading.Event(), threading.Event(), threading.Event()
+
+    def slow(phase):
+        began.set()
+        may_end.wait(60)
+        yield from ()
+
+    monkeypatch.setitem(PLANNERS, "sql", slow)
+    submit(embedded, texts(1), {"name": "slow", "sql": "FROM input"})
+    Chores(embedded.backend, "worker", "worker", stop, Planning(embedded.backend, "worker", None))
+    try:
+        assert began.wait(30)
+        job = submit(embedded, texts(1), FIRST)
+        until(lambda: embedded.client.status(job)["rows"]["total"] == 1, 30)
+    finally:
+        stop.set()
+        may_end.set()
