@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from sqlalchemy import ColumnElement, Connection, exists, update
 
 from ...storage.database import DatabaseRow
-from ...storage.errors import Damaged, Refused
+from ...storage.errors import Refused, Unavailable
 from ...storage.tables import ACTIVE, jobs, phases
 from ..backend import Backend
 from ..leases import Changes, Lease, LeaseHolder, is_current
 from ..protocol.options import JobOptions
 from ..queue.lifecycle import advance, find_job, read_job, settle
 from ..queue.waking import wake_workers
+from ..supervision import explain_failure
 from .filing import file_plan
 from .kinds import PLANNERS
 from .phase import CannotPlan, DuePhase, PhasePlan
@@ -54,7 +55,9 @@ class Planning:
             for plan in PLANNERS[row.kind](phase):
                 if self.stop.is_set() or not self._file(phase, plan):
                     return {}
-        except (CannotPlan, Damaged, Refused) as error:
+        except Unavailable:
+            raise  # the lease runs out, and the turn is taken again
+        except Exception as error:  # it would come again in every turn, and the job would never end
             self._fail(row, error)
         return {"seen": row.news}
 
@@ -71,7 +74,8 @@ class Planning:
         return True
 
     def _fail(self, row: DatabaseRow, error: Exception) -> None:
-        message = f"phase {row.name}: {error}" if row.name else str(error)
+        cause = str(error) if isinstance(error, CannotPlan) else explain_failure(self.backend, error)
+        message = f"phase {row.name}: {cause}" if row.name else cause
         advice = "" if isinstance(error, Refused) else f" Run `batchline retry {row.job_id}`."
         with self.backend.database.write() as connection:
             if _hold(connection, row):

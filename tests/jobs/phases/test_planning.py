@@ -9,6 +9,7 @@ from batchline.jobs.phases.filing import PhasePlan, store_window
 from batchline.jobs.phases.phase import CannotPlan, NewPhase, after_the_others
 from batchline.jobs.phases.sharding import shards_to_run
 from batchline.jobs.results.merging import outcomes
+from batchline.storage.errors import Unavailable
 from batchline.storage.tables import shards
 from tests.support.answering import Answerer, numbered, plan
 
@@ -87,3 +88,20 @@ def test_a_phase_that_cannot_be_planned_fails_its_job_until_a_retry(site, job, m
     plan(site.backend, "planner")
     assert len(Answerer(site.backend).drain()) == ROWS
     assert site.client.status(job)["status"] == "finished"
+
+
+def test_a_planner_that_raises_fails_its_job_unless_the_cause_is_an_outage(embedded, monkeypatch):
+    def raising(error):
+        def planner(phase):
+            raise error
+
+        monkeypatch.setitem(kinds.PLANNERS, "sql", planner)
+        return embedded.submit([{"a": 1}], phases=[{"name": "all", "sql": "FROM input"}])
+
+    broken = raising(OverflowError("too large"))
+    plan(embedded.backend)
+    assert embedded.client.status(broken)["error"].startswith("phase all: OverflowError: too large")
+    delayed = raising(Unavailable("the store is out"))
+    with pytest.raises(Unavailable):
+        plan(embedded.backend)
+    assert embedded.client.status(delayed)["status"] == "queued"
