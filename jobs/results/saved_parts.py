@@ -20,6 +20,7 @@ class SavedPart:
 
     id: int
     job_id: str
+    phase: int
     rows: int
     holds_lines: bool
     key: str
@@ -47,6 +48,7 @@ def find_parts(
         parts.c.id,
         (parts.c.succeeded + parts.c.failed).label("rows"),
         shards.c.job_id,
+        shards.c.phase,
         parts.c.holds_lines,
         parts.c.key,
         parts.c.sha256,

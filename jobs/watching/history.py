@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Row, func, select
+from sqlalchemy import Row, exists, func, select
 
 from ...storage.database import Database
-from ...storage.tables import events, job_models, jobs
+from ...storage.tables import events, job_models, jobs, phases
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ def earlier_paces(database: Database, model: str) -> list[EarlierPace]:
     alone = alone.having(func.count() == 1, func.min(job_models.c.model) == model)
     query = select(jobs, (jobs.c.ended_at - loaded.scalar_subquery()).label("seconds"))
     query = query.where(jobs.c.id.in_(alone), jobs.c.status == "finished", jobs.c.prompt_tokens > 0)
+    # The time of a job of phases includes that of its queries, and its phases' answers differ in length.
+    query = query.where(~exists().where(phases.c.job_id == jobs.c.id, phases.c.name.is_not(None)))
     query = query.where(queued.scalar_subquery() == 1).order_by(jobs.c.ended_at.desc()).limit(20)
     found = [job for job in database.rows(query) if job.seconds]
     work = [job.prompt_tokens - job.cached_tokens + job.completion_tokens for job in found]

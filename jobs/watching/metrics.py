@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from sqlalchemy import func, literal, select, union_all
 
-from ...storage.tables import ACTIVE, COUNTERS, jobs, totals
+from ...storage.tables import ACTIVE, COUNTERS, jobs, phases, totals
 from ..backend import Backend
+from ..queue.phases import IS_LIVE
 from ..queue.roster import living
 from ..queue.worker_state import WorkerState
 
@@ -30,7 +31,9 @@ class Metrics:
 
 def measure(backend: Backend) -> Metrics:
     database = backend.database
-    left = func.sum(jobs.c.total - jobs.c.succeeded - jobs.c.failed)
+    # A job's own counters include rows that a retry has superseded before they ran.
+    unended = select(func.sum(phases.c.total - phases.c.succeeded - phases.c.failed))
+    left = func.sum(unended.where(phases.c.job_id == jobs.c.id, IS_LIVE).scalar_subquery())
     oldest = func.max(database.now - jobs.c.created_at).filter(jobs.c.status == "queued")
     waiting = (
         select(jobs.c.queue, func.count(), left, oldest)

@@ -56,7 +56,17 @@ def _recent_pace(connection: Connection, job: JobStatus, now: float) -> Pace | N
         return None
     rate = int(rows) / (now - since)
     left = job["rows"]["total"] - job["rows"]["succeeded"] - job["rows"]["failed"]
-    return Pace(rate, int(tokens) / (now - since), None if job["waiting"] else left / rate)
+    return Pace(
+        rate,
+        int(tokens) / (now - since),
+        left / rate if _knows_its_rows(job) and not job["waiting"] else None,
+    )
+
+
+def _knows_its_rows(job: JobStatus) -> bool:
+    """Say whether a job has all the rows that it will ask about. A later phase's are not known until they come."""
+    kinds = [phase["kind"] for phase in job["phases"] if phase["state"] != "finished"]
+    return not kinds or (kinds[0] == "ask" and set(kinds[1:]) <= {"sql"})
 
 
 def _average_pace(job: JobStatus) -> Pace | None:

@@ -2,20 +2,22 @@
 
 import re
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement
+from sqlalchemy import BigInteger, ColumnElement, literal, select, true
 
 from ...storage.errors import Damaged, Refused
-from ...storage.tables import parts
+from ...storage.tables import parts, phases, shards
 from ..backend import Backend
 from ..labelling.calibration import Calibration, calibrated
 from ..labelling.gold import calibrating_columns
 from ..protocol.json_codec import Json
 from ..protocol.options import JobOptions
+from ..queue.phases import IS_LIVE
 from ..results.outcomes import Outcome
 from ..results.row_text import ShownAnswer, answers_of, prompt_of
-from ..results.saved_parts import SavedPart, find_parts, of_job, read_parts
+from ..results.saved_parts import find_parts, of_job, read_parts
 
 END = "end"  # as `before`, asks for the latest rows
 
@@ -23,7 +25,7 @@ END = "end"  # as `before`, asks for the latest rows
 class Cursor(NamedTuple):
     """Hold the place of one row among a job's results. Rows that are saved later have later places."""
 
-    part: int
+    part: int  # or a piece of a phase's table
     position: int  # within the part
 
     def __str__(self) -> str:
@@ -38,6 +40,45 @@ class RowsWanted:
     after: str = ""
     before: str = ""
     only_failed: bool = False
+    phase: str = ""  # of a job of phases
+
+    def __post_init__(self) -> None:
+        if self.after and self.before:
+            raise Refused("give either after or before, not both.")
+
+    @property
+    def backwards(self) -> bool:
+        return bool(self.before)
+
+    @property
+    def start(self) -> Cursor | None:
+        given = self.before or self.after
+        return _parse_cursor(given) if given and self.before != END else None
+
+    @property
+    def most_parts(self) -> int:
+        """Return how many parts are enough. Each has a row at least, but the cursor's own may have none beyond it."""
+        return self.limit + 2
+
+    def reaches(self, part: ColumnElement[int]) -> ColumnElement[bool]:
+        """Match the numbers of the parts that may have a row beyond the cursor."""
+        if not (start := self.start):
+            return true()
+        number = literal(start.part, BigInteger)
+        return part <= number if self.backwards else part >= number
+
+    def span_in(self, sizes: dict[int, int]) -> "Span":
+        """Choose the page's rows, given how many rows each part that it reaches has, the nearest first."""
+        start, step = self.start, -1 if self.backwards else 1
+        every = (Cursor(part, position) for part, rows in sizes.items() for position in range(rows)[::step])
+        beyond = (one for one in every if not start or (one < start if self.backwards else one > start))
+        nearest = list(islice(beyond, self.limit + 1))
+        has_more = len(nearest) > self.limit
+        return Span(
+            sorted(nearest[: self.limit]),
+            has_earlier=has_more if self.backwards else bool(self.after),
+            has_later=self.before != END if self.backwards else has_more,
+        )
 
 
 @dataclass(frozen=True)
@@ -46,7 +87,8 @@ class ResultRow:
 
     cursor: str
     file: str | None  # in a job of several
-    line: int  # in that file
+    line: int  # in that file or, after a query, in that query's table
+    phase: str | None  # in a job of phases
     prompt: str
     answers: list[ShownAnswer]
     error: str | None
@@ -64,9 +106,12 @@ class ResultPage:
 
 
 @dataclass(frozen=True)
-class _Place:
-    cursor: Cursor
-    part: SavedPart
+class Span:
+    """Hold the places of a page's rows, in order, and whether there are others on either side of them."""
+
+    cursors: list[Cursor]
+    has_earlier: bool
+    has_later: bool
 
 
 def read_page(
@@ -76,48 +121,39 @@ def read_page(
     wanted: RowsWanted,
     calibrations: dict[str, Calibration],
 ) -> ResultPage:
-    if wanted.after and wanted.before:
-        raise Refused("give either after or before, not both.")
-    own = of_job(job_id) & (parts.c.failed > 0) if wanted.only_failed else of_job(job_id)
-    places = _places_beyond_cursor(backend, own, wanted)
-    has_more = len(places) > wanted.limit
-    places = sorted(places[: wanted.limit], key=lambda place: place.cursor)
+    """Read a page of a job's outcomes. For a job of phases they are the failed rows, of one phase or of all."""
+    names = _names_of_phases(backend, job_id, wanted.phase) if options.phases else {}
+    own = (shards.c.job_id == job_id) & shards.c.phase.in_(names) if names else of_job(job_id)
+    if wanted.only_failed:
+        own &= parts.c.failed > 0
+    with backend.database.read() as connection:
+        nearest = find_parts(
+            connection, own & wanted.reaches(parts.c.id), wanted.most_parts, wanted.backwards
+        )
+    found = {part.id: part for part in nearest}
+    span = wanted.span_in({part.id: part.rows for part in nearest})
     try:
-        read = read_parts(backend.store, {place.part for place in places})
-        outcomes = {part: list(rows) for part, rows in read}
+        read = read_parts(backend.store, {found[cursor.part] for cursor in span.cursors})
+        outcomes = {part.id: list(rows) for part, rows in read}
     except Damaged as error:
         raise Damaged(f"{error}. Once the job has ended, a retry computes a damaged part again.") from None
-    rows = [
-        _describe(place.cursor, outcomes[place.part][place.cursor.position], options, calibrations)
-        for place in places
-    ]
-    return ResultPage(
-        rows,
-        has_earlier=has_more if wanted.before else bool(wanted.after),
-        has_later=wanted.before != END if wanted.before else has_more,
-        awaits_calibration=bool(calibrating_columns(options).keys() - calibrations.keys()),
-    )
+    options_in = {phase.name: options.of_phase(phase) for phase in options.phases}
+    rows = []
+    for cursor in span.cursors:
+        row = calibrated(outcomes[cursor.part][cursor.position], calibrations)
+        phase = names.get(found[cursor.part].phase)
+        rows.append(_describe(cursor, row, phase, options_in.get(phase or "", options)))
+    awaits_calibration = bool(calibrating_columns(options).keys() - calibrations.keys())
+    return ResultPage(rows, span.has_earlier, span.has_later, awaits_calibration)
 
 
-def _places_beyond_cursor(backend: Backend, own: ColumnElement[bool], wanted: RowsWanted) -> list[_Place]:
-    """List the places beyond the cursor, the nearest first, and more than the limit if there are more."""
-    backwards = bool(wanted.before)
-    given = wanted.before or wanted.after
-    start = _parse_cursor(given) if given and wanted.before != END else None
-    if start:
-        own &= parts.c.id <= start.part if backwards else parts.c.id >= start.part
-    with backend.database.read() as connection:
-        # Each part has a row at least, but the cursor's own may have none beyond it.
-        found = find_parts(connection, own, wanted.limit + 2, newest_first=backwards)
-    places: list[_Place] = []
-    for part in found:
-        cursors = [Cursor(part.id, position) for position in range(part.rows)]
-        for cursor in reversed(cursors) if backwards else cursors:
-            if not start or (cursor < start if backwards else cursor > start):
-                places.append(_Place(cursor, part))
-        if len(places) > wanted.limit:
-            break
-    return places
+def _names_of_phases(backend: Backend, job_id: str, only: str) -> dict[int, str]:
+    """Map the number of each phase that counts, or of only the one of this name, to its name."""
+    named = select(phases.c.number, phases.c.name).where(phases.c.job_id == job_id, IS_LIVE)
+    found = {row.number: row.name for row in backend.database.rows(named)}
+    if names := {number: name for number, name in found.items() if only.lower() in ("", name.lower())}:
+        return names
+    raise Refused(f"{job_id} has no phase {only!r}. Its phases are {', '.join(found.values())}.")
 
 
 def _parse_cursor(given: str) -> Cursor:
@@ -126,11 +162,8 @@ def _parse_cursor(given: str) -> Cursor:
     return Cursor(int(match[1]), int(match[2]))
 
 
-def _describe(
-    cursor: Cursor, row: Outcome, options: JobOptions, calibrations: dict[str, Calibration]
-) -> ResultRow:
-    row = calibrated(row, calibrations)
+def _describe(cursor: Cursor, row: Outcome, phase: str | None, options: JobOptions) -> ResultRow:
     error = row.error["message"] if row.error else None
     return ResultRow(
-        str(cursor), *row.place, prompt_of(row, options), answers_of(row.ending), error, row.response()
+        str(cursor), *row.place, phase, prompt_of(row, options), answers_of(row.ending), error, row.response()
     )

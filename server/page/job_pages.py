@@ -16,10 +16,10 @@ from ...jobs.queue.lifecycle import options_of
 from ...jobs.queue.names import full_job_id
 from ...jobs.watching.downloads import write_download
 from ...jobs.watching.overview import STATUS_FILTERS, job_detail, list_page
-from ...jobs.watching.result_pages import read_page
+from ...jobs.watching.table_pages import read_rows
 from ...storage.errors import Damaged, Unavailable
 from .labelling import LabellingFigures
-from .queries import JobQuery, JobsQuery
+from .queries import JobQuery, JobsQuery, PhaseName
 from .rendering import after_action, page_router, render
 
 
@@ -47,7 +47,7 @@ def routes(backend: Backend, figures: LabellingFigures) -> APIRouter:
         results = None
         unreadable = None
         try:
-            results = read_page(backend, job_id, options, query.rows(), shown["calibrations"])
+            results = read_rows(backend, job_id, options, query.rows(), shown["calibrations"])
         except (Damaged, Unavailable) as error:  # the rest of the page needs no store
             unreadable = str(error)
         return render(
@@ -58,18 +58,19 @@ def routes(backend: Backend, figures: LabellingFigures) -> APIRouter:
             query=query,
             results=results,
             unreadable=unreadable,
-            formats=list(FORMATS),
+            formats=[form for form in FORMATS if form != "loom" or not options.phases],
             **shown,
         )
 
     @router.get("/jobs/{job}/download")
-    def download(job: str, format: str = "jsonl") -> Response:
+    def download(job: str, format: str = "jsonl", phase: PhaseName = "", failed: bool = False) -> Response:
         job_id = full_job_id(backend.database, job)
         form = format or "jsonl"
-        file = write_download(backend, job_id, form)
+        file = write_download(backend, job_id, form, phase, failed)
         suffix = "loom.json" if form == "loom" else form
+        name = ".".join(filter(None, [job_id, "failed" if failed else phase, suffix]))
         headers = {
-            "Content-Disposition": f'attachment; filename="{job_id}.{suffix}"',
+            "Content-Disposition": f'attachment; filename="{name}"',
             "Content-Length": str(file.seek(0, os.SEEK_END)),
         }
         return StreamingResponse(_blocks_of(file), 200, headers, "application/octet-stream")

@@ -10,7 +10,7 @@ from ...jobs.queue.names import full_job_id
 from ...jobs.queue.roster import describe_workers
 from ...jobs.schedules import definitions
 from ...jobs.watching.overview import WatchedJob, job_detail, list_page
-from ...jobs.watching.result_pages import read_page
+from ...jobs.watching.table_pages import read_rows
 from ..bodies import JsonResponse
 from .labelling import LabellingFigures
 from .queries import JobQuery, JobsQuery
@@ -38,7 +38,7 @@ def routes(backend: Backend, figures: LabellingFigures) -> APIRouter:
     def results(job: str, query: JobQuery) -> Response:
         job_id = full_job_id(backend.database, job)
         options = options_of(backend.database, job_id)
-        page = read_page(backend, job_id, options, query.rows(), figures.calibrations(job_id, options, query))
+        page = read_rows(backend, job_id, options, query.rows(), figures.calibrations(job_id, options, query))
         return JsonResponse(asdict(page))
 
     @router.get("/workers")

@@ -58,6 +58,8 @@ class LabellingFigures:
 
 def _subject(job_id: str, options: JobOptions, query: JobQuery) -> Subject:
     """Choose the first question with labels, unless the query names another."""
+    if options.phases:
+        raise Refused("the page counts no labels of a job of phases. Use `batchline evaluate`, or a query.")
     if not (names := list(options.label_sets)):
         raise Refused("the job has no labels. Submit one with --labels, or with a task that has some.")
     if query.question and query.question not in names:

@@ -8,6 +8,8 @@ from pydantic import BaseModel, Field
 from ...jobs.watching.overview import JobFilter
 from ...jobs.watching.result_pages import RowsWanted
 
+PHASE = r"^[A-Za-z0-9_]{0,63}$"  # so it can stand in the name of a download
+
 
 class _JobsQuery(BaseModel):
     """Say which page of which jobs."""
@@ -27,13 +29,15 @@ class _JobQuery(BaseModel):
     after: str = ""
     before: str = ""
     failed: bool = False
+    phase: str = Field("", pattern=PHASE)
     limit: int = Field(20, ge=1, le=1000)
     question: str | None = None
     gold: str | None = Field(None, max_length=1000)
 
     def rows(self) -> RowsWanted:
-        return RowsWanted(self.limit, self.after, self.before, self.failed)
+        return RowsWanted(self.limit, self.after, self.before, self.failed, self.phase)
 
 
 JobsQuery = Annotated[_JobsQuery, Query()]
 JobQuery = Annotated[_JobQuery, Query()]
+PhaseName = Annotated[str, Query(pattern=PHASE)]
