@@ -15,7 +15,7 @@ WIDEST_MATRIX = 12  # labels. With more, only the commonest confusions are shown
 SHOWN = 10
 ROW_CHARACTERS = 100
 
-_question_option = click.option("--question", metavar="NAME", help="Which of a task's questions.")
+_question_option = click.option("--question", metavar="NAME", help="Which of a task's questions or phases.")
 
 
 @click.command()

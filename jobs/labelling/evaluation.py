@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 from ...storage.errors import Refused
@@ -47,20 +48,37 @@ class Comparison(TypedDict):
     differences: list[Difference]  # the first of those
 
 
-def _judged(
-    backend: Backend, job_id: str, question: str | None, gold: str | None
-) -> tuple[Judge, Iterator[JudgedRow]]:
+@dataclass(frozen=True)
+class _Judged:
+    """Hold one job's answers to one question."""
+
+    labels: list[str]
+    rows: Iterator[JudgedRow]
+    answer_columns: set[str]  # of earlier phases, in which the same row may differ from job to job
+
+
+def _judged(backend: Backend, job_id: str, question: str | None, gold: str | None) -> _Judged:
     source = JobInput.of(backend, job_id)
+    if source.options.phases:
+        from . import phase_rows  # which loads pyarrow
+
+        phase = phase_rows.choose_phase(job_id, source.options, question)
+        found = phase_rows.outcomes_with_columns(backend, job_id, phase)
+        answer_columns = phase_rows.answer_columns(backend, job_id, source.options, phase)
+        source = replace(source, options=source.options.of_phase(phase))
+        question = question if question in source.options.questions else None
+    else:
+        found, answer_columns = outcomes(backend, job_id), set[str]()
     question = _choose_question(job_id, source.options, question, gold)
     calibration = calibrations_of(backend, job_id).get(question)
     judge = Judge(backend, source, question, gold, calibration)
 
     def rows() -> Iterator[JudgedRow]:
-        yield from map(judge.read, outcomes(backend, job_id))
+        yield from map(judge.read, found)
         if judge.gold:
             judge.gold.refuse_if_missing(job_id)
 
-    return judge, rows()
+    return _Judged(judge.labels, rows(), answer_columns)
 
 
 def _choose_question(job_id: str, options: JobOptions, asked: str | None, gold: str | None) -> str:
@@ -79,9 +97,9 @@ def _choose_question(job_id: str, options: JobOptions, asked: str | None, gold: 
 def evaluate(backend: Backend, job_ids: list[str], gold: str, question: str | None = None) -> Evaluation:
     """Judge the rows of jobs that differ only in their files."""
     judged = [_judged(backend, job_id, question, gold) for job_id in job_ids]
-    labels = judged[0][0].labels
+    labels = judged[0].labels
     tally = GoldTally(labels)
-    for row in (row for _, rows in judged for row in rows):
+    for row in (row for job in judged for row in job.rows):
         tally.add(row)
         if len(tally.classes) > MAX_CLASSES:
             raise Refused(
@@ -104,9 +122,7 @@ def compare(
     right = Counter[tuple[bool, bool]]()
     differences: list[Difference] = []
     rows = 0
-    for one, other in _paired(
-        *(_judged(backend, job_id, question, gold)[1] for job_id in (one_id, other_id))
-    ):
+    for one, other in _paired(*(_judged(backend, job_id, question, gold) for job_id in (one_id, other_id))):
         if not (one.answer and one.held_out and other.answer and other.held_out):
             continue
         rows += 1
@@ -150,7 +166,9 @@ def compare(
     )
 
 
-def _paired(ones: Iterator[JudgedRow], others: Iterator[JudgedRow]) -> Iterator[tuple[JudgedRow, JudgedRow]]:
+def _paired(first: _Judged, second: _Judged) -> Iterator[tuple[JudgedRow, JudgedRow]]:
+    ones, others = first.rows, second.rows
+    may_differ = first.answer_columns.union(second.answer_columns, NAMES)
     one, other = next(ones, None), next(others, None)
     while one and other:
         if one.line < other.line:
@@ -158,14 +176,14 @@ def _paired(ones: Iterator[JudgedRow], others: Iterator[JudgedRow]) -> Iterator[
         elif other.line < one.line:
             other = next(others, None)
         else:
-            _insist_on_same_row(one, other)
+            _insist_on_same_row(one, other, may_differ)
             yield one, other
             one, other = next(ones, None), next(others, None)
 
 
-def _insist_on_same_row(one: JudgedRow, other: JudgedRow) -> None:
-    """Refuse to pair rows whose own columns differ. Their parameters may."""
-    for name in (one.columns.keys() & other.columns.keys()) - NAMES:
+def _insist_on_same_row(one: JudgedRow, other: JudgedRow, may_differ: set[str]) -> None:
+    """Refuse to pair rows whose own columns differ. Their parameters may, and so may earlier phases' answers."""
+    for name in (one.columns.keys() & other.columns.keys()) - may_differ:
         if str(one.columns[name]) != str(other.columns[name]):
             problem = f"the jobs have other values of {name[:60]!r} on {one.place}"
             raise Refused(f"{problem}. Compare jobs whose inputs have the same rows, in the same order.")

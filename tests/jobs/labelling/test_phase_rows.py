@@ -1,0 +1,44 @@
+"""`evaluate` and `compare` measure one phase of a job, against the columns of the table that it reads."""
+
+import pytest
+from sklearn.metrics import accuracy_score
+
+from batchline.jobs import Refused
+from tests.support.pipelines import submit
+
+ROWS = [{"text": f"t{number}", "gold": ["yes", "no"][number % 3 == 0]} for number in range(80)]
+LABELS = ["yes", "no"]
+
+
+def phases(wording):
+    return (
+        {"name": "some", "sql": "SELECT text, gold AS truth FROM input WHERE text <> 't3' ORDER BY text"},
+        {"name": "brief", "template": wording + " {{ text }}"},
+        {"name": "judge", "template": "{{ brief }}", "labels": LABELS},
+        {"name": "more", "template": "{{ text }}", "questions": {"apt": {"ask": "Apt?", "labels": LABELS}}},
+        {"name": "last", "sql": "FROM more"},
+    )
+
+
+def test_a_phase_is_measured_as_scikit_learn_measures_its_table(embedded, fake_model):
+    client = embedded.client
+    options = {"model": str(fake_model()), "set": {"max_tokens": 1}}
+    jobs = [submit(embedded, ROWS, *phases(wording), **options) for wording in ("Sum up", "Shorten")]
+    embedded.fake_worker()
+    one, other = map(embedded.finish, jobs)
+
+    def column(name, rows=one):
+        return [row[name] for row in rows]
+
+    assert column("judge") != column("apt")
+    for question, name in ((None, "apt"), ("judge", "judge"), ("more", "apt"), ("apt", "apt")):
+        found = client.evaluate(jobs[0], "truth", question=question)
+        assert (found["rows"], found["accuracy"]) == (79, accuracy_score(column("truth"), column(name)))
+    compared = client.compare(*jobs, gold="truth", question="judge")
+    assert 1 > compared["agreement"] == pytest.approx(accuracy_score(column("judge"), column("judge", other)))
+    with pytest.raises(Refused, match="brief, judge, apt"):
+        client.evaluate(jobs[0], "truth", question="some")
+    with pytest.raises(Refused, match="no column 'gold'"):
+        client.evaluate(jobs[0], "gold")
+    with pytest.raises(Refused, match="no phase of"):
+        client.evaluate(submit(embedded, ROWS, phases("")[0]), "truth")
