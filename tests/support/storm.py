@@ -1,4 +1,4 @@
-"""Many seeded faults over one job on fake ranks, several at a time. Each proves that it landed."""
+"""Many seeded faults, several at a time, over one long job and some jobs of phases. Each proves that it landed."""
 
 import json
 import os
@@ -31,6 +31,12 @@ AT_ONCE = 3
 OVERSHOOT = (
     20_000  # rows that may pass before a released brake is on again, so a smaller job is braked throughout
 )
+PHASE_ROWS = 40
+PHASES = [
+    {"name": "first", "template": "{{ id }}"},
+    {"name": "turned", "sql": "SELECT id, left(first, 4) AS start FROM first ORDER BY id DESC"},
+    {"name": "second", "template": "{{ id }} {{ start }}"},
+]
 SERVERS = ("postgres", "redis", "s3")
 # How likely each fault is. Those that take seconds to get over are rarer.
 WEIGHTS = {
@@ -55,6 +61,7 @@ class Storm:
         self.seed = seed
         self.landed = Counter()
         self.saved_at_last_fault = 0
+        self.jobs_of_phases = []
         self._model = make_fake_model(site.folder / "model")
         self._brake = site.folder / "brake"
         self._relays = {name: Relay(getattr(site.servers, f"{name}_port")) for name in SERVERS}
@@ -74,6 +81,7 @@ class Storm:
                 stack.callback(relay.close)
             self._disk = stack.enter_context(self._small_disk())
             self._submit()
+            self._keep_phases_running()
             self._brake.touch()
             self._workers = [self._start_worker() for _ in range(WORKERS)]
             self._set_off(plan[:faults], rng)
@@ -91,6 +99,7 @@ class Storm:
             for number, (kind, server) in enumerate(plan):
                 slots.acquire()
                 self._keep_pace(number * rows_per_fault, slack=max(0.02 * self.rows, 4 * rows_per_fault))
+                self._keep_phases_running()
                 if number % 50 == 0:
                     print(
                         f"{time.strftime('%X')} fault {number}, with {self._last_saved:,} rows saved",
@@ -135,6 +144,25 @@ class Storm:
         self.job = self.site.client.submit(path, model=str(self._model), seed=self.seed, set=settings)
         self._last_saved = 0
 
+    def _keep_phases_running(self):
+        """Submit a small job of phases whenever the last has finished, so that the faults meet every step of one."""
+        client, jobs = self.site.client, self.jobs_of_phases
+        with suppress(Unavailable):
+            if not jobs or client.status(jobs[-1])["status"] == "finished":
+                options = {"model": str(self._model), "raw": True, "set": {"max_tokens": 1, "temperature": 0}}
+                rows = [{"id": number} for number in range(PHASE_ROWS)]
+                jobs.append(self.site.submit(rows, phases=PHASES, priority=1, **options))
+
+    def _check_phases(self, fingerprint):
+        starts = {id: made_up_text(fingerprint, str(id))[:4] for id in reversed(range(PHASE_ROWS))}
+        expected = [
+            {"id": id, "start": start, "second": made_up_text(fingerprint, f"{id} {start}")}
+            for id, start in starts.items()
+        ]
+        for job in self.jobs_of_phases:
+            assert self.site.finish(job) == expected
+            assert self.site.client.status(job)["tokens"]["completion"] == 2 * PHASE_ROWS
+
     def _start_worker(self, **faults):
         """Returns once it is in the roster. A worker does not start while its database is out, so it is tried again."""
         environment = {"BATCHLINE_STEP_SECONDS": "2"}
@@ -158,6 +186,7 @@ class Storm:
         assert status["tokens"]["completion"] == self.rows
         assert all(worker.poll() is None for worker in self._workers), "a worker stopped by itself"
         fingerprint = find_checkpoint(str(self._model), None, False, self.site.folder).fingerprint
+        self._check_phases(fingerprint)
         for row, line in zip(range(self.rows), self.site.client.results(self.job), strict=True):
             text = made_up_text(fingerprint, self._prompt(row), (self.seed << 32) + row)
             assert (line["request"]["prompt"], line["result"]["choices"][0]["text"]) == (

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import traceback
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -23,6 +24,7 @@ KEYS = {
     "meet_before_filing",  # a folder in which two submissions wait for each other, before either makes its job
     "before_commit",  # a file that, once it exists, names the signal that the next commit gets
     "before_filing",  # die once a job's shards are stored, before the database has the job
+    "dies_at",  # a folder whose files name moments in a job of phases, and say at which of each to die, from 1
 }
 BREAKABLE = {  # by the module that calls them
     "deliver_due": "batchline.jobs.outputs.delivery",
@@ -86,6 +88,32 @@ def install():
         from batchline.jobs.phases import submission
 
         before(submission, "_file")(lambda *_: die())
+    if "dies_at" in FAULTS:
+        _die_in_phases(Path(FAULTS["dies_at"]))
+
+
+def _die_in_phases(folder):
+    from batchline.jobs.phases import planning
+    from batchline.jobs.phases.pipelines.writing import TableWriter
+    from batchline.jobs.queue.work import Queue
+
+    def reach(moment):
+        if (trap := folder / moment).exists():
+            if (left := int(trap.read_text()) - 1) == 0:
+                trap.unlink()
+                die()
+            trap.write_text(str(left))
+
+    @before(planning, "file_plan")
+    def in_the_transaction(_, phase, plan):
+        reach(f"{'queueing' if plan.shards else 'tabulating'} {phase.name}")
+
+    @before(TableWriter, "write")
+    def while_reading_a_query(*_):
+        if any(frame.name == "plan" and "querying" in frame.filename for frame in traceback.extract_stack()):
+            reach("querying")
+
+    before(Queue, "commit")(lambda _, shard, *__: reach(f"computing {shard.phase}"))
 
 
 def _spring(trap):
