@@ -23,7 +23,8 @@ def main() -> None:
         print(f"{count:5} {name}")
     print(
         f"{storm.landed.total():,} faults landed, the last with {storm.saved_at_last_fault:,} rows saved. "
-        f"After {time.monotonic() - began:.0f} s, each of {given.rows:,} rows came back once and unchanged."
+        f"After {time.monotonic() - began:.0f} s, each of {given.rows:,} rows came back once and unchanged, "
+        f"as did those of {len(storm.jobs_of_phases):,} jobs of phases."
     )
 
 

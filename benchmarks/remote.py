@@ -87,7 +87,7 @@ def serving(command: str, model: str) -> Iterator[int]:
             server.kill()
 
 
-def _answer_at_once(port: int) -> None:
+def answer_at_once(port: int) -> None:
     async def answer(request: web.Request) -> web.Response:
         await request.json()
         return web.json_response(completion("an answer"))
@@ -99,7 +99,7 @@ def _answer_at_once(port: int) -> None:
 
 def instant(runs: int) -> None:
     [port] = free_ports(1)
-    server = multiprocessing.get_context("spawn").Process(target=_answer_at_once, args=[port], daemon=True)
+    server = multiprocessing.get_context("spawn").Process(target=answer_at_once, args=[port], daemon=True)
     server.start()
     compare("a server that answers at once", port, "m", 20_000, runs)
     server.kill()
