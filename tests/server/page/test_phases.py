@@ -98,7 +98,8 @@ def test_a_form_cannot_submit_phases(api, web, tmp_path):
     api.site.client.cancel(job)
 
 
-def test_figures_count_only_the_rows_that_are_known(site):
+def test_figures_count_only_the_rows_that_are_known(embedded):
+    site = embedded
     job = submit(site, ROWS, FIRST, SECOND)
     plan(site.backend)
     answerer = Answerer(site.backend)
