@@ -83,7 +83,7 @@ def timed(site: Site, url: str, input: Path, flags: list[object], output: str = 
         raise SystemExit(process.output())
     if len({pyarrow.parquet.read_metadata(path).num_rows for path in (input, site.folder / output)}) > 1:
         raise SystemExit("the rows did not all come back")
-    return Run(seconds, peak, site.client.list(limit=1)[0]["tokens"])
+    return Run(seconds, peak, {})
 
 
 def two_phases(runs: int, rows: int = 5_000) -> None:

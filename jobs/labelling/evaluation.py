@@ -67,11 +67,12 @@ def _judged(backend: Backend, job_id: str, question: str | None, gold: str | Non
         answer_columns = phase_rows.answer_columns(backend, job_id, source.options, phase)
         source = replace(source, options=source.options.of_phase(phase))
         question = question if question in source.options.questions else None
+        calibrations = phase_rows.calibrations_of_phase(backend, source, phase)
     else:
         found, answer_columns = outcomes(backend, job_id), set[str]()
+        calibrations = calibrations_of(backend, job_id)
     question = _choose_question(job_id, source.options, question, gold)
-    calibration = calibrations_of(backend, job_id).get(question)
-    judge = Judge(backend, source, question, gold, calibration)
+    judge = Judge(backend, source, question, gold, calibrations.get(question))
 
     def rows() -> Iterator[JudgedRow]:
         yield from map(judge.read, found)

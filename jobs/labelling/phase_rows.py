@@ -9,9 +9,12 @@ from ..backend import Backend
 from ..protocol.json_codec import encode
 from ..protocol.options import JobOptions
 from ..protocol.pipelines import INPUT, Phase
+from ..results.kept_input import JobInput
 from ..results.merging import outcomes
 from ..results.outcomes import Outcome
 from ..results.pieces import ROWS_APART, PhaseTable, records_of
+from .calibration import Calibration, fit_all
+from .gold import calibrating_columns
 
 
 def choose_phase(job_id: str, options: JobOptions, asked: str | None) -> Phase:
@@ -39,6 +42,14 @@ def outcomes_with_columns(backend: Backend, job_id: str, phase: Phase) -> Iterat
             return
         given = encode(row.input_row() | {"columns": records_in(piece)[place]})
         yield replace(row, given=row.given._replace(json=given))
+
+
+def calibrations_of_phase(backend: Backend, source: JobInput, phase: Phase) -> dict[str, Calibration]:
+    """Fit a phase's calibrations as its planner does. `source` has the phase's own options."""
+    if not calibrating_columns(source.options):
+        return {}
+    number = PhaseTable.of(backend, source.job_id, phase.name).phase.number
+    return fit_all(outcomes(backend, source.job_id, False, number), source)
 
 
 def answer_columns(backend: Backend, job_id: str, options: JobOptions, phase: Phase) -> set[str]:

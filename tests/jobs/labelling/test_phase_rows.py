@@ -36,6 +36,10 @@ def test_a_phase_is_measured_as_scikit_learn_measures_its_table(embedded, fake_m
         assert (found["rows"], found["accuracy"]) == (79, accuracy_score(column("truth"), column(name)))
     compared = client.compare(*jobs, gold="truth", question="judge")
     assert 1 > compared["agreement"] == pytest.approx(accuracy_score(column("judge"), column("judge", other)))
+    biased = {"name": "judge", "template": "{{ text }}", "labels": ["yes", "no!"], "calibrate": "gold"}
+    rows = [row | {"gold": row["gold"].replace("no", "no!")} for row in ROWS]
+    embedded.finish(job := submit(embedded, rows, biased, **options))
+    assert client.evaluate(job, "gold")["labels"]["yes"]["recall"] > 0.8  # the model itself never says yes
     with pytest.raises(Refused, match="brief, judge, apt"):
         client.evaluate(jobs[0], "truth", question="some")
     with pytest.raises(Refused, match="no column 'gold'"):
