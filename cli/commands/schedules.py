@@ -102,14 +102,14 @@ def add(
 
 def _check(backend: Backend, input: str, output: str | None, options: JobOptions, together: bool) -> None:
     tried = try_out(backend, absolute(input), options, output, together)
-    named = tried or options.model or options.default.get("model")
-    if not named:
-        return
-    model = resolve_model(str(named), backend.settings.aliases)
-    if problem := why_unusable(model, options.revision, backend.workers_see_local_files):
-        raise Refused(
-            f"cannot use {model}: {problem}.\nIf the workers can, add the schedule with --no-check."
-        )
+    for own in options.asking:
+        if not (named := tried or own.model or own.default.get("model")):
+            continue
+        model = resolve_model(str(named), backend.settings.aliases)
+        if problem := why_unusable(model, own.revision, backend.workers_see_local_files):
+            raise Refused(
+                f"cannot use {model}: {problem}.\nIf the workers can, add the schedule with --no-check."
+            )
 
 
 def _outcome(tick: TickReport) -> str:
