@@ -17,7 +17,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Column, ColumnElement, Connection, Row, Table, select, tuple_, update
+from sqlalchemy import Column, ColumnElement, Connection, Row, Table, case, select, tuple_, update
 
 from ..storage.database import Database
 from ..storage.errors import Unavailable
@@ -27,6 +27,7 @@ from .backend import Backend
 Condition = ColumnElement[bool]
 Changes = Mapping[str, Any]  # new values for a row's columns
 UNOWNED = {"owner": None, "lease_until": None}
+MAX_LAPSES = 6  # of one row's lease, with no progress in between
 
 log = logging.getLogger("batchline")
 
@@ -55,6 +56,11 @@ class Lease:
 
 def is_free(database: Database, table: Table) -> Condition:
     return table.c.lease_until.is_(None) | (table.c.lease_until < database.now)
+
+
+def lapse_counted(table: Table) -> ColumnElement[int]:
+    """Count a failure as a row is claimed, if it still has an owner: that one has died, or lost touch."""
+    return table.c.failures + case((table.c.owner.is_(None), 0), else_=1)
 
 
 def is_current(table: Table, leases: Collection[Lease]) -> Condition:
@@ -106,14 +112,15 @@ class LeaseHolder:
             return None
         return Lease(table, getattr(row, key.name), row.attempt), row
 
-    def renew(self, leases: Collection[Lease]) -> None:
+    def renew(self, leases: Collection[Lease], waits: bool = False) -> None:
+        """Extend some leases. Only a holder of one may be told that it `waits` for a row that is locked."""
         for table, own in _by_table(leases).items():
             key = _key_of(table)
             # A row that is locked is being committed or claimed. Waiting for it could deadlock.
             unlocked = (
                 select(key)
                 .where(is_current(table, own), table.c.owner == self.owner)
-                .with_for_update(skip_locked=True)
+                .with_for_update(skip_locked=not waits)
                 .correlate(None)
             )
             self._database.change(update(table).where(key.in_(unlocked)).values(lease_until=self._expiry()))
@@ -129,16 +136,18 @@ class LeaseHolder:
 
     def work_on(self, lease: Lease, work: Callable[[], Changes]) -> None:
         """Hold a lease while `work` runs, and release it with the changes that `work` returns."""
-        with closing(self.keep_renewing(lambda: [lease])):
+        with closing(Renewal(lambda: self.renew([lease], waits=True), renewal_seconds(self._seconds))):
             changes = work()
         self.release([lease], **changes)
 
-    def work_through(self, table: Table, wanted: Condition, work: Callable[[Row[Any]], Changes]) -> None:
-        """Claim in turn each row that is wanted and free just now, and work on it."""
+    def work_through(
+        self, table: Table, wanted: Condition, work: Callable[[Row[Any]], Changes], **changes: Any
+    ) -> None:
+        """Claim in turn each row that is wanted and free just now, with these changes, and work on it."""
         key = _key_of(table)
         for found in self.free_keys(table, wanted):
             with self._database.write() as connection:
-                claimed = self.claim(connection, table, wanted & (key == found))
+                claimed = self.claim(connection, table, wanted & (key == found), **changes)
             if claimed:
                 lease, row = claimed
                 self.work_on(lease, lambda row=row: work(row))

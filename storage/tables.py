@@ -111,6 +111,7 @@ phases = _numbered(
     Column("note", _Json),  # what its planner decided, and how far it has come
     _required("news", BigInteger, default=1),  # raised by each change of its job, while it is waiting
     _required("seen", BigInteger, default=0),  # the news as of its planner's last turn
+    _required("failures", Integer, default=0),  # turns in a row that ended in the death of their worker
     Column("name", Text),  # of its table, if it makes one
     _required("table_rows", BigInteger, default=0),
     Column("table_schema", LargeBinary),  # as Arrow serialises it

@@ -11,7 +11,7 @@ from ...storage.database import DatabaseRow
 from ...storage.errors import Refused, Unavailable
 from ...storage.tables import ACTIVE, jobs, phases
 from ..backend import Backend
-from ..leases import Changes, Lease, LeaseHolder, is_current
+from ..leases import MAX_LAPSES, Changes, Lease, LeaseHolder, is_current, lapse_counted
 from ..protocol.options import JobOptions
 from ..queue.lifecycle import advance, find_job, read_job, settle
 from ..queue.waking import wake_workers
@@ -54,7 +54,9 @@ class Planning:
         before = None
         while before != self._filed and not self.stop.is_set():
             before = self._filed
-            LeaseHolder(self.backend, self.owner).work_through(phases, self.is_due(), self._take_turn)
+            LeaseHolder(self.backend, self.owner).work_through(
+                phases, self.is_due(), self._take_turn, failures=lapse_counted(phases)
+            )
 
     def _take_turn(self, row: DatabaseRow) -> Changes:
         job = read_job(self.backend.database, row.job_id)
@@ -62,14 +64,19 @@ class Planning:
             self.backend, row, job.seed, JobOptions(**job.options), self.ruler_of, self.image_folder
         )
         try:
+            if row.failures >= MAX_LAPSES:
+                raise CannotPlan(
+                    f"it was begun {row.failures} times, and each time its worker died or lost touch"
+                )
             for plan in PLANNERS[row.kind](phase):
                 if self.stop.is_set() or not self._file(phase, plan):
                     return {}
         except Unavailable:
+            self.backend.database.change(update(phases).where(phases.c.id == row.id).values(failures=0))
             raise  # the lease runs out, and the turn is taken again
         except Exception as error:  # it would come again in every turn, and the job would never end
             self._fail(row, error)
-        return {"seen": row.news}
+        return {"seen": row.news, "failures": 0}
 
     def _file(self, phase: DuePhase, plan: PhasePlan) -> bool:
         database = self.backend.database
@@ -98,4 +105,4 @@ def _hold(connection: Connection, row: DatabaseRow) -> bool:
     """Lock a job and its phase, and say whether the job is active and the phase still ours. None can claim it then."""
     job = find_job(connection, row.job_id, lock=True)
     ours = update(phases).where(is_current(phases, [Lease(phases, row.id, row.attempt)]))
-    return job.status in ACTIVE and bool(connection.execute(ours.values(attempt=row.attempt)).rowcount)
+    return job.status in ACTIVE and bool(connection.execute(ours.values(failures=0)).rowcount)

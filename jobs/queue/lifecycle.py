@@ -192,7 +192,7 @@ def reopen(backend: Backend, job_id: str, change: Reopening) -> int:
         for phase, counts in undone.items():
             add_counts(connection, job_id, phase, counts, -1)
         # The new attempt shuts out any planner that has not yet noticed the end.
-        tell_planners(connection, job_id, attempt=phases.c.attempt + 1, **UNOWNED)
+        tell_planners(connection, job_id, attempt=phases.c.attempt + 1, failures=0, **UNOWNED)
         if change.then:
             change.then(connection, {phase: window for phase, window, _ in sorted(found, reverse=True)})
         _queue_again(connection, database, job_id, change.options)

@@ -15,7 +15,7 @@ from ...engine.codec import from_json
 from ...storage.database import Database, DatabaseRow, timestamp
 from ...storage.tables import phases, workers
 from ..backend import Backend
-from ..leases import expire_leases, process_id_in, renewal_seconds
+from ..leases import UNOWNED, expire_leases, process_id_in, renewal_seconds
 from .worker_state import Layers, WorkerState
 
 FORGET_SECONDS = 3600  # a worker that died is shown for this long
@@ -62,7 +62,7 @@ def beat(backend: Backend, state: WorkerState) -> None:
 def leave(backend: Backend, worker_id: str) -> None:
     """Take a worker off the roster, and let another have any phase that it was planning."""
     with backend.database.write() as connection:
-        connection.execute(update(phases).where(phases.c.owner == worker_id).values(lease_until=0))
+        connection.execute(update(phases).where(phases.c.owner == worker_id).values(UNOWNED))
         connection.execute(delete(workers).where(workers.c.id == worker_id))
 
 

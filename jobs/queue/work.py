@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 
-from sqlalchemy import Connection, case, exists, insert, select, update
+from sqlalchemy import Connection, exists, insert, select, update
 
 from ...engine.requests import RowError
 from ...storage.database import Database, DatabaseRow
 from ...storage.tables import ACTIVE, answers, job_models, jobs, parts, shards
 from ...storage.totals import add_totals
 from ..backend import Backend
-from ..leases import UNOWNED, Lease, LeaseHolder, is_current, is_free
+from ..leases import MAX_LAPSES, UNOWNED, Lease, LeaseHolder, is_current, is_free, lapse_counted
 from ..protocol.options import JobOptions
 from . import declines
 from .declines import Decline
@@ -20,10 +20,6 @@ from .lifecycle import advance, settle
 from .offers import Offer, is_claimable
 from .phases import add_counts, options_of_phase
 from .shards import PartRecord
-
-MAX_LAPSES = 6  # of one shard's lease, with no row of it succeeding in between
-# A shard that still has an owner when it is claimed was never released: its worker died, or lost touch.
-_LAPSE_COUNTED = shards.c.failures + case((shards.c.owner.is_(None), 0), else_=1)
 
 failure_log = logging.getLogger("batchline.failures")
 
@@ -71,7 +67,7 @@ class Queue:
             if difference := self._pin(connection, offer, pin):
                 # With no saved row, the pin is only that of a worker that is trying just now, and it may fail.
                 return Decline(difference, "nothing") if _has_saved_rows(connection, offer) else None
-            claimed = self.holder.claim(connection, shards, claimable, failures=_LAPSE_COUNTED)
+            claimed = self.holder.claim(connection, shards, claimable, failures=lapse_counted(shards))
             if not claimed:
                 return None
             lease, shard = claimed

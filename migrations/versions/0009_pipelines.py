@@ -11,6 +11,7 @@ def upgrade() -> None:
     op.add_column("phases", sa.Column("name", sa.Text))
     op.add_column("phases", sa.Column("news", sa.BigInteger, nullable=False, server_default="1"))
     op.add_column("phases", sa.Column("seen", sa.BigInteger, nullable=False, server_default="0"))
+    op.add_column("phases", sa.Column("failures", sa.Integer, nullable=False, server_default="0"))
     op.add_column("phases", sa.Column("table_rows", sa.BigInteger, nullable=False, server_default="0"))
     op.add_column("phases", sa.Column("table_schema", sa.LargeBinary))
     op.add_column("job_models", sa.Column("revision", sa.Text))

@@ -16,6 +16,7 @@ from ....storage.tables import phases
 from ...protocol.dialects import native
 from ...protocol.endings import is_cut_off, read_ending, write_ending
 from ...protocol.json_codec import DECODER, digest
+from ...protocol.parameters import stated
 from ...protocol.rows import Row, parse_row
 from ...queue.lifecycle import failures_by_cause
 from ...queue.repeats import prompt_hash
@@ -44,12 +45,10 @@ class Queuer:
         self._phase = phase
         self._seed = phase.seed if phase.options.seed is None else phase.options.seed
         namesakes = (phases.c.job_id == phase.job_id) & (phases.c.name == phase.row.name)
-        replaced = select(phases.c.number).where(
+        replaced = select(phases.c.number, phases.c.options).where(
             namesakes, phases.c.state == "superseded", phases.c.succeeded > 0
         )
-        self.replaces = phase.backend.database.column(
-            replaced
-        )  # a retry has begun these again, as this phase
+        self.replaces = phase.backend.database.rows(replaced)  # a retry has begun these again, as this phase
 
     def record(self, line: int, cells: dict[str, Any], key: object, about: object = None) -> Record:
         """Make a row from its cells. Its seed comes from `key`, and `about` is stored with it as its columns."""
@@ -120,13 +119,19 @@ class Queuer:
         saved = sqlite3.connect("")
         saved.execute("CREATE TABLE saved (hash BLOB PRIMARY KEY, ending BLOB)")
         try:
-            for number in self.replaces:
+            for number, overlay in self.replaces:
+                had_less_room = _limit(overlay) != _limit(self._phase.row.options)
                 with closing(outcomes(self._phase.backend, self._phase.job_id, False, number)) as rows:
-                    pairs = ((_hash(row.given), write_ending(native.NAME, row.ending)) for row in rows)
+                    kept = (row for row in rows if not (had_less_room and is_cut_off(row.ending)))
+                    pairs = ((_hash(row.given), write_ending(native.NAME, row.ending)) for row in kept)
                     saved.executemany("INSERT OR REPLACE INTO saved VALUES (?, ?)", pairs)
         except sqlite3.OperationalError as error:
             raise Unavailable(f"cannot keep earlier answers in the temporary folder: {error}") from error
         return saved
+
+
+def _limit(overlay: dict[str, Any]) -> object:
+    return stated(overlay.get("set", {})).get("max_tokens")
 
 
 def _hash(entry: Entry) -> bytes:

@@ -42,8 +42,10 @@ class TableWriter:
         pyarrow.parquet.write_table(piece, sink, compression="zstd", write_statistics=False)
         data = sink.getvalue().to_pybytes()
         as_read = pyarrow.parquet.read_schema(pyarrow.BufferReader(data)).remove_metadata()
-        if as_read != self._schema:
-            self._schema = pyarrow.unify_schemas([self._schema, as_read], promote_options="permissive")
+        if (
+            as_read != self._schema
+        ):  # its own order comes first, since an earlier piece may lack its source's columns
+            self._schema = pyarrow.unify_schemas([as_read, self._schema], promote_options="permissive")
         key = f"{self._prefix}-{self.count}.parquet"
         self._store.put(key, data)
         self.count += 1
@@ -100,7 +102,10 @@ def _keyed(pieces: Iterable[Any]) -> Iterator[Any]:
     with closing(sqlite3.connect("")) as seen:
         seen.execute("CREATE TABLE seen (hash BLOB PRIMARY KEY, times INTEGER) WITHOUT ROWID")
         for piece in pieces:
-            hashes = [hashlib.blake2b(encode(row), digest_size=8).digest() for row in records_of(piece)]
+            hashes = [
+                hashlib.blake2b(encode(sorted(row.items())), digest_size=8).digest()
+                for row in records_of(piece)
+            ]
             try:
                 times = list(chain.from_iterable(seen.execute(count, (one,)).fetchone() for one in hashes))
             except sqlite3.OperationalError as error:

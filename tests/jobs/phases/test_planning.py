@@ -3,7 +3,7 @@
 import pytest
 from sqlalchemy import func, select
 
-from batchline.jobs.leases import expire_leases
+from batchline.jobs.leases import MAX_LAPSES, expire_leases
 from batchline.jobs.phases import kinds, submission
 from batchline.jobs.phases.filing import PhasePlan, store_window
 from batchline.jobs.phases.phase import CannotPlan, NewPhase, after_the_others
@@ -105,3 +105,17 @@ def test_a_planner_that_raises_fails_its_job_unless_the_cause_is_an_outage(embed
     with pytest.raises(Unavailable):
         plan(embedded.backend)
     assert embedded.client.status(delayed)["status"] == "queued"
+
+
+def test_a_planner_that_keeps_killing_its_worker_fails_its_job(site, job, monkeypatch):
+    def die(phase):
+        raise SystemExit
+
+    monkeypatch.setitem(kinds.PLANNERS, "again", die)
+    for _ in range(MAX_LAPSES):
+        with pytest.raises(SystemExit):
+            plan(site.backend, "doomed")
+        with site.backend.database.write() as connection:
+            expire_leases(connection, "doomed")
+    plan(site.backend)
+    assert "each time its worker died" in site.client.status(job)["error"]

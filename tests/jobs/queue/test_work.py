@@ -8,8 +8,8 @@ import pytest
 from sqlalchemy import select, update
 
 from batchline.jobs import Damaged, Refused, Unavailable
+from batchline.jobs.leases import MAX_LAPSES
 from batchline.jobs.phases import sharding
-from batchline.jobs.queue.work import MAX_LAPSES
 from batchline.storage.tables import parts, shards
 from tests.support.answering import PIN, Answerer, numbered
 from tests.support.site import texts
