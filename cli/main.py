@@ -27,6 +27,7 @@ COMMANDS = {
     "retry": "jobs:retry",
     "delete": "jobs:delete",
     "trace": "jobs:trace",
+    "usage": "usage:usage",
     "check": "check:check",
     "doctor": "doctor:doctor",
     "schedule": "schedules:schedule",

@@ -34,7 +34,11 @@ host_option = partial(with_variable, heading="Across hosts")
 
 result_options = together(
     result_option(
-        "-o", "--output", default="-", metavar="FILE", help="A path, s3://… or - for standard output."
+        "-o",
+        "--output",
+        default="-",
+        metavar="FILE",
+        help="A path, s3://… or - for standard output. With / at its end, a folder of Parquet parts.",
     ),
     result_option("--errors", metavar="FILE", help="Move the failed rows to this file."),
     result_option(

@@ -19,6 +19,8 @@ def summary(status: JobStatus) -> str:
     lines = [_rows_line(status)]
     if status["tokens"]["prompt"]:
         lines.append(_tokens_line(status))
+    if seconds := status["device_seconds"]:
+        lines.append(f"Used {_device_seconds(seconds)}.")
     lines += [*map(_phase_line, status["phases"]), *decision_lines(status)]
     if status["error"]:
         lines.append(f"Error: {status['error']}")
@@ -105,6 +107,10 @@ def _rows(count: int) -> str:
     return "1 row" if count == 1 else f"{count:,} rows"
 
 
+def _device_seconds(seconds: float) -> str:
+    return f"{seconds:,.{1 if seconds >= 1 else 3}f} device-seconds"
+
+
 def _rows_line(status: JobStatus) -> str:
     others = f", one of {len(status['jobs']):,} jobs with this name. In all" if "jobs" in status else ""
     counts = f": {_counts(status['rows'])}" if status["rows"]["total"] or not status["phases"] else ""
@@ -114,6 +120,7 @@ def _rows_line(status: JobStatus) -> str:
 def _phase_line(phase: PhaseStatus) -> str:
     facts = [_counts(phase["rows"])] if phase["rows"]["total"] and phase["model"] else []
     facts += [f"{_rows(phase['table_rows'])} in its table"] if phase["state"] != "waiting" else []
+    facts += [_device_seconds(phase["device_seconds"])] if phase["device_seconds"] else []
     return (
         f"  Phase {phase['name']} ({phase['kind']}) {phase['state']}{': ' * bool(facts)}{', '.join(facts)}."
     )

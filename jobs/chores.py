@@ -7,7 +7,7 @@ from typing import Literal
 
 from sqlalchemy import ColumnElement, exists, select
 
-from ..storage.tables import outputs, phases
+from ..storage.tables import phases
 from .backend import Backend
 from .leases import is_free
 from .outputs import delivery
@@ -41,7 +41,7 @@ def _all_chores(
     database = backend.database
     sender = WebhookSender(backend, owner, stop)
     any_late = roster.any_late_here(backend)
-    any_output = exists().where(delivery.is_due(database), is_free(database, outputs))
+    any_output = delivery.any_due(database)
     any_tick = ticks.any_due(database)
     chores = [
         Chore("sending webhooks", ("worker", "server", "run"), sender.any_due(), sender.start_due),

@@ -30,6 +30,7 @@ from .results.traces import Trace, read_trace
 from .schedules import definitions, ticks
 from .settings import load_settings
 from .watching.status import JobStatus, is_over, joint_status, list_jobs
+from .watching.usage import Since, Usage, sum_usage
 from .webhooks.events import check_notify
 
 if TYPE_CHECKING:
@@ -248,6 +249,10 @@ class Client:
 
     def workers(self) -> builtins.list[WorkerReport]:
         return describe_workers(self._backend)
+
+    def usage(self, by: str = "name", *, since: Since | None = None, tz: str = "UTC") -> builtins.list[Usage]:
+        """Sum the rows, tokens and device-hours of all jobs, deleted ones too, by "name", "schedule" or "day"."""
+        return sum_usage(self._backend.database, by, since, tz)
 
     def _read_options(self, given: dict[str, Any]) -> JobOptions:
         options = read_options(given)

@@ -1,9 +1,9 @@
 """Lease work, which is the one way in which a process holds a piece of it for a while.
 
 A piece of work is a row of a table that has the columns `owner`, `lease_until` and `attempt`: a shard to compute, an
-output to write, a tick to submit, a batch's file to read, a webhook to send, or a group to form. Its holder renews the
-lease while it works. If the holder dies, the lease runs out on the database's clock and another process may claim the
-row. Each claim raises `attempt`, so a holder that was only frozen can no longer change the row.
+output or a part of one to write, a tick to submit, a batch's file to read, a webhook to send, or a group to form. Its
+holder renews the lease while it works. If the holder dies, the lease runs out on the database's clock and another
+process may claim the row. Each claim raises `attempt`, so a holder that was only frozen can no longer change the row.
 """
 
 import logging

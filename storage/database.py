@@ -123,10 +123,11 @@ class Database:
     def clock(self) -> float:
         return self.value(select(self.now))
 
-    def upsert(self, table: Table, *replaced: str) -> Insert:
-        """Make an insert that, where the primary key exists, replaces the named columns."""
+    def upsert(self, table: Table, *replaced: str, added: Sequence[str] = ()) -> Insert:
+        """Make an insert that, where the primary key exists, replaces the named columns and adds to those `added`."""
         insert = import_module(f"sqlalchemy.dialects.{self._engine.name}").insert(table)
         changes = {name: insert.excluded[name] for name in replaced}
+        changes |= {name: table.c[name] + insert.excluded[name] for name in added}
         return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
 
     def is_current(self) -> bool:

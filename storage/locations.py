@@ -214,6 +214,11 @@ def absolute(location: str) -> str:
     return os.path.abspath(os.path.expanduser(location)) if is_path else location
 
 
+def absolute_output(location: str) -> str:
+    """Make an output's path absolute, and keep the closing slash that makes it a folder."""
+    return absolute(location).rstrip("/") + "/" if location.endswith("/") else absolute(location)
+
+
 def stem(location: str) -> str:
     """Return a file's name without its folder and its ending."""
     last = location.removeprefix(JOB_SCHEME).rpartition("/")[2]
@@ -232,15 +237,19 @@ def check_output(location: str, input_location: str) -> None:
     output, input = resolved(location), resolved(input_location)
     if output == input:
         raise Refused(f"{location} is the input, and would be overwritten. Give the results another name.")
+    if location.endswith("/") and input.startswith(f"{output}/"):
+        raise Refused(
+            f"{location} holds the input, {input_location}. Give the results a folder of their own."
+        )
     if output.startswith(f"{input}/") and not is_hidden(output[len(input) :]) and is_folder(input_location):
         raise Refused(f"{location} would become a part of the table {input_location}. Put it somewhere else.")
     if is_s3(location):
         return
-    path = Path(output)
+    path = Path(output, "part") if location.endswith("/") else Path(output)
     if os.path.isdir(path):
-        raise Refused(f"{location} is a folder. Name a file.")
+        raise Refused(f"{location} is a folder. Name a file, or end the name in / for Parquet parts.")
     nearest = next(folder for folder in path.parents if os.path.exists(folder))
-    special = os.path.exists(location) and not os.path.isfile(location)
+    special = not location.endswith("/") and os.path.exists(location) and not os.path.isfile(location)
     if not special and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise Refused(f"cannot write {location}: {nearest} is not a folder that you can write to.")
 

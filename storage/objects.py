@@ -37,6 +37,10 @@ class ObjectStore(ABC):
     @abstractmethod
     def delete(self, keys: list[str]) -> None: ...
 
+    @abstractmethod
+    def move(self, key: str, target: str) -> None:
+        """Give an object another key, or raise Missing if it is gone."""
+
     def get(self, key: str) -> bytes:
         with self.reader(key) as file:
             return file.read()
@@ -63,13 +67,17 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
             partial.replace(path)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        _sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 def remove_abandoned(path: Path) -> None:
@@ -133,6 +141,14 @@ class FolderStore(ObjectStore):
         with self._explained():
             for key in keys:
                 (self._root / key).unlink(missing_ok=True)
+
+    def move(self, key: str, target: str) -> None:
+        with self._explained():
+            try:
+                (self._root / key).replace(self._root / target)
+            except FileNotFoundError:
+                raise Missing(f"{self._root / key} does not exist") from None
+            _sync_folder((self._root / target).parent)
 
     def clear(self, prefix: str) -> None:
         with self._explained(), suppress(FileNotFoundError):

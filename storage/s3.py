@@ -7,6 +7,7 @@ from typing import IO, Any
 
 import boto3
 from boto3.exceptions import Boto3Error
+from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.loaders import Loader
@@ -26,6 +27,7 @@ _CONFIG = Config(
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
 )
+_IN_ONE_REQUEST = TransferConfig(multipart_threshold=5 * 10**9)  # S3 copies up to 5 GB so
 _DENIED = ("403", "AccessDenied")
 DELETED_AT_ONCE = 8
 DESCRIPTIONS = Loader()  # of S3's API. Each session would parse its own, which takes a tenth of a second
@@ -136,6 +138,16 @@ class S3Store(ObjectStore):
                     return body.read()
 
         return read_by_ranges(fetch, size)
+
+    def move(self, key: str, target: str) -> None:
+        source = {"Bucket": self._bucket, "Key": self._prefix + key}
+        try:
+            with self._explained(key):
+                self._client.copy(source, self._bucket, self._prefix + target, Config=_IN_ONE_REQUEST)
+        except Unavailable:
+            self.stamp(key)  # which raises Missing. Stores differ in what they say of a copy of nothing
+            raise
+        self._delete_one(key)
 
     def delete(self, keys: list[str]) -> None:
         """Delete objects one by one, since the stores that have a bulk delete disagree on its checksum."""

@@ -27,6 +27,8 @@ ACTIVE = ("queued", "initialized", "model_loaded")
 ENDED = ("finished", "failed", "cancelled")
 TOKEN_COUNTERS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 COUNTERS = ("succeeded", "failed", "truncated", "reused", "repeated", "skipped", *TOKEN_COUNTERS)
+SPENT = (*TOKEN_COUNTERS, "device_seconds")
+QUARTER_SECONDS = 900  # of an hour. In every time zone, a day starts on one
 
 metadata = MetaData()
 _Json = JSON(none_as_null=True)
@@ -66,6 +68,7 @@ jobs = Table(
     Column("error", _Json),
     _required("total", BigInteger, default=0),  # this and the counters are the sums of its phases'
     *(_required(name, BigInteger, default=0) for name in COUNTERS),
+    Column("device_seconds", Double, default=0.0),  # null in a job of a release that did not measure them
     _required("created_at", Double, index=True),
     _required("turn_at", Double),  # when a shard of it was last claimed, so that jobs can take turns
     Column("ended_at", Double),
@@ -115,6 +118,7 @@ phases = _numbered(
     _required("table_rows", BigInteger, default=0),
     Column("table_schema", LargeBinary),  # as Arrow serialises it
     *(_required(name, BigInteger, default=0) for name in ("total", *COUNTERS)),
+    Column("device_seconds", Double, default=0.0),
     *_lease_columns(),
     UniqueConstraint("job_id", "number", name="one_phase_in_each_place"),
     CheckConstraint("state IN ('waiting', 'filed', 'superseded')", name="known_phase_state"),
@@ -201,6 +205,18 @@ outputs = Table(
     _required("tries", Integer, default=0),
     _required("not_before", Double, default=0),
     CheckConstraint("state IN ('due', 'written', 'failed')", name="known_output_state"),
+)
+
+# The Parquet files of an output that is a folder, while it is being written. See jobs/outputs/folders/sharing.py.
+output_parts = _numbered(
+    "output_parts",
+    _belongs_to("job_id", "outputs.job_id"),
+    _required("number", Integer),
+    _required("start", Integer),  # its first window, or in a pipeline its first piece
+    _required("stop", Integer),
+    Column("name", Text),  # of its file, once that is staged
+    Column("layout", _Json),  # the columns that it has, or is to have
+    *_lease_columns(),
 )
 
 # What --reuse copies. An answer lives as long as the latest job that used it.
@@ -322,4 +338,16 @@ webhooks = _numbered(
 # Counts that no job holds any more, so that the metrics never go down.
 totals = Table("totals", metadata, Column("name", Text, primary_key=True), _required("count", BigInteger))
 
-LEASED = (shards, outputs, ticks, batches, formations, phases, webhooks)
+# See jobs/ledger.py.
+usage = Table(
+    "usage",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    Column("quarter", BigInteger, primary_key=True, autoincrement=False, index=True),  # counted from 1970
+    Column("name", Text),
+    Column("schedule", Text),
+    *(_required(name, BigInteger) for name in ("rows", *TOKEN_COUNTERS)),
+    _required("device_seconds", Double),
+)
+
+LEASED = (shards, outputs, output_parts, ticks, batches, formations, phases, webhooks)

@@ -23,6 +23,7 @@ from ..jobs.results.reuse import StoredAnswer, answer_key, look_up
 from ..models.checkpoints.files import Checkpoint
 from ..storage.errors import Damaged, Unavailable
 from ..storage.tables import TOKEN_COUNTERS
+from .chores.metering import Meter
 from .open_rows import COMPUTED, REPEATED, REUSED, AskResult, OpenRow, OpenRows
 
 SAVE_SECONDS = 3.0
@@ -54,6 +55,7 @@ class HeldShards:
 
     def __init__(self, backend: Backend, queue: Queue, on_dropped: Callable[[list[int]], None]) -> None:
         self.count_by_offer = Counter[int]()
+        self.meter = Meter()  # what a phase owes goes to the database with its next part
         self._database = backend.database
         self._store = backend.store
         self._queue = queue
@@ -149,6 +151,7 @@ class HeldShards:
 
     def record_crash(self, result: Result, retry_elsewhere: Decline | None) -> None:
         """Take the error of a row that never got an answer. With `retry_elsewhere`, other workers try it first."""
+        self.meter.drop([result["id"]])
         self._record(result, retry_elsewhere, ran=False)
 
     def count_crash(self, shards: Collection[LeasedShard]) -> int:
@@ -169,6 +172,7 @@ class HeldShards:
                 self._release_or_keep_provisional(progress)
             elif not still_ours or not progress.open_rows:
                 self._drop(shard)
+        self._charge_the_rest()
 
     def release(self, shards: Collection[LeasedShard]) -> None:
         """Give shards back to the queue. Whatever is unsaved will be computed again."""
@@ -177,11 +181,20 @@ class HeldShards:
                 self._drop(shard)
         with suppress(Unavailable):  # then the leases run out instead
             self._queue.release(shards)
+            self._charge_the_rest()
 
     def release_unwanted(self) -> None:
         """Give back the shards whose job has ended, or that another worker has taken over."""
         if self._progress:
             self.release(self._queue.unwanted(self.held))
+
+    def _charge_the_rest(self) -> None:
+        """Record the time that is owed by phases of which no shard is held, and so no part will come."""
+        owed = self.meter.owed
+        for account in owed.keys() - {shard.account for shard in self._progress}:
+            if owed[account]:
+                self._queue.charge(account, owed[account])
+            del owed[account]
 
     def _leave_to_others(self, shard: LeasedShard, task: Task) -> bool:
         """Decline a job with a task that this engine cannot do, and return whether another worker may take it.
@@ -296,11 +309,13 @@ class HeldShards:
         """Commit a shard's sealed parts, and return False if its lease turns out to be lost."""
         while progress.sealed:
             part = progress.sealed[0]
-            if not self._queue.commit(progress.shard, part.write(self._store), part.answers):
+            seconds = self.meter.owed[progress.shard.account]
+            if not self._queue.commit(progress.shard, part.write(self._store), part.answers, seconds):
                 job_id = progress.shard.offer.job_id
                 log.info("a shard of %s is no longer ours; dropping its unsaved rows", job_id)
                 self._store.delete([part.key])
                 return False
+            del self.meter.owed[progress.shard.account]
             self._uncount(progress.sealed.popleft())
         return True
 
@@ -312,6 +327,7 @@ class HeldShards:
         for part in (*progress.sealed, *progress.filling.values()):
             self._uncount(part)
         if unwanted := self._open_rows.drop(shard, bool(progress.open_rows)):
+            self.meter.drop(unwanted)
             self._on_dropped(unwanted)
 
     def _uncount(self, part: Part) -> None:

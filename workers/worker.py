@@ -1,11 +1,13 @@
 """Run the worker's loop: save what has finished, claim more, and feed the engine."""
 
 import logging
+import math
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ..engine.requests import Result
 from ..jobs.backend import Backend
 from ..jobs.leases import LeaseHolder
 from ..jobs.phases.planning import Planning
@@ -111,8 +113,7 @@ class Worker:
         with self._in_loop:
             self._idle_command.stop()
             with suppress(Crash, ModelError, BatchlineError):
-                while results := self._rows.poll(0):
-                    self.shards.record(results)
+                self._take_results(0, math.inf)
             self.engine.close()
             self.heartbeat.stop()
             try:
@@ -176,6 +177,7 @@ class Worker:
             model.fingerprint, self.engine.precision(model), model.dated, model.corrections
         )
         if requests := self.shards.take(shard, model, weights, self.engine.tasks):
+            self.shards.meter.start(self.engine.status, shard.account, model, (one.id for one in requests))
             self._rows.add(model, requests)
             self._awaiting_load[shard] = model
             if self.engine.status.has_loaded(model):
@@ -193,18 +195,28 @@ class Worker:
         self._running = self._rows.most_urgent()
         try:
             self._feed()
-            began = time.monotonic()
-            while results := self._rows.poll(timeout):
-                self.shards.record(results)
-                timeout = 0
-                if time.monotonic() - began > LONGEST_TURN_SECONDS:
-                    break
+            self._take_results(timeout, LONGEST_TURN_SECONDS)
         except Unloadable as error:
             self._setbacks.cannot_load(error)
         except Crash as crash:
+            self.shards.meter.crashed()
             self._setbacks.crashed(crash)
             if self.engine.status.standing.group:  # its next formation may have other members
                 self._queue.retry_declined()
+
+    def _take_results(self, timeout: float, longest: float) -> None:
+        """Wait for results, and take them for as long as they keep coming, but no longer than `longest`."""
+        began = time.monotonic()
+        taken: list[Result] = []
+        try:
+            while results := self._rows.poll(timeout):
+                self.shards.record(results)
+                taken += results
+                timeout = 0
+                if time.monotonic() - began > longest:
+                    break
+        finally:
+            self.shards.meter.count(self.engine.status, taken)
 
     def _wait_out(self, error: Unavailable) -> None:
         """Wait a moment. Finished rows stay in memory, and the engine goes on with the rows that it has."""
@@ -214,6 +226,7 @@ class Worker:
         if time.monotonic() - self._outage.since > OUTAGE_SECONDS:
             self.shards.release(self.shards.held)
         self.stopping.wait(RETRY_SECONDS)
+        self.shards.meter.skip()  # the engine gets no new rows, and soon has none
 
     def _start_idle_command(self) -> None:
         if self._idle_command.is_due():

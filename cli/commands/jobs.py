@@ -67,7 +67,8 @@ def _wait(jobs: Client, job: str, timeout: float | None) -> int:
     "-o",
     "--output",
     metavar="FILE",
-    help="Write the results here at the end. May hold {name}, {date} and {time}.",
+    help="Write the results here at the end: a file, or a folder/ of Parquet parts. May hold {name}, {date}, "
+    "{yesterday} and {time}.",
 )
 @notify_option
 @job_options

@@ -76,7 +76,7 @@ def run(
         --system 'Answer in one sentence.' --template 'Sum up: {{ review }}'
 
     Each INPUT is a file, a folder, a pattern or job:NAME, and together they make one job.
-    --output and --errors may hold {name}, {date} and {time}.
+    --output and --errors may hold {name}, {date}, {yesterday} and {time}.
     After an interruption, the same command resumes the job.
     """
     settings = load_settings(click.get_current_context().obj)

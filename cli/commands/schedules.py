@@ -59,7 +59,10 @@ _when_option = partial(click.option, cls=Option, heading="When")
 )
 @_when_option("--tz", default="UTC", metavar="ZONE", show_default=True)
 @result_option(
-    "-o", "--output", metavar="FILE", help="For each job's results. May hold {name}, {date} and {time}."
+    "-o",
+    "--output",
+    metavar="FILE",
+    help="For each job's results. May hold {name}, {date}, {yesterday} and {time}.",
 )
 @notify_option
 @job_options
@@ -78,7 +81,10 @@ def add(
     check: bool,
     **given: Any,
 ) -> None:
-    """Add a schedule. INPUT is a file, a folder, a pattern or job:NAME, and may hold {date} and {time}."""
+    """Add a schedule. INPUT is a file, a folder, a pattern or job:NAME.
+
+    It may hold {date}, {yesterday} and {time}.
+    """
     jobs = client()
     options = jobs._read_options(pick_job_options(given))
     check_cron(cron, tz)  # before the checks that take time

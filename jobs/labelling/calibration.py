@@ -89,10 +89,12 @@ def calibrations_of(
     return calibrations
 
 
-def final_outcomes(backend: Backend, job_id: str, failed: bool | None = None) -> Iterator[Outcome]:
+def final_outcomes(
+    backend: Backend, job_id: str, failed: bool | None = None, among: range | None = None
+) -> Iterator[Outcome]:
     """Yield a job's outcomes, with any calibration applied."""
     calibrations = {} if failed else calibrations_of(backend, job_id)
-    for row in outcomes(backend, job_id, failed):
+    for row in outcomes(backend, job_id, failed, among=among):
         yield calibrated(row, calibrations)
 
 

@@ -1,24 +1,26 @@
-"""Write a job's results to the user's file, in one of the output formats."""
+"""Write a job's results to the user's file, in one of the output formats, or to a folder of Parquet parts."""
 
 import gzip
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
 
-from ...storage.errors import Refused
-from ...storage.locations import absolute, has_content, is_read_only, open_output
+from ...storage.errors import Refused, Unavailable
+from ...storage.locations import absolute, absolute_output, has_content, is_read_only, open_output
 from ..backend import Backend
 from ..extras import require
 from ..labelling.calibration import final_outcomes
+from ..queue.lifecycle import read_job
 from ..queue.phases import progress_of
 from ..results.kept_input import JobInput
 from ..results.outcomes import Outcome
+from .folders.part_folder import PartFolder, new_part_name
 from .formats import loom, spreadsheets
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ class OutputFormat:
 
 
 class OldResultsKept(Refused):
-    """Say that no row of the job succeeded, so a file that was already there has been left as it is."""
+    """Say that the job has no results to put in the place of what is there, so its output has been left as it is."""
 
 
 def _write_jsonl(rows: Iterable[Outcome], source: JobInput, file: IO[bytes]) -> None:
@@ -99,47 +101,79 @@ def write_results(
     """Write the rows of jobs that differ only in their files, one job after another.
 
     With `errors`, the rows that failed go there, in the format that its name says. `form` is a key of FORMATS.
-    A pipeline's results are the table of its last phase, or of `phase`.
+    A pipeline's results are the table of its last phase, or of `phase`. A name that ends in a slash is a folder.
     """
     check_names(output, errors, form)
     sources = [JobInput.of(backend, job_id) for job_id in job_ids]
-    if phase or sources[0].options.phases:
-        _write_tables(backend, sources, output, errors, form, phase)
-        return
-    with backend.database.read() as connection:
-        keeps_old = not any(progress_of(connection, one).succeeded for one in job_ids) and has_content(output)
+    ends = [_end_of(backend, one) for one in job_ids] if _is_folder(output) or _is_folder(errors) else []
+    reason = why_left_alone(backend, sources, output, phase)
+    failed = False if errors else None
     with ExitStack() as stack:
-        if not keeps_old:
-            rows = [final_outcomes(backend, job_id, False if errors else None) for job_id in job_ids]
-            _write_joined(_choose_format(output, form), rows, sources, stack.enter_context(_open(output)))
+        if not reason and _is_folder(output) and len(sources) == 1:
+            from .folders.parts import JobParts  # which loads pyarrow
+
+            JobParts(backend, sources[0], PartFolder(output), phase, failed).write_all(ends[0])
+        elif not reason:
+            file = stack.enter_context(_open(output))
+            _write_file(backend, sources, _choose_format(output, form), file, failed, phase)
         if errors:
-            rows = [final_outcomes(backend, job_id, failed=True) for job_id in job_ids]
-            _write_joined(_choose_format(errors, None), rows, sources, stack.enter_context(_open(errors)))
-    if keeps_old:
-        advice = f"`batchline results {job_ids[0]}` prints the errors."
-        raise OldResultsKept(f"no row succeeded, so {output} is kept as it was. {advice}")
+            file = stack.enter_context(_open(errors))
+            _write_file(backend, sources, _choose_format(errors, None), file, failed=True)
+    if reason:
+        raise OldResultsKept(reason)
 
 
-def _write_tables(
+def why_left_alone(
+    backend: Backend, sources: list[JobInput], output: str, phase: str | None = None
+) -> str | None:
+    """Say why an output should not be written, if it should not."""
+    ids = [source.job_id for source in sources]
+    if phase or sources[0].options.phases:
+        from .phase_tables import phase_table, table_of  # which loads pyarrow
+
+        if _is_folder(output) and not all(phase_table(backend, one, phase).is_whole for one in ids):
+            advice = f"`batchline results {ids[0]}` prints the rows that it has."
+            return f"the job ended before its table was whole, so {output} is kept as it was. {advice}"
+        if all(table_of(backend, one, phase).is_empty for one in ids) and has_content(output):
+            return f"no row has come through every phase, so {output} is kept as it was."
+        return None
+    with backend.database.read() as connection:
+        if any(progress_of(connection, one).succeeded for one in ids):
+            return None
+    if PartFolder(output).is_whole() if _is_folder(output) else has_content(output):
+        return f"no row succeeded, so {output} is kept as it was. `batchline results {ids[0]}` prints the errors."
+    return None
+
+
+def _is_folder(location: str | None) -> bool:
+    return bool(location and location.endswith("/"))
+
+
+def _end_of(backend: Backend, job_id: str) -> float:
+    if ended_at := read_job(backend.database, job_id).ended_at:
+        return ended_at
+    raise Refused(
+        f"{job_id} has not ended, and a folder is written only whole. Name a file for the rows so far."
+    )
+
+
+def _write_file(
     backend: Backend,
     sources: list[JobInput],
-    output: str,
-    errors: str | None,
-    form: str | None,
-    phase: str | None,
+    form: OutputFormat,
+    file: IO[bytes],
+    failed: bool | None,
+    phase: str | None = None,
 ) -> None:
+    """Write all the rows or, with `failed`, only those that have failed, or only the others."""
+    ids = [source.job_id for source in sources]
+    if not sources[0].options.phases:
+        _write_joined(form, [final_outcomes(backend, one, failed) for one in ids], sources, file)
+        return
     from .phase_tables import errors_of, joined, table_of  # which loads pyarrow
 
-    table = joined([table_of(backend, source.job_id, phase) for source in sources])
-    keeps_old = table.is_empty and has_content(output)
-    with ExitStack() as stack:
-        if not keeps_old:
-            _choose_format(output, form).write_table(table, sources[0], stack.enter_context(_open(output)))
-        if errors:
-            failed = joined([errors_of(backend, source.job_id) for source in sources])
-            _choose_format(errors, None).write_table(failed, sources[0], stack.enter_context(_open(errors)))
-    if keeps_old:
-        raise OldResultsKept(f"no row has come through every phase, so {output} is kept as it was.")
+    tables = [errors_of(backend, one) if failed else table_of(backend, one, phase) for one in ids]
+    form.write_table(joined(tables), sources[0], file)
 
 
 def _write_joined(
@@ -167,9 +201,20 @@ def check_names(output: str, errors: str | None = None, form: str | None = None)
         raise Refused(f"batchline can read {unwritable}, but not write there. Name a path, or s3://….")
     if errors and absolute(errors) == absolute(output):
         raise Refused("the results and the errors cannot go to the same place.")
+    for folder, other in ((output, errors or "-"), (errors or "-", output)):
+        if not _is_folder(folder):
+            continue
+        if other != "-" and absolute(other).startswith(absolute_output(folder)):
+            raise Refused(f"{other} would be read as a part of {folder}. Put it somewhere else.")
+        with suppress(Unavailable):  # the workers may have keys that this machine lacks
+            PartFolder(folder).check()
 
 
 def _choose_format(location: str, name: str | None) -> OutputFormat:
+    if _is_folder(location):
+        if name not in (None, "parquet"):
+            raise Refused(f"{location} would be a folder of Parquet parts. For --format {name}, name a file.")
+        return FORMATS["parquet"]
     if name:
         if name not in FORMATS:
             raise Refused(f"there is no format {name!r}. Use one of {', '.join(FORMATS)}.")
@@ -185,6 +230,12 @@ def _choose_format(location: str, name: str | None) -> OutputFormat:
 
 @contextmanager
 def _open(location: str) -> Iterator[IO[bytes]]:
+    if _is_folder(location):  # of one part
+        folder, name = PartFolder(location), new_part_name(0)
+        with folder.staging(name) as file:
+            yield file
+        folder.publish([name])
+        return
     with open_output(location) as file:
         if location.lower().endswith(".gz"):
             with gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as compressing:

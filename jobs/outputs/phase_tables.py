@@ -64,13 +64,21 @@ class TableOutput:
         write_batches(file, self.schema, (batch for piece in self.pieces() for batch in piece.to_batches()))
 
 
-def table_of(backend: Backend, job_id: str, phase: str | None = None) -> TableOutput:
-    """Give a phase's table as far as it has come, or by default the last phase's."""
+def phase_table(backend: Backend, job_id: str, phase: str | None = None) -> PhaseTable:
+    """Find a phase's table, or by default the last phase's."""
     name = phase or JobOptions(**read_job(backend.database, job_id).options).phases[-1].name
-    table = PhaseTable.of(backend, job_id, name)
+    return PhaseTable.of(backend, job_id, name)
+
+
+def table_of(
+    backend: Backend, job_id: str, phase: str | None = None, among: range | None = None
+) -> TableOutput:
+    """Give a phase's table as far as it has come, or only the pieces `among` these."""
+    table = phase_table(backend, job_id, phase)
+    numbers = among or range(table.count)
     schema = visible(table.schema)
     is_empty = not table.is_whole and not table.phase.table_rows
-    return TableOutput(schema, lambda: (piece.select(schema.names) for piece in table.pieces()), is_empty)
+    return TableOutput(schema, lambda: (table.piece(one).select(schema.names) for one in numbers), is_empty)
 
 
 def joined(tables: list[TableOutput]) -> TableOutput:

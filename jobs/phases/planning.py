@@ -11,6 +11,7 @@ from ...storage.errors import Damaged, Refused
 from ...storage.tables import ACTIVE, jobs, phases
 from ..backend import Backend
 from ..leases import Changes, Lease, LeaseHolder, is_current
+from ..ledger import enter_usage
 from ..protocol.options import JobOptions
 from ..queue.lifecycle import advance, find_job, read_job, settle
 from ..queue.waking import wake_workers
@@ -65,6 +66,9 @@ class Planning:
                 return False
             file_plan(connection, phase.row, plan)
             settle(connection, database, phase.job_id)
+            enter_usage(
+                connection, database, phase.job_id, {}
+            )  # a plan may hold rows that have their answers
         self._filed += 1
         if plan.shards:
             wake_workers(self.backend, phase.job_id)

@@ -17,6 +17,7 @@ from ...storage.tables import (
     events,
     job_models,
     jobs,
+    output_parts,
     outputs,
     parts,
     phases,
@@ -225,6 +226,7 @@ def _queue_again(connection: Connection, database: Database, job_id: str, option
             state="due", error=None, tries=0, not_before=0, attempt=outputs.c.attempt + 1, **UNOWNED
         )
     )
+    connection.execute(delete(output_parts).where(output_parts.c.job_id == job_id))
 
 
 def remove(backend: Backend, job_id: str) -> None:

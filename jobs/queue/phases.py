@@ -14,7 +14,7 @@ from ...storage.tables import COUNTERS, jobs, phases, shards
 from ..protocol.options import JobOptions
 
 IS_LIVE = phases.c.state != "superseded"
-_COUNTED = ("total", *COUNTERS)
+_COUNTED = ("total", *COUNTERS, "device_seconds")
 _ADD_COUNTS = [
     update(table).where(own).values({name: table.c[name] + bindparam(f"more_{name}") for name in _COUNTED})
     for table, own in (

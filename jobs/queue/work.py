@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 from sqlalchemy import Connection, case, exists, insert, select, update
 
@@ -13,6 +14,7 @@ from ...storage.tables import ACTIVE, answers, job_models, jobs, parts, shards
 from ...storage.totals import add_totals
 from ..backend import Backend
 from ..leases import UNOWNED, Lease, LeaseHolder, is_current, is_free
+from ..ledger import enter_usage
 from ..protocol.options import JobOptions
 from . import declines
 from .declines import Decline
@@ -38,6 +40,13 @@ class Pin:
     classes: list[str] | None = None  # of a classifier
 
 
+class Account(NamedTuple):
+    """Name the phase of a job that some device-seconds were spent on."""
+
+    job_id: str
+    phase: int
+
+
 @dataclass(frozen=True, eq=False)
 class LeasedShard:
     """Describe a shard that a worker has claimed, and where its rows are."""
@@ -50,6 +59,10 @@ class LeasedShard:
     sha256: str
     saved_rows: frozenset[int]  # that earlier attempts committed
     is_whole_job: bool  # so there is no other shard to ask for
+
+    @property
+    def account(self) -> Account:
+        return Account(self.offer.job_id, self.phase)
 
 
 class Queue:
@@ -116,7 +129,11 @@ class Queue:
         self.holder.release([shard.lease for shard in held])
 
     def commit(
-        self, shard: LeasedShard, part: PartRecord, reusable: Mapping[bytes, bytes] | None = None
+        self,
+        shard: LeasedShard,
+        part: PartRecord,
+        reusable: Mapping[bytes, bytes] | None = None,
+        device_seconds: float = 0.0,
     ) -> bool:
         """Record a part that is in the store. False if the lease is lost. Doing it twice does no harm."""
         job_id = shard.offer.job_id
@@ -139,10 +156,19 @@ class Queue:
                 connection.execute(self._database.upsert(answers, "job_id", "result"), rows)
             if part["succeeded"] and shard.offer.declined_before:
                 declines.withdraw(connection, self.holder.owner, shard.offer.id)
-            add_counts(connection, job_id, shard.phase, part)
+            counts = {**part, "device_seconds": device_seconds}
+            add_counts(connection, job_id, shard.phase, counts)
             error = settle(connection, self._database, job_id)
+            enter_usage(connection, self._database, job_id, counts)
         _log_failure(job_id, error)
         return True
+
+    def charge(self, account: Account, device_seconds: float) -> None:
+        """Record time that led to no part. It was spent, so it needs no lease, and the job may have ended or gone."""
+        spent = {"device_seconds": device_seconds}
+        with self._database.write(in_line_for=account.job_id) as connection:
+            add_counts(connection, account.job_id, account.phase, spent)  # which locks the job
+            enter_usage(connection, self._database, account.job_id, spent)
 
     def decline(self, offer: Offer, decline: Decline, shard: LeasedShard | None = None) -> bool:
         """Leave an offer, or one shard of it, to other workers. True if none will take it, so its rows must fail."""

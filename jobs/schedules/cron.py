@@ -22,18 +22,24 @@ _SHORTHANDS = {
 def check_cron(cron: str, tz: str) -> tuple[str, str]:
     """Return the expression and the zone, in their usual spelling."""
     fields = _SHORTHANDS.get(cron.strip().lower(), cron).split()
-    tz = next((zone for zone in available_timezones() if zone.lower() == tz.lower()), tz)
+    tz = check_zone(tz)
     if len(fields) != 5:
         raise Refused(f"--cron {cron!r} should have five fields: minute, hour, day, month and weekday.")
     try:
         next(ticks_after(" ".join(fields), tz, datetime.now().timestamp()))
-    except CronSimError as error:
+    except (CronSimError, ValueError) as error:
         raise Refused(f"--cron {cron!r}: {error}.") from None
     except StopIteration:
         raise Refused(f"--cron {cron!r} never falls due.") from None
+    return " ".join(fields), tz
+
+
+def check_zone(tz: str) -> str:
+    """Return a time zone's name in its usual spelling."""
+    try:
+        return ZoneInfo(next((zone for zone in available_timezones() if zone.lower() == tz.lower()), tz)).key
     except (ZoneInfoNotFoundError, ValueError, OSError):
         raise Refused(f"--tz {tz!r} is not a time zone. Name one like Europe/Berlin.") from None
-    return " ".join(fields), tz
 
 
 def local_time(seconds: float, tz: str) -> datetime:

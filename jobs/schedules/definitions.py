@@ -11,7 +11,16 @@ from sqlalchemy.exc import IntegrityError
 
 from ...storage.database import DatabaseRow, timestamp
 from ...storage.errors import Refused, Unavailable
-from ...storage.locations import JOB_SCHEME, absolute, is_folder, is_hidden, is_pattern, is_remote, matches
+from ...storage.locations import (
+    JOB_SCHEME,
+    absolute,
+    absolute_output,
+    is_folder,
+    is_hidden,
+    is_pattern,
+    is_remote,
+    matches,
+)
 from ...storage.tables import jobs, outputs, schedules, ticks
 from ..backend import Backend
 from ..outputs.export import check_names
@@ -22,7 +31,7 @@ from ..sources.reading import load_template
 from ..webhooks.events import WebhookReport, check_notify, reports_of_tick, shown_receiver
 from .cron import check_cron, local_time, ticks_after
 from .finding import inputs_in, on_any_day
-from .naming import fill
+from .naming import fill, is_dated
 from .trying_out import try_out
 
 TOGETHER = "together"  # a key that a schedule stores among its jobs' options
@@ -84,7 +93,7 @@ def add(
             )
     now = backend.database.clock()
     input = absolute(input)
-    output = output and absolute(output)
+    output = output and absolute_output(output)
     fill(input, local_time(now, tz))  # which refuses a placeholder that it does not know
     if output:
         _check_output(output, input, cron, tz, now, together or options.documents)
@@ -115,10 +124,10 @@ def _check_output(output: str, input: str, cron: str, tz: str, now: float, toget
     folder, _, last = written.rpartition("/")
     if written == today or (not is_hidden(last) and (matches(written, today) or folder == today.rstrip("/"))):
         raise Refused("the output would be read as input at the next tick. Put it somewhere else.")
-    if "{date}" in output or "{time}" in output:  # a name with neither means the latest
+    if is_dated(output) or "{time}" in output:  # a name with neither means the latest
         named = output.replace("{name}", input.rstrip("/").rpartition("/")[2])
         dates = [local_time(due, tz).date() for due in islice(ticks_after(cron, tz, now), 5)]
-        if "{date}" not in named:
+        if not is_dated(named):
             raise Refused(
                 "each day's ticks would overwrite the day before's results. Put {date} in --output."
             )
@@ -194,8 +203,9 @@ def _report(connection: Connection, schedule: DatabaseRow, now: float) -> Schedu
 def _trouble(schedule: DatabaseRow, newest_first: list[TickReport], now: float) -> str | None:
     if now - schedule.next_at > OVERDUE_SECONDS:
         return f"its tick of {timestamp(schedule.next_at)} is overdue. Is a worker running?"
-    is_dated = re.search(r"\{(date|time)\}", f"{schedule.input} {schedule.output}")
-    if is_dated and newest_first and newest_first[0]["outcome"] == "skipped":  # no later tick makes up for it
+    names = f"{schedule.input} {schedule.output}"
+    is_timed = is_dated(names) or "{time}" in names
+    if is_timed and newest_first and newest_first[0]["outcome"] == "skipped":  # no later tick makes up for it
         return f"its tick of {newest_first[0]['due_at']} has no results, since {newest_first[0]['detail']}"
     # A tick is skipped while the run before it goes on, and that run may since have failed.
     last = next((tick for tick in newest_first if tick["outcome"] != "skipped"), None)

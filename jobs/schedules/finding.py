@@ -52,7 +52,8 @@ def inputs_in(pattern: str, output: str | None = None) -> dict[str, str]:
 
 
 def on_any_day(pattern: str) -> str:
-    """Return a pattern for what a schedule's input names, whatever the {date} and {time}."""
+    """Return a pattern for what a schedule's input names, whatever the day and the time."""
+    pattern = pattern.replace("{yesterday}", "{date}")
     return pattern.replace("{date}", "[0-9]???-??-??").replace("{time}", "[0-9]???")
 
 

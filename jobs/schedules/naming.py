@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from ...storage.errors import Refused
-from ...storage.locations import absolute, is_folder, is_pattern, stem
+from ...storage.locations import absolute, absolute_output, is_folder, is_pattern, stem
 from ..outputs.export import check_names
 from .finding import inputs_in
 
 
 def fill(pattern: str, moment: datetime, name: str | None = None) -> str:
-    values = {"date": f"{moment:%Y-%m-%d}", "time": f"{moment:%H%M}"}
+    """Fill in a pattern at a local time. Yesterday is the day before in the calendar, however long either is."""
+    day = moment.date()
+    values = {"date": str(day), "yesterday": str(day - timedelta(days=1)), "time": f"{moment:%H%M}"}
     if name is not None:
         values["name"] = name
 
@@ -22,6 +24,10 @@ def fill(pattern: str, moment: datetime, name: str | None = None) -> str:
         return values[match[1]]
 
     return re.sub(r"\{(\w*)\}", value, pattern)
+
+
+def is_dated(pattern: str) -> bool:
+    return "{date}" in pattern or "{yesterday}" in pattern
 
 
 def find_inputs(patterns: Iterable[str], output: str | None = None) -> dict[str, str]:
@@ -40,11 +46,11 @@ def name_output(pattern: str, moment: datetime, name: str, taken: Collection[str
 
     That is a time in the hour that repeats when the clocks go back, or a dated name among those `taken`.
     """
-    last = "{time}" if "{time}" in pattern else "{date}"
+    last = next((one for one in ("{time}", "{date}") if one in pattern), "{yesterday}")
     turn = 2 if moment.fold and last == "{time}" else 1
     while True:
         output = fill(pattern if turn == 1 else pattern.replace(last, f"{last}-{turn}"), moment, name)
-        if "{date}" not in pattern or output not in taken:
+        if not is_dated(pattern) or output not in taken:
             return output
         turn += 1
 
@@ -59,11 +65,12 @@ def name_outputs(
     sources: dict[str, str] = {}
     read = set(map(absolute, inputs)) - {"-"}
     for file, name in inputs.items():
-        output = absolute(name_output(pattern, moment, name, taken))
+        output = absolute_output(name_output(pattern, moment, name, taken))
         if output in read:
             raise Refused(f"{output} is an input, and would be overwritten. Give the results another name.")
         if output in sources:
             advice = "Rename one." if "{name}" in pattern else "Put {name} in --output."
             raise Refused(f"the results of {sources[output]} and {file} would both go to {output}. {advice}")
+        check_names(output)
         sources[output] = file
     return [*sources]

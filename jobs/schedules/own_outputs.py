@@ -4,8 +4,10 @@ import re
 
 from ...storage.errors import Refused
 from ...storage.locations import is_hidden, resolved, stem
+from ..outputs.folders.part_folder import PART_NAME
 
-_FILLED = {"date": r"\d{4}-\d\d-\d\d(?:-\d+)?", "time": r"\d{4}(?:-\d+)?", "name": "(.+)"}
+_DAY = r"\d{4}-\d\d-\d\d(?:-\d+)?"
+_FILLED = {"date": _DAY, "yesterday": _DAY, "time": r"\d{4}(?:-\d+)?", "name": "(.+)", "part": PART_NAME}
 
 
 class OwnOutputs:
@@ -13,6 +15,8 @@ class OwnOutputs:
 
     def __init__(self, pattern: str | None, folder: str) -> None:
         self._pattern = resolved(pattern) if pattern and pattern != "-" else ""
+        if pattern and pattern.endswith("/"):
+            self._pattern += "/{part}"
         self._folder = folder
 
     def name_in(self, file: str) -> str | None:
@@ -55,5 +59,7 @@ class OwnOutputs:
 
 def _as_regex(pattern: str) -> re.Pattern[str]:
     return re.compile(
-        re.sub(r"\\\{(date|time|name)\\\}", lambda found: _FILLED[found[1]], re.escape(pattern))
+        re.sub(
+            r"\\\{(date|yesterday|time|name|part)\\\}", lambda found: _FILLED[found[1]], re.escape(pattern)
+        )
     )

@@ -1,7 +1,7 @@
 """Describe a job as `status` and `list` show it. The TypedDicts here are the JSON that docs/commands.md promises."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
@@ -82,6 +82,7 @@ class PhaseStatus(TypedDict):
     )
     table_rows: int
     tokens: TokenCounts
+    device_seconds: float | None
 
 
 class JobStatus(TypedDict):
@@ -104,6 +105,9 @@ class JobStatus(TypedDict):
     models: list[JobModel]
     rows: RowCounts
     tokens: TokenCounts
+    device_seconds: (
+        float | None
+    )  # its share of its workers' devices. None if its release did not measure them
     history: list[StatusEvent]
     options: dict[str, Any]  # those that differ from their defaults
     cascade: CascadeDecision | None  # None until its threshold is chosen
@@ -129,7 +133,32 @@ def joint_status(database: Database, job_ids: list[str]) -> JobStatus:
 
     rows = _sums(RowCounts, [one["rows"] for one in statuses])
     tokens = _sums(TokenCounts, [one["tokens"] for one in statuses])
-    return {**min(statuses, key=distance), "rows": rows, "tokens": tokens, "jobs": job_ids}
+    worst = min(statuses, key=distance)
+    each_phase = zip(worst["phases"], *(one["phases"] for one in statuses), strict=False)
+    return {
+        **worst,
+        "rows": rows,
+        "tokens": tokens,
+        "device_seconds": _seconds(one["device_seconds"] for one in statuses),
+        "phases": [_joint_phase(shown, every) for shown, *every in each_phase],
+        "jobs": job_ids,
+    }
+
+
+def _joint_phase(shown: PhaseStatus, every: list[PhaseStatus]) -> PhaseStatus:
+    return {
+        **shown,
+        "rows": _sums(RowCounts, [one["rows"] for one in every]),
+        "table_rows": sum(one["table_rows"] for one in every),
+        "tokens": _sums(TokenCounts, [one["tokens"] for one in every]),
+        "device_seconds": _seconds(one["device_seconds"] for one in every),
+    }
+
+
+def _seconds(each: Iterable[float | None]) -> float | None:
+    """Sum some device-seconds to the millisecond, unless any of them is unknown."""
+    listed = list(each)
+    return None if None in listed else round(sum(filter(None, listed), 0.0), 3)
 
 
 def _sums(kind: type, counts: Sequence[Mapping[Any, Any]]) -> Any:
@@ -204,6 +233,7 @@ def describe_jobs(connection: Connection, database: Database, found: Sequence[Ro
             tokens=TokenCounts(
                 prompt=job.prompt_tokens, cached=job.cached_tokens, completion=job.completion_tokens
             ),
+            device_seconds=_seconds([job.device_seconds]),
             history=history[job.id],
             options={name: value for name, value in job.options.items() if name != "blank"},
             cascade=next((one.note for one in live[job.id] if one.kind == DECISION), None),
@@ -235,6 +265,7 @@ def _phase_statuses(job: Row[Any], found: list[Row[Any]]) -> list[PhaseStatus]:
                 rows=_sums(RowCounts, [{**phase._mapping, **made}]),
                 table_rows=phase.table_rows,
                 tokens=_sums(TokenCounts, [tokens]),
+                device_seconds=_seconds(one.device_seconds for one in namesakes),
             )
         )
     return statuses

@@ -54,6 +54,9 @@ def assert_reads_as_released(site, expected):
         status.get("options", {}).pop("typed", None)  # every table is typed now
     for found, released in zip(site.client.list(), statuses, strict=True):
         assert covers({**found, "waiting": None, "stuck": None}, released), (found, released)
+    generated = sum(status["tokens"]["completion"] for status in statuses)
+    assert sum(one["tokens"]["completion"] for one in site.client.usage("day")) == generated
+    assert {status["device_seconds"] for status in site.client.list()} == {None}
     for job, released in expected["results"].items():
         found = list(site.client.results(job))
         if job == expected.get("ended", {}).get("calibrated"):  # which is fitted as it is read

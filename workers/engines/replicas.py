@@ -88,6 +88,7 @@ class Replicas(EngineClient, Generic[Engine]):
             preparing=[model for fingerprint, model in preparing.items() if fingerprint not in loaded],
             tokens=sum(status.tokens for status in statuses),
             replicas=len(statuses),
+            devices=sum(status.devices for status in statuses),
             stage_seconds=tuple(map(fmean, seconds)),
             kv_cache_use=fmean(uses) if uses else None,
             trouble="; ".join(f"{self._name(one)}: {troubles[one]}" for one in sorted(troubles)) or None,

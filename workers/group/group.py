@@ -97,6 +97,7 @@ class Group(EngineClient):
             loaded=[model.checkpoint for model in models if model.state == "loaded"],
             preparing=[model.checkpoint for model in models if model.state == "preparing"],
             tokens=self._tokens,
+            devices=self._ranks.devices,
             stage_seconds=self._stage_seconds,
             kv_cache_use=self._kv_cache_use,
         )

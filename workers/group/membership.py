@@ -86,6 +86,9 @@ class Membership(AcrossHosts):
             layers_of=_layers_of(self._lineup, layers, self._options.tensor) if layers else {},
         )
 
+    def count_devices(self, opened: list[Opened]) -> float:
+        return len(self._lineup) if opened[0].device == "cpu" else super().count_devices(opened)
+
     def opening(self, index: int) -> Open:
         # Every member serves a store, which the others probe. The ranks meet at the leader's.
         return replace(super().opening(index), listen=(self._address, 0) if index == 0 else None)

@@ -58,6 +58,11 @@ class Ranks:
         """Return the ranks' kind of device, once the group has formed."""
         return self._opened[0].device if len(self._ready) == len(self._processes) else None
 
+    @property
+    def devices(self) -> float:
+        """Count the devices of the whole group, or none until it has formed."""
+        return self._rendezvous.count_devices(list(self._opened.values())) if self.device else 0
+
     def send(self, command: Command) -> None:
         """Send a command to this host's first rank."""
         self._processes[0].send(command)

@@ -43,6 +43,10 @@ class Rendezvous:
         """Describe this host's place, given each stage's layers if a model is running. Any thread may call it."""
         return Standing()
 
+    def count_devices(self, opened: list[Opened]) -> float:
+        """Count the group's devices, taking the ranks of other hosts to share theirs as this host's do."""
+        return sum(1 / rank.sharers for rank in opened) * self._size / self.ranks
+
     def opening(self, index: int) -> Open:
         """Return what one of this host's ranks is told as it starts."""
         local_ranks = (self._options.replicas or 1) * self.ranks

@@ -40,7 +40,7 @@ def join(channel: Channel, on_failure: Callable[[BaseException], NoReturn]) -> S
     precision = options.precision(device.kind, "bfloat16", device.capability)
     speed = opening.speed or measure_speed(device, precision)
     port = _serve_store(*opening.listen) if opening.listen else None
-    channel.send(Opened(device.kind, speed, port, device.capability, device.why_plain))
+    channel.send(Opened(device.kind, speed, port, device.capability, device.why_plain, device.sharers))
 
     joining = channel.expect(Join)
     backend = _meet(joining, device) if joining.size > 1 else None

@@ -124,6 +124,7 @@ class Opened:
     port: int | None  # of the store that it serves
     capability: int | None = None  # of an NVIDIA card
     why_plain: str | None = None  # if it cannot use the tuned kernels
+    sharers: int = 1  # the ranks of its host that have the same device
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,7 @@ class RemoteEngine(EngineClient):
             loaded=models if ready else [],
             preparing=models if not ready and self._process else [],
             tokens=self._dispatcher.tokens,
+            devices=len(self.options.cards.split(",")) if self.options.cards else 1,
             trouble=self._unreachable or self._watch.trouble,
         )
 

@@ -20,6 +20,7 @@ _SIMPLE = {
     frozenset({timedelta}): pyarrow.duration("us"),
 }
 _DECLARED = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list}
+_KINDS = {kind.__name__: kind for kind in (*_DECLARED.values(), dict, date, datetime, time, timedelta)}
 
 
 class SeenValues:
@@ -58,6 +59,28 @@ class SeenValues:
             return
         for name, values in by_name.items():
             self._fields[name].add(values)
+
+    def stored(self) -> dict[str, Any]:
+        """Spell what has been seen as JSON."""
+        return {
+            "kinds": sorted(kind.__name__ for kind in self._kinds),
+            "range": [self._least, self._most],
+            "items": self._items and self._items.stored(),
+            "fields": [[name, seen.stored()] for name, seen in self._fields.items()],
+        }
+
+    def add_stored(self, other: dict[str, Any]) -> None:
+        """Note all that has been seen of the same column elsewhere."""
+        self._kinds |= {_KINDS.get(name, object) for name in other["kinds"]}
+        self._least, self._most = min(self._least, *other["range"]), max(self._most, *other["range"])
+        if other["items"]:
+            self._items = self._items or SeenValues()
+            self._items.add_stored(other["items"])
+        if len(self._fields.keys() | {name for name, _ in other["fields"]}) > MAX_FIELDS:
+            self._kinds.add(object)
+            return
+        for name, seen in other["fields"]:
+            self._fields[name].add_stored(seen)
 
     def arrow_type(self) -> Any:
         """Return a type that holds every value, or None if they have to be written as text."""

@@ -1,7 +1,7 @@
 """Make the columns that a table of results has beside the user's own."""
 
 import json
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -56,6 +56,10 @@ class AddedColumns:
             self._kinds |= {_question_column(name, field): field for field in fields or ()}
         if options.cascade:
             self._kinds[Column("answered_by")] = _TEXT
+
+    def expect(self, columns: Iterable[Column]) -> None:
+        """Have these columns too, in this order, since other rows of the same table do."""
+        self._kinds = dict.fromkeys(columns) | self._kinds
 
     def kinds(self) -> dict[Column, Field | None]:
         """Return the columns in order, each with its kind of value if that is known. `error` is always last."""

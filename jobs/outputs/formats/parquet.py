@@ -21,7 +21,7 @@ from ...sources.formats.parquet_batches import ParquetTable, write_batches
 from ...sources.reading import table_kind
 from ...sources.records import Cell
 from ...sources.source_file import SourceFile
-from .cell_types import SeenValues
+from .layouts import Layout
 from .own_cells import typed_cells
 from .tables import Table, as_text, tabulate
 
@@ -41,13 +41,10 @@ PANDAS_TYPES = {pyarrow.int64(): "Int64", pyarrow.uint64(): "UInt64", pyarrow.bo
 class ArrowTable:
     """Hold a table of results, each of whose columns has a type that holds all of its values."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, layout: Layout | None = None) -> None:
         self._table = table
-        seen = [SeenValues(kind) for kind in [*(None for _ in table.own), *table.added.values()]]
-        for batch in table.batches():
-            for column, cells in zip(seen, zip(*(row.cells for row in batch), strict=True), strict=True):
-                column.add(list(cells))
-        self._types = [column.arrow_type() for column in seen]
+        self.layout = layout or Layout.of(table)
+        self._types = self.layout.types(table.own, table.added)
         kinds = [pyarrow.string() if kind is None else kind for kind in self._types]
         self.schema = pyarrow.schema(zip(table.header, kinds, strict=True))
 
@@ -59,28 +56,33 @@ class ArrowTable:
             yield [row.line for row in batch], pyarrow.record_batch(arrays, schema=self.schema)
 
 
-def write(rows: Iterable[Outcome], source: JobInput, file: IO[bytes]) -> None:
-    """Write a Parquet file. If the job's input was all Parquet or Arrow, the user's columns are copied from that."""
+def write(rows: Iterable[Outcome], source: JobInput, file: IO[bytes], layout: Layout | None = None) -> Layout:
+    """Write a Parquet file and return its layout, which is that of its own rows unless a wider one is given.
+
+    If the job's input was all Parquet or Arrow, the user's columns are copied from that.
+    """
+    columns = (layout.own, layout.added) if layout else ((), ())
     with source.table() as kept:
         if kept and table_kind(kept):
             original = ParquetTable(kept)
-            with tabulate(rows, source.options, lambda *_: {}, original.schema.names) as table:
-                added = ArrowTable(table)
+            with tabulate(rows, source.options, lambda *_: {}, original.schema.names, *columns) as table:
+                added = ArrowTable(table, layout)
                 schema = pyarrow.schema(
                     [*original.schema, *added.schema], _metadata(original.schema, added.schema)
                 )
                 write_batches(file, schema, _beside(source, original, added, schema))
-            return
+            return added.layout
     with typed_cells(source) as cells_of:
 
         def values_of(line: int, own: dict[str, Any]) -> dict[str, Any]:
             cells = cells_of(line, own).items()
             return {name: cell.value if isinstance(cell, Cell) else cell for name, cell in cells}
 
-        with tabulate(rows, source.options, values_of) as table:
-            whole = ArrowTable(table)
+        with tabulate(rows, source.options, values_of, (), *columns) as table:
+            whole = ArrowTable(table, layout)
             schema = whole.schema.with_metadata(_metadata(pyarrow.schema([]), whole.schema))
             write_batches(file, schema, (batch for _, batch in whole.batches()))
+            return whole.layout
 
 
 def join(paths: list[Path], file: IO[bytes]) -> None:

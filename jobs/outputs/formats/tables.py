@@ -60,21 +60,30 @@ class Table:
 
 @contextmanager
 def tabulate(
-    rows: Iterable[Outcome], options: JobOptions, own_cells: OwnCells | None = None, taken: Iterable[str] = ()
+    rows: Iterable[Outcome],
+    options: JobOptions,
+    own_cells: OwnCells | None = None,
+    taken: Iterable[str] = (),
+    own: Iterable[str] = (),
+    added: Iterable[Column] = (),
 ) -> Iterator[Table]:
-    """Make a table of all the rows, which need not have the same columns. No added one gets a name that is `taken`."""
+    """Make a table of all the rows, which need not have the same columns. No added one gets a name that is `taken`.
+
+    It has the columns `own` and `added`, in that order, whether or not these rows do.
+    """
     columns = AddedColumns(options)
-    own_names: dict[str, Any] = {}  # only its keys are used, in the order in which they first came
+    columns.expect(added)
+    own_names: dict[str, Any] = dict.fromkeys(own)  # only its keys are used, in the order in which they came
     numbers: dict[Column, int] = {}
     with tempfile.TemporaryFile() as spool:
         for row in rows:
             value = row.input_row()
-            own = columns_of(value, options)
-            own = own_cells(row.line, own) if own_cells else own
-            own_names |= own
-            added = columns.of(value, row)
-            numbered = [(numbers.setdefault(column, len(numbers)), cell) for column, cell in added.items()]
-            packed = {name: _packed(cell) for name, cell in own.items()}
+            cells = columns_of(value, options)
+            cells = own_cells(row.line, cells) if own_cells else cells
+            own_names |= cells
+            answers = columns.of(value, row)
+            numbered = [(numbers.setdefault(column, len(numbers)), cell) for column, cell in answers.items()]
+            packed = {name: _packed(cell) for name, cell in cells.items()}
             spool.write(json.dumps([row.line, packed, numbered]).encode() + b"\n")
         header = [as_text(name) or "" for name in [*own_names, *columns.names({*own_names, *taken})]]
         yield Table(header, list(own_names), columns.kinds(), spool, list(numbers))
