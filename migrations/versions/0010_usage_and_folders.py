@@ -8,10 +8,11 @@ down_revision = "0009"
 
 # All that an earlier job has used is entered at the time of its end. Its devices' time was not measured.
 _ENTER_EARLIER_JOBS = """
-INSERT INTO usage (job_id, quarter, name, schedule, rows, prompt_tokens, cached_tokens, completion_tokens, device_seconds)
+INSERT INTO usage (job_id, quarter, name, schedule, rows,
+    prompt_tokens, cached_tokens, completion_tokens, device_seconds)
 SELECT jobs.id, {quarter}, jobs.given_name, schedules.name,
     (SELECT coalesce(sum(succeeded - skipped), 0) FROM phases
-     WHERE job_id = jobs.id AND state != 'superseded' AND NOT interim),
+     WHERE job_id = jobs.id AND state != 'superseded' AND (NOT interim OR phases.name IS NOT NULL)),
     jobs.prompt_tokens, jobs.cached_tokens, jobs.completion_tokens, 0
 FROM jobs LEFT JOIN schedules ON schedules.id = jobs.schedule_id
 WHERE jobs.expires_at IS NULL AND (jobs.succeeded > jobs.skipped OR jobs.prompt_tokens > 0)

@@ -2,7 +2,7 @@
 
 Parts are first staged where no reader looks, each under a name that is used once. To publish them, a writer stages its
 marker too, and deletes all that other writers have staged. It then deletes the old marker and the old parts, and moves
-its own in, the marker last. A writer that was frozen meanwhile has nothing left to move, and knows none of the new names.
+its own in, the marker last. A writer that was frozen meanwhile has nothing left to move, and knows no new name.
 """
 
 import json
@@ -32,7 +32,7 @@ def new_part_name(number: int) -> str:
 
 
 class PartFolder:
-    """Own the marker, the parts and the staged files of a folder, which are known by their names. No other is touched."""
+    """Own a folder's marker, parts and staged files, which are known by their names. No other file is touched."""
 
     def __init__(self, location: str) -> None:
         self._location = absolute_output(location)

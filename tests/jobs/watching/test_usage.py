@@ -91,11 +91,12 @@ def totals(site, by="name", **options):
 
 
 def work_for(site, seconds, **options):
-    """Answer one shard in so many device-seconds."""
+    """Answer all rows in so many device-seconds."""
     worker = Answerer(site.backend)
     requests = worker.claim()
     worker.shards.meter.owed[worker.shards.held[0].account] += seconds
     worker.answer(requests, **options)
+    worker.drain(**options)
 
 
 def test_usage_outlives_jobs_and_is_summed_by_name_and_by_day(site, monkeypatch):
@@ -165,7 +166,7 @@ def test_real_worker_charges_the_jobs_that_it_runs(embedded, fake_model):
     ids = [embedded.submit(sampled_rows(fake_model(), 20), name=name) for name in ("a", "b")]
     began = time.monotonic()
     embedded.fake_worker("--pipeline", 2)
-    seconds = [embedded.client.wait(job, 60)["device_seconds"] for job in ids]
+    seconds = [embedded.client.wait(job, 30)["device_seconds"] for job in ids]
     assert min(seconds) > 0 and sum(seconds) < 2 * (time.monotonic() - began)
     found = json.loads(embedded.cli("usage", "--since", "1d", "--json").stdout)
     assert [(one["group"], one["rows"], one["tokens"]["completion"]) for one in found] == [
