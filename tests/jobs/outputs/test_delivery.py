@@ -16,7 +16,7 @@ def test_output_is_tried_again_and_written_again_after_a_retry(embedded):
     output = embedded.folder / "later/out.jsonl"
     job = embedded.submit(numbered(4), output=output)
     output.parent.write_text("a file in the folder's place")
-    Answerer(embedded.backend).drain(fail=lambda request: request.id == 1)
+    Answerer(embedded.backend).drain(fail=lambda request: request.input.prompts[0] == "row 0")
     delivery.deliver_due(embedded.backend, "w")
     assert "cannot write" in embedded.client.status(job)["output"]["error"]
     with pytest.raises(TimeoutError):
