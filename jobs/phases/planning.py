@@ -12,6 +12,7 @@ from ...storage.errors import Refused, Unavailable
 from ...storage.tables import ACTIVE, jobs, phases
 from ..backend import Backend
 from ..leases import MAX_LAPSES, Changes, Lease, LeaseHolder, is_current, lapse_counted
+from ..ledger import enter_usage
 from ..protocol.options import JobOptions
 from ..queue.lifecycle import advance, find_job, read_job, settle
 from ..queue.waking import wake_workers
@@ -85,6 +86,9 @@ class Planning:
                 return False
             file_plan(connection, phase.row, plan)
             settle(connection, database, phase.job_id)
+            enter_usage(
+                connection, database, phase.job_id, {}
+            )  # a plan may hold rows that have their answers
         self._filed += 1
         if plan.shards:
             wake_workers(self.backend, phase.job_id)
