@@ -25,6 +25,9 @@ class StandIn(ScriptedServer):
         }
 
     def _answer(self, body):
+        if body.path == "/tokenize":  # which is no row's call
+            self.calls.pop()
+            return 200, {"tokens": self._tokenizer.encode(body["prompt"], add_special_tokens=False)}
         route = {"/generate": self._generate, "/encode": self._encode, "/v1/rerank": self._rerank}.get(
             body.path
         )
