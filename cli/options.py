@@ -26,6 +26,7 @@ def with_variable(flag: str, heading: str, **details: Any) -> Decorator:
 result_option = partial(click.option, cls=Option, heading="Results")
 _model_option = partial(click.option, cls=Option, heading="Model and parameters")
 _prompt_option = partial(click.option, cls=Option, heading="Prompts")
+_input_option = partial(click.option, cls=Option, heading="The input")
 job_option = partial(click.option, cls=Option, heading="The job")
 _hardware_option = partial(with_variable, heading="Hardware and precision")
 _rank_option = partial(with_variable, heading="Ranks")
@@ -109,9 +110,11 @@ job_options = together(
         help="Run only N random rows, which the whole job then reuses.",
     ),
     job_option("--name", metavar="NAME", help="For the job. Commands take it in place of the id."),
-    job_option("--documents", is_flag=True, help="Make a row of each file, with the columns path and text."),
-    job_option("--encoding", metavar="NAME", help="Of an input that is not Unicode, such as cp1252."),
-    job_option(
+    _input_option(
+        "--documents", is_flag=True, help="Make a row of each file, with the columns path and text."
+    ),
+    _input_option("--encoding", metavar="NAME", help="Of an input that is not Unicode, such as cp1252."),
+    _input_option(
         "--quoting/--no-quoting",
         default=None,
         help="Whether quotation marks in a CSV enclose cells, or are only text.",
@@ -226,7 +229,7 @@ host_options = together(
     host_option("--max-layers", type=POSITIVE, help="The most layers that this host takes."),
 )
 
-together_option = job_option(
+together_option = _input_option(
     "--together", is_flag=True, help="Make one job of all the files, and not one of each."
 )
 

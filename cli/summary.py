@@ -20,7 +20,7 @@ def summary(status: JobStatus) -> str:
     if status["tokens"]["prompt"]:
         lines.append(_tokens_line(status))
     if seconds := status["device_seconds"]:
-        lines.append(f"Used {_device_seconds(seconds)}.")
+        lines[-1] += f" Used {_device_seconds(seconds)}."
     lines += [*map(_phase_line, status["phases"]), *decision_lines(status)]
     if status["error"]:
         lines.append(f"Error: {status['error']}")

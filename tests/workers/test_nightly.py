@@ -69,7 +69,7 @@ def test_check_foretells_a_run_and_an_unchanged_run_loads_no_weights(embedded, t
         "skipped": 0,
     }
     assert [problem["lines"] for problem in before["problems"]] == [[[11, 12]], [[13, 13], [24, 24]]]
-    assert before["first_prompt"] == {"line": 1, "text": f"<s>[user] {shared}0\n[assistant]"}
+    assert before["first_prompt"] == {"file": None, "line": 1, "text": f"<s>[user] {shared}0\n[assistant]"}
     assert (before["seconds"], embedded.client.list()) == (None, [])
 
     embedded.worker()

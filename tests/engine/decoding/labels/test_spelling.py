@@ -67,7 +67,7 @@ def smol():
 
 def tokens_of(processor, request):
     [[prompt]] = processor.prepare([for_labels(request, ["card", "transfer"])])
-    return [*prompt.tokens, *prompt.decoding().tree.spellings["card"]]
+    return [*prompt.tokens, *prompt.decoding()._tree.spellings["card"]]
 
 
 def with_template(tiny, folder, text):
