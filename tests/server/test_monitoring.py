@@ -8,7 +8,7 @@ from tests.support.serving import Api
 
 def test_metrics_keep_their_names_kinds_and_labels(embedded):
     embedded.submit(numbered(4))
-    Answerer(embedded.backend).drain(fail=lambda request: request.id == 1)
+    Answerer(embedded.backend).drain(fail=lambda request: request.input.prompts == ["row 0"])
     embedded.submit(numbered(1))
     Answerer(embedded.backend).drain(fail=lambda _: True)
     embedded.submit(numbered(5), queue="night")
