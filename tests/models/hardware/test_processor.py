@@ -119,6 +119,6 @@ def test_fastest_is_16_bits_on_a_gpu():
     found = [
         precision("cuda", "float32"),
         precision("cuda", "float16"),
-        precision("cuda", None, has_bfloat16=False),
+        precision("cuda", None, capability=75),
     ]
-    assert found == ["bfloat16", "float16", "float16"]
+    assert [one.dtype for one in found] == ["bfloat16", "float16", "float16"]
