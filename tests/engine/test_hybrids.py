@@ -38,6 +38,7 @@ def test_hybrid_rows_wait_for_a_state_and_restart_for_a_page(ranks, tiny):
     assert 1 < max(result["batch_size"] for result in results) < len(requests)
 
 
+@pytest.mark.long
 def test_a_large_default_limit_takes_room_only_once_a_row_grows_into_it(tiny):
     folder = tiny("qwen3.5", max_position_embeddings=8192)
     model, engine = model_at(folder, kv_cache=500_000), LocalEngine()

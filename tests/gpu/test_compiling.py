@@ -40,6 +40,7 @@ def assert_sound(reports):
     assert not [one for one in reports if one["kernel"] in ON_TENSOR_CORES and not one["tensor_cores"]]
 
 
+@pytest.mark.long
 def test_each_kernels_first_launch_compiles_for_an_h100():
     reports = compile_for("90:qwen3.5-4b:fp8", "90:qwen3-30b-a3b:gptq", "--once")
     assert_sound(reports)

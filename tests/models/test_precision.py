@@ -11,6 +11,7 @@ PRECISIONS = [{"dtype": "bfloat16"}, {"quantize": "int8"}]
 
 
 @pytest.mark.parametrize(("passages", "tokens"), [(3, 96), long_unless(False, 6, 256)])
+@pytest.mark.long
 def test_perplexity_stays_within_two_percent(rank, passages, tokens):
     folder = checkpoint(SMOL).folder
     exact = perplexity(rank, folder, passages, tokens)

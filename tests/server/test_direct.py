@@ -193,6 +193,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.long
 def test_lm_eval_scores_as_it_does_with_transformers(api, tiny, tmp_path):
     words = ["fox", "dog", "basket", "market", "river", "window"]
     problems = [

@@ -26,6 +26,7 @@ def survive(site, model, faults, *arguments, fake=True):
     return trial
 
 
+@pytest.mark.long
 def test_job_outlives_its_ranks(embedded, tiny):
     faults = [Trial.kill_first_rank, Trial.kill_last_rank, Trial.freeze_rank, Trial.hang_rank]
     trial = survive(embedded, tiny(), faults, "--pipeline", 2, fake=False)

@@ -10,6 +10,7 @@ from tests.support.ranks import Ranks
 from tests.support.reference import varied_requests
 
 
+@pytest.mark.long
 def test_a_rank_on_a_cpu_loads_neither_scipy_nor_triton(tiny, monkeypatch):
     pytest.importorskip("scipy")
     monkeypatch.setattr(process, "FORK_SERVER", process.ForkServer())

@@ -260,6 +260,7 @@ def test_model_that_the_hub_lacks_fails_the_job_once(working):
     assert [event["status"] for event in status["history"]] == ["queued", "failed"]
 
 
+@pytest.mark.long
 def test_few_shot_examples_are_computed_once_on_two_ranks(working):
     shots = "".join(
         f"Q: A shop has {a} boxes of {a + 3} pens. How many pens?\nA: {a * (a + 3)}\n\n" for a in (2, 5, 7, 9)

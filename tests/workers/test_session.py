@@ -34,6 +34,14 @@ def interrupt():
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
+@pytest.fixture(autouse=True)
+def hears_ctrl_c():
+    """A shell starts a background job, such as these tests may be, with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.fixture
 def server():
     server = ScriptedServer()
@@ -92,7 +100,7 @@ def test_an_interrupted_call_leaves_no_rows_behind_and_resumes(embedded, server)
         if text_of(body).startswith("old") and not released.is_set():
             if text_of(body) == "old 0":
                 interrupt()
-            released.wait()
+            released.wait(60)
 
     server.script = script
     with embedded.client.session(engine=server.url, max_concurrency=1, model="m", **ASKING) as session:

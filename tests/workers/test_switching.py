@@ -30,6 +30,7 @@ def test_the_least_recently_used_model_goes_first(tiny):
 
 @pytest.mark.parametrize("cache", [0, 10**9], ids=["loaded anew", "kept"])
 @pytest.mark.parametrize("count", [16, pytest.param(100, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_switches_leak_nothing(tiny, cache, count):
     models = [checkpoint(tiny(seed=seed, **WIDE)) for seed in range(2)]
     known = set(psutil.Process().children(recursive=True))
@@ -125,6 +126,7 @@ def test_urgent_jobs_overtake_a_shard_and_change_nothing(site, tiny, flags):
     trial.check()
 
 
+@pytest.mark.long
 def test_an_urgent_row_and_a_small_job_run_beside_a_huge_one(embedded, tiny):
     huge = embedded.submit(sampled_rows(tiny(), 20_000))
     embedded.worker("--max-batch-tokens", 64, faults={"slow": 0.01})

@@ -140,6 +140,7 @@ def test_a_cached_model_runs_while_the_hub_does_not_answer(embedded, hub):
     assert hub.asked > asked
 
 
+@pytest.mark.long
 def test_other_jobs_run_while_many_wait_for_one_download(embedded, hub, fake_model):
     hub.flowing.clear()
     waiting = [embedded.submit(sampled_rows(MODEL, 1)) for _ in range(40)]

@@ -221,6 +221,7 @@ def test_a_job_may_be_named_by_a_unique_start_of_its_id(site):
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_run_says_when_fastest_would_be_much_faster(embedded, tiny, has_it, flags, hints, precision):
     rows = embedded.file(sampled_rows(tiny(), 1, max_tokens=50))
     faults = {"bfloat16": has_it, "slow": 0.05}

@@ -96,6 +96,7 @@ def peak_resident(process):
         long_unless(False, 4, "360M", 361.8e6 * 4 + 47.2e6, 0.15, 0.4),
     ],
 )
+@pytest.mark.long
 def test_each_stage_loads_only_its_share(tiny, stages, size, weights, least, most):
     """By how much a rank's peak grows from a tiny model to SmolLM2, which counts all that loading takes."""
     known = set(psutil.Process().children(recursive=True))

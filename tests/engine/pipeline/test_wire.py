@@ -21,6 +21,7 @@ def test_compressed_activations_are_small_and_close(compression, share, error):
     assert (wire.decode(data, [33, 576], torch.float32, compression) - hidden).abs().max() <= error
 
 
+@pytest.mark.long
 def test_int8_activations_keep_perplexity(ranks):
     exact = perplexity(ranks(2), SMOL, 1)
     assert 0 < abs(perplexity(ranks(2), SMOL, 1, compression="int8") / exact - 1) < 0.02

@@ -3,6 +3,8 @@
 import csv
 import itertools
 
+import pytest
+
 from tests.support.ranks import SMOL
 
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -27,6 +29,7 @@ def table(site, job):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.long
 def test_gold_rows_calibrate_a_real_model_and_a_cascade_keeps_to_the_large_one(embedded):
     embedded.worker()
     own, large = (

@@ -64,6 +64,7 @@ def survive(site, model, faults, **options):
 EVERY_KIND = [("kill", "member"), ("kill", "leader"), ("cut", "leader"), ("freeze", "member")]
 
 
+@pytest.mark.long
 def test_a_spare_replaces_any_member(service, fake_model):
     survive(service, fake_model(), EVERY_KIND, fake=True)
 
@@ -79,6 +80,7 @@ def test_every_fault_of_members_with_real_ranks(service, tiny):
     survive(service, tiny(), [*EVERY_KIND, ("cut", "member"), ("freeze", "leader")])
 
 
+@pytest.mark.long
 def test_members_that_differ_are_refused(embedded, tiny, tmp_path):
     # An installation of another version, as far as anyone asks.
     (metadata := tmp_path / "other" / "batchline-9.9.dist-info").mkdir(parents=True)
@@ -101,6 +103,7 @@ def test_members_that_differ_are_refused(embedded, tiny, tmp_path):
         until(lambda: hosts.entry(odd)["role"] == "refused")
 
 
+@pytest.mark.long
 def test_stated_speeds_place_layers_and_real_ones_move_them(embedded, tiny):
     rows = sampled_rows(tiny(num_hidden_layers=12), 1500, max_tokens=4)
     flags = ("--group", "pair", "--pipeline", 2, "--max-batch-tokens", 96)

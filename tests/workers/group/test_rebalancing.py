@@ -23,6 +23,7 @@ def faulty_ranks(monkeypatch):
     process.FORK_SERVER.kill()
 
 
+@pytest.mark.long
 def test_a_stall_is_not_taken_for_a_slow_stage(tiny, faulty_ranks, tmp_path, caplog):
     """As when a first run compiles its kernels."""
     caplog.set_level("INFO", "batchline")

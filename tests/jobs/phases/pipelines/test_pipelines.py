@@ -40,10 +40,10 @@ def states(site, job):
     return [phase["state"] for phase in site.client.status(job)["phases"]]
 
 
-def test_samples_are_voted_on_judged_and_kept(site):
+def test_samples_are_voted_on_judged_and_kept(embedded):
     vote = "SELECT id, count(*) AS votes, max(sample) AS last, mode(solve) AS answer FROM solve GROUP BY id"
     job = submit(
-        site,
+        embedded,
         texts(70),
         {"name": "solve", "template": "{{ text }}", "set": {"n": 3, "temperature": 0.8}},
         {"name": "vote", "sql": vote},
@@ -53,16 +53,16 @@ def test_samples_are_voted_on_judged_and_kept(site):
             "sql": "SELECT * FROM judge JOIN input USING (id) WHERE id % 2 = 0 ORDER BY id DESC",
         },
     )
-    assert len(work(site)) == 140
-    assert list(site.client.results(job)) == [
+    assert len(work(embedded)) == 140
+    assert list(embedded.client.results(job)) == [
         {"id": id, "votes": 3, "last": 3, "answer": f"T{id}", "judge": f"IS T{id}", "text": f"t{id}"}
         for id in range(68, -1, -2)
     ]
-    solved = list(site.client.results(job, phase="solve"))
+    solved = list(embedded.client.results(job, phase="solve"))
     assert solved == [
         row | {"sample": n, "solve": row["text"].upper()} for row in texts(70) for n in (1, 2, 3)
     ]
-    status = site.client.status(job)
+    status = embedded.client.status(job)
     assert status["status"] == "finished"
     assert [(one["rows"]["succeeded"], one["table_rows"]) for one in status["phases"]] == [
         (70, 210),

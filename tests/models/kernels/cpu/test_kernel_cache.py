@@ -53,6 +53,7 @@ def own_cache(tmp_path, monkeypatch):
     return shutil.copytree(shared, tmp_path / "batchline" / "kernels" / shared.name)
 
 
+@pytest.mark.long
 def test_only_the_asked_precision_is_compiled_even_after_a_kill(own_cache):
     for path in own_cache.glob("selecting*"):
         path.unlink()
