@@ -31,6 +31,7 @@ def test_a_hybrid_rows_samples_do_not_depend_on_its_neighbours(ranks, tiny):
     assert tokens_of([ranks(1).run(tiny("qwen3.5"), [one])[0] for one in requests]) == together
 
 
+@pytest.mark.long
 def test_hybrid_rows_wait_for_a_state_and_restart_for_a_page(ranks, tiny):
     requests = varied_requests(6, longest=20, max_tokens=170)
     results = ranks(1).run(tiny("qwen3.5"), requests, kv_cache=400_000)

@@ -188,6 +188,7 @@ def test_graphs_take_chunks_of_prompts_and_copies_of_shared_pages(start, smalles
     assert any(len(step.copies) for step in steps)
 
 
+@pytest.mark.long
 def test_graphs_take_a_hybrids_states_and_never_wait_for_the_device(start, tiny):
     halved = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_key_value_heads": 1}
     folder = tiny(
@@ -378,6 +379,7 @@ def test_two_ranks(ranks, tiny):
     assert (pipeline.device, pipeline.path, len(pipeline.layers)) == ("cuda", PAGED_PATH, 2)
 
 
+@pytest.mark.long
 def test_ranks_that_share_a_stage_plan_ahead(ranks, tiny):
     folder = tiny() if GPU else tiny("llama", num_hidden_layers=1, num_attention_heads=2)
     requests = short_requests()

@@ -111,6 +111,7 @@ def test_check_and_the_ranks_refuse_alike(ranks, embedded, copy, said):
     assert len(str(refusal.value)) < 200
 
 
+@pytest.mark.long
 def test_a_worker_refuses_before_it_downloads_the_weights(embedded, tmp_path):
     with Mirror() as mirror:
         mirror.push(

@@ -269,6 +269,7 @@ def held_bytes(value, seen):
 
 @pytest.mark.parametrize("kernels", ["tuned", "plain"])
 @pytest.mark.parametrize("name", ["awq", "mxfp4"])
+@pytest.mark.long
 def test_a_four_bit_layer_takes_at_most_three_tenths_of_a_bfloat16_one(tiny, tmp_path, name, kernels):
     """With the smallest groups that are published. The estimate for placing layers is near the truth."""
     shape = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 1}

@@ -84,6 +84,7 @@ def test_one_file_runs_adapters_in_one_batch_and_a_bad_one_fails_only_its_rows(
     }
 
 
+@pytest.mark.long
 def test_jobs_for_different_adapters_share_a_batch(working, tiny, adapters, alone):
     (brake := working.folder / "brake").touch()
     jobs = [working.submit([row(model, 500)]) for model in (adapters[0], tiny())]

@@ -59,6 +59,7 @@ def test_job_outlives_its_servers(service, fake_model):
     service.stop(trial.workers[0])
 
 
+@pytest.mark.long
 def test_celery_wakes_a_worker_again_after_each_fault_of_redis(service, fake_model):
     """This worker never looks at the queue by itself, so only a message can start each job."""
     redis = service.servers.redis

@@ -204,6 +204,7 @@ def test_rows_that_the_model_cannot_take_fail_alone(working):
     assert exact["result"]["usage"]["total_tokens"] == 1024
 
 
+@pytest.mark.long
 def test_many_echo_rows_near_the_context_length_take_bounded_memory(working, tiny):
     def peak():
         status = (Path(f"/proc/{rank.pid}/status").read_text() for rank in working.process.ranks())

@@ -108,7 +108,10 @@ def test_an_interrupted_call_leaves_no_rows_behind_and_resumes(embedded, server)
             session.run(table("old"))
         released.set()
         assert outputs(session.run(table("new"))) == ["NEW 0", "NEW 1", "NEW 2"]
-        assert [text_of(body) for _, body, _ in server.calls][-4:] == ["old 0", "new 0", "new 1", "new 2"]
+        rows = [
+            text for _, body, _ in server.calls if (text := text_of(body)) != "Hi"
+        ]  # which tries the server
+        assert rows == ["old 0", "new 0", "new 1", "new 2"]
         assert outputs(session.run(table("old"))) == ["OLD 0", "OLD 1", "OLD 2"]
     assert [job["status"] for job in embedded.client.list()] == ["finished"] * 2
 

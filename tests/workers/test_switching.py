@@ -57,6 +57,7 @@ def held(site):
     return {name for worker in site.client.workers() for name in worker["models"]}
 
 
+@pytest.mark.long
 def test_preloaded_models_are_ready_again_after_a_crash(embedded, tiny):
     worker = embedded.worker("--preload", tiny(), "--preload", tiny("gpt2"))
     until(lambda: held(embedded) == {str(tiny()), str(tiny("gpt2"))})
@@ -69,6 +70,7 @@ def test_preloaded_models_are_ready_again_after_a_crash(embedded, tiny):
     assert worker.output().count(" loaded ") == 4
 
 
+@pytest.mark.long
 def test_the_next_jobs_model_is_opened_while_this_one_runs(embedded, tiny):
     trial = Trial(embedded, tiny(), 150)
     trial.submit()
@@ -139,6 +141,7 @@ def test_an_urgent_row_and_a_small_job_run_beside_a_huge_one(embedded, tiny):
     assert embedded.saved(huge) - before < 800  # less than the backlog that was ahead of it
 
 
+@pytest.mark.long
 def test_only_one_group_yields_to_one_row(embedded, fake_model):
     trial = Trial(embedded, fake_model(), 800, fake=True)
     trial.submit()
@@ -158,6 +161,7 @@ time.sleep(1000)
 """
 
 
+@pytest.mark.long
 def test_the_idle_command_makes_way_for_jobs(embedded, fake_model):
     (log := embedded.folder / "training.log").touch()
     command = f"{shlex.join([sys.executable, '-c', TRAINING])} >> training.log"

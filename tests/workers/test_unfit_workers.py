@@ -64,6 +64,7 @@ def test_a_worker_that_blames_the_model_is_overruled_by_one_that_runs_it(embedde
     assert "to other workers" in broken.output()
 
 
+@pytest.mark.long
 def test_a_folder_that_comes_in_time_is_used_and_one_that_does_not_fails_its_rows(embedded):
     worker = embedded.fake_worker(env={"BATCHLINE_GIVE_UP_SECONDS": "8"})
     embedded.await_idle()
@@ -131,6 +132,7 @@ def test_a_hub_that_limits_the_rate_is_waited_for(embedded, hub):
     assert hub.turned_away == 1
 
 
+@pytest.mark.long
 def test_a_cached_model_runs_while_the_hub_does_not_answer(embedded, hub):
     path = embedded.file(sampled_rows(MODEL, 2))
     embedded.cli("run", path, faults=FAKE)

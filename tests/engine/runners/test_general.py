@@ -55,6 +55,7 @@ def test_t5_equals_generate(ranks):
         )
 
 
+@pytest.mark.long
 def test_t5_rows_with_a_large_default_limit_share_a_batch_and_go_on_when_they_outgrow_it(monkeypatch):
     monkeypatch.setattr(padding, "MAX_TOKENS", 40)
     monkeypatch.setattr(padding, "RESERVED_TOKENS", 2)
@@ -92,6 +93,7 @@ def test_rows_with_no_max_tokens_are_batched_and_run_to_the_contexts_end(ranks, 
     assert_all_greedy(model, exact, results)
 
 
+@pytest.mark.long
 def test_an_urgent_row_does_not_park_a_batch_that_has_begun(ranks, tiny):
     group = ranks(2).group
     model = checkpoint(tiny("gpt-neo"))

@@ -33,6 +33,7 @@ def test_our_setting_beats_celerys_variable(service, fake_model, monkeypatch):
     assert_celery_wakes(service, fake_model())
 
 
+@pytest.mark.long
 def test_a_worker_polls_during_a_failover_and_then_listens_again(service, fake_model):
     polling = service.fake_worker("--queue", "polled", faults={"deaf": True})
     listening = service.fake_worker(faults=ONLY_CELERY)

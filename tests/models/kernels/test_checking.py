@@ -94,6 +94,7 @@ def test_a_gate_with_a_single_output_does_not_get_a_right_kernel_replaced(option
     assert list(try_backends(CPU, Precision(*options), uses).values()) == [None]
 
 
+@pytest.mark.long
 def test_a_cpu_on_which_numba_does_not_work_runs_the_plain_kernels(embedded, tiny, tmp_path):
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/numba.py").write_text("raise ImportError('Numba needs an older NumPy')")

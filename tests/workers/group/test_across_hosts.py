@@ -135,6 +135,7 @@ def test_a_speed_is_measured_once(embedded):
     assert json.loads(note.read_text()) == measured
 
 
+@pytest.mark.long
 def test_torchrun_launches_the_ranks(embedded, ranks, tiny):
     programs = Path(sys.executable).parent
     launch = ["--local-addr", "127.0.0.1", "--nproc-per-node", "2", "--no-python"]

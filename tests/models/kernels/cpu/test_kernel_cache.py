@@ -86,6 +86,7 @@ def test_compiling_needs_no_torch():
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_a_rank_compiles_nothing_more(own_cache, tiny, options):
     output_of(*COMPILE, *options.values())
     script = f"""
