@@ -33,8 +33,9 @@ def llama_server(*flags):
 
 
 def as_gguf(folder, path):
-    """A tiny Llama in llama.cpp's format, in float32."""
+    """A Llama in llama.cpp's format, in float32."""
     import gguf
+    import transformers
 
     config = json.loads((folder / "config.json").read_text())
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
@@ -46,7 +47,7 @@ def as_gguf(folder, path):
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
 
     spelt = {token: text for text, token in tokenizer["model"]["vocab"].items()}
     spelt |= {one["id"]: one["content"] for one in tokenizer["added_tokens"]}
@@ -64,7 +65,7 @@ def as_gguf(folder, path):
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_add_bos_token(True)
-    writer.add_chat_template((folder / "chat_template.jinja").read_text())
+    writer.add_chat_template(transformers.AutoTokenizer.from_pretrained(folder).chat_template)
 
     size = config["hidden_size"] // config["num_attention_heads"]
     for name, weight in load_file(folder / "model.safetensors").items():
