@@ -77,6 +77,13 @@ def advance(
     return bool(moved)
 
 
+def too_many_failed(failed: int, total: int, limit: float | None) -> str | None:
+    """Say how many rows have failed, if that reaches a --max-failed."""
+    if failed and limit is not None and failed >= round(limit * total, 6):
+        return f"{failed:,} of {total:,} rows failed, which reaches --max-failed {limit * 100:g}%"
+    return None
+
+
 def settle(connection: Connection, database: Database, job_id: str) -> str | None:
     """End the job if nothing is left to do, or too much has gone wrong. Return its error, if it has failed."""
     rows = progress_of(connection, job_id)
@@ -87,8 +94,8 @@ def settle(connection: Connection, database: Database, job_id: str) -> str | Non
             advance(connection, database, job_id, "finished")
         return None
     limit = find_job(connection, job_id).options.get("max_failed") if rows.failed else None
-    if limit is not None and rows.failed >= round(limit * rows.total, 6):
-        cause = f"{rows.failed:,} of {rows.total:,} rows failed, which reaches --max-failed {limit * 100:g}%."
+    if excess := too_many_failed(rows.failed, rows.total, limit):
+        cause = f"{excess}."
     elif rows.succeeded + rows.failed < rows.total:
         return None
     elif rows.succeeded:

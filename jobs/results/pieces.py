@@ -7,7 +7,6 @@ line in the source and, where a phase samples, a key from which its seeds are ma
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import pyarrow
@@ -21,6 +20,7 @@ from ..backend import Backend
 from ..protocol.json_codec import DECODER
 from ..queue.phases import IS_LIVE
 from ..sources.formats.arrow_values import values_of
+from ..sources.formats.parquet_batches import slices_of
 
 LINE, KEY = "__batchline_line", "__batchline_key"
 # The rows of the shards that are made from piece n are numbered from n times this.
@@ -95,10 +95,8 @@ def visible(schema: Any) -> Any:
 
 
 def take(table: Any, rows: list[int]) -> Any:
-    """Return these rows of a table. Slices work on every type, which Arrow's own `take` does not."""
-    runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), lambda pair: pair[1] - pair[0])]
-    slices = [table.slice(run[0], len(run)) for run in runs]
-    return pyarrow.concat_tables(slices or [table.slice(0, 0)]).combine_chunks()
+    """Return these rows of a table, which may repeat."""
+    return pyarrow.concat_tables(slices_of(table, rows) or [table.slice(0, 0)]).combine_chunks()
 
 
 def cells_of(column: Any) -> list[Any]:

@@ -9,17 +9,15 @@ import pyarrow
 from ...engine.options import EngineOptions
 from ...engine.requests import Refusal
 from ...jobs.backend import Backend
-from ...jobs.outputs.formats.tables import as_text
 from ...jobs.phases.aliases import resolve_model
 from ...jobs.phases.pipelines.checking import check_phases
-from ...jobs.phases.pipelines.chunking import column_called, with_chunks
+from ...jobs.phases.pipelines.chunking import chunked
 from ...jobs.phases.pipelines.input_table import read_input
-from ...jobs.phases.texts.cutting import cut
 from ...jobs.phases.texts.measuring import Ruler
 from ...jobs.protocol.options import JobOptions
 from ...jobs.protocol.pipelines import INPUT, Phase
 from ...jobs.protocol.rows import Row, parse_row
-from ...jobs.results.pieces import LINE, cells_of, records_of, visible
+from ...jobs.results.pieces import LINE, records_of, visible
 from ...jobs.sources.reading import load_template
 from ...jobs.sources.records import Record, Warnings
 from ...jobs.sources.source import Source
@@ -39,8 +37,7 @@ def check_pipeline(backend: Backend, source: Source, options: JobOptions, engine
         schemas = check_phases(
             table.schema, options, backend.settings, _answer_types(backend, options, engine)
         )
-        rows = _RowCheck(backend, options, engine, warnings)
-        rows.image_folder = source.image_folder
+        rows = _RowCheck(backend, options, engine, warnings, source.image_folder)
         for batch in table.batches:
             rows.add(pyarrow.table(batch))
     reports = {INPUT: unreadable.finish(warnings)}
@@ -83,10 +80,15 @@ class _RowCheck:
     """Own the checks of the phases that ask about the input's rows, or about chunks of them."""
 
     def __init__(
-        self, backend: Backend, options: JobOptions, engine: EngineOptions, warnings: Warnings
+        self,
+        backend: Backend,
+        options: JobOptions,
+        engine: EngineOptions,
+        warnings: Warnings,
+        image_folder: Path | None,
     ) -> None:
         self.checks: dict[str, JobCheck] = {}
-        self.image_folder: Path | None = None
+        self._image_folder = image_folder
         self._options = options
         self._warnings = warnings
         self._rulers: dict[str, Ruler] = {}
@@ -105,11 +107,7 @@ class _RowCheck:
         tables = {INPUT: rows}
         for phase in self._options.phases:
             if phase.chunk and phase.name in self._rulers:
-                source = tables[phase.source]
-                column = column_called(phase.chunk.column, source.schema)
-                texts = [as_text(cell) or "" for cell in cells_of(source[column])]
-                chunks = cut(texts, self._rulers[phase.name], phase.chunk.tokens, phase.chunk.overlap)
-                tables[phase.name] = with_chunks(source, phase.name, column, chunks)
+                tables[phase.name] = chunked(tables[phase.source], phase, self._rulers[phase.name])
             elif check := self.checks.get(phase.name):
                 for line, row in self._rows(phase, tables[phase.source]):
                     check.add(line, row)
@@ -118,7 +116,7 @@ class _RowCheck:
         own = self._options.of_phase(phase)
         template = load_template(own)
         assert template
-        template.open_images_in(self.image_folder)
+        template.open_images_in(self._image_folder)
         used = [name for name in visible(table.schema).names if template.uses(name)]
         for line, cells in zip(table[LINE].to_pylist(), records_of(table, used), strict=True):
             made = template.apply(Record(line, cells), self._warnings)

@@ -6,7 +6,6 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from datetime import date, datetime, time
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,7 +16,7 @@ from ...places import file_number_of, line_of
 from ...results.kept_input import JobInput
 from ...results.outcomes import Outcome
 from ...sources.datasets.table_parts import TableParts
-from ...sources.formats.parquet_batches import ParquetTable, write_batches
+from ...sources.formats.parquet_batches import ParquetTable, slices_of, write_batches
 from ...sources.reading import table_kind
 from ...sources.records import Cell
 from ...sources.source_file import SourceFile
@@ -158,10 +157,10 @@ def _own_batches(source: JobInput, original: ParquetTable, number: int) -> Gener
 
 
 def _take(batch: Any, rows: list[int]) -> list[Any]:
-    """Return the columns of these rising rows. Slices work on every type, which Arrow's own `take` does not."""
+    """Return the columns of these rising rows."""
     if len(rows) == len(batch):
         return batch.columns
-    runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), lambda pair: pair[1] - pair[0])]
     return [
-        pyarrow.concat_arrays([column.slice(run[0], len(run)) for run in runs]) for column in batch.columns
+        pyarrow.concat_arrays(parts)
+        for parts in zip(*(one.columns for one in slices_of(batch, rows)), strict=True)
     ]

@@ -7,11 +7,13 @@ import pyarrow
 
 from ....storage.errors import Refused
 from ...outputs.formats.tables import as_text
+from ...protocol.pipelines import Phase
 from ...results.pieces import PhaseTable, cells_of, take, visible
 from ...sources.templates import find_column
 from ..filing import PhasePlan
 from ..phase import DuePhase
 from ..texts.cutting import cut
+from ..texts.measuring import Ruler
 from .answers import free_name
 from .writing import TableWriter, with_numbers
 
@@ -19,19 +21,21 @@ PIECES_IN_A_TURN = 4  # after which the job's other phases have theirs
 
 
 def plan(phase: DuePhase) -> Iterator[PhasePlan]:
-    chunking = phase.stated.chunk
-    assert chunking
     source = PhaseTable.of(phase.backend, phase.job_id, phase.stated.source)
     writer = TableWriter(phase.backend.store, phase.job_id, PhaseTable(phase.backend, phase.row))
     for number in range(writer.count, source.count)[:PIECES_IN_A_TURN]:
-        piece = source.piece(number)
-        column = column_called(chunking.column, piece.schema)
-        texts = [as_text(cell) or "" for cell in cells_of(piece[column])]
-        chunks = cut(texts, phase.ruler, chunking.tokens, chunking.overlap)
-        stored = writer.write(with_chunks(piece, phase.row.name, column, chunks))
+        stored = writer.write(chunked(source.piece(number), phase.stated, phase.ruler))
         yield PhasePlan([], {"pieces": writer.count}, pieces=[stored], is_last=False)
     if source.is_whole and writer.count == source.count:
         yield PhasePlan([], {"pieces": writer.count})
+
+
+def chunked(source: Any, phase: Phase, ruler: Ruler) -> Any:
+    """Cut the texts of a table as a phase says."""
+    assert phase.chunk
+    column = column_called(phase.chunk.column, source.schema)
+    texts = [as_text(cell) or "" for cell in cells_of(source[column])]
+    return with_chunks(source, phase.name, column, cut(texts, ruler, phase.chunk.tokens, phase.chunk.overlap))
 
 
 def with_chunks(source: Any, phase: str, column: str, chunks: list[list[str]]) -> Any:

@@ -20,6 +20,7 @@ from ...outputs.formats.tables import as_text
 from ...places import file_number_of, line_of
 from ...protocol.json_codec import encode
 from ...protocol.options import JobOptions
+from ...queue.lifecycle import too_many_failed
 from ...queue.shards import cause_of
 from ...results.pieces import KEY, LINE, take
 from ...sources.datasets.table_parts import TableParts
@@ -71,7 +72,7 @@ def store_input(
     failed, good = sum(shard.rows for shard in shards), sum(piece.rows for piece in pieces)
     if not good:
         raise Refused(f"{source.name} has no rows.")
-    if failed and options.max_failed is not None and failed >= round(options.max_failed * (failed + good), 6):
+    if too_many_failed(failed, failed + good, options.max_failed):
         raise Refused(f"{failed:,} rows of {source.name} cannot be read, which reaches --max-failed.")
     return PhasePlan(shards, {"pieces": len(pieces)}, pieces=pieces)
 

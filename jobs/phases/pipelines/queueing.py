@@ -18,7 +18,7 @@ from ...protocol.endings import is_cut_off, read_ending, write_ending
 from ...protocol.json_codec import DECODER, digest
 from ...protocol.parameters import stated
 from ...protocol.rows import Row, parse_row
-from ...queue.lifecycle import failures_by_cause
+from ...queue.lifecycle import failures_by_cause, too_many_failed
 from ...queue.repeats import prompt_hash
 from ...queue.shards import Entry, Part, places_of
 from ...results.merging import outcomes
@@ -144,11 +144,8 @@ def judge(phase: DuePhase) -> None:
     """Raise CannotPlan if too many rows of a phase have failed. All its rows must have been queued."""
     with phase.backend.database.read() as connection:
         rows = connection.execute(select(phases).where(phases.c.id == phase.row.id)).one()
-        limit = phase.options.max_failed
-        if rows.failed and limit is not None and rows.failed >= round(limit * rows.total, 6):
-            cause = (
-                f"{rows.failed:,} of {rows.total:,} rows failed, which reaches --max-failed {limit * 100:g}%"
-            )
+        if excess := too_many_failed(rows.failed, rows.total, phase.options.max_failed):
+            cause = excess
         elif rows.failed and rows.failed == rows.total:
             cause = "no row succeeded"
         else:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import groupby
 from typing import IO, Any
 
 import pyarrow
@@ -113,6 +114,12 @@ def _leaves_of(column: Any) -> list[Any]:
 def _check_row(size: float) -> None:
     if size > MAX_ROW_BYTES:
         raise ValueError(f"a row is over the limit of {MAX_ROW_BYTES >> 20} MiB")
+
+
+def slices_of(data: Any, rows: list[int]) -> list[Any]:
+    """Return these rows of a table or a batch, a run at a time. Unlike Arrow's `take`, this works on every type."""
+    runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), lambda pair: pair[1] - pair[0])]
+    return [data.slice(run[0], len(run)) for run in runs]
 
 
 def write_batches(file: IO[bytes], schema: Any, batches: Iterable[Any]) -> None:
