@@ -165,7 +165,8 @@ class HeldShards:
         for shard, progress in list(self._progress.items()):
             full = any(part.size > PART_BYTES for part in progress.filling.values())
             if full or not progress.open_rows or time.monotonic() > progress.save_at or shard in now:
-                progress.sealed.extend(progress.filling.values())
+                # The failures go last, since they may end the job, which then takes no more parts.
+                progress.sealed.extend(progress.filling[failed] for failed in sorted(progress.filling))
                 progress.filling.clear()
             still_ours = self._commit_sealed(progress)
             if still_ours and progress.provisional_rows and not progress.open_rows:

@@ -1,5 +1,7 @@
 """--max-failed stops a job that is going wrong."""
 
+from itertools import cycle
+
 import pytest
 
 from batchline.jobs import Refused
@@ -8,7 +10,8 @@ from tests.support.answering import Answerer, numbered
 
 def test_guard_stops_early_keeps_what_is_done_and_names_the_error(site):
     job = site.submit(numbered(400), max_failed="5%")
-    seen = Answerer(site.backend).drain(fail=lambda request: request.id % 4 == 0)
+    fails = cycle([True, False, False, False])  # so the first row of each shard to end is a failure
+    seen = Answerer(site.backend).drain(fail=lambda _: next(fails))
     results = site.finish(job, "failed")
     assert (len(seen), len(results), sum("result" in row for row in results)) == (80, 400, 60)
     error = site.client.status(job)["error"]
