@@ -14,8 +14,8 @@ from ..storage.tables import ACTIVE, ENDED
 from . import sweeping
 from .backend import Backend
 from .frames import inputs_of, kind_of, open_table
-from .labelling import evaluation
 from .labelling.calibration import final_outcomes
+from .measuring import evaluation
 from .outputs.delivery import check_destination
 from .outputs.export import write_results
 from .phases import retrying

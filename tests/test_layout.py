@@ -33,7 +33,7 @@ SOURCES = [path for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py
 
 # Within jobs/, each of these imports only from those before it.
 JOBS_ORDER = ["protocol", "webhooks", "queue", "sources", "results", "labelling", "outputs", "phases"]
-JOBS_ORDER += ["schedules", "watching", "api"]
+JOBS_ORDER += ["measuring", "schedules", "watching", "api"]
 
 
 def module_of(path):

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ...jobs.labelling.evaluation import Comparison, Evaluation
+from ...jobs.measuring.evaluation import Comparison, Evaluation
 from ...jobs.places import Place
 from ..options import json_option
 from ..terminal import say, say_json, say_table

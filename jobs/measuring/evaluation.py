@@ -7,14 +7,14 @@ from typing import Any, TypedDict
 
 from ...storage.errors import Refused
 from ..backend import Backend
+from ..labelling.calibration import calibrations_of
+from ..labelling.gold import listed, loosely
+from ..labelling.judging import MAX_CLASSES, Evaluation, GoldTally, Judge, JudgedRow
+from ..labelling.statistics import bowker_p_value, mcnemar_p_value, wilson_interval
 from ..protocol.options import JobOptions
 from ..protocol.parameters import NAMES
 from ..results.kept_input import JobInput
 from ..results.merging import outcomes
-from .calibration import calibrations_of
-from .gold import listed, loosely
-from .judging import MAX_CLASSES, Evaluation, GoldTally, Judge, JudgedRow
-from .statistics import bowker_p_value, mcnemar_p_value, wilson_interval
 
 DIFFERENCES = 1000  # that are listed
 

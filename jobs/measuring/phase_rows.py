@@ -6,6 +6,8 @@ from functools import lru_cache
 
 from ...storage.errors import Refused
 from ..backend import Backend
+from ..labelling.calibration import Calibration, fit_all
+from ..labelling.gold import calibrating_columns
 from ..protocol.json_codec import encode
 from ..protocol.options import JobOptions
 from ..protocol.pipelines import INPUT, Phase
@@ -13,8 +15,6 @@ from ..results.kept_input import JobInput
 from ..results.merging import outcomes
 from ..results.outcomes import Outcome
 from ..results.pieces import ROWS_APART, PhaseTable, records_of
-from .calibration import Calibration, fit_all
-from .gold import calibrating_columns
 
 
 def choose_phase(job_id: str, options: JobOptions, asked: str | None) -> Phase:
