@@ -7,7 +7,7 @@ PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 4 --dist loadfile --no
 # On Linux the usual torch brings gigabytes of CUDA libraries. Without NVIDIA's driver, prefer PyTorch's CPU build.
 TORCH_SOURCE ?= $(if $(shell command -v nvidia-smi),,--find-links https://download.pytorch.org/whl/cpu/torch/)
 
-.PHONY: install install-dev demo test test-quick test-all fuzz lint gpu-check
+.PHONY: install install-dev demo test test-quick test-all fuzz lint benchmarks gpu-check
 
 install: .venv/installed
 install-dev: .venv/installed-dev
@@ -43,6 +43,10 @@ fuzz: install-dev
 fuzz-%:
 	end=$$(($$(date +%s) + 600)); while [ $$(date +%s) -lt $$end ]; do \
 	  HYPOTHESIS_PROFILE=fuzz $(BIN)/pytest -q -m hypothesis tests/jobs/$* || exit 1; done
+
+# Rewrites the tables in docs/performance.md. Flags go in ARGS, as in ARGS='--only throughput'.
+benchmarks: install-dev
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # Installs nothing: the checkout is linked as `batchline`, beside the torch, transformers and Triton at hand.
 gpu-check:

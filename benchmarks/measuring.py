@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import platform
 import re
 import statistics
@@ -17,6 +18,14 @@ import psutil
 
 from tests.support.site import Site
 
+_FEATURES = {
+    "avx2": "AVX2",
+    "avx512f": "AVX-512",
+    "avx512_bf16": "BF16",
+    "avx512_vnni": "VNNI",
+    "amx_tile": "AMX",
+}
+
 
 @dataclass(frozen=True)
 class Run:
@@ -28,15 +37,19 @@ class Run:
 
 
 def machine() -> str:
+    """Describe the hardware. A virtual machine hides the processor's model, so its family and features are given."""
     cpu = Path("/proc/cpuinfo").read_text()
     name, family = (
-        re.findall(rf"^{field}\s*: (.*)", cpu, re.MULTILINE)[:1] for field in ("model name", "cpu family")
+        "".join(re.findall(rf"^{field}\s*: (.*)", cpu, re.MULTILINE)[:1])
+        for field in ("model name", "cpu family")
     )
-    features = [
-        flag for flag in ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "amx_tile") if f" {flag}" in cpu
-    ]
-    model = "".join(name) or platform.machine()
-    return f"{psutil.cpu_count()} cores of {model} (family {''.join(family)}; {', '.join(features)})"
+    flags = set(cpu.split())
+    details = [f"family {family}"] if family else []
+    details += [feature for flag, feature in _FEATURES.items() if flag in flags]
+    kind = "A virtual machine" if "hypervisor" in flags else "A machine"
+    cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total >> 30
+    processor = f"{name or platform.machine()} ({', '.join(details)})"
+    return f"{kind} with {cores} cores of {processor} and {memory} GiB of memory."
 
 
 def memory_of(pid: int) -> int:
