@@ -18,8 +18,11 @@ _QUESTION_KEYS = ("ask", "labels", "schema", "max_tokens", "calibrate")
 _TASK_KEYS = [name for name in JobOptions.model_fields if name not in ("blank", "phases")] + ["phase"]
 
 
-def with_files_read(given: dict[str, Any], folder: Path, place: str = "") -> dict[str, Any]:
-    """Return some options with their labels and schemas in place of the names of files, which are in `folder`."""
+def with_files_read(given: dict[str, Any], folder: Path | None, place: str = "") -> dict[str, Any]:
+    """Return some options with their labels and schemas in place of the names of files, which are in `folder`.
+
+    Options that came over HTTP have no folder, and are refused if they name a file.
+    """
     read = dict(given)
     if "labels" in given:
         read["labels"] = _labels(given["labels"], folder)
@@ -32,18 +35,10 @@ def with_files_read(given: dict[str, Any], folder: Path, place: str = "") -> dic
 
 def read_task(path: Path) -> dict[str, Any]:
     """Read the options in a task's TOML file."""
-    try:
-        task = tomllib.loads(_read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        advice = 'Text goes in quotes, as in ask = "What is it about?".'
-        raise Refused(f"{path} is not valid TOML: {error}. {advice}") from None
-    refuse_unknown(task, _TASK_KEYS, str(path))
-    if "labels" not in task and not task.get("questions") and not task.get("phase"):
+    task = options_of_task(parse_toml(_read_text(path), str(path)), path.parent, str(path))
+    if "labels" not in task and not task.get("questions") and not task.get("phases"):
         advice = 'Add one, as [questions.topic] with ask = "…" below it, or a [[phase]].'
         raise Refused(f"{path} has no question. {advice}")
-    if "phase" in task:
-        task["phases"] = task.pop("phase")
-    task = with_files_read(task, path.parent, f"{path}: ")
     for options in (task, *task.get("phases", ())):
         for name in MODEL_OPTIONS:
             if str(options.get(name)).startswith("."):
@@ -51,18 +46,33 @@ def read_task(path: Path) -> dict[str, Any]:
     return task
 
 
-def _phases(given: Any, folder: Path, place: str) -> list[dict[str, Any]]:
+def parse_toml(text: str, place: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        advice = 'Text goes in quotes, as in ask = "What is it about?".'
+        raise Refused(f"{place} is not valid TOML: {error}. {advice}") from None
+
+
+def options_of_task(task: dict[str, Any], folder: Path | None, place: str) -> dict[str, Any]:
+    """Turn the keys of a task into a job's options."""
+    refuse_unknown(task, _TASK_KEYS, place)
+    given = {"phases" if name == "phase" else name: value for name, value in task.items()}
+    return with_files_read(given, folder, f"{place}: ")
+
+
+def _phases(given: Any, folder: Path | None, place: str) -> list[dict[str, Any]]:
     """Read the labels, the questions and the schema of each phase."""
     if not isinstance(given, list | tuple) or not all(isinstance(one, dict) for one in given):
         raise Refused(f"{place}each phase should have the heading [[phase]], with two pairs of brackets.")
     phases = [with_files_read(one, folder, f"{place}phase {number}: ") for number, one in enumerate(given, 1)]
     for phase in phases:
         if isinstance(phase.get("schema"), str):
-            phase["schema"] = _json(folder / phase["schema"])
+            phase["schema"] = _json(_file_in(folder, phase["schema"]))
     return phases
 
 
-def _questions(given: Any, folder: Path, place: str) -> dict[str, Any]:
+def _questions(given: Any, folder: Path | None, place: str) -> dict[str, Any]:
     """Read a task's questions, whose files are named from `folder`."""
     if not isinstance(given, dict) or not all(isinstance(one, dict) for one in given.values()):
         raise Refused(f"{place} should each have a heading with a name, as in [questions.topic].")
@@ -74,7 +84,7 @@ def _questions(given: Any, folder: Path, place: str) -> dict[str, Any]:
             question["labels"] = _labels(question["labels"], folder)
         if "schema" in question:
             schema = question.pop("schema")
-            question["json_schema"] = _json(folder / schema) if isinstance(schema, str) else schema
+            question["json_schema"] = _json(_file_in(folder, schema)) if isinstance(schema, str) else schema
     return questions
 
 
@@ -85,11 +95,11 @@ def refuse_unknown(given: dict[str, Any], known: Any, place: str) -> None:
         raise Refused(f"{place} has the unknown key {str(key)[:60]!r}. {advice}")
 
 
-def _labels(given: Any, folder: Path) -> Any:
+def _labels(given: Any, folder: Path | None) -> Any:
     """Read a list, a text with commas, or @FILE, which holds either of those or a label on each line."""
     if not isinstance(given, str):
         return given if isinstance(given, dict) or not hasattr(given, "__iter__") else list(given)
-    text = _read_text(folder / os.path.expanduser(given[1:])) if given.startswith("@") else given
+    text = _read_text(_file_in(folder, given[1:])) if given.startswith("@") else given
     try:
         if re.match(r'\s*\[\s*"', text) or given.lower().endswith(".json"):
             return json.loads(text)
@@ -121,6 +131,15 @@ def _one_to_a_line(lines: list[str]) -> list[str]:
         raise ValueError("it seems to have several columns. Put one label on each line, in quotes if need be")
     # A spreadsheet puts quotes round a cell that holds a comma.
     return [next(csv.reader([line], strict=True))[0] if line.startswith('"') else line for line in filled]
+
+
+def _file_in(folder: Path | None, name: str) -> Path:
+    if folder is None:
+        advice = "Choose that file together with the task's, or write what it holds into the task."
+        raise Refused(
+            f"the task names the file {name[:100]!r}, and the server opens none of its own. {advice}"
+        )
+    return folder / os.path.expanduser(name)
 
 
 def _json(path: Path) -> Any:

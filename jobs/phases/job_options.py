@@ -23,7 +23,12 @@ def read_options(given: dict[str, Any]) -> JobOptions:
     )
     if task := given.pop("task", None):
         stated = {name: value for name, value in given.items() if value != _DEFAULTS.get(name)}
-        given = _overlaid(read_task(Path(task).expanduser()), stated)
+        given = overlaid(read_task(Path(task).expanduser()), stated)
+    return checked_options(given)
+
+
+def checked_options(given: dict[str, Any]) -> JobOptions:
+    """Check options whose files have been read. This opens none."""
     return _checked(with_phases_read(given, _checked) if given.get("phases") else given)
 
 
@@ -53,7 +58,7 @@ def with_schemas(value: Any, name: object = None) -> Any:
     return wrapped if name == "response_format" else schema
 
 
-def _overlaid(task: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
+def overlaid(task: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
     """Let each stated option take the place of the task's, and each stated parameter only that of its namesake."""
     merged = task | stated
     for name in ("set", "default"):
