@@ -1,7 +1,12 @@
 """GPTQ and AWQ checkpoints that the formats' own tools make from SmolLM2, against GPTQModel's loader.
 
-The tools ask for other versions of torch, so they are not among the project's dependencies. docs/quantisation.md
-says how to install them apart. Without them these tests are skipped.
+The tools ask for other versions of torch, so they are not among the project's dependencies. These tests are
+skipped unless they are installed apart:
+
+    pip install --no-deps --target build/tools gptqmodel auto-round py-cpuinfo threadpoolctl device-smi pypcre \\
+        tokenicer logbar defuser torchao pillow ninja
+    export GPTQMODEL_CPU_WORKERS=2 TORCHDYNAMO_DISABLE=1 PYTHONPATH=build/tools
+    pytest -m long tests/models/test_quantised_by_tools.py
 """
 
 import pytest
