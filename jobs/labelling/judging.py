@@ -91,6 +91,8 @@ class JudgedRow:
     gold: str | None
     answer: Labelled | None  # as the results have it
     held_out: Labelled | None  # as it would be, had no calibration been fitted to this row's own gold label
+    was_example: bool = False  # the job learnt from this row's label, so it is no part of a random sample
+    example_label: str | None = None  # that label. Shares count the row under it
 
 
 class Judge:
