@@ -23,6 +23,7 @@ COMMANDS = {
     "results": "jobs:results",
     "evaluate": "evaluate:evaluate",
     "compare": "evaluate:compare",
+    "review": "review:review",
     "cancel": "jobs:cancel",
     "retry": "jobs:retry",
     "delete": "jobs:delete",

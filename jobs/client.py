@@ -15,7 +15,8 @@ from . import sweeping
 from .backend import Backend
 from .frames import inputs_of, kind_of, open_table
 from .labelling.calibration import final_outcomes
-from .measuring import evaluation
+from .measuring import comparison, evaluation
+from .measuring.gold_cells import GoldWanted
 from .outputs.delivery import check_destination
 from .outputs.export import write_results
 from .phases import retrying
@@ -36,6 +37,7 @@ from .webhooks.events import check_notify
 if TYPE_CHECKING:
     from ..workers.checking.dry_run import Report
     from ..workers.session import Session
+    from .measuring.review import Review
 
 Location = str | os.PathLike[str]
 log = logging.getLogger("batchline")
@@ -105,13 +107,52 @@ class Client:
         with open_table(self._backend, table, checked) as source:
             return (check_pipeline if checked.phases else check_input)(self._backend, source, checked, engine)
 
-    def evaluate(self, job: str, gold: str, *, question: str | None = None) -> evaluation.Evaluation:
-        return evaluation.evaluate(self._backend, self._ids(job), gold, question)
+    def evaluate(
+        self,
+        job: str,
+        gold: Location | None = None,
+        *,
+        question: str | None = None,
+        extract: str | None = None,
+        sheet: Location | None = None,
+        encoding: str | None = None,
+    ) -> evaluation.Evaluation:
+        """Judge a job's answers. `gold` is a column or a review sheet, or with `sheet` a column of that."""
+        wanted = GoldWanted.of(gold, sheet, encoding, extract)
+        return evaluation.evaluate(self._backend, self._ids(job), wanted, question)
 
     def compare(
-        self, one: str, other: str, *, gold: str | None = None, question: str | None = None
-    ) -> evaluation.Comparison:
-        return evaluation.compare(self._backend, self._full_id(one), self._full_id(other), gold, question)
+        self,
+        one: str,
+        other: str,
+        *,
+        key: str | None = None,
+        gold: Location | None = None,
+        question: str | None = None,
+        extract: str | None = None,
+        sheet: Location | None = None,
+        encoding: str | None = None,
+    ) -> comparison.Comparison:
+        wanted = GoldWanted.of(gold, sheet, encoding, extract)
+        return comparison.compare(
+            self._backend, self._full_id(one), self._full_id(other), wanted, question, key
+        )
+
+    def review(
+        self,
+        job: str,
+        output: Location,
+        *,
+        n: int = 200,
+        unsure: bool = False,
+        seed: int = 0,
+        gold: str | None = None,
+        question: str | None = None,
+    ) -> "Review":
+        """Write a sheet of `n` rows for a person to label: a random sample, or those with the smallest margins."""
+        from .measuring.review import ReviewWanted, review  # which loads Jinja
+
+        return review(self._backend, self._ids(job), output, ReviewWanted(n, unsure, seed, gold, question))
 
     def status(self, job: str) -> JobStatus:
         return joint_status(self._backend.database, self._ids(job))

@@ -5,8 +5,11 @@ from typing import Any
 
 import click
 
-from ...jobs.measuring.evaluation import Comparison, Evaluation
+from ...jobs.labelling.judging import Confusion
+from ...jobs.measuring.comparison import Comparison
+from ...jobs.measuring.evaluation import Evaluation
 from ...jobs.places import Place
+from ..help import together
 from ..options import json_option
 from ..terminal import say, say_json, say_table
 from .jobs import client
@@ -14,54 +17,78 @@ from .jobs import client
 WIDEST_MATRIX = 12  # labels. With more, only the commonest confusions are shown
 SHOWN = 10
 ROW_CHARACTERS = 100
+SHOWN_K = (1, 2, 4, 5, 8, 10, 16, 32, 64, 100)
 
-_question_option = click.option("--question", metavar="NAME", help="Which of a task's questions or phases.")
+question_option = click.option("--question", metavar="NAME", help="Which of a task's questions or phases.")
+_gold_options = together(
+    click.option("--sheet", metavar="FILE", help="A sheet from `review`, if --gold names its column."),
+    click.option("--encoding", metavar="NAME", help="Of a sheet that is not Unicode, such as cp1252."),
+    click.option(
+        "--extract", metavar="REGEX", help="Judge an answer by its last match, or that one's group."
+    ),
+    question_option,
+    json_option,
+)
 
 
 @click.command()
 @click.argument("job")
-@click.option("--gold", metavar="COLUMN", required=True, help="The input's column with the right labels.")
-@_question_option
-@json_option
-def evaluate(job: str, gold: str, question: str | None, as_json: bool) -> None:
-    """Measure a job's labels against gold ones."""
-    found = client().evaluate(job, gold, question=question)
+@click.option(
+    "--gold",
+    metavar="COLUMN|FILE",
+    help="The input's column with the right answers, or a sheet from `review`. By default the job's own column.",
+)
+@_gold_options
+def evaluate(job: str, gold: str | None, as_json: bool, **options: Any) -> None:
+    """Measure a job's answers against gold ones, and estimate each label's share."""
+    found = client().evaluate(job, gold, **options)
     if as_json:
         say_json(found)
     else:
         _show_evaluation(found)
-    for warning in found["warnings"]:
-        say(f"warning: {warning}", err=True)
+    _warn(found["warnings"])
 
 
 @click.command()
 @click.argument("one", metavar="JOB")
 @click.argument("other", metavar="JOB")
-@click.option("--gold", metavar="COLUMN", help="Also test which job is right more often.")
-@_question_option
-@json_option
-def compare(one: str, other: str, gold: str | None, question: str | None, as_json: bool) -> None:
-    """Show where two jobs' labels differ."""
-    found = client().compare(one, other, gold=gold, question=question)
+@click.option("--key", metavar="COLUMN", help="Pair the rows by this column, and not by their lines.")
+@click.option("--gold", metavar="COLUMN|FILE", help="Also test which job is right more often.")
+@_gold_options
+def compare(one: str, other: str, as_json: bool, **options: Any) -> None:
+    """Show where two jobs' answers differ."""
+    found = client().compare(one, other, **options)
     if as_json:
         say_json(found)
     else:
         _show_comparison(found)
+    _warn(found["warnings"])
+
+
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        say(f"warning: {warning}", err=True)
 
 
 def _show_evaluation(found: Evaluation) -> None:
     say(f"Accuracy: {_with_interval(found['accuracy'], found['interval'], found['rows'])}")
-    say(f"Macro F1: {found['macro_f1']:.3f}")
+    if found["kind"] == "labels":
+        say(f"Macro F1: {found['macro_f1']:.3f}")
+    if passes := found["pass_at_k"]:
+        shown = [k for k in passes if int(k) in (*SHOWN_K, len(passes))]
+        say(", ".join(f"pass@{k}: {passes[k]:.1%}" for k in shown))
     if found["unanswered"]:
         say(f"{found['unanswered']:,} more rows have a gold label and no answer.")
-    say("")
-    figures = (
-        [label, *(f"{one[name]:.3f}" for name in ("precision", "recall", "f1")), f"{one['support']:,}"]
-        for label, one in found["labels"].items()
-    )
-    say_table(("LABEL", "PRECISION", "RECALL", "F1", "GOLD ROWS"), figures)
-    say("")
-    _show_confusion(found["confusion"]["labels"], found["confusion"]["counts"])
+    if found["kind"] == "labels":
+        _show_shares(found)
+        _show_labels(found)
+    if fields := found["fields"]:
+        say("\nA row is right if all of its fields are.")
+        rows = (
+            [name, _share(one["accuracy"]), _range(one["interval"]), f"{one['rows']:,}"]
+            for name, one in fields.items()
+        )
+        say_table(("FIELD", "ACCURACY", "95% INTERVAL", "GOLD ROWS"), rows)
     if calibration := found["calibration"]:
         say(f"\nCalibration error: {calibration['error']:.3f}")
         bins = calibration["bins"]
@@ -72,8 +99,8 @@ def _show_evaluation(found: Evaluation) -> None:
         mistakes = (
             [
                 Place(one["file"], one["line"]).as_cell(),
-                one["gold"],
-                one["label"],
+                _cut(one["gold"]),
+                _cut(one["label"]),
                 _share(one["confidence"]),
                 _brief(one["columns"]),
             ]
@@ -82,8 +109,33 @@ def _show_evaluation(found: Evaluation) -> None:
         say_table(("LINE", "GOLD", "GIVEN", "CONFIDENCE", "ROW"), mistakes)
 
 
-def _show_confusion(labels: list[str], counts: list[list[int]]) -> None:
-    rows = list(zip(labels, counts, strict=True))
+def _show_shares(found: Evaluation) -> None:
+    if not (shares := found["shares"]):
+        say(f"\nNo shares can be given. {found['shares_note']}")
+        return
+    say(f"\n{found['shares_note']}")
+    rows = (
+        [_cut(label), _share(one["estimate"]), _range(one["interval"]), _share(one["counted"])]
+        for label, one in shares.items()
+    )
+    say_table(("LABEL", "SHARE", "95% INTERVAL", "THE JOB'S COUNT"), rows)
+
+
+def _show_labels(found: Evaluation) -> None:
+    say("")
+    figures = (
+        [_cut(label), *(f"{one[name]:.3f}" for name in ("precision", "recall", "f1")), f"{one['support']:,}"]
+        for label, one in (found["labels"] or {}).items()
+    )
+    say_table(("LABEL", "PRECISION", "RECALL", "F1", "GOLD ROWS"), figures)
+    if confusion := found["confusion"]:
+        say("")
+        _show_confusion(confusion)
+
+
+def _show_confusion(confusion: Confusion) -> None:
+    labels = list(map(_cut, confusion["labels"]))
+    rows = list(zip(labels, confusion["counts"], strict=True))
     if len(labels) <= WIDEST_MATRIX:
         say_table(("GOLD \\ GIVEN", *labels), ([label, *map(str, own)] for label, own in rows))
         return
@@ -97,6 +149,8 @@ def _show_confusion(labels: list[str], counts: list[list[int]]) -> None:
 
 def _show_comparison(found: Comparison) -> None:
     say(f"Agreement: {_with_interval(found['agreement'], found['interval'], found['rows'])}")
+    if any(unpaired := found["unpaired"]):
+        say(f"{unpaired[0]:,} rows of the first job and {unpaired[1]:,} of the second have no partner.")
     test = found["test"]
     if accuracies := found["accuracies"]:
         say(f"Accuracy: {accuracies[0]:.1%} and {accuracies[1]:.1%}.")
@@ -106,14 +160,18 @@ def _show_comparison(found: Comparison) -> None:
     if shown := found["differences"][:SHOWN]:
         say(f"\nThe first {len(shown)} of {found['differing']:,} rows that differ. --json lists more.")
         rows = (
-            [Place(one["file"], one["line"]).as_cell(), *one["labels"], _brief(one["columns"])]
+            [Place(one["file"], one["line"]).as_cell(), *map(_cut, one["labels"]), _brief(one["columns"])]
             for one in shown
         )
         say_table(("LINE", "FIRST", "SECOND", "ROW"), rows)
 
 
 def _with_interval(share: float, interval: list[float], rows: int) -> str:
-    return f"{share:.1%} of {rows:,} rows (95% interval: {interval[0]:.1%} to {interval[1]:.1%})"
+    return f"{share:.1%} of {rows:,} rows (95% interval: {_range(interval)})"
+
+
+def _range(interval: list[float]) -> str:
+    return f"{interval[0]:.1%} to {interval[1]:.1%}"
 
 
 def _share(share: float | None) -> str:
@@ -123,5 +181,9 @@ def _share(share: float | None) -> str:
 def _brief(columns: dict[str, Any]) -> str:
     """Show a row by its longest value, which is most likely the text."""
     texts = (one if isinstance(one, str) else json.dumps(one, ensure_ascii=False) for one in columns.values())
-    text = " ".join(max(texts, key=len, default="").split())
+    return _cut(max(texts, key=len, default=""))
+
+
+def _cut(text: str) -> str:
+    text = " ".join(text.split())
     return text if len(text) <= ROW_CHARACTERS else f"{text[: ROW_CHARACTERS - 1]}…"

@@ -60,9 +60,12 @@ class GoldColumn:
 
     def read(self, value: Any) -> str | None:
         """Read the gold label of a row as it is stored, if it has one."""
+        return self.labels.read(self.cell_in(columns_of(value, self._options)))
+
+    def cell_in(self, columns: dict[str, Any]) -> Any:
+        """Find the gold cell among a row's columns. A ClassLabel's number becomes its name."""
         from ..sources.templates import find_column  # which loads Jinja
 
-        columns = columns_of(value, self._options)
         names = tuple(columns)
         if names not in self._column_among:
             if len(self._column_among) > 1000:
@@ -71,14 +74,19 @@ class GoldColumn:
         column = self._column_among[names] or ""
         cell = columns.get(column)
         if type(cell) is not int or not (classes := self._class_names(column)):
-            return self.labels.read(cell)
+            return cell
         if not 0 <= cell < len(classes):  # a data set's test split has -1 for no label
             return None
         by_name, by_number = self.labels.read(classes[cell]), self.labels.read(cell)
-        return by_number if by_number in self.labels and by_name not in self.labels else by_name
+        return cell if by_number in self.labels and by_name not in self.labels else classes[cell]
+
+    @property
+    def is_missing(self) -> bool:
+        """Say whether rows have been read, and none had the column."""
+        return bool(self._column_among) and not any(self._column_among.values())
 
     def refuse_if_missing(self, place: str) -> None:
-        if self._column_among and not any(self._column_among.values()):
+        if self.is_missing:
             columns = next(iter(self._column_among))
             raise Refused(f"{place} has no column {self.name[:60]!r}. Its columns are {listed(columns, 50)}.")
 

@@ -15,7 +15,7 @@ from ..protocol.rows import columns_of
 from ..results.kept_input import JobInput
 from ..results.outcomes import Outcome
 from .calibration import Calibration, Correction
-from .gold import GoldColumn, LabelMatcher, calibrating_columns, listed
+from .gold import GoldColumn, calibrating_columns, listed
 from .questions import Labelled, labelled, likeliest
 from .statistics import wilson_interval
 
@@ -66,16 +66,16 @@ class Mistake(TypedDict):
     columns: dict[str, Any]
 
 
-class Evaluation(TypedDict):
+class Accuracy(TypedDict):
     """Sum up the rows that have both a gold label and an answer."""
 
     rows: int
     unanswered: int  # that have a gold label, and failed or were skipped
     accuracy: float
     interval: list[float]  # Wilson's, at 95%
-    macro_f1: float
-    labels: dict[str, LabelFigures]
-    confusion: Confusion
+    macro_f1: float | None  # this and the next two are None for answers that are too varied to be labels
+    labels: dict[str, LabelFigures] | None
+    confusion: Confusion | None
     calibration: CalibrationFigures | None  # None for generated text
     mistakes: list[Mistake]  # the most confident first
     warnings: list[str]
@@ -108,7 +108,6 @@ class Judge:
     ) -> None:
         self.labels = source.options.label_sets.get(question) or _unscored_labels(backend, source)
         self.gold = GoldColumn(gold, self.labels, source.options, source.class_names) if gold else None
-        self._spellings = self.gold.labels if self.gold else LabelMatcher(self.labels)
         self._options = source.options
         self._question = question
         self._calibration = calibration
@@ -118,8 +117,6 @@ class Judge:
         """Read an outcome that no calibration has been applied to."""
         given = row.input_row()
         answer = held_out = labelled(row.ending, self._question)
-        if answer and not self.labels:
-            answer = held_out = Labelled(self._spellings.read(answer.label) or "", answer.probabilities)
         if answer and self._calibration and self._fitted_to:
             is_fitted = self._fitted_to.read(given) in self._fitted_to.labels
             held_out = _corrected(
@@ -215,16 +212,16 @@ class GoldTally:
             labels=names, counts=[[self._pairs[gold, given] for given in names] for gold in names]
         )
 
-    def evaluation(self) -> Evaluation:
-        figures = self._label_figures()
-        return Evaluation(
+    def accuracy(self) -> Accuracy:
+        figures = self._label_figures() if len(self.classes) <= MAX_CLASSES else None
+        return Accuracy(
             rows=self.rows,
             unanswered=self._unanswered,
             accuracy=self.right / self.rows,
             interval=wilson_interval(self.right, self.rows),
-            macro_f1=sum(one["f1"] for one in figures.values()) / len(figures),
+            macro_f1=sum(one["f1"] for one in figures.values()) / len(figures) if figures else None,
             labels=figures,
-            confusion=self.confusion(),
+            confusion=self.confusion() if figures else None,
             calibration=self._calibration_figures(),
             mistakes=[mistake for _, _, mistake in sorted(self._worst, reverse=True)],
             warnings=self.warnings(),

@@ -7,11 +7,19 @@ CONFIDENCE = 0.95
 _Z = 1.959963984540054  # the normal quantile for that, on both sides
 
 
-def wilson_interval(right: int, total: int) -> list[float]:
+def wilson_interval(right: float, total: float) -> list[float]:
     """Compute Wilson's score interval for a share."""
     middle = (right + _Z**2 / 2) / (total + _Z**2)
     half = _Z * math.sqrt(right * (total - right) / total + _Z**2 / 4) / (total + _Z**2)
     return [max(middle - half, 0.0), min(middle + half, 1.0)]
+
+
+def pass_at_k(samples: int, right: int, k: int) -> float:
+    """Compute the chance that any of k answers is right, when they are drawn from a row's samples.
+
+    This is the unbiased estimator of Chen et al., 2021.
+    """
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
 def mcnemar_p_value(one_way: int, other_way: int) -> float:

@@ -1,190 +1,159 @@
-"""Hold a job's labels against gold ones, and against another job's. The TypedDicts are the commands' JSON."""
+"""Hold a job's answers against gold ones. The TypedDicts are the command's JSON."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import Literal, TypedDict
 
 from ...storage.errors import Refused
 from ..backend import Backend
-from ..labelling.calibration import calibrations_of
-from ..labelling.gold import listed, loosely
-from ..labelling.judging import MAX_CLASSES, Evaluation, GoldTally, Judge, JudgedRow
-from ..labelling.statistics import bowker_p_value, mcnemar_p_value, wilson_interval
-from ..protocol.options import JobOptions
-from ..protocol.parameters import NAMES
-from ..results.kept_input import JobInput
-from ..results.merging import outcomes
+from ..labelling.gold import listed
+from ..labelling.judging import MAX_CLASSES, Accuracy, GoldTally
+from ..labelling.statistics import pass_at_k, wilson_interval
+from .answers import Answers, JobRow, answers_of
+from .gold_cells import Found, GoldWanted, OwnColumns, open_gold
+from .marking import NO_MATCH, Marked
+from .shares import DRAW_ONE, Share, ShareTally
 
-DIFFERENCES = 1000  # that are listed
+FEW_VALUES = 12  # of generated text, which is then counted as labels are
 
-
-class Difference(TypedDict):
-    """Describe a row to which two jobs gave different labels."""
-
-    file: str | None  # in a job of several
-    line: int
-    labels: list[str]
-    gold: str | None
-    columns: dict[str, Any]
+Kind = Literal["labels", "text", "fields"]  # of a job's answers
 
 
-class PairedTest(TypedDict):
-    """Say whether one job is right more often or, with no gold labels, whether one leans to other labels."""
-
-    name: str
-    p_value: float
-
-
-class Comparison(TypedDict):
-    """Sum up the rows that both jobs answered."""
+class FieldFigures(TypedDict):
+    """Sum up the rows that have a gold value for one field of a schema."""
 
     rows: int
-    agreement: float
+    accuracy: float
     interval: list[float]
-    accuracies: list[float] | None  # with gold labels
-    test: PairedTest
-    differing: int
-    differences: list[Difference]  # the first of those
 
 
-@dataclass(frozen=True)
-class _Judged:
-    """Hold one job's answers to one question."""
+class Evaluation(Accuracy):
+    """Hold all that `evaluate` finds."""
 
-    labels: list[str]
-    rows: Iterator[JudgedRow]
-    answer_columns: set[str]  # of earlier phases, in which the same row may differ from job to job
-
-
-def _judged(backend: Backend, job_id: str, question: str | None, gold: str | None) -> _Judged:
-    source = JobInput.of(backend, job_id)
-    if source.options.phases:
-        from . import phase_rows  # which loads pyarrow
-
-        phase = phase_rows.choose_phase(job_id, source.options, question)
-        found = phase_rows.outcomes_with_columns(backend, job_id, phase)
-        answer_columns = phase_rows.answer_columns(backend, job_id, source.options, phase)
-        source = replace(source, options=source.options.of_phase(phase))
-        question = question if question in source.options.questions else None
-        calibrations = phase_rows.calibrations_of_phase(backend, source, phase)
-    else:
-        found, answer_columns = outcomes(backend, job_id), set[str]()
-        calibrations = calibrations_of(backend, job_id)
-    question = _choose_question(job_id, source.options, question, gold)
-    judge = Judge(backend, source, question, gold, calibrations.get(question))
-
-    def rows() -> Iterator[JudgedRow]:
-        yield from map(judge.read, found)
-        if judge.gold:
-            judge.gold.refuse_if_missing(job_id)
-
-    return _Judged(judge.labels, rows(), answer_columns)
+    kind: Kind
+    shares: dict[str, Share] | None
+    shares_note: str  # what they rest on, or why there are none
+    fields: dict[str, FieldFigures] | None
+    pass_at_k: dict[str, float] | None  # by k, if the rows have several samples
+    unmatched: int  # answers in which --extract found nothing, which count as wrong
 
 
-def _choose_question(job_id: str, options: JobOptions, asked: str | None, gold: str | None) -> str:
-    names = list(options.questions)
-    if not names:
-        return ""
-    if asked and asked in names:
-        return asked
-    if not asked and gold in names:
-        return gold or ""
-    if not asked and len(likely := list(options.label_sets) or names) == 1:
-        return likely[0]
-    raise Refused(f"{job_id} has the questions {', '.join(names)}. Name one with --question.")
-
-
-def evaluate(backend: Backend, job_ids: list[str], gold: str, question: str | None = None) -> Evaluation:
+def evaluate(backend: Backend, job_ids: list[str], wanted: GoldWanted, question: str | None) -> Evaluation:
     """Judge the rows of jobs that differ only in their files."""
-    judged = [_judged(backend, job_id, question, gold) for job_id in job_ids]
-    labels = judged[0].labels
-    tally = GoldTally(labels)
-    for row in (row for job in judged for row in job.rows):
-        tally.add(row)
-        if len(tally.classes) > MAX_CLASSES:
-            raise Refused(
-                f"{gold} and the answers have over {MAX_CLASSES:,} different values, so they are no labels."
+    jobs = answers_of(backend, job_ids, question, wanted.column)
+    gold = open_gold(backend, wanted, jobs[0])
+    markers = [gold.marker(job) for job in jobs]
+    tallies = _Tallies(jobs, markers[0].labels, gold)
+    for job, marker in zip(jobs, markers, strict=True):
+        before = tallies.with_gold
+        for row in job.rows():
+            found = gold.find(row)
+            tallies.add(row, found, marker.mark(row, found.cells))
+        if tallies.with_gold == before and not gold.is_drawn:
+            marker.column.refuse_if_missing(job.job_id)
+    return tallies.evaluation()
+
+
+class _Tallies:
+    """Add up every figure of an evaluation, in bounded memory."""
+
+    def __init__(self, jobs: list[Answers], labels: list[str], gold: OwnColumns) -> None:
+        self.with_gold = 0
+        self._jobs = jobs
+        self._labels = labels
+        self._gold = gold
+        self._accuracy = GoldTally(labels)
+        self._shares = ShareTally(labels, is_whole=not jobs[0].options.sample)
+        self._samples = Counter[tuple[int, int]]()  # rows, by their samples and the right ones of those
+        self._field_rows = Counter[str]()
+        self._field_right = Counter[str]()
+        self._unmatched = 0
+
+    def add(self, row: JobRow, found: Found, marked: Marked) -> None:
+        self._accuracy.add(marked.row)
+        if self._labels and len(self._accuracy.classes) > MAX_CLASSES:
+            problem = f"{self._gold.column} and the answers have over {MAX_CLASSES:,} different values"
+            raise Refused(f"{problem}, so they are no labels.")
+        if row.is_counted:
+            self._shares.add(marked.row, found.is_random)
+        if marked.row.gold is None:
+            return
+        self.with_gold += 1
+        self._unmatched += marked.answer == NO_MATCH
+        if marked.samples:
+            self._samples[len(marked.samples), sum(marked.samples)] += 1
+        for name, is_right in (marked.fields or {}).items():
+            self._field_rows[name] += 1
+            self._field_right[name] += is_right
+
+    def evaluation(self) -> Evaluation:
+        warnings = self._gold.finish(self._jobs)
+        found = self._checked_accuracy()
+        if (kind := self._kind_of(found)) == "fields":
+            found.update(macro_f1=None, labels=None, confusion=None)
+        if self._unmatched:
+            warnings.append(f"--extract finds nothing in {self._unmatched:,} answers, which count as wrong.")
+        why_none = self._why_no_shares(kind)
+        if not why_none and not self._gold.is_drawn and self._shares.is_the_top:
+            warnings.append(
+                f"the gold rows are the input's first, so the shares hold only if it is shuffled. {DRAW_ONE}"
             )
-    if not tally.rows:
-        raise Refused(f"no row of {job_ids[0]} has both a label in {gold!r} and an answer.")
-    found = tally.evaluation()
-    if sum(found["labels"][stray]["support"] for stray in tally.strays()) == tally.rows:
-        problem = f"{gold!r} holds {listed(tally.strays())}, and the job's labels are {listed(labels)}."
-        raise Refused(f"{problem} Name another column, or spell its values as the labels are.")
-    return found
+        found["warnings"] += warnings
+        return Evaluation(
+            **found,
+            kind=kind,
+            shares=None if why_none else self._shares.shares(),
+            shares_note=why_none or self._shares.describe(self._gold.is_drawn),
+            fields=self._field_figures(),
+            pass_at_k=self._pass_at_k(),
+            unmatched=self._unmatched,
+        )
 
+    def _checked_accuracy(self) -> Accuracy:
+        tally, column = self._accuracy, self._gold.column
+        if not tally.rows:
+            raise Refused(
+                f"no row of {self._jobs[0].job_id} has both a gold answer in {column!r} and its own."
+            )
+        found = tally.accuracy()
+        figures = found["labels"] or {}
+        if sum(figures[stray]["support"] for stray in tally.strays()) == tally.rows:
+            problem = (
+                f"{column!r} holds {listed(tally.strays())}, and the job's labels are {listed(self._labels)}."
+            )
+            raise Refused(f"{problem} Name another column, or spell its values as the labels are.")
+        return found
 
-def compare(
-    backend: Backend, one_id: str, other_id: str, gold: str | None = None, question: str | None = None
-) -> Comparison:
-    """Compare two jobs' labels. Rows are paired by their lines, so one job may be a sample of the other's file."""
-    swaps = Counter[tuple[str, str]]()
-    right = Counter[tuple[bool, bool]]()
-    differences: list[Difference] = []
-    rows = 0
-    for one, other in _paired(*(_judged(backend, job_id, question, gold) for job_id in (one_id, other_id))):
-        if not (one.answer and one.held_out and other.answer and other.held_out):
-            continue
-        rows += 1
-        if one.gold is not None:
-            right[one.held_out.label == one.gold, other.held_out.label == other.gold] += 1
-        if loosely(one.answer.label) != loosely(other.answer.label):
-            swaps[one.answer.label, other.answer.label] += 1
-            if len(differences) < DIFFERENCES:
-                labels = [one.answer.label, other.answer.label]
-                differences.append(
-                    Difference(
-                        file=one.place.file,
-                        line=one.place.line,
-                        labels=labels,
-                        gold=one.gold,
-                        columns=one.columns,
-                    )
-                )
-    if not rows or (gold and not right):
-        with_gold = f", with a label in {gold!r}" if gold else ""
-        raise Refused(f"{one_id} and {other_id} have answered no row in common{with_gold}.")
-    accuracies = None
-    if right:
-        test = PairedTest(name="McNemar", p_value=mcnemar_p_value(right[True, False], right[False, True]))
-        accuracies = [
-            (right[True, True] + right[only]) / right.total() for only in ((True, False), (False, True))
-        ]
-    else:
-        both_ways = [
-            (swaps[one, other], swaps[other, one]) for one, other in {tuple(sorted(pair)) for pair in swaps}
-        ]
-        test = PairedTest(name="Bowker", p_value=bowker_p_value(both_ways))
-    return Comparison(
-        rows=rows,
-        agreement=1 - swaps.total() / rows,
-        interval=wilson_interval(rows - swaps.total(), rows),
-        accuracies=accuracies,
-        test=test,
-        differing=swaps.total(),
-        differences=differences,
-    )
+    def _kind_of(self, found: Accuracy) -> Kind:
+        if self._field_rows:
+            return "fields"
+        most = MAX_CLASSES if self._labels or found["calibration"] else FEW_VALUES
+        return "labels" if len(self._accuracy.classes) <= most else "text"
 
+    def _why_no_shares(self, kind: Kind) -> str | None:
+        if kind != "labels" or self._shares.is_too_varied:
+            return "The answers are not labels."
+        if not all(job.is_finished for job in self._jobs):
+            return "The job has not finished, and the rows that run first are no random sample of it."
+        if problem := self._gold.why_not_random(self._shares.drawable):
+            return f"{problem} {DRAW_ONE}"
+        return self._shares.why_none()
 
-def _paired(first: _Judged, second: _Judged) -> Iterator[tuple[JudgedRow, JudgedRow]]:
-    ones, others = first.rows, second.rows
-    may_differ = first.answer_columns.union(second.answer_columns, NAMES)
-    one, other = next(ones, None), next(others, None)
-    while one and other:
-        if one.line < other.line:
-            one = next(ones, None)
-        elif other.line < one.line:
-            other = next(others, None)
-        else:
-            _insist_on_same_row(one, other, may_differ)
-            yield one, other
-            one, other = next(ones, None), next(others, None)
+    def _field_figures(self) -> dict[str, FieldFigures] | None:
+        figures = {}
+        for name, rows in self._field_rows.items():
+            right = self._field_right[name]
+            figures[name] = FieldFigures(
+                rows=rows, accuracy=right / rows, interval=wilson_interval(right, rows)
+            )
+        return figures or None
 
-
-def _insist_on_same_row(one: JudgedRow, other: JudgedRow, may_differ: set[str]) -> None:
-    """Refuse to pair rows whose own columns differ. Their parameters may, and so may earlier phases' answers."""
-    for name in (one.columns.keys() & other.columns.keys()) - may_differ:
-        if str(one.columns[name]) != str(other.columns[name]):
-            problem = f"the jobs have other values of {name[:60]!r} on {one.place}"
-            raise Refused(f"{problem}. Compare jobs whose inputs have the same rows, in the same order.")
+    def _pass_at_k(self) -> dict[str, float] | None:
+        """Give every k for which all rows have enough samples."""
+        counts = [samples for samples, _ in self._samples]
+        if max(counts, default=1) == 1:
+            return None
+        return {
+            str(k): sum(rows * pass_at_k(*own, k) for own, rows in self._samples.items())
+            / self._samples.total()
+            for k in range(1, min(counts) + 1)
+        }

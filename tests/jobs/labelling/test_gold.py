@@ -12,16 +12,7 @@ from batchline.jobs.labelling import fitting
 from batchline.jobs.protocol.options import JobOptions
 from batchline.jobs.queue.work import Pin
 from batchline.jobs.watching.result_pages import RowsWanted, read_page
-from tests.support.answering import Answerer
-
-OPTIONS = {"model": "m", "template": "{{ text }}"}
-
-
-def answer_all(site, outcome):
-    answerer = Answerer(site.backend)
-    while (requests := answerer.claim()) is not None:
-        answerer.shards.record([{"id": request.id, **outcome(request)} for request in requests])
-        answerer.shards.save(now=answerer.shards.held)
+from tests.support.measured import OPTIONS, answer_all
 
 
 def noise(request):
