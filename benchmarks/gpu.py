@@ -31,7 +31,10 @@ TOY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
 
 @dataclass(frozen=True)
 class Part:
-    """One job, with enough rows for about 20 s at its target. The targets are for an H100."""
+    """One job, with enough rows for about 20 s at its target. The targets are for an H100.
+
+    They are TensorRT-LLM's published figures for Llama 8B, or in FP8 90% of those, and Quail's for labels.
+    """
 
     model: str
     rows: int

@@ -16,7 +16,9 @@ from batchline.jobs.settings import Settings
 from tests.support.site import read_rows
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {path.name: path.read_text() for path in MANUAL if path.name != "CHANGELOG.md"}
+WALKTHROUGHS = ["recipes.md"]  # test_walkthroughs.py runs these
 
 
 def blocks(text, *languages):
@@ -78,6 +80,28 @@ def test_the_reference_lists_the_flags_settings_and_methods_that_exist():
     }
 
 
+@pytest.mark.quick
+def test_the_manual_stays_short():
+    assert sum(len(path.read_text().split()) for path in MANUAL) < 32_000
+
+
+def anchors_in(path):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", path.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.quick
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    broken = []
+    for path in MANUAL:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+            target = path.parent / name if name else path
+            if not target.exists() or (anchor and anchor not in anchors_in(target)):
+                broken.append(f"{path.name}: {name}#{anchor}")
+    assert broken == []
+    assert [name for name in PAGES if f"(docs/{name})" not in PAGES["README.md"]] == ["README.md"]
+
+
 def own_examples(text):
     """The commands that need only the files in examples/, and those that go on with their jobs."""
     names = []
@@ -88,7 +112,9 @@ def own_examples(text):
             yield arguments
 
 
-@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if any(own_examples(text))])
+@pytest.mark.parametrize(
+    "page", [name for name, text in PAGES.items() if any(own_examples(text)) and name not in WALKTHROUGHS]
+)
 def test_a_pages_examples_run_and_answer_every_row(embedded, page):
     """The README's first command starts as it does for a newcomer, with no template."""
     (embedded.folder / "examples").symlink_to(ROOT / "examples")

@@ -1,0 +1,69 @@
+"""Every command of the README's example, the tutorial and the recipes runs, and prints what its page shows."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.servers import free_ports
+from tests.support.walkthrough import first_missing, follow, steps_in
+
+ROOT = Path(__file__).parent.parent
+RECIPES = dict(
+    section.split("\n", 1) for section in (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]
+)
+NEED_MORE = ["Run on a GPU", "Run on vLLM", "Run the service"]  # each has a test of its own
+
+
+def replaced(text, changes):
+    for pattern, new in changes.items():
+        text, count = re.subn(pattern, new, text)
+        assert count, pattern
+    return text
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("shown", "missing"),
+    [
+        (["job_… finished: 6 rows.", "Accuracy: 85.0%, error 0.05"], None),
+        (["job_… finished: 7 rows."], 0),
+        (["job_… finished"], 0),
+        (["Accuracy: 88.5%, error 0.05"], 0),
+        (["Accuracy: 86.0%, error 0.09"], 0),
+        (["Accuracy: …", "job_…"], 1),
+    ],
+)
+def test_only_the_last_digits_and_what_is_elided_may_differ(shown, missing):
+    output = "job_1a finished: 6 rows.\nSpeed: 9\nAccuracy:  86.0%, error 0.06\n"
+    assert first_missing(shown, output) == (None if missing is None else shown[missing])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("title", [title for title in RECIPES if title not in NEED_MORE])
+def test_a_recipe(embedded, title):
+    follow(embedded, steps_in(RECIPES[title]))
+
+
+@pytest.mark.long
+def test_the_gpus_recipe_on_the_device_at_hand(embedded):
+    import torch
+
+    changes = {} if torch.cuda.is_available() else {"--device cuda": "--device cpu"}
+    follow(embedded, steps_in(replaced(RECIPES["Run on a GPU"], changes)))
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("vllm"), reason="there is no vllm on PATH")
+def test_vllms_recipe(embedded):
+    follow(embedded, steps_in(RECIPES["Run on vLLM"]))
+
+
+@pytest.mark.long
+def test_the_services_recipe_on_the_tests_own_servers(service):
+    recipe = RECIPES["Run the service"]
+    names = re.findall(r"(\w+)=", "".join(re.findall(r"^export (.*\n)", recipe, re.MULTILINE)))
+    changes = {rf"{name}=\S+": f"{name}={service.environment.pop(name)}" for name in names}
+    follow(service, steps_in(replaced(recipe, changes | {"8001": str(free_ports(1)[0])})))
+    assert service.client.status("first")["rows"]["succeeded"] == 6
