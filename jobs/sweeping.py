@@ -8,9 +8,21 @@ from contextlib import suppress
 from sqlalchemy import ColumnElement, delete, exists, select, update
 
 from ..storage.errors import Refused
-from ..storage.tables import batches, jobs, outputs, parts, shards, unfiled, uploads, webhooks
+from ..storage.tables import (
+    UPLOAD_IS_HELD,
+    batches,
+    drafts,
+    jobs,
+    outputs,
+    parts,
+    shards,
+    unfiled,
+    uploads,
+    webhooks,
+)
 from .api.batch_files import delete_result_file, list_result_files
 from .api.direct import forget
+from .api.drafts import DRAFT_SECONDS
 from .api.uploads import delete_upload
 from .backend import Backend
 from .queue.lifecycle import remove
@@ -45,25 +57,28 @@ def delete_older_than(backend: Backend, seconds: float) -> list[str]:
         connection.execute(
             delete(batches).where(batches.c.outcome.is_not(None), batches.c.created_at <= cutoff)
         )
+        connection.execute(delete(drafts).where(drafts.c.saved_at <= cutoff))
         forget_orphans(connection, cutoff)
     sweep_unfiled(backend, 2 * backend.settings.lease_seconds)
     return deleted
 
 
 def _delete_uploads(backend: Backend, condition: ColumnElement[bool]) -> None:
-    found = backend.database.column(select(uploads.c.id).where(condition))
+    found = backend.database.column(select(uploads.c.id).where(condition, ~UPLOAD_IS_HELD))
     for upload_id in found:
         with suppress(Refused):
             delete_upload(backend, upload_id)
 
 
 def sweep_expired(backend: Backend) -> None:
-    """Delete the files whose time is up, and the direct requests of a server that has died."""
+    """Delete the files and the forms whose time is up, and the direct requests of a server that has died."""
     now = backend.database.now
     abandoned = backend.database.column(select(jobs.c.id).where(jobs.c.expires_at < now).limit(1000))
     if abandoned:
         forget(backend, abandoned)
     _delete_uploads(backend, uploads.c.expires_at < now)
+    if backend.database.value(select(exists().where(is_old := drafts.c.saved_at < now - DRAFT_SECONDS))):
+        backend.database.change(delete(drafts).where(is_old))
     for file in list_result_files(backend, expired=True):
         with suppress(Refused):
             delete_result_file(backend, file)

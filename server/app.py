@@ -55,7 +55,7 @@ def make_app(backend: Backend, options: ServerOptions) -> FastAPI:
     app.include_router(completions.routes(backend, waiting, options.queue))
     app.include_router(megatron.routes(waiting))
     app.include_router(monitoring.routes(backend, waiting, supervisors))
-    add_page(app, backend, options.queue)
+    add_page(app, backend, options)
     for kind in EXPLAINED:
         app.add_exception_handler(kind, explain)
     app.add_middleware(Guard, key=backend.settings.api_key, max_upload=options.max_upload)

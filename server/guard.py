@@ -5,6 +5,7 @@ import ipaddress
 from contextlib import suppress
 from urllib.parse import urlencode, urlsplit
 
+from rich.filesize import decimal
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.responses import RedirectResponse, Response
@@ -53,18 +54,26 @@ class Guard:
         if refusal:
             return await refusal(scope, receive, send)
 
-        is_upload = scope["path"] in ("/v1/files", access.NEW_JOB)
+        is_form = scope["path"].startswith(f"{access.NEW_JOB}/")
+        is_upload = is_form or scope["path"] == "/v1/files"
         limit = self._max_upload if is_upload else MAX_LINE
         if scope["path"] == access.SIGN_IN:  # anyone may send this one
             limit = FORM_BYTES
         most_bytes = limit + FORM_BYTES if is_upload else limit
         too_large = f"the body is over the limit of {limit:,} bytes."
-        if int(headers.get("content-length", 0)) > most_bytes:
+        if is_form:
+            too_large = (
+                f"“File” is over this server's limit of {decimal(limit)}. Split it, or compress it with gzip."
+            )
+        is_too_large = int(headers.get("content-length", 0)) > most_bytes
+        if is_too_large and not is_form:  # whose route answers with a page
             return await error(413, too_large)(scope, receive, send)
         received = 0
 
         async def receive_within_limit() -> Message:
             nonlocal received
+            if is_too_large:
+                raise HTTPException(413, too_large)
             message = await receive()
             received += len(message.get("body", b""))
             if received > most_bytes:
@@ -97,7 +106,14 @@ def _check_page(scope: Scope, headers: Headers, key: str | None) -> Response | N
     if not refusal or path.startswith("/api/") or "text/html" not in headers.get("accept", ""):
         return refusal
     asked = f"{path}?{scope['query_string'].decode('latin-1')}".removesuffix("?")
-    return RedirectResponse(f"{access.SIGN_IN}?{urlencode({'then': asked if only_reads else '/'})}", 303)
+    query = {"then": asked} if only_reads else {"then": _came_from(headers), "interrupted": "true"}
+    return RedirectResponse(f"{access.SIGN_IN}?{urlencode(query)}", 303)
+
+
+def _came_from(headers: Headers) -> str:
+    with suppress(ValueError):
+        return urlsplit(headers.get("referer", "/")).path
+    return "/"
 
 
 def _check_key(headers: Headers, key: str) -> Response | None:

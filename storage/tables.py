@@ -21,6 +21,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    exists,
 )
 
 ACTIVE = ("queued", "initialized", "model_loaded")
@@ -296,6 +297,28 @@ uploads = Table(
     _required("created_at", Double),
     Column("expires_at", Double, index=True),
 )
+
+# A form of the web page, as it was last sent. See jobs/api/drafts.py.
+drafts = Table(
+    "drafts",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("content", _Json),
+    Column("outcome", _Json),  # of its last check or submission
+    _required("saved_at", Double, index=True),
+)
+
+# The files that a form made a job of. They are kept for as long as the job is, so that another can start from it.
+job_uploads = Table(
+    "job_uploads",
+    metadata,
+    Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("role", Text, primary_key=True),  # "input" or "examples"
+    Column("upload_id", ForeignKey("uploads.id"), nullable=False, index=True),
+    _required("draft_id", Text, index=True),
+)
+
+UPLOAD_IS_HELD = exists().where(job_uploads.c.upload_id == uploads.c.id)
 
 # A job that came through the HTTP API. With neither job_id nor outcome, its file is still being read.
 batches = Table(

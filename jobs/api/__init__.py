@@ -1,1 +1,1 @@
-"""Keep what the HTTP API stores: uploads, batches and direct requests."""
+"""Keep what the HTTP API stores: uploads, batches, direct requests and the page's drafts."""

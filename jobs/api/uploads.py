@@ -10,12 +10,13 @@ from typing import IO
 from sqlalchemy import Connection, delete, exists, insert, select
 
 from ...storage.errors import Refused, Unknown
-from ...storage.tables import BATCH_IS_UNREAD, batches, uploads
+from ...storage.tables import BATCH_IS_UNREAD, UPLOAD_IS_HELD, batches, uploads
 from ..backend import Backend
 from ..queue.reservations import discard, keeping_reserved, reserve, take_reservation
 from ..queue.shards import prefix_of
 
 BLOCK = 1 << 20
+FROM_THE_PAGE = "page"  # as a purpose. The Files API does not list such uploads
 KINDS = ("upload", "output", "errors")
 FILE_ID = re.compile("file-[0-9a-f]{12}(?P<token>[0-9a-f]{16})(?P<kind>[012])")
 
@@ -59,7 +60,8 @@ def find_upload(connection: Connection, upload_id: str, lock: bool = False) -> U
 
 
 def list_uploads(backend: Backend) -> list[Upload]:
-    return [Upload(**row._asdict()) for row in backend.database.rows(select(uploads))]
+    listed = select(uploads).where(uploads.c.purpose != FROM_THE_PAGE)
+    return [Upload(**row._asdict()) for row in backend.database.rows(listed)]
 
 
 def add_upload(
@@ -93,11 +95,13 @@ def read_upload(backend: Backend, upload_id: str) -> Iterator[bytes]:
 
 
 def delete_upload(backend: Backend, upload_id: str) -> None:
-    """Delete an upload, unless a batch is still reading it. A job has its own copy of the rows."""
+    """Delete an upload, unless a batch is still reading it or a job holds it. A job has its own copy of the rows."""
     with backend.database.write() as connection:
         find_upload(connection, upload_id, lock=True)
         if connection.scalar(select(exists().where(batches.c.upload_id == upload_id, BATCH_IS_UNREAD))):
             raise Refused(f"a batch is still validating {upload_id}. Wait for it, or cancel it.")
+        if connection.scalar(select(uploads.c.id).where(uploads.c.id == upload_id, UPLOAD_IS_HELD)):
+            raise Refused(f"{upload_id} is kept for a job of the web page. Delete that job first.")
         connection.execute(delete(uploads).where(uploads.c.id == upload_id))
         reserve(connection, backend.database, upload_id)
     discard(backend, upload_id)

@@ -3,18 +3,19 @@
 from bisect import insort
 from collections import Counter
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
 from ..backend import Backend
-from ..protocol.rows import columns_of
 from ..results.kept_input import JobInput
 from ..results.outcomes import Outcome
-from ..results.row_text import prompt_of
+from ..results.row_text import ShownInput, input_of, prompt_of
 from .calibration import Calibration
 from .judging import BINS, Confusion, GoldTally, Judge, bin_of
 
 LEAST_CONFIDENT = 10
 PROMPT_CHARACTERS = 4000  # that are kept of each of those
-MOST_COLUMNS = 100  # that are offered as gold
+MOST_COLUMNS = 1000  # that are offered as gold
 MOST_CLASSES = 100  # in a confusion matrix
 GOLD_NAMES = ("gold", "gold_label", "label")
 
@@ -26,6 +27,7 @@ class UnsureRow:
     file: str | None  # in a job of several
     line: int
     prompt: str
+    input: ShownInput
     label: str
     confidence: float
     gold: str | None
@@ -55,7 +57,7 @@ class QuestionFigures:
 
 
 class LabelTally:
-    """Add up a job's rows for its page. With no gold column named, the first row's columns suggest one."""
+    """Add up a job's rows for its page. With no gold column named, the rows' columns suggest one."""
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class LabelTally:
         self._gold_name = gold
         self._make_judge = lambda: Judge(backend, source, question, self._gold_name, calibration)
         self._judge: Judge | None = None
-        self._columns: list[str] = []
+        self._columns: dict[str, None] = {}  # in the order in which they were met
         labels = source.options.label_sets[question]
         self._counts = Counter(dict.fromkeys(labels, 0))
         self._histogram = [0] * BINS
@@ -78,10 +80,11 @@ class LabelTally:
         self._gold = GoldTally(labels)
 
     def add(self, row: Outcome) -> None:
-        if not self._judge:
-            self._choose_gold(row)
-            self._judge = self._make_judge()
+        self._judge = self._judge or self._make_judge()
         judged = self._judge.read(row)
+        if self._note_columns(judged.columns):  # no earlier row had it, so none was judged amiss
+            self._judge = self._make_judge()
+            judged = self._judge.read(row)
         self._gold.add(judged)
         if not judged.answer or (confidence := judged.answer.confidence) is None:
             return
@@ -89,7 +92,9 @@ class LabelTally:
         self._histogram[bin_of(confidence)] += 1
         if len(self._unsure) < LEAST_CONFIDENT or confidence < self._unsure[-1].confidence:
             prompt = prompt_of(row, self._options)[:PROMPT_CHARACTERS]
-            unsure = UnsureRow(*row.place, prompt, judged.answer.label, confidence, judged.gold)
+            unsure = UnsureRow(
+                *row.place, prompt, input_of(row, self._options), judged.answer.label, confidence, judged.gold
+            )
             insort(self._unsure, unsure, key=lambda one: (one.confidence, one.file or "", one.line))
             del self._unsure[LEAST_CONFIDENT:]
 
@@ -104,15 +109,20 @@ class LabelTally:
             counts=dict(self._counts.most_common()),
             histogram=list(self._histogram),
             least_confident=list(self._unsure),
-            columns=self._columns,
+            columns=list(self._columns),
             gold_column=self._gold_name or None,
             gold=gold,
         )
 
-    def _choose_gold(self, first: Outcome) -> None:
-        self._columns = list(columns_of(first.input_row(), self._options))[:MOST_COLUMNS]
-        if self._gold_name is None:
-            by_folded_name = {name.casefold(): name for name in self._columns}
-            likely = (self._options.calibrations.get(self._question), self._question, *GOLD_NAMES)
-            found = (by_folded_name.get(name.casefold()) for name in likely if name)
-            self._gold_name = next(filter(None, found), None)
+    def _note_columns(self, columns: dict[str, Any]) -> bool:
+        """Add a row's columns to those on offer, and say whether one of them has just been taken for the gold."""
+        if columns.keys() <= self._columns.keys() or len(self._columns) >= MOST_COLUMNS:
+            return False
+        self._columns |= dict.fromkeys(islice(columns, MOST_COLUMNS))
+        if self._gold_name is not None:
+            return False
+        by_folded_name = {name.casefold(): name for name in columns}
+        likely = (self._options.calibrations.get(self._question), self._question, *GOLD_NAMES)
+        found = (by_folded_name.get(name.casefold()) for name in likely if name)
+        self._gold_name = next(filter(None, found), None)
+        return self._gold_name is not None

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import IO, Any
 
-from ...storage.errors import Missing, Unavailable
+from ...storage.errors import Damaged, Missing, Unavailable
 from ...storage.objects import ObjectStore
 from ..backend import Backend
-from ..places import Places
+from ..places import Places, line_of
 from ..protocol.json_codec import encode
 from ..protocol.options import JobOptions
 from ..queue.lifecycle import options_of
@@ -107,6 +107,12 @@ class JobInput:
             is_kept = copy.tell() > 0
             copy.seek(0)
             yield copy if is_kept else None
+
+    def first_file_name(self) -> str | None:
+        """Return the name of the first of several files, or None if the input was one file."""
+        with suppress(Damaged):
+            return self.places.of(line_of(1, 0)).file
+        return None
 
     def csv_style(self) -> csv_files.CsvStyle:
         """Return how the input was written, if it is or has a CSV, or else the usual way."""

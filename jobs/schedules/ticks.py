@@ -62,11 +62,18 @@ def fire_due(backend: Backend, worker_id: str, now: float) -> None:
     LeaseHolder(backend, worker_id).work_through(ticks, _STARTING, lambda tick: _start(backend, tick, now))
 
 
-def fire_now(backend: Backend, name: str) -> TickReport:
+def fire_now(backend: Backend, name: str, unless_since: float | None = None) -> TickReport:
+    """Fire a schedule by hand. If that has been done since `unless_since`, describe that tick instead."""
     now = backend.database.clock()
     holder = LeaseHolder(backend, new_owner_id())
     with backend.database.write() as connection:
-        tick_id = _record(connection, find_schedule(connection, name), due_at=now, fired_at=now, missed=0)
+        schedule = find_schedule(connection, name)
+        by_hand = (ticks.c.schedule_id == schedule.id) & (ticks.c.due_at == ticks.c.fired_at)
+        if unless_since and (
+            earlier := describe_ticks(connection, by_hand & (ticks.c.fired_at > unless_since))
+        ):
+            return earlier[0]
+        tick_id = _record(connection, schedule, due_at=now, fired_at=now, missed=0)
         claimed = holder.claim(connection, ticks, _STARTING & (ticks.c.id == tick_id))
     if claimed:
         holder.work_on(claimed[0], lambda: _start(backend, claimed[1], now))

@@ -34,20 +34,20 @@ class WantedColumns:
     """Hold the names by which a table's header is found: those that it must have, and those that it may."""
 
     def __init__(self, needed: Iterable[str], possible: Iterable[str] = ()) -> None:
-        self._simplified = {name: _simplify(name) for name in needed}
-        self._used = {*self._simplified.values(), *map(_simplify, possible)}
+        self._simplified = {name: simplify(name) for name in needed}
+        self._used = {*self._simplified.values(), *map(simplify, possible)}
         self._supplied: set[str] = set()
 
     def begin_file(self, file: SourceFile) -> None:
         """Get ready for the next file, whose header need not have the columns that its folders give it."""
-        self._supplied = set(map(_simplify, file.partition))
+        self._supplied = set(map(simplify, file.partition))
 
     def uses(self, column: str) -> bool:
-        return _simplify(column) in self._used
+        return simplify(column) in self._used
 
     def missing(self, columns: Iterable[str]) -> list[str]:
         """List the variables that none of these columns stands for."""
-        present = {_simplify(column) for column in columns if len(column) <= MAX_NAME} | self._supplied
+        present = {simplify(column) for column in columns if len(column) <= MAX_NAME} | self._supplied
         return [name for name, simple in self._simplified.items() if simple not in present]
 
     def explain_missing(self, columns: list[str]) -> str:
@@ -219,7 +219,7 @@ class Template(WantedColumns):
         spellings = defaultdict[str, list[str]](list)
         for column in columns:
             if len(column) <= MAX_NAME:
-                spellings[_simplify(column)].append(column)
+                spellings[simplify(column)].append(column)
         found = {}
         for variable, simple in self._simplified.items():
             matching = [variable] if variable in spellings[simple] else spellings[simple]
@@ -265,10 +265,10 @@ def find_column(name: str, columns: Iterable[str]) -> str | None:
 
 
 def _spellings(variable: str, columns: Iterable[str]) -> list[str]:
-    return [one for one in columns if len(one) <= MAX_NAME and _simplify(one) == _simplify(variable)]
+    return [one for one in columns if len(one) <= MAX_NAME and simplify(one) == simplify(variable)]
 
 
 @lru_cache(maxsize=4096)
-def _simplify(column: str) -> str:
+def simplify(column: str) -> str:
     """Spell a column's name as a template does: `Review Text` is `review_text`."""
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", column).casefold()).strip("_")

@@ -39,6 +39,13 @@ def earlier_paces(database: Database, model: str) -> list[EarlierPace]:
     ]
 
 
+def models_that_ran(database: Database) -> set[str]:
+    """Find the models of the latest jobs in which some row has succeeded."""
+    ran = select(job_models.c.model).join(jobs)
+    ran = ran.where(job_models.c.fingerprint.is_not(None), jobs.c.succeeded > 0)
+    return set(database.column(ran.order_by(job_models.c.id.desc()).limit(200)))
+
+
 def latest_pin(database: Database, **known: str) -> Row[Any] | None:
     """Find the weights and precision of the latest job whose model has these columns."""
     query = select(job_models).filter_by(**known).order_by(job_models.c.id.desc()).limit(1)

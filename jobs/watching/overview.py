@@ -1,15 +1,15 @@
 """Describe a page of the list of jobs, and one job in detail."""
 
-import json
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Text, cast, false, func, select
+from sqlalchemy import ColumnElement, Connection, Row, false, func, select
 
-from ...storage.database import Database
+from ...storage.database import Database, timestamp
 from ...storage.errors import Refused
-from ...storage.tables import ACTIVE, ENDED, batches, jobs, schedules
+from ...storage.tables import ACTIVE, ENDED, batches, jobs, phases, schedules
 from ..queue.lifecycle import FailureCause, failures_by_cause, find_job
 from .pace import Interval, Pace, chart_of, pace_of
 from .status import JobStatus, describe_jobs
@@ -17,6 +17,8 @@ from .status import JobStatus, describe_jobs
 JOBS_ON_A_PAGE = 25
 SHOWN_CAUSES = 20
 STATUS_FILTERS = {"active": ACTIVE} | {status: (status,) for status in ACTIVE + ENDED}
+_LISTED = jobs.c.expires_at.is_(None)
+_NEWEST_FIRST = (jobs.c.created_at.desc(), jobs.c.id)
 
 
 @dataclass(frozen=True)
@@ -50,26 +52,55 @@ class JobList:
 
 
 @dataclass(frozen=True)
+class EarlierJob:
+    """Name a job that a new one could start from."""
+
+    id: str
+    name: str  # its own, or else its input's
+    submitted_at: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """Say how far one of the phases has come that batchline lays out by itself, such as a cascade's."""
+
+    kind: str
+    state: str  # "waiting", "running" or "finished"
+    model: str | None
+    total: int  # rows
+    succeeded: int
+    failed: int
+
+
+@dataclass(frozen=True)
 class JobDetail(WatchedJob):
     """Hold all that the database alone can say of one job."""
 
     chart: list[Interval]
     failures: list[FailureCause]  # the commonest causes
     other_failed_rows: int  # that failed for any other
+    steps: list[Step]  # none for a job of one phase, or for a pipeline, whose status lists its phases
+    whole_job: str | None  # for a sample, the latest job that went on from it to all the rows
 
 
 def list_page(database: Database, wanted: JobFilter, page: int) -> JobList:
     """List one page of jobs, or the last for a page beyond it. Direct requests are never listed."""
-    listed = jobs.c.expires_at.is_(None)
-    passing = [listed, *_conditions(wanted)]
+    passing = [_LISTED, *_conditions(wanted)]
     now = database.clock()
     with database.read() as connection:
-        total = connection.execute(select(func.count()).select_from(jobs).where(*passing)).scalar_one()
+        matches = _search(connection, passing, text) if (text := wanted.search.strip()) else None
+        counted = select(func.count()).select_from(jobs).where(*passing)
+        total = connection.execute(counted).scalar_one() if matches is None else len(matches)
         pages = max(1, -(-total // JOBS_ON_A_PAGE))
         page = min(page, pages)
-        newest = select(jobs).where(*passing).order_by(jobs.c.created_at.desc(), jobs.c.id)
-        found = connection.execute(newest.offset((page - 1) * JOBS_ON_A_PAGE).limit(JOBS_ON_A_PAGE)).all()
-        queues = sorted(connection.scalars(select(jobs.c.queue).where(listed).distinct()))
+        start = (page - 1) * JOBS_ON_A_PAGE
+        newest = select(jobs).order_by(*_NEWEST_FIRST)
+        if matches is None:
+            newest = newest.where(*passing).offset(start).limit(JOBS_ON_A_PAGE)
+        else:
+            newest = newest.where(jobs.c.id.in_(matches[start : start + JOBS_ON_A_PAGE]))
+        found = connection.execute(newest).all()
+        queues = sorted(connection.scalars(select(jobs.c.queue).where(_LISTED).distinct()))
         return JobList(_watch(connection, database, found, now), total, page, pages, queues)
 
 
@@ -84,26 +115,64 @@ def job_detail(database: Database, job_id: str) -> JobDetail:
             chart=chart_of(connection, watched.job, now),
             failures=failures,
             other_failed_rows=max(0, failed - sum(failure.rows for failure in failures)),
+            steps=[] if watched.job["phases"] else _steps(connection, watched.job),
+            whole_job=_whole_job(connection, watched.job) if "sample" in watched.job["options"] else None,
         )
+
+
+def latest_jobs(database: Database) -> list[EarlierJob]:
+    named = select(jobs.c.id, jobs.c.given_name, jobs.c.name, jobs.c.created_at).where(_LISTED)
+    found = database.rows(named.order_by(*_NEWEST_FIRST).limit(JOBS_ON_A_PAGE))
+    return [EarlierJob(job.id, job.given_name or job.name, timestamp(job.created_at)) for job in found]
+
+
+def _steps(connection: Connection, job: JobStatus) -> list[Step]:
+    columns = [phases.c[name] for name in ("kind", "state", "options", "total", "succeeded", "failed")]
+    found = connection.execute(select(*columns).where(phases.c.job_id == job["id"]).order_by(phases.c.number))
+    steps = []
+    for phase in found:
+        is_over = phase.succeeded + phase.failed >= phase.total
+        state = "waiting" if phase.state == "waiting" else "finished" if is_over else "running"
+        model = (phase.options or {}).get("model", job["options"].get("model"))
+        steps.append(Step(phase.kind, state, model, phase.total, phase.succeeded, phase.failed))
+    return steps if len(steps) > 1 else []
+
+
+def _whole_job(connection: Connection, sample: JobStatus) -> str | None:
+    """Find a job that uses a sample's answers, and has all its other options."""
+    options = {name: value for name, value in sample["options"].items() if name != "sample"}
+    later = select(jobs.c.id, jobs.c.options).where(jobs.c.answers_from == sample["id"])
+    found = connection.execute(later.where(jobs.c.sample_of.is_(None)).order_by(*_NEWEST_FIRST))
+    return next(
+        (job.id for job in found.all() if job.options | {"blank": None} == options | {"blank": None}), None
+    )
+
+
+def _search(connection: Connection, passing: list[ColumnElement[bool]], text: str) -> list[str]:
+    """List the ids of the jobs that match, the newest first. Neither database can be relied on to fold all letters."""
+    named = select(jobs.c.id, jobs.c.given_name, jobs.c.name).where(*passing).order_by(*_NEWEST_FIRST)
+    wanted = _folded(text)
+    return [job[0] for job in connection.execute(named) if any(wanted in _folded(name or "") for name in job)]
+
+
+def _folded(text: str) -> str:
+    """Spell a text without letter case and accents, however it has them encoded."""
+    if text.isascii():
+        return text.lower()
+    letters = unicodedata.normalize("NFKD", text).casefold()
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))
 
 
 def _conditions(wanted: JobFilter) -> list[ColumnElement[bool]]:
     if wanted.status and wanted.status not in STATUS_FILTERS:
         raise Refused(f"there is no status {wanted.status[:60]!r}. Use one of {', '.join(STATUS_FILTERS)}.")
-    if not (wanted.queue + wanted.search).isprintable():  # Postgres refuses a NUL
+    if not wanted.queue.isprintable():  # Postgres refuses a NUL
         return [false()]
     conditions = []
     if wanted.status:
         conditions.append(jobs.c.status.in_(STATUS_FILTERS[wanted.status]))
     if wanted.queue:
         conditions.append(jobs.c.queue == wanted.queue)
-    if text := wanted.search.strip():
-        as_stored = json.dumps(text)[1:-1]  # the input's name is a JSON column
-        conditions.append(
-            jobs.c.id.icontains(text, autoescape=True)
-            | jobs.c.given_name.icontains(text, autoescape=True)
-            | cast(jobs.c.name, Text).icontains(as_stored, autoescape=True)
-        )
     return conditions
 
 

@@ -16,7 +16,7 @@ from ..protocol.json_codec import Json
 from ..protocol.options import JobOptions
 from ..queue.phases import IS_LIVE
 from ..results.outcomes import Outcome
-from ..results.row_text import ShownAnswer, answers_of, prompt_of
+from ..results.row_text import ShownAnswer, ShownInput, answers_of, input_of, prompt_of
 from ..results.saved_parts import find_parts, of_job, read_parts
 
 END = "end"  # as `before`, asks for the latest rows
@@ -90,6 +90,7 @@ class ResultRow:
     line: int  # in that file or, after a query, in that query's table
     phase: str | None  # in a job of phases
     prompt: str
+    input: ShownInput
     answers: list[ShownAnswer]
     error: str | None
     response: Json
@@ -165,5 +166,12 @@ def _parse_cursor(given: str) -> Cursor:
 def _describe(cursor: Cursor, row: Outcome, phase: str | None, options: JobOptions) -> ResultRow:
     error = row.error["message"] if row.error else None
     return ResultRow(
-        str(cursor), *row.place, phase, prompt_of(row, options), answers_of(row.ending), error, row.response()
+        str(cursor),
+        *row.place,
+        phase,
+        prompt_of(row, options),
+        input_of(row, options),
+        answers_of(row.ending),
+        error,
+        row.response(),
     )

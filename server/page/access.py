@@ -24,7 +24,7 @@ HEADERS = {
 }
 # Not /api itself, which is Megatron's route.
 _PAGE_PATH = re.compile(
-    r"/|/(new|workers|schedules|sign-in|sign-out)|/(jobs|schedules|static|api)/.+", re.DOTALL
+    r"/|/(new|workers|schedules|sign-in|sign-out)|/(new|jobs|schedules|static|api)/.+", re.DOTALL
 )
 
 

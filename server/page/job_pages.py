@@ -1,12 +1,17 @@
 """Serve / and /jobs/: the list of jobs, one job, its downloads, and cancelling and retrying it."""
 
+import math
 import os
+import re
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Annotated
+from urllib.parse import quote
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Form, Request, Response
 from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field
 
+from ...jobs.api.drafts import uploads_of
 from ...jobs.api.uploads import BLOCK
 from ...jobs.backend import Backend
 from ...jobs.outputs.export import FORMATS
@@ -14,13 +19,39 @@ from ...jobs.phases import retrying
 from ...jobs.queue import lifecycle
 from ...jobs.queue.lifecycle import options_of
 from ...jobs.queue.names import full_job_id
-from ...jobs.watching.downloads import write_download
+from ...jobs.watching.downloads import download_name, usual_format, write_download
 from ...jobs.watching.overview import STATUS_FILTERS, job_detail, list_page
+from ...jobs.watching.status import job_status
 from ...jobs.watching.table_pages import read_rows
-from ...storage.errors import Damaged, Unavailable
+from ...storage.errors import Damaged, Refused, Unavailable, Unknown
+from ...storage.tables import ACTIVE
+from . import notices
 from .labelling import LabellingFigures
 from .queries import JobQuery, JobsQuery, PhaseName
 from .rendering import after_action, page_router, render
+
+
+class _Retry(BaseModel):
+    """Hold the fields of the Retry button's form."""
+
+    seen: int | None = None  # the length of the job's history, as the page showed it
+    max_tokens: int | None = Field(None, ge=1, le=10**9)
+
+
+def _retry_once(backend: Backend, job_id: str, asked: _Retry) -> bool:
+    """Retry a job, unless that has been done since the page showed it. Say whether any row has been queued."""
+
+    def has_moved_on() -> bool:
+        job = job_status(backend.database, job_id)
+        return job["status"] in ACTIVE or len(job["history"]) > (asked.seen or math.inf)
+
+    parameters = {"max_tokens": asked.max_tokens} if asked.max_tokens else {}
+    try:
+        return has_moved_on() or bool(retrying.retry(backend, job_id, parameters))
+    except Refused:
+        if has_moved_on():  # the same click was quicker in another request
+            return True
+        raise
 
 
 def _blocks_of(file: IO[bytes]) -> Iterator[bytes]:
@@ -53,7 +84,10 @@ def routes(backend: Backend, figures: LabellingFigures) -> APIRouter:
         return render(
             request,
             "job.html",
+            notice=notices.of_job(request.query_params.get("done", ""), detail.job),
             detail=detail,
+            has_files=bool(options.sample and uploads_of(backend.database, job_id)),
+            usual_format=usual_format(backend, detail.job),
             job=detail.job,
             query=query,
             results=results,
@@ -63,26 +97,33 @@ def routes(backend: Backend, figures: LabellingFigures) -> APIRouter:
         )
 
     @router.get("/jobs/{job}/download")
-    def download(job: str, format: str = "jsonl", phase: PhaseName = "", failed: bool = False) -> Response:
+    def download(job: str, format: str = "", phase: PhaseName = "", failed: bool = False) -> Response:
         job_id = full_job_id(backend.database, job)
-        form = format or "jsonl"
+        status = job_status(backend.database, job_id)
+        form = format or usual_format(backend, status)
         file = write_download(backend, job_id, form, phase, failed)
-        suffix = "loom.json" if form == "loom" else form
-        name = ".".join(filter(None, [job_id, "failed" if failed else phase, suffix]))
+        name = download_name(status, form, "failed" if failed else phase)
+        plain_name = re.sub(r"[^\w .-]", "_", name, flags=re.ASCII)
         headers = {
-            "Content-Disposition": f'attachment; filename="{name}"',
+            "Content-Disposition": f"attachment; filename=\"{plain_name}\"; filename*=UTF-8''{quote(name)}",
             "Content-Length": str(file.seek(0, os.SEEK_END)),
         }
         return StreamingResponse(_blocks_of(file), 200, headers, "application/octet-stream")
 
     @router.post("/jobs/{job_id}/cancel")
     def cancel(job_id: str) -> Response:
-        lifecycle.cancel(backend, job_id)
+        try:
+            lifecycle.cancel(backend, job_id)
+        except Unknown:
+            raise
+        except Refused:
+            return after_action(f"/jobs/{job_id}", "too-late")
         return after_action(f"/jobs/{job_id}", "cancelled")
 
     @router.post("/jobs/{job_id}/retry")
-    def retry(job_id: str) -> Response:
-        rows = retrying.retry(backend, job_id, {})
-        return after_action(f"/jobs/{job_id}", "retried" if rows else "nothing-to-retry")
+    def retry(job_id: str, asked: Annotated[_Retry, Form()]) -> Response:
+        return after_action(
+            f"/jobs/{job_id}", "retried" if _retry_once(backend, job_id, asked) else "nothing-to-retry"
+        )
 
     return router

@@ -13,11 +13,14 @@ from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
 from rich.filesize import decimal
 
+from ...jobs.results.row_text import shortened
 from ...jobs.watching.pace import seconds_of
 from ...storage.tables import ACTIVE
 from ..bodies import EXPLAINED, explain
 from . import wording
 from .access import COOKIE
+from .field_names import fields_named, reworded
+from .notices import Notice
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -29,48 +32,43 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters |= {
     "as_json": partial(json.dumps, ensure_ascii=False),
+    "breakable": wording.breakable,
     "clock": wording.clock,
     "counted": wording.counted,
     "duration": wording.duration,
+    "fields_named": fields_named,
     "file_name": wording.file_name,
     "from_now": wording.from_now,
     "model_name": wording.model_name,
     "number": wording.number,
     "percent": wording.percent,
+    "reworded": reworded,
     "seconds": seconds_of,
     "sentence": wording.sentence,
+    "shortened": shortened,
     "size": decimal,
     "status_word": wording.status_word,
 }
 
-# What an action did. Its redirect names one of these, so that a link cannot put words of its own on the page.
-NOTICES = {
-    "submitted": "The job is submitted.",
-    "cancelled": "The job is cancelled. The rows that it saved are kept, and Retry runs the others.",
-    "retried": "The failed and missing rows are queued again.",
-    "nothing-to-retry": "No row can run again. Rows that were refused at submission need mending in the file.",
-    "paused": "The schedule is paused.",
-    "resumed": "The schedule is resumed.",
-    "fired": "The schedule has fired. Its first tick below says what came of that.",
-}
 
-
-def render(request: Request, template: str, status_code: int = 200, **values: Any) -> Response:
+def render(
+    request: Request, template: str, status_code: int = 200, notice: Notice | None = None, **values: Any
+) -> Response:
     html = _TEMPLATES.get_template(template).render(
         values,
         ACTIVE=ACTIVE,
         path=request.url.path,
         link=partial(_link, request),
-        notice=NOTICES.get(request.query_params.get("done", "")),
+        notice=notice,
         signed_in=COOKIE in request.cookies,
     )
     # A prompt may hold a lone surrogate.
     return Response(html.encode(errors="backslashreplace"), status_code, media_type="text/html")
 
 
-def after_action(path: str, notice: str) -> Response:
-    """Redirect to a page that shows a notice, which is a key of NOTICES."""
-    return RedirectResponse(f"{path}?done={notice}", 303)
+def after_action(path: str, done: str, **details: str) -> Response:
+    """Redirect to a page that says what was done. `notices.py` has the words."""
+    return RedirectResponse(f"{path}?{urlencode({'done': done, **details})}", 303)
 
 
 def _link(request: Request, **changes: object) -> str:
@@ -95,7 +93,13 @@ class _PageRoute(APIRoute):
                 message = json.loads(bytes(explained.body))["error"]["message"]
                 may_pass = status >= 500 and request.method == "GET"
                 return render(
-                    request, "error.html", status, status=status, message=message, may_pass=may_pass
+                    request,
+                    "error.html",
+                    status,
+                    status=status,
+                    message=message,
+                    may_pass=may_pass,
+                    was_sent=request.method == "POST",
                 )
 
         return handle_or_explain

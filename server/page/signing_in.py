@@ -20,10 +20,12 @@ def routes(key: str | None) -> APIRouter:
     router = page_router()
 
     @router.get(SIGN_IN)
-    def ask(request: Request, then: str = "/") -> Response:
+    def ask(request: Request, then: str = "/", interrupted: bool = False) -> Response:
         if not key:
             return RedirectResponse("/", 303)
-        return render(request, "sign_in.html", then=_destination(then), is_wrong=False)
+        return render(
+            request, "sign_in.html", then=_destination(then), is_wrong=False, interrupted=interrupted
+        )
 
     @router.post(SIGN_IN)
     async def sign_in(request: Request) -> Response:
@@ -31,7 +33,7 @@ def routes(key: str | None) -> APIRouter:
             given = str(form.get("key", "")).strip()
             then = _destination(str(form.get("then", "/")))
         if not key or not hmac.compare_digest(given.encode(errors="replace"), key.encode()):
-            return render(request, "sign_in.html", 403, then=then, is_wrong=True)
+            return render(request, "sign_in.html", 403, then=then, is_wrong=True, interrupted=False)
         response = RedirectResponse(then, 303)
         # Behind a proxy that ends TLS, only the browser knows the scheme.
         is_secure = request.headers.get("origin", str(request.url)).startswith("https:")

@@ -1,6 +1,9 @@
 """Word numbers, times and statuses for the page. These are the templates' filters."""
 
+import re
 import time
+
+from markupsafe import Markup
 
 from ...jobs.watching.pace import seconds_of
 
@@ -54,6 +57,12 @@ def file_name(location: str) -> str:
 def model_name(name: str) -> str:
     """Shorten a model's name. A folder is known by its last name."""
     return file_name(name) if name.startswith("/") else name
+
+
+def breakable(label: str) -> Markup:
+    """Let a label break after an underscore or a slash, and within a word only if no phone could show it whole."""
+    pieces = re.sub(r"[_/]+|[^\s_/]{24}", "\\g<0>\0", label).split("\0")
+    return Markup("<wbr>").join(pieces)
 
 
 def sentence(message: str) -> str:

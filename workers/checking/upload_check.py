@@ -1,6 +1,6 @@
 """Check a file that came over HTTP. The server runs this as a program, and so never loads torch itself.
 
-It reads the settings, the upload's id and the job's options as JSON, and writes {"report": …} or {"error": "…"}.
+It reads the settings, the uploads' ids and the job's options as JSON, and writes {"report": …} or {"error": "…"}.
 Unlike the command, it opens no folder and no image that the file or the options name.
 """
 
@@ -22,15 +22,16 @@ from ...jobs.settings import Settings
 from ...jobs.sources.spooling import spooled
 from ...storage.errors import BatchlineError
 from .dry_run import JobCheck, Report
+from .pipeline_check import check_pipeline
 from .question_check import check_questions
 
 
-def check_upload(settings: Settings, upload_id: str, options: JobOptions) -> Report:
-    """Check an upload. The options' own model must have passed `resolve_for_caller`."""
+def check_upload(settings: Settings, uploads: dict[str, str], options: JobOptions) -> Report:
+    """Check an upload. Every model that the options name must have passed `resolve_for_caller`."""
     aliases = {name: resolve_model(name, settings.aliases) for name in settings.aliases}
     backend = Backend(settings.model_copy(update={"aliases": aliases}))
     with backend.database.read() as connection:
-        upload = find_upload(connection, upload_id)
+        upload = find_upload(connection, uploads["input"])
     # In an empty folder, a name on the hub cannot also be that of a folder beside the server.
     with (
         spooled(upload.name, read_upload(backend, upload.id)) as source,
@@ -38,6 +39,8 @@ def check_upload(settings: Settings, upload_id: str, options: JobOptions) -> Rep
         chdir(empty),
     ):
         check_questions(options, aliases)
+        if options.phases:
+            return check_pipeline(backend, source, options, EngineOptions())
         check = JobCheck(backend, options, EngineOptions())
         warnings = source.new_warnings()
         resolve = partial(resolve_for_caller, aliases=aliases)
@@ -52,7 +55,7 @@ def main() -> None:
     try:
         with redirect_stdout(sys.stderr):
             report = check_upload(
-                Settings(**given["settings"]), given["upload"], JobOptions(**given["options"])
+                Settings(**given["settings"]), given["uploads"], JobOptions(**given["options"])
             )
         print(json.dumps({"report": report}))
     except BatchlineError as error:

@@ -1,4 +1,4 @@
-// Keeps the page up to date, and takes dropped files. Without it, everything else still works.
+// Keeps the page up to date. Without it, everything else still works.
 "use strict";
 
 const UPDATE_MILLISECONDS = 2000;
@@ -44,14 +44,31 @@ function patchChildren(shown, fresh) {
   });
 }
 
-async function update() {
-  const response = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) });
+// A notice tells of what was just done. So a reload or a copied link does not repeat it, and only the updates ask
+// for it again, until the server finds that it is no longer true.
+const addressWithNotice = location.href;
+
+function forgetNotice() {
+  const address = new URL(location.href);
+  if (!address.searchParams.has("done")) return;
+  history.replaceState(null, "", address.pathname);
+}
+
+async function update(isWanted) {
+  const address = document.getElementById("notice") ? addressWithNotice : location.href;
+  const response = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) });
   // The session has ended or the job is gone, and the page that says so is another one.
   if (response.status === 401 || response.status === 404) return location.reload();
   if (!response.ok) throw new Error(response.statusText);
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
-  for (const region of document.querySelectorAll("[data-live]")) {
-    patch(region, fresh.getElementById(region.id));
+  if (isWanted()) patchRegions("[data-live]", fresh);
+}
+
+function patchRegions(selector, fresh) {
+  for (const region of document.querySelectorAll(selector)) {
+    const counterpart = fresh.getElementById(region.id);
+    if (counterpart) patch(region, counterpart);
+    else region.remove();
   }
 }
 
@@ -59,70 +76,42 @@ function keepUpdating() {
   const stale = document.getElementById("stale");
   const pause = document.getElementById("pause-updates");
   let isPaused = false;
-  pause.hidden = false;
-  pause.addEventListener("click", () => {
-    isPaused = !isPaused;
+  function setPaused(wanted) {
+    isPaused = wanted;
     pause.textContent = isPaused ? "Resume updates" : "Pause updates";
-  });
+  }
+  pause.hidden = false;
+  pause.addEventListener("click", () => setPaused(!isPaused));
+  // While an action waits for its answer, its button stays as it was. So a second click is known for a repeat.
+  document.addEventListener("submit", (event) => event.target.method === "post" && setPaused(true));
+  window.addEventListener("pageshow", () => setPaused(false));
 
   async function turn() {
     if (!isPaused && !document.hidden) {
-      stale.hidden = await update().then(() => true, () => false);
+      stale.hidden = await update(() => !isPaused).then(() => true, () => false);
     }
-    setTimeout(turn, UPDATE_MILLISECONDS);
+    if (document.querySelector("[data-live]")) setTimeout(turn, UPDATE_MILLISECONDS);
+    else pause.hidden = true;
   }
   setTimeout(turn, UPDATE_MILLISECONDS);
 }
 
-// A file that is dropped anywhere is taken, since the browser would otherwise leave the form to show it.
-function takeDroppedFiles(form) {
-  const zone = document.getElementById("drop");
-  const input = form.querySelector("input[type=file]");
-  const holdsFiles = (event) => event.dataTransfer.types.includes("Files");
-  document.addEventListener("dragover", (event) => {
-    if (!holdsFiles(event)) return;
-    event.preventDefault();
-    zone.classList.add("over");
+// The second click of a double click may land on the next page, where Retry has taken the place of Cancel.
+function ignoreSecondClicks() {
+  document.addEventListener("click", (event) => {
+    const button = event.target.closest("button");
+    if (event.detail > 1 && button?.type === "submit") event.preventDefault();
   });
-  document.addEventListener("dragleave", () => zone.classList.remove("over"));
-  document.addEventListener("drop", (event) => {
-    if (!holdsFiles(event)) return;
-    event.preventDefault();
-    zone.classList.remove("over");
-    const first = new DataTransfer();
-    first.items.add(event.dataTransfer.files[0]);
-    input.files = first.files;
-    input.dispatchEvent(new Event("change"));
-  });
-  input.addEventListener("change", () => document.getElementById("kept-file")?.remove());
 }
 
-// Says what the server is doing, and keeps a double click from sending the file twice.
-function showWhenBusy(form) {
-  const busy = document.getElementById("busy");
-  let sentAt = -Infinity;
-  form.addEventListener("submit", (event) => {
-    if (event.timeStamp - sentAt < UPDATE_MILLISECONDS) return event.preventDefault();
-    sentAt = event.timeStamp;
-    busy.textContent = event.submitter.dataset.busy;
-  });
+function sayWhenBusy(busy) {
+  document.addEventListener("submit", (event) => (busy.textContent = event.submitter?.dataset.busy ?? ""));
   window.addEventListener("pageshow", () => (busy.textContent = ""));
 }
 
-// A notice tells of what was just done, so a reload or a copied link should not repeat it.
-function forgetNotice() {
-  const address = new URL(location.href);
-  if (!address.searchParams.has("done")) return;
-  address.searchParams.delete("done");
-  address.hash = ""; // a redirect keeps that of the form
-  history.replaceState(null, "", address);
-}
-
 forgetNotice();
+ignoreSecondClicks();
+if (document.getElementById("busy")) sayWhenBusy(document.getElementById("busy"));
 if (document.querySelector("[data-live]")) keepUpdating();
 if (document.querySelector("[data-reloads]")) setTimeout(() => location.reload(), RELOAD_MILLISECONDS);
-const newJob = document.getElementById("new-job");
-if (newJob) {
-  takeDroppedFiles(newJob);
-  showWhenBusy(newJob);
-}
+document.getElementById("sign-out")?.addEventListener("submit", () => sessionStorage.clear());

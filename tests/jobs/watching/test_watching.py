@@ -38,7 +38,10 @@ def test_jobs_are_filtered_and_paged(site):
     assert listed(10**30) == listed(2)
     assert set(listed(queue="a", status="active")) == set(ids[2::2])
     assert listed(status="cancelled") == listed(search="run_0") == listed(search=ids[0][4:16]) == [ids[0]]
-    assert listed(search="café") == [accented]
+    assert listed(search="café") == listed(search="CAFÉ") == listed(search="cafe\u0301") == [accented]
+    german = site.submit(numbered(1), name="Überprüfung der Größe")
+    assert listed(search="überprüfung") == listed(search="GRÖSSE") == listed(search="uberpruf") == [german]
+    assert listed(search="run_") + listed(2, search="run_") == ids[::-1]
     assert listed(search="%") == listed(search="\0") == []
 
 
@@ -87,6 +90,41 @@ def test_rows_of_any_dialect_and_endpoint_are_shown_as_text(embedded):
         ("user: hello", "hi"),
         ("text", "An embedding of 2 numbers"),
     ]
+
+
+def test_a_row_shows_what_tells_it_from_the_others(embedded):
+    system = {"role": "system", "content": "Sort it. " * 600}
+    messages = [system, {"role": "user", "content": "my card"}]
+    body = {"model": "m", "messages": messages}
+    rows = [
+        {"custom_id": "r1", "method": "POST", "url": "/v1/chat/completions", "body": body},
+        body | {"ticket": 7, "custom_id": "r2", "max_tokens": 3},
+        {"model": "m", "prompt": f"{system['content']}my loan"},
+    ]
+    table = [{"n": 1, "Text": "my fee", "empty": "", "custom_id": "r3"}]
+    jobs = [
+        embedded.submit(rows),
+        embedded.submit(table, model="m", template="Is {{ text }} due?", system=system["content"]),
+    ]
+    Answerer(embedded.backend).drain(text=lambda _: "")
+    shown = [
+        row.input
+        for job in jobs
+        for row in sorted(page_of(embedded, job, limit=3).rows, key=lambda row: row.line)
+    ]
+    assert [[one.text[-7:] for one in row.own] for row in shown] == [
+        ["my card"],
+        ["my card"],
+        ["my loan"],
+        ["my fee"],
+    ]
+    assert [[(one.name, one.text) for one in row.others] for row in shown] == [
+        [("custom_id", "r1")],
+        [("custom_id", "r2"), ("ticket", "7")],
+        [],
+        [("custom_id", "r3"), ("n", "1")],
+    ]
+    assert [one.name for one in shown[3].prompt] == ["system", "user"] and len(shown[3].prompt[0].text) < 4100
 
 
 def test_the_rate_is_of_the_last_minute_and_the_chart_holds_every_row(site):
@@ -158,3 +196,16 @@ def test_label_figures_follow_a_job_and_agree_with_evaluate(site, calibrate, mon
     assert figures.histogram == [tenths[tenth] for tenth in range(10)]
     shown = sorted(page_of(site, job, report.calibrations, limit=200).rows, key=lambda row: row.line)
     assert [row.answers[0].text for row in shown] == [choice["text"] for choice in choices]
+
+
+def test_a_gold_column_is_found_though_the_first_rows_lack_it(embedded):
+    rows = [
+        {"text": f"row {index}"} | ({"Gold": "card", "other": 1} if index > 5 else {}) for index in range(10)
+    ]
+    job = embedded.submit(rows, model="/m", template="{{ text }}", labels=LABELS)
+    answerer = Answerer(embedded.backend)
+    while requests := answerer.claim():
+        label(answerer, requests)
+    counter, options = LabelCounter(embedded.backend), options_of(embedded.backend.database, job)
+    figures = until(lambda: counter.report(Subject(job, "", None), options).figures, 30)
+    assert (figures.columns, figures.gold_column, figures.gold.rows) == (["text", "Gold", "other"], "Gold", 4)

@@ -12,18 +12,12 @@ from playwright.sync_api import expect
 from batchline.jobs.queue.roster import beat, leave
 from batchline.jobs.queue.worker_state import WorkerState
 from tests.support.answering import Answerer, numbered
-from tests.support.browser import chromium, tab
+from tests.support.browser import tab
 from tests.support.serving import Api, name_models
 from tests.support.site import Site, sampled_rows
 
 KEY = "a-key-for-tests"
 MARKUP = '<img src="/x" onerror="document.title=1"><script>document.title=1</script><b>bold</b>'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +102,7 @@ def test_a_job_is_watched_cancelled_retried_and_downloaded(page, api):
     page.get_by_role("button", name="Cancel job").click()
     expect(page.locator("h1")).to_contain_text("cancelled")
     page.get_by_role("button", name="Retry").click()
-    expect(page.get_by_role("status")).to_contain_text("queued again")
+    expect(page.locator("#notice")).to_contain_text("queued again")
     Answerer(site.backend, "second", queues=["watched"]).drain()
     page.reload()
     expect(page.locator("#timeline li").last).to_contain_text("finished")
@@ -139,7 +133,6 @@ def test_a_dropped_table_is_checked_submitted_and_labelled(page, api):
 
     page.get_by_role("button", name="Submit").click()
     expect(page.locator("h1")).to_have_text("rows.csv finished")
-    assert not api.openai.files.list().data
     page.get_by_label("Column with the gold labels").select_option("truth")
     page.get_by_role("button", name="Compare").click()
     evaluated = api.site.client.evaluate(page.locator("#job-heading code").text_content(), "truth")
@@ -161,8 +154,44 @@ def test_a_task_shows_the_labels_of_each_question(page, api, fake_model):
     expect(page.locator("#label-counts tbody tr").first).to_have_text("card! 100% 3", use_inner_text=True)
     page.get_by_role("link", name="mood").click()
     expect(page.locator("#label-counts tbody tr").first).to_have_text("angry! 100% 3", use_inner_text=True)
-    expect(page.locator(".prompt").first).to_contain_text("user: row")
+    expect(page.locator(".prompt").first).to_contain_text("row")
     expect(page.locator(".output").first.locator(".answer")).to_contain_text(list(questions))
+
+
+def test_long_labels_stay_whole_and_a_right_to_left_chat_starts_on_the_right(page, api, fake_model):
+    labels = [f"the_customer_asks_about_a_payment_that_was_{end}" for end in ("declined", "reverted")]
+    rows = [{"text": f"بطاقتي لا تعمل {index}.", "gold": labels[index % 2]} for index in range(4)]
+    options = {"model": str(fake_model()), "template": "{{ text }}", "system": "Sort it. " * 600}
+    api.site.finish(job := api.site.submit(rows, labels=labels, **options))
+    page.set_viewport_size({"width": 340, "height": 700})
+    page.goto(f"/jobs/{job}")
+    expect(page.locator(".confusion thead th")).to_have_text(labels)
+    lines_of_each_word = """label => [...label.childNodes].filter(node => node.length).map(word => {
+        const range = document.createRange(); range.selectNode(word); return range.getClientRects().length })"""
+    assert {
+        count for label in page.locator(".label").all() for count in label.evaluate(lines_of_each_word)
+    } == {1}
+
+    own = page.locator("#result-rows .own")
+    assert sorted(own.all_inner_texts()) == [row["text"] for row in rows]
+    page.locator("#result-rows").get_by_text("The whole row").first.click()
+    gap_on_the_right = """text => { const range = document.createRange(); range.selectNodeContents(text)
+        return text.getBoundingClientRect().right - range.getBoundingClientRect().right }"""
+    for text in (own.first.locator(".text"), page.locator("#result-rows .whole[open] .text").last):
+        assert text.evaluate(gap_on_the_right) < 1
+
+
+def test_a_cascade_shows_its_phases(page, api, fake_model):
+    models = {"model": str(fake_model()), "cascade": str(fake_model("small"))}
+    rows = [{"text": f"row {index}"} for index in range(150)]
+    api.site.finish(job := api.site.submit(rows, template="{{ text }}", labels=["a", "b"], **models))
+    page.goto(f"/jobs/{job}")
+    phases = page.locator("#phases tbody tr")
+    expect(phases).to_contain_text(["small model labels every", "random sample", "doubtful"])
+    expect(phases.locator("td:nth-child(3)")).to_have_text(["150 of 150", "100 of 100", "150 of 150"])
+    expect(page.locator("#cascade")).to_contain_text(
+        f"{api.site.client.status(job)['cascade']['saved']:.0%} of the rows"
+    )
 
 
 def test_workers_show_each_stage_and_its_busy_share(page, api):

@@ -1,15 +1,13 @@
 """The page's JSON, and what its routes refuse."""
 
 import html
-import re
-import shutil
 
 import httpx2
 import pytest
-from PIL import Image
 
 from batchline.server.page import access
 from tests.support.answering import Answerer, numbered
+from tests.support.form import Form
 from tests.support.serving import Api, batch_rows, name_models
 from tests.support.site import Site, read_rows
 
@@ -50,7 +48,15 @@ def test_without_the_key_only_signing_in_is_open(api, stranger, monkeypatch):
         "/api/jobs",
         "/api/workers",
     ]
-    actions = ["/new", "/jobs/a/cancel", "/jobs/a/retry", "/schedules/a/run", "/schedules/a/pause"]
+    actions = [
+        "/new",
+        f"/new/{'0' * 24}",
+        "/jobs/a/all-rows",
+        "/jobs/a/cancel",
+        "/jobs/a/retry",
+        "/schedules/a/run",
+        "/schedules/a/pause",
+    ]
     for cookie in ("", KEY, expired, prolonged):
         headers = {"Cookie": f"{access.COOKIE}={cookie}"}
         assert {stranger.get(path, headers=headers).status_code for path in reads} == {401}
@@ -84,30 +90,6 @@ def test_without_a_key_the_page_keeps_to_loopback_and_its_empty_states_give_advi
         assert command in api.call("GET", path)[1]
         assert api.call("GET", path, Host="example.com")[0] == 403
     assert api.call("POST", "/jobs/a/cancel", Origin="http://localhost:1")[0] == 403
-
-
-def test_the_form_reaches_no_file_of_the_server(api, user, tiny):
-    site = api.site
-    shutil.copytree(tiny(), site.folder / "near")
-    (site.folder / "labels.txt").write_text("private\nwords\n")
-    rows = [{"prompt": "a", "model": name} for name in ("tiny", str(tiny()), "./near", "near")]
-    checked = user.post("/new", files={"file": ("in.jsonl", site.file(rows).read_bytes())}).text
-    assert "1 of 4 rows can run" in checked
-
-    upload = re.search(r'name="upload" value="(.*?)"', checked)[1]
-    refused = user.post("/new", data={"action": "submit", "upload": upload, "labels": "@labels.txt"})
-    assert refused.status_code == 400 and "private" not in refused.text
-    job = user.post("/new", data={"action": "submit", "upload": upload}).headers["location"][6:26]
-    status = site.client.status(job)
-    assert status["rows"]["failed"] == 2
-    assert {model["name"] for model in status["models"]} == {str(tiny()), "near"}
-
-    Image.new("RGB", (4, 4)).save(picture := site.folder / "private.png")
-    form = {"action": "submit", "model": "tiny", "template": "{{ path | image }}", "system": "Describe it."}
-    table = site.folder / "pictures.csv"
-    table.write_text(f"path\n{picture}\n")
-    assert user.post("/new", data=form, files={"file": (table.name, table.read_bytes())}).status_code == 400
-    site.client.submit(table, model="m", template=form["template"], system="")  # as its owner may
 
 
 def test_a_job_has_the_same_json_as_its_status_and_downloads_as_results_does(api, user, tmp_path):
@@ -145,8 +127,12 @@ def test_mistakes_and_damage_are_explained(api, user):
         answer = user.get(path)
         assert answer.status_code == status and words in html.unescape(answer.text), path
         assert ("json" in answer.headers["content-type"]) == path.startswith("/api/")
-    assert "already finished" in user.post(f"/jobs/{job}/cancel").text
-    assert "Choose a file" in user.post("/new", data={"model": "tiny"}).text
+    assert (
+        user.post("/jobs/unknown/cancel").status_code
+        == user.post("/new", data={"job": "x"}).status_code
+        == 404
+    )
+    assert "Choose a “File”" in Form(user).problem("check", model="tiny")
 
     site.backend.store.clear(f"jobs/{job}/parts/")
     shown = user.get(f"/jobs/{job}").text

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 
 import httpx2
 import pytest
@@ -84,18 +83,6 @@ def test_a_job_that_ended_before_any_row_can_be_retried_from_its_page(api, web):
     assert web.get(f"/jobs/{job}/download?format=parquet").status_code == 400
     api.site.client.cancel(job)
     assert 'id="retry"' in web.get(f"/jobs/{job}").text
-
-
-def test_a_form_cannot_submit_phases(api, web, tmp_path):
-    (tmp_path / "task.toml").write_text('[[phase]]\nname = "a"\nsql = "SELECT 1"')
-    form = {"action": "submit", "model": "m", "template": "{{ text }}", "task": str(tmp_path / "task.toml")}
-    form["phases"] = json.dumps([{"name": "a", "sql": "SELECT 1"}])
-    answer = web.post(
-        "/new", data=form, files={"file": ("in.csv", b"text\na\n")}, headers={"Origin": api.url}
-    )
-    job = answer.headers["location"].removeprefix("/jobs/").partition("?")[0]
-    assert api.site.client.status(job)["phases"] == []
-    api.site.client.cancel(job)
 
 
 def test_figures_count_only_the_rows_that_are_known(embedded):

@@ -1,0 +1,1 @@
+"""Serve the form at /new, which checks and submits a job."""

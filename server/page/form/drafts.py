@@ -1,0 +1,122 @@
+"""Define what the server remembers of one form, and bring it up to date with what a browser has sent."""
+
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from ....jobs.api.drafts import read_draft, save_draft, save_outcome
+from ....jobs.api.uploads import Upload, find_upload, read_upload
+from ....jobs.backend import Backend
+from ....jobs.protocol.options import JobOptions
+from ....jobs.sources.reading import read_records
+from ....jobs.sources.source import Source
+from ....jobs.sources.spooling import spooled
+from ....storage.errors import Refused, Unknown
+from .fields import QUOTING, JobForm
+
+Action = Literal["keep", "check", "try", "submit", "drop-examples"]
+MOST_COLUMNS = 60  # that the form offers
+ROWS_FOR_COLUMNS = 100
+
+
+class SentFile(BaseModel):
+    """Describe an upload, as far as its first rows show."""
+
+    id: str
+    name: str
+    bytes: int
+    read_as: list[str]  # the form's encoding and quoting
+    columns: list[str] = []
+    problem: str | None = None
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Map each column that a template can name to that name."""
+        from ....jobs.sources.templates import simplify  # which loads Jinja's sandbox
+
+        return {column: simplify(column) for column in self.columns if simplify(column).isidentifier()}
+
+
+class Outcome(BaseModel):
+    """Say what came of checking or submitting a form. It is shown only while the form is as it was then."""
+
+    fingerprint: str = ""  # of the form
+    doing: Action | None = None  # that has begun, and not ended
+    problem: str | None = None
+    may_insist: bool = False  # the workers may know better than this server
+    report: dict[str, Any] | None = None  # as `check --json` prints it, with its lists cut short
+    labels: dict[str, list[str]] = {}  # by question
+
+    @property
+    def nothing_can_run(self) -> bool:
+        """Say whether the check found no row that can run. It counts none that depend on a query or an answer."""
+        if not self.report or self.report["rows"]["runnable"]:
+            return False
+        phases = self.report.get("phases")
+        return not phases or any(phase["is_counted"] for phase in phases)
+
+    def save(self, backend: Backend, draft_id: str) -> None:
+        save_outcome(backend.database, draft_id, self.model_dump())
+
+
+class Draft(BaseModel):
+    """Hold a form as it was last sent, and the files that it names."""
+
+    form: JobForm = JobForm()
+    files: dict[str, SentFile] = {}  # by role
+    copied_from: str | None = None  # a job
+    lacking: dict[str, str] = {}  # by role, the names of that job's files that are not kept
+
+    def changed_to(self, backend: Backend, form: JobForm) -> Self:
+        """Return the draft with other fields. A file that has expired is left out."""
+        files = {}
+        for role, upload_id in form.uploads.items():
+            with suppress(Unknown), backend.database.read() as connection:
+                files[role] = find_upload(connection, upload_id)
+        read_as = [form.encoding, form.quoting]
+        described = {
+            role: known
+            if (known := self.files.get(role)) and (known.id, known.read_as) == (upload.id, read_as)
+            else _describe(backend, upload, form)
+            for role, upload in files.items()
+        }
+        return self.model_copy(update={"form": form, "files": described})
+
+    def save(self, backend: Backend, draft_id: str) -> None:
+        save_draft(backend.database, draft_id, self.model_dump(), [file.id for file in self.files.values()])
+
+
+def load(backend: Backend, draft_id: str) -> tuple[Draft, Outcome]:
+    stored = read_draft(backend.database, draft_id)
+    return Draft(**stored.content), Outcome(**stored.outcome)
+
+
+def outcome_for(form: JobForm, last: Outcome) -> Outcome:
+    """Return the last outcome if it is this very form's, or else an empty one."""
+    return last if last.fingerprint == form.fingerprint else Outcome(fingerprint=form.fingerprint)
+
+
+def _describe(backend: Backend, upload: Upload, form: JobForm) -> SentFile:
+    file = SentFile(id=upload.id, name=upload.name, bytes=upload.bytes, read_as=[form.encoding, form.quoting])
+    options = JobOptions(encoding=form.encoding.strip() or None, quoting=QUOTING.get(form.quoting))
+    try:
+        with spooled(upload.name, read_upload(backend, upload.id)) as source:
+            file.columns = [name for name in _columns_of(source, options) if len(name) < 200][:MOST_COLUMNS]
+    except Refused as error:
+        file.problem = str(error)
+    return file
+
+
+def _columns_of(source: Source, options: JobOptions) -> list[str]:
+    from ....jobs.sources.templates import WantedColumns  # which loads Jinja's sandbox
+
+    if source.table:
+        return source.table.schema.names
+    with source.files[0].open() as binary:
+        records = read_records(binary, source.name, options, WantedColumns(()), source.new_warnings())
+        rows = (
+            record.value for record in islice(records, ROWS_FOR_COLUMNS) if isinstance(record.value, dict)
+        )
+        return list(dict.fromkeys(name for row in rows for name in row))

@@ -1,0 +1,117 @@
+"""Hold the form's fields, and make a job's options of them. No field can name a file or a folder of the server."""
+
+import json
+import math
+import re
+from contextlib import suppress
+from typing import Any
+
+from pydantic import BaseModel, field_validator
+
+from ....jobs.phases.aliases import resolve_for_caller
+from ....jobs.phases.job_options import checked_options, overlaid
+from ....jobs.protocol.json_codec import digest
+from ....jobs.protocol.options import JobOptions
+from ....storage.errors import Refused
+from .tasks import options_in
+
+TRIAL_ROWS = 20
+# Each of these fields holds the option of its name, as text.
+ONE_LINE = ("name", "model", "encoding")
+SEVERAL_LINES = ("template", "system")
+TICKED = ("skip_empty", "raw")
+PARAMETERS = ("max_tokens", "temperature")  # which take the place of every row's own
+QUOTING = {"yes": True, "no": False}
+
+_BETWEEN = ",;\t\n\uff0c\u3001\uff1b\u060c"  # with the marks of Chinese, Japanese and Arabic
+_LABEL = re.compile(rf' *["“„]((?:[^"“”„\n]|""){{1,2000}})["”“] *(?=[{_BETWEEN}]|$)|([^{_BETWEEN}]+)')
+
+
+class JobForm(BaseModel):
+    """Hold the form's fields, as they were typed. A box that is not ticked is empty."""
+
+    upload: str = ""  # the id of the input
+    name: str = ""
+    model: str = ""
+    template: str = ""
+    system: str = ""
+    labels: str = ""
+    task: str = ""
+    max_tokens: str = ""
+    temperature: str = ""
+    encoding: str = ""
+    quoting: str = ""
+    skip_empty: str = ""
+    raw: str = ""
+
+    @field_validator("*")
+    @classmethod
+    def _with_plain_line_ends(cls, text: str) -> str:
+        return text.replace("\r\n", "\n").replace("\0", "")
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.model_dump()).hex()
+
+    @property
+    def uploads(self) -> dict[str, str]:
+        """Map the role of each file that has been sent to its id."""
+        return {role: one for role, one in {"input": self.upload}.items() if one}
+
+    def options(self, queue: str, aliases: dict[str, str], is_trial: bool = False) -> JobOptions:
+        """Make the job's options, or raise Refused or a Refusal. A field comes before what the task says."""
+        stated: dict[str, Any] = {name: getattr(self, name).strip() for name in ONE_LINE}
+        stated |= {name: text for name in SEVERAL_LINES if (text := getattr(self, name)).strip()}
+        stated |= {name: bool(getattr(self, name)) for name in TICKED}
+        stated |= {"labels": read_labels(self.labels), "set": self._parameters(), "queue": queue}
+        stated |= {"sample": TRIAL_ROWS} if is_trial else {}
+        stated = {name: value for name, value in stated.items() if value}
+        if self.quoting in QUOTING:
+            stated["quoting"] = QUOTING[self.quoting]
+        options = checked_options(overlaid(options_in(self.task), stated))
+        for model in models_named(options):
+            resolve_for_caller(model, aliases)
+        return options
+
+    def _parameters(self) -> dict[str, float]:
+        found: dict[str, float] = {}
+        if text := self.max_tokens.strip():
+            if not re.fullmatch("[0-9]{1,9}", text):
+                raise Refused("“Max tokens” should be a whole number, such as 256.")
+            found["max_tokens"] = int(text)
+        if text := self.temperature.strip():
+            with suppress(ValueError):
+                found["temperature"] = float(text.replace(",", "."))
+            if not 0 <= found.get("temperature", -1) < math.inf:
+                raise Refused("“Temperature” should be a number from 0 up, such as 0.8.")
+        return found
+
+
+def models_named(options: JobOptions) -> list[str]:
+    """List every model that a job's options name, those of its phases too."""
+    each = [options, *map(options.of_phase, options.phases)]
+    named = [name for one in each for name in (*one.models, one.set.get("model"), one.default.get("model"))]
+    return list(dict.fromkeys(str(name) for name in named if name))
+
+
+def read_labels(text: str) -> list[str]:
+    """Read labels between commas, semicolons, tabs and line ends, in any mix. Quotes keep one together."""
+    if re.match(r'\s*\[\s*"', text):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise Refused(f"“Labels” starts as a JSON list, and is not one: {error}.") from None
+    cells = (quoted.replace('""', '"') or plain for quoted, plain in _LABEL.findall(text))
+    labels = [cell.strip() for cell in cells if cell.strip()]
+    if len(labels) == 1:
+        raise Refused("“Labels” needs two or more, with commas between them or one on each line.")
+    return labels
+
+
+def written_labels(labels: list[str]) -> str:
+    """Write labels as one would type them, or as JSON if they would not be read back so."""
+    text = "\n".join(f'"{label}"' if set(label) & set(_BETWEEN) else label for label in labels)
+    with suppress(Refused):
+        if read_labels(text) == labels:
+            return text
+    return json.dumps(labels, ensure_ascii=False)
