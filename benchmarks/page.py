@@ -119,7 +119,7 @@ def time_pages(api: Api, runs: int) -> None:
     """The large job comes first, so that every page is timed while its labels are being counted."""
     job = f"/jobs/{LARGE}"
     paths = [job, f"{job}?before=end", f"{job}?failed=true", "/", "/?page=400", "/?status=active"]
-    paths += ["/?search=run+99", "/workers", "/schedules", "/new", "/api/jobs", f"/api{job}"]
+    paths += ["/?search=run+99", "/workers", "/schedules", f"/new/{'0' * 24}", "/api/jobs", f"/api{job}"]
     paths += [f"/api{job}/results?limit=100", f"/api{job}/labels"]
     began = time.perf_counter()
     rounds = [{path: milliseconds(api, path) for path in paths} for _ in range(runs)]
