@@ -239,6 +239,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 def pick_job_options(given: Flags) -> dict[str, Any]:
     """Collect the job's flags as keyword arguments for `Client.submit`, which checks them."""
     picked = {name: given[name] for name in (*JobOptions.model_fields, "task") if name in given}
+    picked["examples"] = picked.get("examples") or None
     file: IO[str] | None = given["template_file"]
     if file:
         if given["template"] is not None:

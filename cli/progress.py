@@ -99,14 +99,17 @@ class ProgressDisplay:
 
 def rows_activity(status: JobStatus, unsaved: int = 0, tokens_per_second: float = 0) -> Activity:
     rows = status["rows"]
-    done = min(rows["succeeded"] + rows["failed"] + unsaved, rows["total"])
-    details = [f"{done:,} of {rows['total']:,} rows"]
+    name = "running" if status["status"] == "model_loaded" else status["status"]
+    done, total = rows["succeeded"] + rows["failed"], rows["total"]
+    if preparing := status["preparing"]:
+        name, done, total = preparing["step"], preparing["done"], preparing["total"]
+    done = min(done + unsaved, total)
+    details = [f"{done:,} of {total:,} rows"]
     if tokens_per_second:
         details.append(f"{tokens_per_second:,.0f} tokens/s")
     if status["waiting"]:
         details.append(status["waiting"])
-    name = "running" if status["status"] == "model_loaded" else status["status"]
-    return Activity(name, done, rows["total"], ", ".join(details))
+    return Activity(name, done, total, ", ".join(details))
 
 
 def download_activity(model: str, done: int, total: int) -> Activity:

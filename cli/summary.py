@@ -12,6 +12,7 @@ from ..storage.tables import ACTIVE
 from .labelling import decision_lines
 
 SHOWN_CAUSES = 5
+CUT_OFF = "cut off at max_tokens"
 OPTION_CHARACTERS = 200
 
 
@@ -113,7 +114,11 @@ def _device_seconds(seconds: float) -> str:
 
 def _rows_line(status: JobStatus) -> str:
     others = f", one of {len(status['jobs']):,} jobs with this name. In all" if "jobs" in status else ""
-    counts = f": {_counts(status['rows'])}" if status["rows"]["total"] or not status["phases"] else ""
+    is_embedded = "embedder" in status["options"] and status["options"]["embedder"] == status["options"].get(
+        "model"
+    )
+    cut = "too long for the model and labelled by their start" if is_embedded else CUT_OFF
+    counts = f": {_counts(status['rows'], cut)}" if status["rows"]["total"] or not status["phases"] else ""
     return f"{status['id']} {status['status']}{others}{counts}."
 
 
@@ -126,9 +131,9 @@ def _phase_line(phase: PhaseStatus) -> str:
     )
 
 
-def _counts(rows: RowCounts) -> str:
+def _counts(rows: RowCounts, cut: str = CUT_OFF) -> str:
     counts = [f"{rows['succeeded']:,} of {rows['total']:,} rows succeeded"]
-    kinds = {"failed": rows["failed"], "cut off at max_tokens": rows["truncated"], "reused": rows["reused"]}
+    kinds = {"failed": rows["failed"], cut: rows["truncated"], "reused": rows["reused"]}
     kinds |= {"repeats of other rows": rows["repeated"], "skipped": rows["skipped"]}
     counts += [f"{count:,} {what}" for what, count in kinds.items() if count]
     return ", ".join(counts)

@@ -11,7 +11,7 @@ from ..storage.tables import phases
 from .backend import Backend
 from .leases import is_free
 from .outputs import delivery
-from .phases.kinds import PLANNERS, QUERYING
+from .phases.kinds import PLANNERS, SLOW
 from .phases.planning import Planning
 from .queue import roster
 from .schedules import ticks
@@ -60,11 +60,11 @@ def _all_chores(
     ]
     if not planning:
         return chores
-    others = [kind for kind in PLANNERS if kind not in QUERYING]
+    others = [kind for kind in PLANNERS if kind not in SLOW]
     # A worker has several jobs, and none of them should wait for another's query.
     shares: list[tuple[str, Process, Collection[str]]] = [
         ("planning", "run", ()),
-        ("planning", "worker", QUERYING),
+        ("planning", "worker", SLOW),
         ("querying", "worker", others),
     ]
     for name, process, left_alone in shares:

@@ -74,7 +74,7 @@ class Client:
         if output:
             destination = check_destination(self._backend, os.fspath(output))
             inputs_of(input if kind_of(input) == "path" else "-", checked).check_output(os.fspath(output))
-        with open_table(self._backend, input, checked) as source:
+        with open_table(self._backend, input, checked, options.get("examples")) as source:
             warnings = source.new_warnings()
             job_id = submit(self._backend, source, checked, warnings, key, destination, notify=notify)
         for warning in warnings:
@@ -104,7 +104,7 @@ class Client:
         check_notify(self._backend.settings, notify)
         engine = take_engine_choice(options, self._backend.settings).own
         checked = self._read_options(options)
-        with open_table(self._backend, table, checked) as source:
+        with open_table(self._backend, table, checked, options.get("examples")) as source:
             return (check_pipeline if checked.phases else check_input)(self._backend, source, checked, engine)
 
     def evaluate(
@@ -300,7 +300,7 @@ class Client:
         if any(own.asked for own in options.asking):
             from ..workers.checking.question_check import check_questions
 
-            check_questions(options, self._backend.settings.aliases)
+            return check_questions(options, self._backend.settings.aliases)
         return options
 
     def _ids(self, job: str) -> builtins.list[str]:

@@ -8,7 +8,8 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,11 @@ from ..storage.found_files import find_file
 from .backend import Backend
 from .inputs import Inputs, open_source
 from .labelling.calibration import final_outcomes
+from .labelling.task_files import OWN_TABLE
 from .outputs.export import write_results
 from .outputs.formats.tables import tabulate
 from .protocol.options import JobOptions
+from .queue.lifecycle import options_of
 from .sources.source import Source
 from .sources.source_file import SourceFile
 
@@ -40,16 +43,32 @@ def kind_of(table: Any) -> str:
 
 
 @contextmanager
-def open_table(backend: Backend, table: Any, options: JobOptions) -> Iterator[Source]:
-    """Open some paths, or a program's table, as a job's input. Row i of a table is line i + 1."""
-    if (kind := kind_of(table)) == "path":
-        with open_source(backend, inputs_of(table, options)) as source:
-            yield source
-        return
-    if options.documents:
-        raise Refused("documents=True takes paths, and not a table.")
+def open_table(backend: Backend, table: Any, options: JobOptions, examples: Any = None) -> Iterator[Source]:
+    """Open some paths, or a program's table, as a job's input. `examples` is that option, as the program gave it."""
+    with ExitStack() as stack:
+        if kind_of(table) == "path":
+            source = stack.enter_context(
+                open_source(backend, replace(inputs_of(table, options), examples=()))
+            )
+        elif options.documents:
+            raise Refused("documents=True takes paths, and not a table.")
+        else:
+            source = stack.enter_context(_written(table, "table"))
+        opened = {
+            name: stack.enter_context(
+                _written(examples, "examples") if name == OWN_TABLE else open_source(backend, Inputs([name]))
+            )
+            for name in options.example_files
+        }
+        yield replace(source, examples=opened)
+
+
+@contextmanager
+def _written(table: Any, name: str) -> Iterator[Source]:
+    """Write a program's table to a temporary file. Its row i is line i + 1."""
+    kind = kind_of(table)
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "table.jsonl" if kind == "dicts" else "table.parquet")
+        path = Path(folder, f"{name}.jsonl" if kind == "dicts" else f"{name}.parquet")
         if kind == "dicts":
             with path.open("w") as file:
                 file.writelines(json.dumps(dict(row), default=_plain, skipkeys=True) + "\n" for row in table)
@@ -64,16 +83,17 @@ def open_table(backend: Backend, table: Any, options: JobOptions) -> Iterator[So
 def inputs_of(paths: Any, options: JobOptions) -> Inputs:
     """Describe the input that a path or a list of them names."""
     listed = paths if isinstance(paths, list | tuple) else [paths]
-    return Inputs(list(map(os.fspath, listed)), options.documents)
+    examples = [name for name in options.example_files if name != OWN_TABLE]
+    return Inputs(list(map(os.fspath, listed)), options.documents, examples=examples)
 
 
-def with_answers(table: Any, backend: Backend, job_id: str, options: JobOptions) -> Any:
+def with_answers(table: Any, backend: Backend, job_id: str) -> Any:
     """Make a new table of the same kind, or Arrow's for a path. The given one's own columns never leave it."""
     import pyarrow.parquet
 
     from .outputs.formats import parquet
 
-    kind = kind_of(table)
+    kind, options = kind_of(table), options_of(backend.database, job_id)
     if kind == "path" or options.phases:
         with tempfile.TemporaryDirectory() as folder:
             write_results(backend, [job_id], path := os.path.join(folder, "results.parquet"))

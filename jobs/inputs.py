@@ -9,7 +9,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -51,6 +51,7 @@ class Inputs:
     documents: bool = False
     opens_images: bool = True  # that its cells name. A worker never does
     is_output: Callable[[str], bool] = lambda _: False  # of an earlier run, and so to be left out
+    examples: Sequence[str] = ()  # the files with the job's examples
 
     @property
     def output_name(self) -> str:
@@ -71,6 +72,8 @@ class Inputs:
 
     def check_output(self, output: str) -> None:
         """Refuse an output that cannot be written, or that the same command would read the next time."""
+        for location in self.examples:
+            check_output(output, location)
         hides, written = listing.hidden_by(self.documents), absolute(output)
         for location in self.locations:
             check_output(output, location)
@@ -85,6 +88,18 @@ class Inputs:
 
 @contextmanager
 def open_source(backend: Backend, inputs: Inputs) -> Iterator[Source]:
+    """Open a job's input, and its examples."""
+    with ExitStack() as stack:
+        source = stack.enter_context(_open_rows(backend, inputs))
+        examples = {
+            name: stack.enter_context(_open_rows(backend, Inputs([name], opens_images=False)))
+            for name in inputs.examples
+        }
+        yield replace(source, examples=examples)
+
+
+@contextmanager
+def _open_rows(backend: Backend, inputs: Inputs) -> Iterator[Source]:
     """Find the inputs' files. Nothing is copied, but for a stream, a lone object on S3 and a job's results."""
     first, *others = inputs.locations
     try:

@@ -152,7 +152,7 @@ job_models = _numbered(
 shards = _numbered(
     "shards",
     Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), nullable=False),
-    Column("job_model_id", ForeignKey("job_models.id", ondelete="CASCADE")),  # null: rows refused at submit
+    Column("job_model_id", ForeignKey("job_models.id", ondelete="CASCADE")),  # null: its rows do not run here
     _required("phase", Integer, default=0),  # its number
     _required("window", Integer),  # every row of a window comes before every row of the next
     _required("key", Text),

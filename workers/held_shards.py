@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from ..engine.requests import Refusal, Request, Result, RowError, Scheduling
 from ..engine.requests.tasks import TASKS, Task
 from ..jobs.backend import Backend
+from ..jobs.labelling.learning.finishing import Finish, finish_for
 from ..jobs.labelling.questions import asks_of, combine
 from ..jobs.protocol.endings import Failed
 from ..jobs.protocol.json_codec import DECODER, encode
@@ -37,6 +38,7 @@ class _Progress:
     """Say how far one held shard has got."""
 
     shard: LeasedShard
+    finish: Finish
     open_rows: set[OpenRow] = field(default_factory=set)
     filling: dict[bool, Part] = field(default_factory=dict)  # by whether its rows failed
     sealed: deque[Part] = field(default_factory=deque)  # these no longer change, so saving can be tried again
@@ -98,10 +100,10 @@ class HeldShards:
 
         `weights` describes the model, for finding answers to reuse. `tasks` are those that the engine can do.
         """
-        progress = _Progress(shard)
         opened: list[OpenRow] = []
         refused: list[tuple[Entry, object, RowError]] = []
         try:
+            progress = _Progress(shard, finish_for(self._store, shard.options))
             for entry in read_entries(self._store, shard.key, shard.sha256):
                 if entry.row not in shard.saved_rows:
                     value = DECODER.decode(entry.json.decode())
@@ -272,6 +274,7 @@ class HeldShards:
             ran = all(answer.ran for answer in answers)
             self._add_failure(progress, row.entry, row.row.value, result["error"], ran, **tokens)
             return
+        result = progress.finish(row.row, result)
         cut = [choice for choice in result.get("choices", ()) if choice["finish_reason"] == "length"]
         sources = {answer.source for ask, answer in zip(row.asks, answers, strict=True) if not ask.is_blank}
         if computed:
@@ -281,7 +284,8 @@ class HeldShards:
             row.entry,
             row.row.dialect.NAME,
             row.row.answered(result),
-            truncated=bool(cut) and row.row.request.max_tokens != 0,
+            truncated=(bool(cut) and row.row.request.max_tokens != 0)
+            or ("choices" in result and "was_cut" in result),
             reused=REUSED in sources and COMPUTED not in sources,
             repeated=sources == {REPEATED},
             **tokens,

@@ -61,15 +61,14 @@ class Session:
         backend, given = self._backend, self._defaults | options
         progress, notify = given.pop("progress", True), given.pop("notify", None)
         check_notify(backend.settings, notify)
-        checked = read_options(given)
-        check_questions(checked, backend.settings.aliases)
+        checked = check_questions(read_options(given), backend.settings.aliases)
 
         def deliver(status: JobStatus) -> Any:
             if status["status"] != "finished":
                 raise BatchlineError(f"{status['id']} {status['status']}. {status['error'] or ''}".strip())
-            return with_answers(table, backend, status["id"], checked)
+            return with_answers(table, backend, status["id"])
 
-        job = ForegroundJob(open_table(backend, table, checked), checked, notify)
+        job = ForegroundJob(open_table(backend, table, checked, given.get("examples")), checked, notify)
         with self._one_at_a_time, closing(_Bar(progress)) as bar:
             return run_here(backend, *self._engine.lend(), job, bar, deliver)
 

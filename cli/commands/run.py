@@ -84,10 +84,10 @@ def run(
     backend = Backend(settings)
     failure_log.disabled = True  # the summary says it all
     options = read_options(pick_job_options(given))
-    check_questions(options, settings.aliases)
+    options = check_questions(options, settings.aliases)
     choice, launched = _plan_ranks(given, settings)
     leads = not launched or launched.standing(None).leads
-    named = Inputs(inputs, options.documents)
+    named = Inputs(inputs, options.documents, examples=options.example_files)
     now, name = datetime.now(), named.output_name
     output, errors = name_output(output, now, name), errors and name_output(errors, now, name)
     check_names(output, errors, form)

@@ -57,7 +57,7 @@ class InputProcessor:
         self.vocabulary: int = self.config.get_text_config().vocab_size
         self.context = context_length(self.config)
         if self.pooling:
-            self.context = min(self.context, self.pooling.longest)
+            self.context = self.pooling.longest = min(self.context, self.pooling.longest)
         self._models_context = self.context
         self._flag: str | None = None  # that holds the context below the model's
         self._limit = ""  # that same limit, in words
@@ -166,7 +166,11 @@ class InputProcessor:
         task = request.task
         if self.pooling:
             if isinstance(task, ScoreLabels):
-                message = f"{name} writes no text, so it cannot score labels. Leave them out."
+                message = f"{name} writes no text, so it cannot score labels."
+                advice = (
+                    "Name it with both --model and --embedder" if self.pooling.embeds else "Leave them out"
+                )
+                message = f"{message} {advice}."
                 raise Refusal(message, task.param)
             if isinstance(task, GenerateOrPool):
                 adopt_pooling(request, task, name, self.pooling.embeds)

@@ -147,6 +147,8 @@ class Pooling:
         task = request.task
         assert isinstance(task, Pool)
         result = Result(id=request.id, prompt_tokens=prompt_tokens)
+        if request.input.truncate_prompt_tokens and len(pooled) == 1 and prompt_tokens >= self.longest:
+            result["was_cut"] = True
         if isinstance(task, Embed) and not (task.dimensions or self._saved.width):
             return {**result, "embeddings": list(map(packed, pooled))}
         vectors = np.array(pooled)

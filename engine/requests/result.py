@@ -99,6 +99,7 @@ class Result(TypedDict):
     embeddings: NotRequired[Sequence[Vector]]
     classes: NotRequired[list[Classification]]
     scores: NotRequired[list[float]]
+    was_cut: NotRequired[bool]  # its one text was embedded as far as the context holds it
     prompt_tokens: NotRequired[int]
     cached_tokens: NotRequired[int]
     completion_tokens: NotRequired[int]

@@ -1,19 +1,24 @@
 """Turn a row into the requests that answer it, their results into the row's, and that into its labels.
 
 Most rows are one request. A task's row is one for each question, and `--calibrate blank` adds one for each list of
-labels, with the template's columns left blank.
+labels, with the template's columns left blank. For an embedding model it is one, however many questions it has.
 """
 
 import math
 from dataclasses import dataclass, replace
 
-from ...engine.requests import Choice, Refusal, Request, Result, RowError
-from ...engine.requests.tasks import Generate, Pool, ScoreLabels
+from ...engine.requests import Choice, Input, Refusal, Request, Result, RowError
+from ...engine.requests.tasks import Embed, Generate, Pool, ScoreLabels
 from ..protocol.dialects import native
 from ..protocol.endings import Answered, Ending
+from ..protocol.lessons import Example
 from ..protocol.options import BLANK, JobOptions, Question
 from ..protocol.rows import Row, parse_row
-from ..protocol.usable import why_unusable
+from .learning.texts import as_text, own_text, text_key
+from .prompts import worded
+from .usable import why_unusable
+
+OWN_EXAMPLES = "examples"  # in a row that a template made: by question, those that its prompt shows
 
 
 @dataclass(slots=True)
@@ -28,21 +33,42 @@ class Ask:
 
 def asks_of(row: Row, options: JobOptions, model_chats: bool) -> list[Ask]:
     """List the requests of a row, on a model that does or does not hold chats. Raise a Refusal if it has none."""
+    if options.lesson and options.lesson.embeds:
+        return [Ask("", _embedding(row.request.input, options))]
     request = _for_model(row.request, options, model_chats)
     sampling = request.sampling
     if sampling.samples > 1 and not sampling.is_random and not options.questions:  # they would all be alike
         return [Ask("", replace(request, sampling=replace(sampling, n=1, best_of=1)), copies=sampling.n)]
-    if not options.questions and not options.blank:
+    if not options.asked:
         return [Ask("", _pruning(request, "", options))]
     blank = (
         _for_model(parse_row(options.blank, options).request, options, model_chats) if options.blank else None
     )
     asks = []
-    for name, question in options.questions.items() or [("", None)]:
-        asks.append(Ask(name, _pruning(_asking(request, question, options), name, options)))
+    for name, question in options.asked.items():
+        own = _asking(request, question, options, _examples_for(row, name, options))
+        asks.append(Ask(name, _pruning(own, name, options)))
         if blank and options.calibrations.get(name) == BLANK:
-            asks.append(Ask(name, _asking(blank, question, options), is_blank=True))
+            asks.append(Ask(name, _asking(blank, question, options, []), is_blank=True))
     return asks
+
+
+def _embedding(input: Input, options: JobOptions) -> Request:
+    """Ask for the vector of a row's own text. A text that is too long for the model is known by its start."""
+    text = own_text(input, options.template) or " "
+    kept = -1 if input.truncate_prompt_tokens is None else input.truncate_prompt_tokens
+    own = Input([text], text_spans=[as_text(text)], truncate_prompt_tokens=kept or None)
+    return Request(replace(own, truncation_side=input.truncation_side), task=Embed())
+
+
+def _examples_for(row: Row, question: str, options: JobOptions) -> list[Example]:
+    """List the examples that a row's prompt shows for a question. The row itself is never one of them."""
+    if options.template and question in row.value.get(OWN_EXAMPLES, ()):
+        return [Example(**one) for one in row.value[OWN_EXAMPLES][question]]
+    if not options.lesson or not (shown := options.lesson.shown.get(question)):
+        return []
+    key = text_key(own_text(row.request.input, options.template))
+    return [example for example in shown if text_key(example.text) != key]
 
 
 def _pruning(request: Request, question: str, options: JobOptions) -> Request:
@@ -69,16 +95,11 @@ def _for_model(request: Request, options: JobOptions, model_chats: bool) -> Requ
     return replace(request, input=replace(request.input, prompts=[], messages=messages), task=task)
 
 
-def _asking(request: Request, question: Question | None, options: JobOptions) -> Request:
-    """Add a question to a request. It comes last, so that the row's text is a prefix of all its prompts."""
-    if not question or not request.input.messages:
-        return request
-    *earlier, last = request.input.messages
-    text = f"{last['content']}\n\n{question.ask}"
-    wording = f"{options.system} {options.template} {question.ask}".casefold()
-    if question.labels and not all(label.casefold() in wording for label in question.labels):
-        text += f"\nAnswer with one of: {', '.join(question.labels)}."
-    input = replace(request.input, messages=[*earlier, last | {"content": text}])
+def _asking(request: Request, question: Question, options: JobOptions, examples: list[Example]) -> Request:
+    """Make the request for one question of a row."""
+    input = worded(request.input, question, options, examples)
+    if not question.ask or not input.messages:
+        return replace(request, input=input)
     scheduling = replace(request.scheduling, has_siblings=len(options.questions) > 1)
     if question.labels:
         return Request(input.without_thinking(), task=ScoreLabels(question.labels), scheduling=scheduling)

@@ -10,12 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from ...storage.errors import Refused
+from ...storage.locations import JOB_SCHEME, absolute, is_remote
 from ..protocol.json_codec import MAX_LINE
-from ..protocol.options import MODEL_OPTIONS, JobOptions
+from ..protocol.options import INTERNAL, MODEL_OPTIONS, JobOptions
 
 _HEADINGS = ("label", "labels", "category", "categories", "class", "classes", "intent", "intents")
-_QUESTION_KEYS = ("ask", "labels", "schema", "max_tokens", "calibrate")
-_TASK_KEYS = [name for name in JobOptions.model_fields if name not in ("blank", "phases")] + ["phase"]
+_DESCRIBED = re.compile(
+    rf'^ *"?(?:name|topic|{"|".join(_HEADINGS)})"? *([,;\t]) *"?description"?[,;\t ]*\r?$',
+    re.IGNORECASE | re.MULTILINE,
+)
+_QUESTION_KEYS = ("ask", "labels", "schema", "max_tokens", "calibrate", "examples", "gold")
+_TASK_KEYS = [name for name in JobOptions.model_fields if name not in (*INTERNAL, "phases")] + ["phase"]
+OWN_TABLE = "(a table)"  # as the name of examples that a program gives as a table
 
 
 def with_files_read(given: dict[str, Any], folder: Path | None, place: str = "") -> dict[str, Any]:
@@ -23,9 +29,7 @@ def with_files_read(given: dict[str, Any], folder: Path | None, place: str = "")
 
     Options that came over HTTP have no folder, and are refused if they name a file.
     """
-    read = dict(given)
-    if "labels" in given:
-        read["labels"] = _labels(given["labels"], folder)
+    read = _with_labelling_read(given, folder)
     if "questions" in given:
         read["questions"] = _questions(given["questions"], folder, f"{place}questions")
     if "phases" in given:
@@ -36,7 +40,7 @@ def with_files_read(given: dict[str, Any], folder: Path | None, place: str = "")
 def read_task(path: Path) -> dict[str, Any]:
     """Read the options in a task's TOML file."""
     task = options_of_task(parse_toml(_read_text(path), str(path)), path.parent, str(path))
-    if "labels" not in task and not task.get("questions") and not task.get("phases"):
+    if not any(task.get(name) for name in ("labels", "examples", "gold", "questions", "phases")):
         advice = 'Add one, as [questions.topic] with ask = "…" below it, or a [[phase]].'
         raise Refused(f"{path} has no question. {advice}")
     for options in (task, *task.get("phases", ())):
@@ -79,9 +83,11 @@ def _questions(given: Any, folder: Path | None, place: str) -> dict[str, Any]:
     questions = {}
     for name, stated in given.items():
         refuse_unknown(stated, _QUESTION_KEYS, f"{place}.{name}")
-        question = questions[name] = dict(stated)
-        if "labels" in question:
-            question["labels"] = _labels(question["labels"], folder)
+        question = questions[name] = _with_labelling_read(stated, folder)
+        if OWN_TABLE in question.get("examples", ()):
+            raise Refused(
+                f"{place}.{name}: examples should name a file. A table goes in the job's own examples."
+            )
         if "schema" in question:
             schema = question.pop("schema")
             question["json_schema"] = _json(_file_in(folder, schema)) if isinstance(schema, str) else schema
@@ -95,14 +101,41 @@ def refuse_unknown(given: dict[str, Any], known: Any, place: str) -> None:
         raise Refused(f"{place} has the unknown key {str(key)[:60]!r}. {advice}")
 
 
+def _with_labelling_read(given: dict[str, Any], folder: Path | None) -> dict[str, Any]:
+    """Read the labels of a job or a question, with any descriptions, and say exactly where its examples are."""
+    read = dict(given)
+    if "labels" in given:
+        read["labels"] = labels = _labels(given["labels"], folder)
+        if isinstance(labels, dict):
+            read["labels"] = list(labels)
+            read["descriptions"] = {label: text for label, text in labels.items() if text not in (None, "")}
+    if "examples" in given:
+        files = given["examples"] if isinstance(given["examples"], list | tuple) else [given["examples"]]
+        are_named = all(isinstance(one, str | os.PathLike) for one in files)
+        read["examples"] = [_location(os.fspath(one), folder) for one in files] if are_named else [OWN_TABLE]
+    return read
+
+
+def _location(name: str, folder: Path | None) -> str:
+    """Name a file of examples in full. With no folder, the name only stands for a file that came with the job."""
+    if folder is None or is_remote(name) or name in ("", "-") or name.startswith(JOB_SCHEME):
+        return name
+    return absolute(str(folder / os.path.expanduser(name)))
+
+
 def _labels(given: Any, folder: Path | None) -> Any:
-    """Read a list, a text with commas, or @FILE, which holds either of those or a label on each line."""
+    """Read a list, a text with commas, or @FILE, which holds either of those or a label on each line.
+
+    Labels with descriptions are a mapping, a JSON object, or a table with the headings label and description.
+    """
     if not isinstance(given, str):
         return given if isinstance(given, dict) or not hasattr(given, "__iter__") else list(given)
     text = _read_text(_file_in(folder, given[1:])) if given.startswith("@") else given
     try:
-        if re.match(r'\s*\[\s*"', text) or given.lower().endswith(".json"):
+        if re.match(r'\s*[\[{]\s*"', text) or given.lower().endswith(".json"):
             return json.loads(text)
+        if heading := _DESCRIBED.search(text) if given.startswith("@") else None:
+            return _described(text[heading.end() :], heading[1])
         lines = [line.strip(",; \t") for line in text.strip().splitlines()]
         cells = (
             _one_to_a_line(lines) if any(lines[1:]) else next(csv.reader(lines, skipinitialspace=True), [])
@@ -117,6 +150,20 @@ def _labels(given: Any, folder: Path | None) -> Any:
     return labels
 
 
+def _described(table: str, separator: str) -> dict[str, str]:
+    """Read a label and its description from each row of a CSV, or raise ValueError."""
+    described = {}
+    for row in csv.reader(table.splitlines(keepends=True), delimiter=separator, skipinitialspace=True):
+        label, *rest = [cell.strip() for cell in row] or [""]
+        if label in described or (any(rest) and not label) or any(rest[1:]):
+            raise ValueError(
+                f"the row of {label[:60]!r} should be its only one, with one description, in quotes if need be"
+            )
+        if label:
+            described[label] = " ".join("".join(rest).split())
+    return described
+
+
 def _one_to_a_line(lines: list[str]) -> list[str]:
     """Read a label from each line, or raise ValueError for what may be more than a list of labels."""
     filled = [line for line in lines if line]
@@ -128,7 +175,10 @@ def _one_to_a_line(lines: list[str]) -> list[str]:
     ):
         raise ValueError(f"its first line, {filled[0][:60]!r}, looks like a heading. Leave only the labels")
     if any(all(mark in re.sub('"[^"]*"', "", line) for line in filled) for mark in ",;\t"):
-        raise ValueError("it seems to have several columns. Put one label on each line, in quotes if need be")
+        raise ValueError(
+            "it seems to have several columns. Put one label on each line, in quotes if need be, or head "
+            "the two columns label and description"
+        )
     # A spreadsheet puts quotes round a cell that holds a comma.
     return [next(csv.reader([line], strict=True))[0] if line.startswith('"') else line for line in filled]
 

@@ -1,32 +1,29 @@
 """Run a cascade as three phases.
 
 The small model drafts a label for every row. The large one labels a random sample. The last phase then holds each row
-once: with the draft, where its confidence is above a threshold, or else for the large model.
+once: with the draft, where its confidence is above a threshold, or else for the large model. Where a head makes the
+drafts, the rows that taught it have the large model's labels already, and are left out of the sample.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import islice
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
-from ...storage.errors import Refused
 from ..labelling.questions import Labelled, labelled
 from ..labelling.statistics import CONFIDENCE, choose_threshold
-from ..protocol.endings import Failed
-from ..protocol.options import JobOptions
+from ..protocol.endings import Answered
 from ..queue.shards import Entry
 from ..results.merging import outcomes, windows
 from ..results.outcomes import Outcome
 from ..sources.sampling import Sample
 from .filing import PhasePlan, StoredShard, store_window
-from .phase import CannotPlan, DuePhase, NewPhase
+from .phase import CannotPlan, DuePhase, insist_that_they_ran
 from .sharding import shards_of_ended, shards_to_run
 
 SAMPLE, DECISION = "cascade sample", "cascade"  # the kinds of the two planned phases
-_DRAFTS, _SAMPLED = 0, 1  # the numbers of the phases that they read
 ROWS_AT_ONCE = 512
-MOST_LOST = 0.05  # of a phase's rows, to crashes and the like. So few only count as disagreements
-_NO_FAULT_OF_THE_ROW = ("server_error", "model_not_available")
+_NO_THRESHOLD = "no threshold is chosen"
 
 
 class CascadeDecision(TypedDict):
@@ -40,13 +37,7 @@ class CascadeDecision(TypedDict):
     sample: int  # rows
     sample_agreement: float  # between the two models, on all of those
     helps: bool
-
-
-def lay_out(options: JobOptions, resolve: Callable[[str], str]) -> list[NewPhase]:
-    small, large = ({"model": resolve(name or "")} for name in (options.cascade, options.model))
-    if small == large:
-        raise Refused("--cascade names the job's own model. Name a smaller one.")
-    return [NewPhase("map", small), NewPhase(SAMPLE, large, interim=True), NewPhase(DECISION, large)]
+    taught: NotRequired[int]  # rows that the large model labelled for the head of an embedding model
 
 
 def sample_size(agreement: float, rows: int = 10**12) -> int:
@@ -54,13 +45,25 @@ def sample_size(agreement: float, rows: int = 10**12) -> int:
     return min(max(rows // 5, round(5 / (1 - agreement))), round(25 / (1 - agreement)), rows)
 
 
+def threshold_for(
+    disagreements: list[float], sample: int, drafted: int, rows: int, agreement: float
+) -> float:
+    """Choose the threshold for a sample of the `drafted` rows. The job's others have the large model's own labels."""
+    return (
+        choose_threshold(disagreements, sample, drafted, 1 - (1 - agreement) * rows / drafted)
+        if sample
+        else math.inf
+    )
+
+
 def plan_sample(phase: DuePhase) -> PhasePlan:
     """Queue a random sample of the drafted rows for the large model."""
+    drafts = phase.row.number - 1
     sample = Sample[Entry](sample_size(phase.options.agreement), phase.seed)
-    for draft in outcomes(phase.backend, phase.job_id, phase=_DRAFTS):
-        if draft.is_runnable:
+    for draft in outcomes(phase.backend, phase.job_id, phase=drafts):
+        if draft.is_runnable and not _was_taught(draft, phase):
             sample.offer(draft.given)
-    _insist_that_they_ran(outcomes(phase.backend, phase.job_id, True, _DRAFTS), sample.offered)
+    insist_that_they_ran(outcomes(phase.backend, phase.job_id, True, drafts), sample.offered, _NO_THRESHOLD)
     chosen = sample.items(sample_size(phase.options.agreement, sample.offered))
     return PhasePlan(store_window(phase.backend, phase.job_id, 0, shards_to_run(chosen, phase.options)))
 
@@ -68,22 +71,23 @@ def plan_sample(phase: DuePhase) -> PhasePlan:
 def plan_the_rest(phase: DuePhase) -> PhasePlan:
     """Choose a cascade's threshold, and queue the rows below it for the large model."""
     backend, job_id, options = phase.backend, phase.job_id, phase.options
-    sampled = {row.given.row: row for row in outcomes(backend, job_id, phase=_SAMPLED)}
-    _insist_that_they_ran(sampled.values(), len(sampled))
-    if all(row.failed for row in sampled.values()):
-        raise CannotPlan("no threshold is chosen, since the large model answered no row of the sample")
+    sampled = {row.given.row: row for row in outcomes(backend, job_id, phase=phase.row.number - 1)}
+    insist_that_they_ran(sampled.values(), len(sampled), _NO_THRESHOLD)
+    if sampled and all(row.failed for row in sampled.values()):
+        raise CannotPlan(f"{_NO_THRESHOLD}, since the large model answered no row of the sample")
 
     questions = list(options.label_sets)
-    rows = agreeing = 0
+    rows = taught = agreeing = 0
     disagreements = []  # their drafts' confidences
-    for draft in outcomes(backend, job_id, phase=_DRAFTS):
+    for draft in outcomes(backend, job_id, phase=phase.row.number - 2):
         rows += draft.is_runnable
+        taught += _was_taught(draft, phase)
         if (large := sampled.get(draft.given.row)) and (own := _answers(draft, questions)):
             if [one.label for one in own] == [one.label for one in _answers(large, questions)]:
                 agreeing += 1
             else:
                 disagreements.append(_confidence(own))
-    threshold = choose_threshold(disagreements, len(sampled), rows, options.agreement)
+    threshold = threshold_for(disagreements, len(sampled), rows - taught, rows, options.agreement)
 
     stored, kept = _divide(phase, sampled, threshold)
     decision = CascadeDecision(
@@ -92,11 +96,17 @@ def plan_the_rest(phase: DuePhase) -> PhasePlan:
         bound=options.agreement if kept else 1.0,
         confidence=CONFIDENCE,
         sample=len(sampled),
-        sample_agreement=agreeing / len(sampled),
+        sample_agreement=agreeing / max(len(sampled), 1),
         # Even a model that guesses is allowed about 1 - agreement of the rows.
         helps=kept / rows > min(2 * (1 - options.agreement), 0.5),
     )
+    if options.cascade_learns:
+        decision["taught"] = taught
     return PhasePlan(stored, decision, supersedes=True)
+
+
+def _was_taught(draft: Outcome, phase: DuePhase) -> bool:
+    return isinstance(draft.ending, Answered) and draft.ending.model == phase.options.model
 
 
 def _divide(phase: DuePhase, sampled: dict[int, Outcome], threshold: float) -> tuple[list[StoredShard], int]:
@@ -104,12 +114,13 @@ def _divide(phase: DuePhase, sampled: dict[int, Outcome], threshold: float) -> t
     stored: list[StoredShard] = []
     kept = 0
     questions = list(phase.options.label_sets)
-    for number, drafts in enumerate(windows(phase.backend, phase.job_id, phase=_DRAFTS)):
+    for number, drafts in enumerate(windows(phase.backend, phase.job_id, phase=phase.row.number - 2)):
         unsure = []
         while some := list(islice(drafts, ROWS_AT_ONCE)):
             ended = []
             for draft in some:
                 large, own = sampled.get(draft.given.row), _answers(draft, questions)
+                large = draft if _was_taught(draft, phase) else large
                 is_sure = not large and bool(own) and _confidence(own) > threshold
                 kept += is_sure
                 if large and not large.failed:
@@ -123,14 +134,6 @@ def _divide(phase: DuePhase, sampled: dict[int, Outcome], threshold: float) -> t
             )
         stored += store_window(phase.backend, phase.job_id, number, shards_to_run(unsure, phase.options))
     return stored, kept
-
-
-def _insist_that_they_ran(rows: Iterable[Outcome], total: int) -> None:
-    """Raise CannotPlan if a model could not run, or the threshold would rest on that and not on its labels."""
-    errors = (row.ending.error for row in rows if isinstance(row.ending, Failed))
-    lost = (error["message"] for error in errors if error["code"] in _NO_FAULT_OF_THE_ROW)
-    if message := next(islice(lost, int(MOST_LOST * total), None), None):
-        raise CannotPlan(f"no threshold is chosen, since {message.rstrip('.')}")
 
 
 def _answers(row: Outcome, questions: list[str]) -> list[Labelled]:

@@ -24,7 +24,7 @@ class StoredShard:
     key: str
     sha256: str
     rows: int
-    model: str | None
+    model: str | None  # with neither this nor a part, its rows are only kept for later phases
     part: PartRecord | None  # if its rows have their results already
 
 
@@ -48,6 +48,7 @@ class PhasePlan:
     supersedes: bool = False  # it holds every row of the job, so the phases before it no longer count
     pieces: list[StoredPiece] = field(default_factory=list)
     repeats: list[int] = field(default_factory=list)  # the hashes of prompts that come more than once
+    options: dict[str, Any] = field(default_factory=dict)  # that the planner adds to the phase's own
     is_last: bool = True  # so the phase is filed, and its planner gets no more turns
 
 
@@ -68,6 +69,8 @@ def store_window(backend: Backend, job_id: str, number: int, window: list[Shard]
 def file_plan(connection: Connection, phase: DatabaseRow, plan: PhasePlan) -> None:
     """Enter a plan in the database. The job must be locked."""
     changes = {"note": plan.note, "state": "filed" if plan.is_last else "waiting"}
+    if plan.options:
+        changes["options"] = (phase.options or {}) | plan.options
     if plan.pieces:
         columns = ("number", "key", "sha256", "rows")
         rows = [{name: getattr(piece, name) for name in columns} for piece in plan.pieces]
@@ -105,7 +108,7 @@ def _file_shards(connection: Connection, phase: DatabaseRow, stored: list[Stored
             shard_id = connection.scalar(closed.returning(shards.c.id))
             connection.execute(insert(parts).values(**shard.part, shard_id=shard_id))
         else:
-            runnable.append(row | {"open": True})
+            runnable.append(row | {"open": shard.model is not None})
     if runnable:
         connection.execute(insert(shards), runnable)
     records = [shard.part for shard in stored if shard.part]

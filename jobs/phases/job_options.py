@@ -7,7 +7,7 @@ from pydantic import BaseModel, PydanticUserError
 
 from ...storage.errors import Refused
 from ..labelling.task_files import read_task, with_files_read
-from ..protocol.options import BLANK, JobOptions
+from ..protocol.options import BLANK, INTERNAL, JobOptions
 from ..protocol.parameters import overlay_parameters
 from ..sources.reading import load_template
 from .pipelines.definition import with_phases_read
@@ -18,7 +18,11 @@ _DEFAULTS = {name: field.default for name, field in JobOptions.model_fields.item
 def read_options(given: dict[str, Any]) -> JobOptions:
     """Check a job's options, or raise Refused. `task` names a TOML file of them, and those beside it come first."""
     given = with_files_read(
-        {name: with_schemas(value) for name, value in given.items() if value is not None and name != "blank"},
+        {
+            name: value if name == "examples" else with_schemas(value)
+            for name, value in given.items()
+            if value is not None and name not in INTERNAL
+        },
         Path(),
     )
     if task := given.pop("task", None):
@@ -61,6 +65,9 @@ def with_schemas(value: Any, name: object = None) -> Any:
 def overlaid(task: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
     """Let each stated option take the place of the task's, and each stated parameter only that of its namesake."""
     merged = task | stated
+    if "labels" in stated and "descriptions" not in stated:  # the task's describe its own labels
+        described = task.get("descriptions", {})
+        merged["descriptions"] = {label: described[label] for label in described if label in stated["labels"]}
     for name in ("set", "default"):
         if isinstance(task.get(name), dict) and isinstance(stated.get(name), dict):
             merged[name] = overlay_parameters(task[name], stated[name])

@@ -1,8 +1,9 @@
 """Say what a phase is, to the code that lays out a job and to the code that plans one of its phases."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,19 @@ from ...storage.database import DatabaseRow
 from ...storage.errors import Unavailable
 from ...storage.tables import phases
 from ..backend import Backend
+from ..protocol.endings import Failed
 from ..protocol.options import JobOptions
 from ..protocol.pipelines import Phase
 from ..queue.lifecycle import find_job
 from ..queue.phases import IS_LIVE
 from ..queue.roster import serving
+from ..results.outcomes import Outcome
 from .filing import PhasePlan
 from .texts.measuring import Ruler, RulerOf
+
+HELD = "held"  # the kind of a first phase whose rows do not run, but wait for what later phases learn
+MOST_LOST = 0.05  # of the rows that a planner learns from, to crashes and the like
+_NO_FAULT_OF_THE_ROW = ("server_error", "model_not_available")
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,20 @@ class DuePhase:
         """Return the job's options, with the phase's own in their place."""
         return self.job_options.overlaid(self.row.options)
 
+    def earlier(self, kind: str) -> DatabaseRow:
+        """Find the job's phase of some kind, as it is now."""
+        [found] = self.backend.database.rows(
+            select(phases).where(phases.c.job_id == self.job_id, phases.c.kind == kind)
+        )
+        return found
+
+    def is_ready(self) -> bool:
+        """Say whether the earlier phases are all filed, and every row that they or this one have queued has ended."""
+        own = (phases.c.job_id == self.job_id) & (phases.c.number <= self.row.number) & IS_LIVE
+        is_running = (phases.c.kind != HELD) & (phases.c.succeeded + phases.c.failed < phases.c.total)
+        is_waiting = (phases.c.state == "waiting") & (phases.c.id != self.row.id)
+        return not self.backend.database.column(select(phases.c.id).where(own, is_running | is_waiting))
+
     @property
     def stated(self) -> Phase:
         """Return what the task file says of a phase of a pipeline."""
@@ -77,6 +98,14 @@ class CannotPlan(Exception):
     """Say that earlier rows have failed in a way that a retry could mend. The job fails with this message."""
 
 
+def insist_that_they_ran(rows: Iterable[Outcome], total: int, consequence: str) -> None:
+    """Raise CannotPlan if a model could not run, or a plan would rest on that and not on its answers."""
+    errors = (row.ending.error for row in rows if isinstance(row.ending, Failed))
+    lost = (error["message"] for error in errors if error["code"] in _NO_FAULT_OF_THE_ROW)
+    if message := next(islice(lost, int(MOST_LOST * total), None), None):
+        raise CannotPlan(f"{consequence}, since {message.rstrip('.')}")
+
+
 # In its turn, a planner yields what can be filed so far, which may be nothing. Each plan is filed before it goes on.
 Planner = Callable[[DuePhase], Iterator[PhasePlan]]
 
@@ -85,11 +114,7 @@ def after_the_others(plan: Callable[[DuePhase], PhasePlan]) -> Planner:
     """Make a planner that waits until every row of the earlier phases has ended, and then files one plan."""
 
     def planner(phase: DuePhase) -> Iterator[PhasePlan]:
-        earlier = (phases.c.job_id == phase.job_id) & (phases.c.number < phase.row.number) & IS_LIVE
-        is_unfinished = (phases.c.state == "waiting") | (
-            phases.c.succeeded + phases.c.failed < phases.c.total
-        )
-        if not phase.backend.database.column(select(phases.c.id).where(earlier, is_unfinished)):
+        if phase.is_ready():
             yield plan(phase)
 
     return planner

@@ -6,7 +6,7 @@ Objects are written first and the job's rows last, in one transaction, so a job 
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from sqlalchemy import ColumnElement, Connection, insert, select, update
@@ -16,6 +16,7 @@ from ...storage.database import Database
 from ...storage.errors import Refused
 from ...storage.tables import ACTIVE, events, jobs, outputs, phases
 from ..backend import Backend
+from ..labelling.learning.examples import read_examples, store_examples
 from ..places import file_number_of
 from ..protocol.json_codec import digest
 from ..protocol.options import JobOptions
@@ -30,7 +31,7 @@ from ..sources.source import Source
 from .aliases import resolve_model
 from .filing import PhasePlan, file_plan, store_window
 from .kinds import lay_out
-from .phase import NewPhase
+from .phase import HELD, NewPhase
 from .sharding import MAX_MODELS, cut_windows
 from .validation import Checked, validate_rows, warn_of_bad
 
@@ -83,6 +84,7 @@ def submit(
     belongs to `run`, and of two such with the same input and options only the first is made.
     """
     model_of = lru_cache(MAX_MODELS)(lambda name: resolve(name, backend.settings.aliases))
+    taught = read_examples(source, options, warnings)
     job = _NewJob(
         id=reserved_id or new_job_id(),
         name=source.name,
@@ -90,8 +92,8 @@ def submit(
         identity=_identity(backend, source, options, output),
         whole_identity=digest([source.sha256, options.template, options.system, options.query]).hex(),
         seed=secrets.randbits(62) if options.seed is None else options.seed,
-        options=options,
-        phases=lay_out(options, model_of),
+        options=taught.options,
+        phases=lay_out(taught.options, model_of),
         output=output,
         schedule_id=schedule_id,
         expires_at=expires_at,
@@ -107,6 +109,8 @@ def submit(
     with closing(RepeatFinder()) as repeats:
         try:
             with keeping_reserved(backend, job.id):
+                if taught.examples:
+                    store_examples(backend.store, job.id, taught.examples)
                 first = _store_rows(backend, job, source, warnings, model_of, repeats)
                 # A sample's rows will come again, in the whole job.
                 has_repeats = repeats.finish(least=1 if options.sample else 2)
@@ -133,7 +137,8 @@ def submit(
 def _identity(backend: Backend, source: Source, options: JobOptions, output: str | None = None) -> str:
     """Make a hash that is equal for two submissions that ask for the same."""
     model = options.model and resolve_model(options.model, backend.settings.aliases)
-    return digest([source.sha256, model, options.stored(), output]).hex()
+    examples = [table.sha256 for table in source.examples.values()]
+    return digest([source.sha256, model, options.stored(), output, *examples]).hex()
 
 
 def _made_already(backend: Backend, job: _NewJob) -> str | None:
@@ -178,6 +183,8 @@ def _store_rows(
 
     stored = []
     for number, window in enumerate(cut_windows(job.id, checked(), model_of, options.priority > 0)):
+        if job.phases[0].kind == HELD:
+            window = [replace(shard, model=None) for shard in window]
         stored += store_window(backend, job.id, number, window)
     JobInput(job.options, backend.store, job.id).keep(source, used_files)
     return PhasePlan(stored)

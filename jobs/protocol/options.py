@@ -7,12 +7,16 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, V
 
 from ...storage.errors import Refused
 from .fields import fields_of
-from .parameters import Labels, check_given, stated
+from .lessons import Lesson
+from .parameters import MAX_LABEL_LENGTH, Labels, check_given, stated
 from .pipelines import Phase
 
 QUEUE_NAME = r"^[A-Za-z0-9][\w.-]{0,63}$"
 BLANK = "blank"  # as a calibration. Any other names a column
-MODEL_OPTIONS = ("model", "cascade")  # those that name one
+MODEL_OPTIONS = ("model", "cascade", "embedder")  # those that name one
+INTERNAL = ("blank", "lesson")  # the options that batchline works out, and no user states
+SHEET_COLUMN = "gold"  # as `review` writes it. It holds the labels of examples whose column is not named
+MAX_EXAMPLE_FILES = 100
 DEFAULT_AGREEMENT = 0.95
 MAX_QUESTIONS = 100
 MAX_SAMPLE = 1_000_000
@@ -31,6 +35,11 @@ def _fraction(value: Any) -> Any:
     return _share(value) if isinstance(value, str) and value.strip().endswith("%") else value
 
 
+Descriptions = dict[str, Annotated[str, Field(min_length=1, max_length=MAX_LABEL_LENGTH)]]  # by label
+ExampleFiles = Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_EXAMPLE_FILES)]
+Name = Annotated[str, Field(min_length=1)]
+
+
 class Question(BaseModel):
     """Hold one question of a task. With neither labels nor a schema, its answer is free text."""
 
@@ -41,12 +50,19 @@ class Question(BaseModel):
     json_schema: dict[str, JsonValue] | None = None
     max_tokens: Annotated[int, Field(ge=1, le=10**9)] | None = None
     calibrate: str | None = None
+    descriptions: Descriptions = {}
+    examples: ExampleFiles = []  # with none, its examples are the input's own rows that have a gold label
+    gold: Name | None = None  # the column with the examples' labels
+
+    @property
+    def has_examples(self) -> bool:
+        return bool(self.examples or self.gold)
 
     def columns(self, name: str) -> list[str]:
         """Name the question's columns in a table of results."""
         fields = fields_of(self.json_schema) if self.json_schema else []
         own = [field.column(name) for field in fields if field.path]
-        return [name, f"{name}_confidence"] if self.labels else [name, *own]
+        return [name, f"{name}_confidence"] if self.labels or self.has_examples else [name, *own]
 
 
 class JobOptions(BaseModel):
@@ -75,6 +91,13 @@ class JobOptions(BaseModel):
     generation_config: bool = False
     name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,200}$")] | None = None
     labels: Labels | None = None
+    descriptions: Descriptions = {}
+    examples: ExampleFiles = []
+    gold: Name | None = None
+    embedder: str | None = (
+        None  # it finds each row's nearest examples, or is the same as `model` or `cascade`
+    )
+    lesson: Lesson | None = None
     questions: Annotated[dict[str, Question], Field(max_length=MAX_QUESTIONS)] = {}
     calibrate: str | None = None
     blank: dict[str, JsonValue] | None = None  # the template's row, with "N/A" for its columns
@@ -103,12 +126,63 @@ class JobOptions(BaseModel):
     @property
     def models(self) -> list[str]:
         """List the models that the options name, the job's own first."""
-        return [name for option in MODEL_OPTIONS if (name := getattr(self, option))]
+        return list(dict.fromkeys(name for option in MODEL_OPTIONS if (name := getattr(self, option))))
+
+    @property
+    def labels_by_vectors(self) -> bool:
+        """Say whether the job's own model is an embedding model that is to give labels."""
+        return self.embedder is not None and self.embedder == self.model
+
+    @property
+    def cascade_learns(self) -> bool:
+        """Say whether the job's small model is an embedding model, which first learns from the large one."""
+        return self.embedder is not None and self.embedder == self.cascade
 
     @property
     def asked(self) -> dict[str, Question]:
         """Map each question's name to the question. --labels is one, with no name and nothing to add to the prompt."""
-        return {"": Question.model_construct(ask="", labels=self.labels)} if self.labels else self.questions
+        if self.questions or not (self.labels or self.examples or self.gold):
+            return self.questions
+        return {"": Question.model_construct(ask="", labels=self.labels, descriptions=self.descriptions)}
+
+    @property
+    def taught(self) -> dict[str, Question]:
+        """Map each question that has examples to itself, with the job's files and column where it states none."""
+        if not (self.examples or self.gold or self.questions):
+            return {}
+        own = [name for name, question in self.asked.items() if question.has_examples]
+        return {
+            name: question.model_copy(
+                update={
+                    "examples": question.examples or self.examples,
+                    "gold": question.gold or self.gold or SHEET_COLUMN,
+                }
+            )
+            for name, question in self.asked.items()
+            if name in own or name in self._takers()
+        }
+
+    def _takers(self) -> list[str]:
+        """List the questions that the job's own examples could be meant for, unless another has taken them up."""
+        own = [question for question in self.asked.values() if question.has_examples]
+        if not ((self.gold and all(question.gold for question in own)) or (self.examples and not own)):
+            return []
+        others = [name for name, question in self.asked.items() if not question.has_examples]
+        return [name for name in others if self.asked[name].labels] or others or list(self.asked)
+
+    @property
+    def example_files(self) -> list[str]:
+        return list(dict.fromkeys(file for question in self.taught.values() for file in question.examples))
+
+    def with_labels(self, found: dict[str, list[str]]) -> "JobOptions":
+        """Return these options with the labels that some questions' examples have."""
+        if not self.questions:
+            return self.model_copy(update={"labels": found.get("", self.labels)})
+        questions = {
+            name: question.model_copy(update={"labels": found.get(name, question.labels)})
+            for name, question in self.questions.items()
+        }
+        return self.model_copy(update={"questions": questions})
 
     @property
     def label_sets(self) -> dict[str, list[str]]:
@@ -153,7 +227,7 @@ class JobOptions(BaseModel):
             raise Refused("--raw goes with --template, and not with --system or a task's questions.")
         check_given("--set", options.set)
         check_given("--default", options.default)
-        if problem := _question_problem(options) or _labelling_problem(options):
+        if problem := _question_problem(options) or _labelling_problem(options) or _learning_problem(options):
             raise Refused(problem)
         return options
 
@@ -177,7 +251,7 @@ def _question_problem(options: JobOptions) -> str | None:
     for name, question in options.questions.items():
         if not name.strip():
             return "a question has no name. Give it one, as in [questions.topic]."
-        if question.labels and question.json_schema is not None:
+        if (question.labels or name in options.taught) and question.json_schema is not None:
             return f"the question {name} has both labels and a schema. Keep one."
         if question.calibrate and not question.labels:
             return f"the question {name} has no labels to calibrate."
@@ -192,7 +266,7 @@ def _labelling_problem(options: JobOptions) -> str | None:
     columns = [how for how in options.calibrations.values() if how != BLANK]
     if options.skip_empty and options.template is None:
         return "--skip-empty goes with --template."
-    if options.calibrate and not options.label_sets:
+    if options.calibrate and not (options.label_sets or options.taught):
         return "--calibrate goes with --labels, or with a task's labels."
     if BLANK in options.calibrations.values() and options.template is None:
         return "--calibrate blank goes with --template, whose columns it leaves blank."
@@ -202,8 +276,36 @@ def _labelling_problem(options: JobOptions) -> str | None:
         )
     if not options.cascade:
         return "--agreement goes with --cascade." if options.agreement != DEFAULT_AGREEMENT else None
-    if not options.model or len(options.label_sets) < max(len(options.questions), 1):
+    if not options.model or not _only_labels(options):
         return "--cascade needs --model for the large model, and --labels or a task whose questions all have labels."
     if options.revision or columns:
         return "--cascade goes with neither --revision nor --calibrate COLUMN, since each would suit only one model."
+    return None
+
+
+def _only_labels(options: JobOptions) -> bool:
+    """Say whether the job has questions, and all have labels or will get them from their examples."""
+    return bool(options.asked) and options.asked.keys() <= options.label_sets.keys() | options.taught.keys()
+
+
+def _learning_problem(options: JobOptions) -> str | None:
+    taught = options.taught
+    for question in options.asked.values():
+        if question.labels and (strays := question.descriptions.keys() - set(question.labels)):
+            return f"{min(strays)[:60]!r} has a description, and is none of the labels."
+    if len(takers := options._takers()) > 1 or (takers and options.asked[takers[0]].has_examples):
+        return 'it is not clear which question the examples are for. In the task, give it its own gold = "COLUMN".'
+    if taught and (options.template is None or options.query or not options.model):
+        return "examples need --model, and a --template such as '{{ text }}', which makes their texts and the rows'."
+    if taught and (options.calibrate or any(question.calibrate for question in taught.values())):
+        return "examples calibrate the labels themselves. Leave --calibrate out."
+    if options.labels_by_vectors:
+        if not _only_labels(options):
+            return f"{options.model} makes embeddings, so every question needs labels or examples."
+        if options.cascade:
+            return f"{options.model} makes embeddings, so it needs no --cascade. Name the large model with --model."
+        if BLANK in options.calibrations.values():
+            return f"{options.model} makes embeddings, which --calibrate blank does not suit. Give it --examples."
+    elif options.embedder and not (taught or options.cascade_learns):
+        return "--embedder finds each row's nearest examples, so it goes with --examples or --gold."
     return None

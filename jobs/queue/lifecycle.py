@@ -162,7 +162,7 @@ class Reopening:
 
 
 def retriable_shards(job_id: str) -> ColumnElement[bool]:
-    """Match a job's shards but for those with no model, whose rows were refused at submission and would be again."""
+    """Match a job's shards but for those with no model, whose rows were refused, or wait for a later phase."""
     return live_shards(job_id) & shards.c.job_model_id.is_not(None)
 
 
@@ -193,9 +193,7 @@ def reopen(backend: Backend, job_id: str, change: Reopening) -> int:
         ).all()
         reopened = [rows for _, _, rows in found]
         progress = progress_of(connection, job_id)
-        if not reopened and not (
-            progress.has_waiting_phase and (progress.succeeded or progress.makes_tables)
-        ):
+        if not reopened and not progress.has_waiting_phase:
             return 0
         for phase, counts in undone.items():
             add_counts(connection, job_id, phase, counts, -1)

@@ -70,14 +70,19 @@ def write_entries(store: ObjectStore, key: str, entries: Iterable[Entry]) -> Sto
     return StoredObject(key=key, sha256=hashlib.sha256(data).hexdigest())
 
 
-def read_entries(store: ObjectStore, key: str, sha256: str) -> list[Entry]:
+def read_checked(store: ObjectStore, key: str, sha256: str) -> bytes:
+    """Read an object, or raise Damaged unless it is the one that was recorded."""
     try:
         data = store.get(key)
     except Missing:
         raise Damaged(f"{key} is missing from the store") from None
     if hashlib.sha256(data).hexdigest() != sha256:
         raise Damaged(f"{key} is damaged: its hash is not the one recorded")
-    fields = (line.split(b"\t", 2) for line in data.splitlines())
+    return data
+
+
+def read_entries(store: ObjectStore, key: str, sha256: str) -> list[Entry]:
+    fields = (line.split(b"\t", 2) for line in read_checked(store, key, sha256).splitlines())
     return [Entry(int(row), int(line), text) for row, line, text in fields]
 
 

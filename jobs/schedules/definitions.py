@@ -23,9 +23,10 @@ from ...storage.locations import (
 )
 from ...storage.tables import jobs, outputs, schedules, ticks
 from ..backend import Backend
+from ..labelling.task_files import OWN_TABLE
 from ..outputs.export import check_names
 from ..phases.aliases import resolve_model
-from ..protocol.options import QUEUE_NAME, JobOptions
+from ..protocol.options import MODEL_OPTIONS, QUEUE_NAME, JobOptions
 from ..queue.phases import progress_of
 from ..sources.reading import load_template
 from ..webhooks.events import WebhookReport, check_notify, reports_of_tick, shown_receiver
@@ -84,8 +85,10 @@ def add(
     if not re.fullmatch(QUEUE_NAME, name):
         raise Refused(f"the name {name!r} should be made of letters, digits, '_', '.' and '-'.")
     cron, tz = check_cron(cron, tz)
-    for location in filter(None, (input, output)):
-        is_shared = is_remote(location) or (location == input and input.startswith(JOB_SCHEME))
+    if OWN_TABLE in options.example_files:
+        raise Refused("a schedule reads its examples at each tick, so name a file of them, and not a table.")
+    for location in filter(None, (input, output, *options.example_files)):
+        is_shared = is_remote(location) or (location != output and location.startswith(JOB_SCHEME))
         if location == "-" or not (is_shared or backend.workers_see_local_files):
             raise Refused(
                 f"any worker may fire a schedule, and {location} may not be the same on each. Use s3://. "
@@ -101,8 +104,10 @@ def add(
     if check:
         try_out(backend, input, options, output, together)
     stored = options.stored() | ({TOGETHER: True} if together else {})
-    if options.model:  # the worker that fires has its own aliases and working directory
-        stored["model"] = resolve_model(options.model, backend.settings.aliases)
+    for option in (
+        stored.keys() & MODEL_OPTIONS
+    ):  # the worker that fires has its own aliases and working directory
+        stored[option] = resolve_model(stored[option], backend.settings.aliases)
     for phase in stored.get("phases", ()):
         if model := phase.get("options", {}).get("model"):
             phase["options"]["model"] = resolve_model(model, backend.settings.aliases)

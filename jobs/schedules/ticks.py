@@ -6,7 +6,7 @@ afterwards, under keys, so another worker can finish what a dead one began.
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select, update
@@ -180,7 +180,10 @@ def _submit_files(backend: Backend, schedule: DatabaseRow, tick_id: int, done: _
     taken = _earlier_outputs(backend, schedule, keys.values()) | _next_outputs(schedule, inputs.values())
     for file, output in zip(inputs, name_outputs(inputs, schedule.output, moment, taken), strict=True):
         try:
-            with open_source(backend, for_schedule(file, options.documents, schedule.output)) as source:
+            named = replace(
+                for_schedule(file, options.documents, schedule.output), examples=options.example_files
+            )
+            with open_source(backend, named) as source:
                 job_id = submit(
                     backend,
                     source,

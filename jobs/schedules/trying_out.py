@@ -7,6 +7,7 @@ from ...storage.errors import Refused, Unavailable
 from ...storage.locations import JOB_SCHEME
 from ..backend import Backend
 from ..inputs import open_source
+from ..labelling.learning.examples import read_examples
 from ..phases.validation import validate_rows
 from ..protocol.options import JobOptions
 from ..protocol.rows import Row
@@ -37,11 +38,13 @@ def try_out(
     refusals = []
     for file in reversed(files[-TRIED_FILES:]):  # dates sort, so these are the latest
         try:
-            with open_source(backend, for_schedule(file, options.documents, output)) as source:
+            named = replace(for_schedule(file, options.documents, output), examples=options.example_files)
+            with open_source(backend, named) as source:
                 latest = replace(source, files=source.files[-TRIED_PARTS:])
                 if options.phases:
                     return _try_phases(backend, latest, options)
-                rows = validate_rows(latest, options, latest.new_warnings())
+                warnings = latest.new_warnings()
+                rows = validate_rows(latest, read_examples(latest, options, warnings).options, warnings)
                 return next(row.model for _, row in rows if isinstance(row, Row))
         except Refused as refusal:
             refusals.append(refusal)

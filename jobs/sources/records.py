@@ -1,8 +1,9 @@
 """Hold what a format's reader makes of a file: its records, and warnings about them."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ...engine.requests import Refusal
@@ -72,6 +73,16 @@ class Warnings:
         self._name = name
         self._start = 0
         self._by_kind: dict[str, _Warning] = {}
+        self._others: list[Iterable[str]] = []  # that are about no row of this input
+
+    def about(self, name: str, places: Places) -> "Warnings":
+        """Return the warnings about another file of the same job, which are listed with these."""
+        self._others.append(own := Warnings(name, places))
+        return own
+
+    def add_whole(self, message: str) -> None:
+        """Add a warning that says for itself what it is about."""
+        self._others.append([message])
 
     def from_line(self, start: int) -> "Warnings":
         """Return a view for the reader of one file, whose own lines count from this line of the job."""
@@ -87,6 +98,7 @@ class Warnings:
             self._by_kind[kind] = _Warning(self._start + line, message)
 
     def __iter__(self) -> Iterator[str]:
+        yield from chain(*self._others)
         for warning in self._by_kind.values():
             others = f" ({warning.rows:,} rows like this)" if warning.rows > 1 else ""
             yield f"{self.places.spell(warning.line, self._name)}: {warning.message}{others}"

@@ -1,7 +1,7 @@
 """Hold a job's input, which is one file or a data set of several, and read it as one stream of records."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,6 +31,9 @@ class Source:
     hash: Callable[[], str]  # of all that its rows depend on. It may read every file
     is_dataset: bool = False  # its files are numbered from 1, and errors name them
     is_upload: bool = False  # it came over HTTP
+    examples: Mapping[str, "Source"] = field(
+        default_factory=dict
+    )  # by the names that the job's options give them
 
     @cached_property
     def sha256(self) -> str:

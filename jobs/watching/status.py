@@ -11,6 +11,8 @@ from ...storage.database import Database, timestamp
 from ...storage.tables import ACTIVE, events, job_models, jobs, outputs, phases, shards
 from ..leases import is_free
 from ..phases.cascade import DECISION, CascadeDecision
+from ..phases.learning.kinds import HEAD, LEARNING, PREPARING, PROMPTED, CrossValidation
+from ..protocol.options import INTERNAL
 from ..queue import declines
 from ..queue.lifecycle import find_job
 from ..queue.roster import living
@@ -85,6 +87,14 @@ class PhaseStatus(TypedDict):
     device_seconds: float | None
 
 
+class Preparation(TypedDict):
+    """Say what a job is doing before its own rows run, and how many rows of that it has done."""
+
+    step: str
+    done: int
+    total: int
+
+
 class JobStatus(TypedDict):
     """Hold what `status --json` prints, and `Client.status` returns."""
 
@@ -111,6 +121,8 @@ class JobStatus(TypedDict):
     history: list[StatusEvent]
     options: dict[str, Any]  # those that differ from their defaults
     cascade: CascadeDecision | None  # None until its threshold is chosen
+    cross_validation: list[CrossValidation]  # of each question that has examples, once they have been tried
+    preparing: Preparation | None
     phases: list[PhaseStatus]  # those that its task lists
     jobs: NotRequired[list[str]]  # for a name that stands for several jobs: all their ids
 
@@ -229,18 +241,32 @@ def describe_jobs(connection: Connection, database: Database, found: Sequence[Ro
             priority=job.priority,
             seed=job.seed,
             models=models[job.id],
-            rows=_sums(RowCounts, [one._mapping for one in live[job.id]]),
+            rows=_sums(RowCounts, [one._mapping for one in live[job.id] if one.kind not in PREPARING]),
             tokens=TokenCounts(
                 prompt=job.prompt_tokens, cached=job.cached_tokens, completion=job.completion_tokens
             ),
             device_seconds=_seconds([job.device_seconds]),
             history=history[job.id],
-            options={name: value for name, value in job.options.items() if name != "blank"},
+            options={name: value for name, value in job.options.items() if name not in INTERNAL},
             cascade=next((one.note for one in live[job.id] if one.kind == DECISION), None),
+            cross_validation=[
+                report for one in live[job.id] if one.kind in (HEAD, PROMPTED) for report in one.note or ()
+            ],
+            preparing=_preparation(live[job.id]) if job.status in ACTIVE else None,
             phases=_phase_statuses(job, every_phase[job.id]),
         )
         for job in found
     ]
+
+
+def _preparation(live: list[Row[Any]]) -> Preparation | None:
+    """Describe the first phase of learning that has rows left to run, or else the last that has run."""
+    begun = [
+        Preparation(step=PREPARING[phase.kind], done=phase.succeeded + phase.failed, total=phase.total)
+        for phase in live
+        if phase.kind in PREPARING and phase.total
+    ]
+    return next((one for one in begun if one["done"] < one["total"]), begun[-1] if begun else None)
 
 
 def _phase_statuses(job: Row[Any], found: list[Row[Any]]) -> list[PhaseStatus]:
@@ -294,7 +320,9 @@ def _why_waiting(connection: Connection, database: Database, active: list[Row[An
         connection.scalars(select(job_models.c.job_id).where(job_models.c.job_id.in_(ids), leased))
     )
     planned = select(phases.c.job_id).where(phases.c.job_id.in_(ids), ~is_free(database, phases))
-    computed.update(connection.scalars(planned.where(phases.c.kind.in_(("sql", "chunk", "reduce")))))
+    computed.update(
+        connection.scalars(planned.where(phases.c.kind.in_(("sql", "chunk", "reduce", *LEARNING))))
+    )
     for job in active:
         serving = [worker for worker in workers if worker.serves(job.queue, job.id, bool(job.run_key))]
         if troubled := [worker for worker in serving if job.id in worker.jobs and worker.problem]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import chain
+from random import Random
 from typing import NotRequired, TypedDict
 
 import transformers
@@ -13,11 +14,13 @@ from ...engine.prompts.input_processor import InputProcessor, Prompt
 from ...engine.requests import Refusal, Request
 from ...engine.requests.tasks import Generate, Pool
 from ...jobs.backend import Backend
+from ...jobs.labelling.learning.examples import NEAREST, read_examples
 from ...jobs.labelling.questions import asks_of
 from ...jobs.phases.aliases import resolve_model
 from ...jobs.phases.sharding import MAX_MODELS, WINDOW_ROWS
 from ...jobs.phases.validation import validate_rows
 from ...jobs.places import Places
+from ...jobs.protocol.lessons import Lesson
 from ...jobs.protocol.options import JobOptions
 from ...jobs.protocol.rows import Row
 from ...jobs.queue.shards import cause_of
@@ -127,12 +130,28 @@ class _Counts:
 
 def check_input(backend: Backend, source: Source, options: JobOptions, engine: EngineOptions) -> Report:
     transformers.logging.set_verbosity_error()
-    check = JobCheck(backend, options, engine)
     warnings = source.new_warnings()
+    options = options_to_check(source, options, warnings)
+    check = JobCheck(backend, options, engine)
     lenient = options.model_copy(update={"strict": False})
     for record, row in validate_rows(source, lenient, warnings):
         check.add(record.line, row)
     return check.finish(warnings)
+
+
+def options_to_check(source: Source, options: JobOptions, warnings: Warnings) -> JobOptions:
+    """Read a job's examples, and return options under which its rows are asked much as they will be when it runs."""
+    taught = read_examples(source, options, warnings)
+    options = taught.options
+    if options.labels_by_vectors:
+        return options.model_copy(update={"lesson": Lesson(embeds=True)})
+    if not (options.embedder and taught.examples):
+        return options
+    warnings.add_whole(
+        f"each row will get its own nearest examples. Here, {NEAREST} random ones stand in for them."
+    )
+    shown = {name: Random(0).sample(own, min(NEAREST, len(own))) for name, own in taught.examples.items()}
+    return options.model_copy(update={"lesson": Lesson(shown=shown)})
 
 
 class JobCheck:

@@ -6,15 +6,46 @@ from ...engine.grammars.validation import describe, output_check
 from ...engine.requests import Refusal
 from ...jobs.phases.aliases import resolve_model
 from ...jobs.protocol.options import JobOptions
+from ...models.checkpoints.contents import embeds
 from ...models.checkpoints.files import find_description
 from ...models.errors import ModelError
 from ...storage.errors import Refused
 
 
-def check_questions(options: JobOptions, aliases: dict[str, str]) -> None:
+def check_questions(options: JobOptions, aliases: dict[str, str]) -> JobOptions:
+    """Return the options to submit. If their model or their cascade's makes embeddings, it is now their embedder."""
+    options = _with_embedder(options, aliases)
     for own in options.asking:
         _check_schemas(own)
         _check_labels(own, aliases)
+    return options
+
+
+def _with_embedder(options: JobOptions, aliases: dict[str, str]) -> JobOptions:
+    """Find out from the models' files. A model whose files cannot be had here counts as one that generates."""
+
+    def is_embedder(name: str, revision: str | None) -> bool:
+        resolved = resolve_model(name, aliases)
+        if options.embedder and resolved == resolve_model(options.embedder, aliases):
+            return True
+        with suppress(ModelError):
+            return embeds(find_description(resolved, revision))
+        return False
+
+    for own in options.asking if options.phases else ():
+        if own.label_sets and own.model and is_embedder(own.model, own.revision):
+            advice = "Label the table in a job of its own, and give this one job:NAME as its input."
+            raise Refused(
+                f"{own.model} makes embeddings, so it cannot give labels in a job of phases. {advice}"
+            )
+    for name in filter(None, (options.model, options.cascade)) if options.asked else ():
+        if is_embedder(name, options.revision):
+            if options.embedder and resolve_model(options.embedder, aliases) != resolve_model(name, aliases):
+                raise Refused(
+                    f"{name} makes embeddings itself, and a job has one embedder. Leave --embedder out."
+                )
+            return JobOptions.checked(options.stored() | {"embedder": name})
+    return options
 
 
 def _check_schemas(options: JobOptions) -> None:
@@ -28,7 +59,8 @@ def _check_schemas(options: JobOptions) -> None:
 
 def _check_labels(options: JobOptions, aliases: dict[str, str]) -> None:
     """Refuse labels that are the same tokens. Without a model's tokenizer.json, that is left to its workers."""
-    for model in options.models if options.label_sets else ():
+    scoring = [model for model in options.models if model != options.embedder]
+    for model in scoring if options.label_sets else ():
         with suppress(ModelError):
             path = find_description(resolve_model(model, aliases), options.revision) / "tokenizer.json"
             if path.exists():

@@ -56,7 +56,8 @@ class EngineFetcher(Fetcher):
         model = Checkpoint(
             name, Path(), None, hashlib.sha256(name.encode()).hexdigest(), {}, None, dated=False, chats=True
         )
-        needing = _needing_probabilities(options)
+        is_embedder = options.embedder and name == resolve_model(options.embedder, self._aliases)
+        needing = () if is_embedder else _needing_probabilities(options)
         route = self.engine.meet(model, insists=bool(needing))
         if route and needing and (why := route.why_no_probabilities()):
             raise ModelError(f"{needing[0]} needs each label's probability, and {why}")
@@ -74,6 +75,9 @@ def _needing_probabilities(options: JobOptions) -> Sequence[str]:
     return [
         flag
         for own in options.asking
-        for flag, value in (("--calibrate", own.calibrations), ("--cascade", own.cascade))
+        for flag, value in (
+            ("--calibrate", own.calibrations),
+            ("--cascade", own.cascade and not own.cascade_learns),
+        )
         if value
     ]

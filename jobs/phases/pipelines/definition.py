@@ -19,7 +19,7 @@ from ..validation import refuse_alike_samples
 # At the top of a task, these are for each phase that does not state its own.
 _INHERITED = ("model", "revision", "system", "raw", "set", "default", "generation_config")
 _INHERITED += ("skip_empty", "calibrate")
-_ONLY_IN_A_PHASE = ("template", "labels", "questions", "query")
+_ONLY_IN_A_PHASE = ("template", "labels", "descriptions", "questions", "query")
 _SHORT_FORMS = {"schema": "guided_json", "max_tokens": "max_tokens"}  # each with its parameter
 _ASKING = (*_INHERITED, *_ONLY_IN_A_PHASE, *_SHORT_FORMS, "seed", "reuse", "strict", "max_failed")
 _KEYS = {
@@ -32,6 +32,10 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,62}")
 _NO_CASCADE = (
     "a job of phases cannot have a cascade. Ask the small model, and pick its unsure rows with a query."
 )
+_LEARNING = ("examples", "gold", "embedder")
+_NO_EXAMPLES = (
+    "a job of phases cannot have examples. Label the table first, and give this job job:NAME as its input."
+)
 
 Checker = Callable[[dict[str, Any]], JobOptions]
 
@@ -42,6 +46,8 @@ def with_phases_read(given: dict[str, Any], checked: Checker) -> dict[str, Any]:
         raise Refused(f"in a job of phases, {misplaced[0]} belongs under the [[phase]] that it is for.")
     if given.get("cascade"):
         raise Refused(_NO_CASCADE)
+    if any(given.get(name) for name in _LEARNING):
+        raise Refused(_NO_EXAMPLES)
     if len(given["phases"]) > MAX_PHASES:
         raise Refused(f"the job is over the limit of {MAX_PHASES} phases.")
     inherited = {name: given[name] for name in _INHERITED if name in given}
@@ -111,6 +117,9 @@ def _kind(given: dict[str, Any]) -> str:
     """Find the key that says what a phase does, and refuse the keys that do not go with it."""
     if "cascade" in given or "agreement" in given:
         raise Refused(_NO_CASCADE)
+    questions = given.get("questions", {}).values()
+    if any(name in own for own in (given, *questions) for name in _LEARNING):
+        raise Refused(_NO_EXAMPLES)
     known = {key for keys in _KEYS.values() for key in keys}
     if whole_jobs := sorted(given.keys() & JobOptions.model_fields.keys() - known):
         raise Refused(f"{whole_jobs[0]} is for the whole job. Move it to the top of the task.")

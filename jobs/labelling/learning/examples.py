@@ -1,0 +1,260 @@
+"""Read a job's examples as it is submitted, and keep them with it."""
+
+import json
+import random
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ....engine.requests import Refusal
+from ....storage.errors import Damaged, Missing, Refused
+from ....storage.objects import ObjectStore
+from ...protocol.json_codec import encode
+from ...protocol.lessons import Example, Lesson
+from ...protocol.options import SHEET_COLUMN, JobOptions, Question
+from ...protocol.parameters import MAX_LABEL_LENGTH
+from ...protocol.rows import columns_of, parse_row
+from ...queue.shards import prefix_of
+from ...sources.reading import load_template
+from ...sources.records import SKIPPED, Record, Warnings
+from ...sources.sampling import Sample
+from ...sources.source import Source
+from ..gold import GoldColumn, listed
+from .texts import own_text, text_key
+
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+MAX_EXAMPLES = 20_000  # of one question. Beyond that a sample is used, in which every label stays
+MAX_LEARNT_LABELS = 1000
+NEAREST = 4  # examples in a row's prompt. More cost more, and made a small model no more accurate
+# No more examples than this, with no more characters, are all shown to every row.
+SHARED_EXAMPLES, SHARED_CHARACTERS = 24, 3000
+
+Examples = dict[str, list[Example]]  # by question
+
+
+@dataclass(frozen=True)
+class Taught:
+    """Hold a job's examples, and its options with all that follows from them."""
+
+    options: JobOptions
+    examples: Examples = field(default_factory=dict)
+
+
+def read_examples(source: Source, options: JobOptions, warnings: Warnings) -> Taught:
+    """Read the examples that a job's options name, or raise Refused. Their files must be open, in `source`."""
+    if not (taught := options.taught):
+        return Taught(options)
+    _check_template(options)
+    collectors = {name: _Collector(question) for name, question in taught.items()}
+    readers: dict[str | None, list[_Collector]] = defaultdict(list)  # by file. None is the input
+    for collector in collectors.values():
+        for file in collector.question.examples or [None]:
+            readers[file].append(collector)
+    for file, own in readers.items():
+        if file is None:
+            _read_file(source, options, own, Warnings(""), is_input=True)  # its rows get their warnings later
+        elif file in source.examples:
+            table = source.examples[file]
+            _read_file(table, options, own, warnings.about(table.name, table.places), is_input=False)
+        else:
+            raise Refused(f"the examples {file[:100]!r} did not come with the job.")
+    examples = {name: collector.finish(warnings) for name, collector in collectors.items()}
+    options = options.with_labels({name: collector.labels for name, collector in collectors.items()})
+    if options.embedder:
+        return Taught(options, examples)
+    if all(map(_are_few, examples.values())):
+        # A model favours the labels that it saw last, and files often list one label's examples together.
+        shown = {name: random.Random(0).sample(own, len(own)) for name, own in examples.items()}
+        return Taught(options.model_copy(update={"lesson": Lesson(shown=shown)}), examples)
+    return Taught(options.model_copy(update={"embedder": DEFAULT_EMBEDDER}), examples)
+
+
+def _are_few(examples: list[Example]) -> bool:
+    characters = sum(len(example.text) + len(example.label) for example in examples)
+    return len(examples) <= SHARED_EXAMPLES and characters <= SHARED_CHARACTERS
+
+
+def _check_template(options: JobOptions) -> None:
+    template = load_template(options)
+    for question in options.taught.values():
+        if template and question.gold and template.uses(question.gold):
+            raise Refused(
+                f"the template shows the column {question.gold!r}, which holds the answers. Remove it."
+            )
+    if "{{" in (options.system or ""):
+        raise Refused(
+            "with examples, one --system serves them all, so it cannot use a column. Move that to --template."
+        )
+
+
+class _Collector:
+    """Collect the examples of one question, from one file or several."""
+
+    def __init__(self, question: Question) -> None:
+        self.question = question
+        self.labels = question.labels or []  # which `finish` settles
+        self.column = GoldColumn("", self.labels, JobOptions(), lambda _: None)
+        self._spellings: dict[str, Counter[str]] = defaultdict(
+            Counter
+        )  # of each label, as the cells have them
+        self._first_of: dict[str, tuple[str, str]] = {}
+        self._others = Sample[tuple[str, str]](MAX_EXAMPLES, 0)  # each a text and its label
+        self._seen: set[tuple[int, str]] = set()
+        self._strays = Counter[str]()
+        self._places: list[str] = []
+
+    @property
+    def has_examples(self) -> bool:
+        return bool(self._first_of)
+
+    def begin(self, table: Source, options: JobOptions, column: str) -> None:
+        """Go on to a file, in whose column the labels are spelt as in the files before it."""
+        matcher = self.column.labels
+        self.column = GoldColumn(column, self.labels, options, table.class_names)
+        self.column.labels = matcher
+        self._places.append(f"the column {column!r} of {table.name}")
+
+    def add(self, text: str, label: str, cell: object) -> None:
+        if self.question.labels and label not in self.column.labels:
+            self._strays[label[:60] if len(self._strays) < 100 else ""] += 1
+            return
+        if len(self._spellings) >= MAX_LEARNT_LABELS and label not in self._spellings:
+            limit = f"{MAX_LEARNT_LABELS:,} different labels, which is the limit"
+            raise Refused(f"{self._places[-1]} has over {limit}. Is it the column with the labels?")
+        self._spellings[label][cell.strip() if isinstance(cell, str) else label] += 1
+        if (key := (text_key(text), label)) in self._seen:
+            return
+        if len(self._seen) < 10 * MAX_EXAMPLES:
+            self._seen.add(key)
+        if self._first_of.setdefault(label, pair := (text, label)) is not pair:
+            self._others.offer(pair)
+
+    def finish(self, warnings: Warnings) -> list[Example]:
+        """Settle the labels, each in its commonest spelling, and return the examples."""
+        place = " and ".join(self._places)
+        strays = listed(filter(None, self._strays))
+        if not self._first_of:
+            found = f"none of the labels, but {strays}" if strays else "no label"
+            raise Refused(f"{place} holds {found}. Each example needs its label there.")
+        if self.question.labels:
+            spelt = {label: label for label in self.labels}
+        else:
+            spelt = {label: own.most_common(1)[0][0] for label, own in self._spellings.items()}
+            self.labels = sorted(spelt.values())
+        if len(self.labels) < 2:
+            raise Refused(f"{place} holds only the label {listed(self.labels)}. Add examples of the others.")
+        if len(longest := max(self.labels, key=len)) > MAX_LABEL_LENGTH:
+            raise Refused(
+                f"{place} holds {longest[:60]!r}…, which is too long for a label. Is it the right column?"
+            )
+        pairs = [*self._first_of.values(), *self._others.items()]
+        examples = [Example(text=text, label=spelt[label]) for text, label in pairs]
+        for doubt in self._doubts(examples):
+            warnings.add_whole(f"{place}: {doubt}")
+        return sorted(examples, key=lambda example: (example.label, text_key(example.text)))
+
+    def _doubts(self, examples: list[Example]) -> Iterator[str]:
+        counts = Counter(example.label for example in examples)
+        if self._strays:
+            strays = listed(filter(None, self._strays))
+            yield f"{self._strays.total():,} examples are left out, since they have other labels: {strays}."
+        if lacking := [label for label in self.labels if label not in counts]:
+            yield f"no example has {listed(lacking)}, so few rows will get that label."
+        lone = [label for label, count in counts.items() if count == 1]
+        if lone and not self.question.labels and len(examples) >= 4 * len(counts):
+            yield f"only one example has {listed(lone)}. If that is a slip, mend it, or state --labels."
+        if self._others.offered > MAX_EXAMPLES:
+            yield f"a random {len(examples):,} of its examples are used."
+
+
+def _read_file(
+    table: Source, options: JobOptions, collectors: list[_Collector], warnings: Warnings, is_input: bool
+) -> None:
+    """Give each collector the rows of one file that have a label for it."""
+    from ...sources.templates import find_column  # which loads Jinja
+
+    options = options.model_copy(update={"skip_empty": True, "documents": options.documents and is_input})
+    is_begun = False
+    problem = None
+    for record in table.records(options, Warnings("") if is_input else warnings):
+        columns = columns_of(record.value, options)
+        if columns and not is_begun:
+            is_begun = True
+            for collector in collectors:
+                named = collector.question.gold or SHEET_COLUMN
+                is_sheet = (
+                    not is_input and not find_column(named, columns) and find_column(SHEET_COLUMN, columns)
+                )
+                collector.begin(table, options, SHEET_COLUMN if is_sheet else named)
+        labelled = [
+            (one, label) for one in collectors if is_begun and (label := one.column.read(record.value))
+        ]
+        if not labelled and not (record.problem and not columns):
+            continue
+        try:
+            text = _text_of(record, options)
+        except Refusal as refusal:
+            problem = problem or f"{table.places.spell(record.line, table.name)}: {refusal}"
+            if options.strict and not is_input and refusal.error["code"] != SKIPPED:
+                raise Refused(f"{problem}\nWithout --strict, this example would be left out.") from None
+            warnings.add(record.line, f"{refusal} The example is left out.")
+            continue
+        for collector, label in labelled:
+            cell = columns.get(find_column(collector.column.name, columns) or "")
+            if isinstance(cell, list | dict):
+                place = table.places.spell(record.line, table.name)
+                raise Refused(
+                    f"{place}: {collector.column.name} holds several values. Give each example one label."
+                )
+            collector.add(text, label, cell)
+    if not is_begun:
+        raise Refused(problem or f"{table.name} has no rows.")
+    for collector in collectors:
+        try:
+            collector.column.refuse_if_missing(table.name)
+        except Refused as error:
+            raise Refused(f"{error} Name the one with the examples' labels, with --gold.") from None
+        if problem and not collector.has_examples:
+            raise Refused(f"{problem}\nNo usable example was found.")
+
+
+def _text_of(record: Record, options: JobOptions) -> str:
+    if record.problem:
+        raise record.problem
+    return own_text(parse_row(record.value, options).request.input, options.template)
+
+
+def store_examples(store: ObjectStore, job_id: str, examples: Examples) -> None:
+    pairs = {name: [[one.text, one.label] for one in own] for name, own in examples.items()}
+    store.put(_key(job_id), encode(pairs))
+
+
+def load_examples(store: ObjectStore, job_id: str, options: JobOptions) -> Examples:
+    if not options.taught:
+        return {}
+    try:
+        pairs = json.loads(store.get(_key(job_id)))
+    except (Missing, ValueError):
+        raise Damaged(f"{_key(job_id)} is missing from the store, or damaged") from None
+    return {name: [Example(text=text, label=label) for text, label in own] for name, own in pairs.items()}
+
+
+def _key(job_id: str) -> str:
+    return f"{prefix_of(job_id)}input/examples"
+
+
+class ExampleFinder:
+    """Tell which of a job's rows were among its examples for one question."""
+
+    def __init__(self, store: ObjectStore, job_id: str, options: JobOptions, question: str) -> None:
+        self._options = options
+        examples = load_examples(store, job_id, options).get(question, ())
+        self._labels = {text_key(example.text): example.label for example in examples}
+
+    def label_of(self, value: object) -> str | None:
+        """Return the label that a stored row had as an example, or None if it was none."""
+        try:
+            row = parse_row(value, self._options) if self._labels else None
+            return row and self._labels.get(text_key(own_text(row.request.input, self._options.template)))
+        except Refusal:
+            return None
