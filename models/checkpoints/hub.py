@@ -6,6 +6,7 @@ which is how transformers asks for them.
 
 import json
 import re
+import secrets
 import time
 from contextlib import suppress
 from multiprocessing.pool import ThreadPool
@@ -121,7 +122,10 @@ def _fetch(
     folder = get(config).parent
     with suppress(OSError):  # a cache may be read-only
         _listing(folder).parent.mkdir(exist_ok=True)
-        _listing(folder).write_text(json.dumps(list(sizes)))
+        # Other processes may be reading it, and must never find half of it.
+        staged = _listing(folder).with_name(f"{folder.name}.{secrets.token_hex(4)}")
+        staged.write_text(json.dumps(list(sizes)))
+        staged.replace(_listing(folder))
     weights = list(filter_repo_objects(missing, allow_patterns=WEIGHTS + PICKLES))
     with ThreadPool(FILES_AT_ONCE) as pool:  # unlike an executor's, its threads do not hold up an exit
         pool.map(get, [file for file in missing if file not in weights], chunksize=1)
