@@ -91,7 +91,9 @@ def _cascade_line(status: JobStatus) -> str:
     if taught := decision.get("taught"):
         agreed = f"The large model taught it {taught:,} rows. {agreed}"
     if decision["sample"] + (taught or 0) >= status["rows"]["total"]:
-        return f"Cascade: the job is so small that the large model labelled every row. {agreed}"
+        return (
+            f"Cascade: {small} is no help, since the job is so small that the sample has every row. {agreed}"
+        )
     if decision["threshold"] is None:
         return f"Cascade: {small} is no help, since the sample is too small to vouch for any of its labels. {agreed}"
     verdict = "" if decision["helps"] else f" So {small} is no help here."

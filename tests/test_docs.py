@@ -75,9 +75,11 @@ def test_the_reference_lists_the_flags_settings_and_methods_that_exist():
         shown = re.findall(r"(?:^|, )\**(\w+)", parameters)
         assert shown == list(inspect.signature(getattr(Client, name)).parameters)[1:]
     named = re.search(r"flags are: (.*?)\. ", PAGES["python.md"], re.DOTALL)[1]
-    assert set(re.findall(r"`(\w+)`", named)) == set(JobOptions.model_fields) - {"blank", "questions"} | {
-        "task"
-    }
+    assert set(re.findall(r"`(\w+)`", named)) == set(JobOptions.model_fields) - {
+        "blank",
+        "lesson",
+        "questions",
+    } | {"task"}
 
 
 @pytest.mark.quick

@@ -16,6 +16,7 @@ from ..results.kept_input import JobInput
 from ..results.outcomes import Outcome
 from .calibration import Calibration, Correction
 from .gold import GoldColumn, calibrating_columns, listed
+from .learning.examples import ExampleFinder
 from .questions import Labelled, labelled, likeliest
 from .statistics import wilson_interval
 
@@ -112,6 +113,7 @@ class Judge:
         self._question = question
         self._calibration = calibration
         self._fitted_to = calibrating_columns(source.options, source.class_names).get(question)
+        self._examples = ExampleFinder(source.store, source.job_id, source.options, question)
 
     def read(self, row: Outcome) -> JudgedRow:
         """Read an outcome that no calibration has been applied to."""
@@ -124,7 +126,8 @@ class Judge:
             )
             answer = _corrected(answer, self._calibration.whole)
         gold = self.gold.read(given) if self.gold else None
-        return JudgedRow(row.line, row.place, columns_of(given, self._options), gold, answer, held_out)
+        columns, taught = columns_of(given, self._options), self._examples.label_of(given)
+        return JudgedRow(row.line, row.place, columns, gold, answer, held_out, taught is not None, taught)
 
 
 def _corrected(answer: Labelled, correction: Correction) -> Labelled:

@@ -62,6 +62,8 @@ class Answers:
     @property
     def gold_name(self) -> str:
         """Name the column in which the job itself was told to find gold labels, or else the usual one."""
+        if taught := self.options.taught.get(self.question):
+            return taught.gold or GOLD
         calibrating = calibrating_columns(self.options).get(self.question)
         return calibrating.name if calibrating else GOLD
 

@@ -10,14 +10,14 @@ import sys
 import threading
 from dataclasses import dataclass, field
 
-from made_up import made_up_scores, made_up_text
+from made_up import made_up_scores, made_up_text, made_up_vector
 from patching import FAULTS, note
 from rank_faults import disturb_step
 
 from batchline.engine.events import ModelDropped, ModelHeld, ModelLoading, ModelRunning, ModelUnloadable
 from batchline.engine.options import DevicePolicy
 from batchline.engine.pipeline.watchdog import Watchdog
-from batchline.engine.requests.tasks import ScoreLabels
+from batchline.engine.requests.tasks import Embed, ScoreLabels
 from batchline.workers.rank import messages
 from batchline.workers.rank.channel import Channel
 
@@ -56,6 +56,12 @@ def prompt_tokens(request):
 
 def answer(model, row):
     request = row.request
+    if isinstance(request.task, Embed):
+        return {
+            "id": request.id,
+            "embeddings": [made_up_vector(request.input.prompts[0])],
+            "prompt_tokens": 1,
+        }
     choices = []
     for sample in range(request.sampling.n):
         seed = request.seed if request.sampling.temperature else None
