@@ -82,6 +82,9 @@ def submit(
 
     `in_transaction` runs in the transaction that makes the job, and can refuse it. A job in the `foreground`
     belongs to `run`, and of two such with the same input and options only the first is made.
+
+    The files that the options name as examples must be open, in `source.examples`. An embedding model gives labels
+    only if it is also the options' `embedder`, which `check_questions` sees to.
     """
     model_of = lru_cache(MAX_MODELS)(lambda name: resolve(name, backend.settings.aliases))
     taught = read_examples(source, options, warnings)

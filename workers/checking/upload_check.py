@@ -21,7 +21,7 @@ from ...jobs.protocol.options import JobOptions
 from ...jobs.settings import Settings
 from ...jobs.sources.spooling import spooled
 from ...storage.errors import BatchlineError
-from .dry_run import JobCheck, Report
+from .dry_run import JobCheck, Report, options_to_check
 from .pipeline_check import check_pipeline
 from .question_check import check_questions
 
@@ -38,11 +38,12 @@ def check_upload(settings: Settings, uploads: dict[str, str], options: JobOption
         tempfile.TemporaryDirectory() as empty,
         chdir(empty),
     ):
-        check_questions(options, aliases)
+        options = check_questions(options, aliases)
         if options.phases:
             return check_pipeline(backend, source, options, EngineOptions())
-        check = JobCheck(backend, options, EngineOptions())
         warnings = source.new_warnings()
+        options = options_to_check(source, options, warnings)
+        check = JobCheck(backend, options, EngineOptions())
         resolve = partial(resolve_for_caller, aliases=aliases)
         for record, row in validate_rows(source, options, warnings, resolve):
             check.add(record.line, row)
