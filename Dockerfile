@@ -4,7 +4,8 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 COPY constraints.txt /src/
 RUN pip install --no-cache-dir -r /src/constraints.txt
 COPY . /src
-RUN pip install --no-cache-dir -c /src/constraints.txt '/src[sql]' && useradd --create-home batchline
+RUN pip install --no-cache-dir -c /src/constraints.txt '/src[azure,excel,gcs,images,sql,zstd]' \
+    && useradd --create-home batchline
 USER batchline
 WORKDIR /home/batchline
 RUN mkdir .cache

@@ -4,7 +4,7 @@ name: batchline
 x-batchline: &batchline
   image: batchline
   pull_policy: never  # `migrate` builds it. Two services that build one tag can fail.
-  environment:
+  environment: &settings
     BATCHLINE_DATABASE_URL: postgresql://batchline:${POSTGRES_PASSWORD:-batchline}@postgres:5432/batchline
     BATCHLINE_BROKER_URL: redis://redis:6379/0
     BATCHLINE_STORE_URL: s3://batchline/store
@@ -16,7 +16,7 @@ x-batchline: &batchline
     HF_HUB_DISABLE_TELEMETRY: "1"
     HF_TOKEN: ${HF_TOKEN:-}
 
-x-worker: &worker
+x-daemon: &daemon
   <<: *batchline
   init: true
   restart: unless-stopped
@@ -25,6 +25,9 @@ x-worker: &worker
   depends_on:
     migrate: { condition: service_completed_successfully }
     redis: { condition: service_healthy }
+
+x-worker: &worker
+  <<: *daemon
   healthcheck:
     test:
       - CMD
@@ -103,6 +106,27 @@ services:
     depends_on:
       postgres: { condition: service_healthy }
       s3: { condition: service_healthy }
+
+  serve:
+    <<: *daemon
+    # Docker forwards a port to the container's own address, not to its loopback, and there `serve` needs a key.
+    command: [serve, --host, 0.0.0.0, --port, "8000"]
+    environment:
+      <<: *settings
+      # It has no default, since a web page can make a browser call this port, and only the key keeps that out.
+      BATCHLINE_API_KEY: ${BATCHLINE_API_KEY:-}
+    ports: ["127.0.0.1:8000:8000"]
+    healthcheck:
+      test:
+        - CMD
+        - python
+        - -c
+        - >-
+          import http.client, sys; server = http.client.HTTPConnection("127.0.0.1", 8000);
+          server.request("GET", "/healthz"); sys.exit(server.getresponse().status != 200)
+      interval: 10s
+      timeout: 10s
+      start_period: 30s
 
   worker:
     <<: *worker

@@ -1,25 +1,51 @@
 """The compose file, with its commands and settings run natively: only hosts, ports and paths are changed."""
 
+import http.client
 import json
 import os
 import re
 import subprocess
 import sys
-from contextlib import ExitStack
+import tomllib
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
-from tests.support.servers import Server, free_ports, program
+from batchline.jobs.settings import Settings
+from tests.support.servers import Server, free_ports, program, until
 from tests.support.site import Site, read_rows, sampled_rows
 
 ROOT = Path(__file__).parent.parent
+KEY = "a-key-for-this-test"
 
 
 @pytest.fixture(scope="module")
 def services():
     command = [program("docker-compose"), "--profile", "gpu", "config", "--format", "json"]
-    return json.loads(subprocess.run(command, cwd=ROOT, check=True, capture_output=True).stdout)["services"]
+    printed = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"BATCHLINE_API_KEY": KEY})
+    return json.loads(printed)["services"]
+
+
+@pytest.mark.quick
+def test_the_image_has_every_extra():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    installed = re.search(r"'/src\[(.*?)\]'", (ROOT / "Dockerfile").read_text())[1]
+    assert set(installed.split(",")) == set(extras) - {"dev"}
+
+
+def test_every_setting_exists_and_only_the_server_has_the_key(services):
+    """A variable that names no setting would be ignored without a word."""
+    given = {name: service.get("environment", {}) for name, service in services.items()}
+    ours = {
+        variable
+        for variables in given.values()
+        for variable in variables
+        if variable.startswith("BATCHLINE_")
+    }
+    assert ours <= {f"BATCHLINE_{name.upper()}" for name in Settings.model_fields}
+    assert [name for name, variables in given.items() if KEY in variables.values()] == ["serve"]
+    assert given["serve"] == given["worker"] | {"BATCHLINE_API_KEY": KEY}
 
 
 def test_ports_are_on_loopback_and_every_service_is_checked(services):
@@ -28,7 +54,10 @@ def test_ports_are_on_loopback_and_every_service_is_checked(services):
         for service in services.values()
         for port in service.get("ports", [])
     }
-    assert published == {("127.0.0.1", port) for port in (5432, 6379, 8333)}
+    assert published == {("127.0.0.1", port) for port in (5432, 6379, 8000, 8333)}
+    assert "--host 0.0.0.0 --port 8000" in " ".join(
+        services["serve"]["command"]
+    )  # or no port could be forwarded
     assert [name for name, service in services.items() if "healthcheck" not in service] == ["migrate"]
     assert [name for name, service in services.items() if service.get("profiles")] == ["gpu-worker"]
     assert [name for name, service in services.items() if "build" in service] == ["migrate"]
@@ -36,8 +65,8 @@ def test_ports_are_on_loopback_and_every_service_is_checked(services):
 
 
 def test_its_commands_and_settings_run_a_job(services, servers, tmp_path, tiny):
-    redis, s3, master, volume, filer = free_ports(5)
-    ports = {"5432": servers.postgres_port, "6379": redis, "8333": s3}
+    redis, s3, serve, master, volume, filer = free_ports(6)
+    ports = {"5432": servers.postgres_port, "6379": redis, "8333": s3, "8000": serve}
 
     def native(text):
         text = re.sub(r"\b(postgres|redis|s3)(?=:\d)|0\.0\.0\.0", "127.0.0.1", text).replace(
@@ -65,6 +94,12 @@ def test_its_commands_and_settings_run_a_job(services, servers, tmp_path, tiny):
             check=True,
             capture_output=True,
         )
+
+    def get(path, **headers):
+        with closing(http.client.HTTPConnection("127.0.0.1", serve)) as connection:
+            connection.request("GET", path, headers=headers)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
 
     with ExitStack() as stack:
         servers.restore()
@@ -98,3 +133,11 @@ def test_its_commands_and_settings_run_a_job(services, servers, tmp_path, tiny):
             "cannot use s3://"
             in site.cli("results", job, env=settings | {"AWS_SECRET_ACCESS_KEY": "wrong"}, code=1).stderr
         )
+
+        with pytest.raises(subprocess.CalledProcessError):
+            check_health("serve")
+        server = site.start(*command("serve"), env=environment("serve"))
+        until(lambda: "serving on" in server.output() or server.poll() is not None)
+        check_health("serve")
+        assert get("/api/jobs")[0] == 401
+        assert job in get("/api/jobs", Authorization=f"Bearer {KEY}")[1]
