@@ -1,22 +1,26 @@
 """Timing jobs and watching memory."""
 
-import argparse
 import json
-import os
 import platform
 import re
-import statistics
 import subprocess
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from tests.support.site import Site
+from batchline.models.hardware.processor import usable_cores
+from tests.support.servers import Servers
+from tests.support.site import Process, Site
+
+from .tables import times
 
 _FEATURES = {
     "avx2": "AVX2",
@@ -47,13 +51,13 @@ def machine() -> str:
     details = [f"family {family}"] if family else []
     details += [feature for flag, feature in _FEATURES.items() if flag in flags]
     kind = "A virtual machine" if "hypervisor" in flags else "A machine"
-    cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total >> 30
+    cores, memory = usable_cores(), psutil.virtual_memory().total >> 30
     processor = f"{name or platform.machine()} ({', '.join(details)})"
     return f"{kind} with {cores} cores of {processor} and {memory} GiB of memory."
 
 
 def memory_of(pid: int) -> int:
-    """Of a process and all that it started. A page that several of them share counts once."""
+    """Add up the memory of a process and all that it started. A page that several of them share counts once."""
     total = 0
     with suppress(psutil.NoSuchProcess, OSError, IndexError):
         for one in (pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))):
@@ -61,23 +65,40 @@ def memory_of(pid: int) -> int:
     return total
 
 
-def peak_memory(process: subprocess.Popen[bytes]) -> int:
-    """Wait for a process, and sample its memory each second."""
+def peak_memory(process: Process | subprocess.Popen[bytes], every: float = 1) -> int:
+    """Wait for a process, and sample its memory every so many seconds."""
     peak = 0
     while process.poll() is None:
         peak = max(peak, memory_of(process.pid))
         with suppress(subprocess.TimeoutExpired):
-            process.wait(1)
+            process.wait(every)
     return peak
 
 
 def compute_seconds(status: dict[str, Any]) -> float:
-    """From the model being loaded to the last row being saved. Tokenising falls inside."""
-    times = {event["status"]: datetime.fromisoformat(event["at"]) for event in status["history"]}
-    return (times["finished"] - times.get("model_loaded", times["initialized"])).total_seconds()
+    """Give the time from the model being loaded to the last row being saved. Tokenising falls inside."""
+    at = {event["status"]: datetime.fromisoformat(event["at"]) for event in status["history"]}
+    return (at["finished"] - at.get("model_loaded", at["initialized"])).total_seconds()
+
+
+@contextmanager
+def new_site(servers: Servers | None = None, **settings: Any) -> Iterator[Site]:
+    """Make an empty installation, on SQLite unless it is given servers."""
+    with tempfile.TemporaryDirectory() as folder, Site(folder, servers, lease_seconds=30, **settings) as site:
+        yield site
+
+
+def await_finish(site: Site, job: str, seconds: float = 600) -> None:
+    """Wait for a job, and look more often than `Client.wait` does, since the wait is being timed."""
+    deadline = time.monotonic() + seconds
+    while (status := site.client.status(job)["status"]) != "finished":
+        if status in ("failed", "cancelled") or time.monotonic() > deadline:
+            raise SystemExit(f"the job did not finish: it is {status}")
+        time.sleep(0.03)
 
 
 def run_job(site: Site, rows: list[dict[str, Any]], *flags: object) -> Run:
+    """Time `batchline run`, which leaves its results in the site's results.jsonl."""
     process = site.start("run", site.file(rows), "-o", "results.jsonl", "--device", "cpu", *flags)
     peak = peak_memory(process)
     if process.returncode:
@@ -86,29 +107,36 @@ def run_job(site: Site, rows: list[dict[str, Any]], *flags: object) -> Run:
     return Run(compute_seconds(status), peak, status["tokens"])
 
 
-def run_peer(python: str, script: str, job: Path, **settings: Any) -> Run:
-    command = [python, "-P", str(Path(__file__).with_name(script)), str(job), json.dumps(settings)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        peak = peak_memory(process)
-        if process.returncode or not process.stdout:
-            raise SystemExit(f"{script} failed")
-        seconds, generated = json.loads(process.stdout.read().splitlines()[-1])
-    return Run(seconds, peak, {"completion": generated})
+def peer_contender(
+    python: str, script: str, job: Path, batches: Sequence[int], **settings: Any
+) -> Callable[[], Run]:
+    """Time a script in peers/ on a job. Each call takes the next batch size, so the fastest run is at the best one."""
+    sizes = cycle(batches)
+
+    def run() -> Run:
+        given = json.dumps(settings | {"batch": next(sizes), "threads": usable_cores()})
+        printed = subprocess.check_output(
+            [python, "-P", Path(__file__).parent / "peers" / script, job, given]
+        )
+        seconds, generated = json.loads(printed.splitlines()[-1])
+        return Run(seconds, 0, {"completion": generated})
+
+    return run
 
 
 def interleaved(contenders: Mapping[str, Callable[[], Run]], runs: int) -> dict[str, Run]:
-    """Each in turn, several times over, so that a noisy spell falls on all of them. Returns the medians."""
+    """Run each in turn, several times over, and keep each one's fastest run, since noise only ever adds time."""
     rounds = [{name: contender() for name, contender in contenders.items()} for _ in range(runs)]
     for name in contenders:
         print(f"  {name}: {', '.join(f'{one[name].seconds:.2f}' for one in rounds)} s", flush=True)
-    return {
-        name: Run(
-            statistics.median(one[name].seconds for one in rounds),
-            max(one[name].peak for one in rounds),
-            rounds[0][name].tokens,
-        )
-        for name in contenders
-    }
+    return {name: min((one[name] for one in rounds), key=lambda run: run.seconds) for name in contenders}
+
+
+def speed(run: Run, base: Run) -> str:
+    """Give one run's speed as a multiple of another's, and its own time. They must have done the same work."""
+    if run.tokens.get("completion", 0) != base.tokens.get("completion", 0):
+        raise SystemExit(f"these did not generate the same number of tokens: {run} and {base}")
+    return f"{times(base.seconds / run.seconds)} ({run.seconds:.1f} s)"
 
 
 def ratios(contenders: dict[str, Callable[[], Run]], runs: int) -> None:
@@ -120,15 +148,3 @@ def ratios(contenders: dict[str, Callable[[], Run]], runs: int) -> None:
             f"({run.tokens['completion']} and {base.tokens['completion']} tokens)",
             flush=True,
         )
-
-
-def choose(description: str | None, benchmarks: list[Callable[[int], None]]) -> None:
-    """A command that runs some or all of them."""
-    known = {one.__name__: one for one in benchmarks}
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--only", nargs="+", choices=known, default=[*known])
-    parser.add_argument("--runs", type=int, default=3)
-    given = parser.parse_args()
-    print(machine())
-    for name in given.only:
-        known[name](given.runs)

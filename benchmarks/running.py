@@ -30,7 +30,17 @@ class Section:
 
 
 SECTIONS = [
+    Section("throughput", "benchmarks.sections.throughput"),
+    Section("libraries", "benchmarks.sections.libraries"),
+    Section("precision", "benchmarks.sections.precision"),
     Section("labelling", "benchmarks.labelling", needs_labelled=True),
+    Section("features", "benchmarks.sections.features"),
+    Section("starting", "benchmarks.sections.starting"),
+    Section("engines", "benchmarks.sections.engines"),
+    Section("service", "benchmarks.sections.service"),
+    Section("switching", "benchmarks.sections.switching"),
+    Section("scale", "benchmarks.sections.scale"),
+    Section("host", "benchmarks.sections.host"),
 ]
 
 

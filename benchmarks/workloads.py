@@ -1,10 +1,8 @@
 """Seeded jobs of plain rows. Each word here is one token to GPT-2 and SmolLM2, so lengths need no tokenizer."""
 
-import json
 import math
 import random
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 _SLOTS = [
@@ -17,6 +15,7 @@ _SLOTS = [
     ["today", "again", "twice", "slowly", "yesterday", "alone"],
     ["."],
 ]
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 Lengths = Iterator[tuple[str, int]]  # prompts, each with the tokens to generate
 
 
@@ -48,29 +47,24 @@ def _shared_prefix(rng: random.Random, rows: int) -> Lengths:
         yield f"{task}Note: {prose(rng, rng.randint(13, 45))}\nTopic:", rng.randint(4, 16)
 
 
-def _decode(rng: random.Random, rows: int) -> Lengths:
-    return ((prose(rng, 16), 96) for _ in range(rows))
-
-
 def _long(rng: random.Random, rows: int) -> Lengths:
-    return ((prose(rng, 4000), 16) for _ in range(max(rows // 128, 1)))
-
-
-def _gsm8k(path: Path, rows: int) -> Lengths:
-    """Four worked examples, and then a question."""
-    problems = [json.loads(line) for line in path.read_text("utf-8").splitlines()]
-    examples = "".join(f"Question: {one['question']}\nAnswer: {one['answer']}\n\n" for one in problems[:4])
-    return ((f"{examples}Question: {one['question']}\nAnswer:", 32) for one in problems[4 : 4 + rows])
+    return ((prose(rng, 4000), 16) for _ in range(rows))
 
 
 KINDS: dict[str, Callable[[random.Random, int], Lengths]] = {
     "mixed": _mixed,
     "shared-prefix": _shared_prefix,
-    "decode": _decode,
     "long": _long,
 }
 
 
-def make_rows(kind: str, rows: int, gsm8k: Path | None = None) -> list[dict[str, Any]]:
-    lengths = _gsm8k(gsm8k, rows) if kind == "gsm8k" and gsm8k else KINDS[kind](random.Random(kind), rows)
+def make_rows(kind: str, rows: int) -> list[dict[str, Any]]:
+    lengths = KINDS[kind](random.Random(kind), rows)
     return [{"prompt": prompt, "max_tokens": tokens, "ignore_eos": True} for prompt, tokens in lengths]
+
+
+def mixed_texts(count: int) -> list[str]:
+    """Make texts of 3 to 160 words, with a median of 30. Each is numbered, since batchline computes a repeat once."""
+    rng = random.Random(0)
+    lengths = [min(max(round(rng.lognormvariate(3.4, 0.9)), 3), 160) for _ in range(count)]
+    return [f"{number}. {prose(rng, length)}" for number, length in enumerate(lengths)]

@@ -20,7 +20,7 @@ scheduling.max_num_batched_tokens = settings["batch"]
 scheduling.cache_size = 4  # GB
 scheduling.enable_prefix_caching = bool(shared)
 properties = {"INFERENCE_NUM_THREADS": settings["threads"]}
-if settings["precision"] == "float32":
+if settings["exact"]:
     properties |= {
         "INFERENCE_PRECISION_HINT": "f32",
         "KV_CACHE_PRECISION": "f32",
