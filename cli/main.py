@@ -80,12 +80,26 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            raise _pointing_to_set(error) from None
         except Refused as error:
             _fail(error, 2)
         except TimeoutError as error:
             _fail(error, 4)
         except BatchlineError as error:
             _fail(error, 1)
+
+
+def _pointing_to_set(error: click.NoSuchOption) -> click.UsageError:
+    """Say how to give a row's parameter that was tried as a flag. click would suggest a flag that only looks alike."""
+    from ..jobs.protocol.parameters import Parameters
+
+    name = error.option_name.lstrip("-").replace("-", "_")
+    takes_set = error.ctx and any("--set" in option.opts for option in error.ctx.command.params)
+    if not takes_set or name not in {*Parameters.model_fields, "schema"}:
+        return error
+    setting = "guided_json=@FILE" if name == "schema" else f"{name}=VALUE"
+    return click.UsageError(f"No such option '{error.option_name}'. Write --set {setting}.", error.ctx)
 
 
 def _names_an_engine(args: list[str]) -> bool:

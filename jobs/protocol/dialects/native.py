@@ -60,7 +60,7 @@ def endpoint_of(value: Any, given: dict[str, Any]) -> Endpoint:
         return COMPLETIONS
     if "text_1" in given and "text_2" in given:
         return SCORE
-    fields = ", ".join(repr(name[:40]) for name in list(given)[:12]) or "none"
+    fields = ", ".join(repr(name[:40]) for name in list(body_of(value))[:12]) or "none"
     advice = "To make prompts from fields of your own, pass --template."
     raise Refusal(f"the row has no prompt or messages; its fields are {fields}. {advice}", "prompt")
 
