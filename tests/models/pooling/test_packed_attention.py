@@ -66,11 +66,11 @@ def gpu_kernels():
         yield called
 
 
-def assert_follows_formula(attention, window, heads=4, key_heads=2, size=32):
+def assert_follows_formula(attention, window, heads=4, key_heads=2, size=32, lengths=LENGTHS):
     torch.manual_seed(0)
-    packing = Packing(LENGTHS, torch.device("cpu"))
+    packing = Packing(lengths, torch.device("cpu"))
     parts = [
-        torch.randn(count, size, sum(LENGTHS)).permute(2, 0, 1) for count in (heads, key_heads, key_heads)
+        torch.randn(count, size, sum(lengths)).permute(2, 0, 1) for count in (heads, key_heads, key_heads)
     ]
     expected = by_formula(*parts, packing.starts, window, SCALE)
     torch.testing.assert_close(attention(*parts, packing, window, SCALE), expected, atol=2e-5, rtol=0)
@@ -81,6 +81,11 @@ def assert_follows_formula(attention, window, heads=4, key_heads=2, size=32):
 def test_numba_attention_follows_the_formula_whatever_its_buffer_held(window, heads, key_heads, size):
     scratch("attention", 1, 1 << 20)[:] = np.nan
     assert_follows_formula(numba_attention, window, heads, key_heads, size)
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+def test_numba_attention_follows_the_formula_at_every_length(window):
+    assert_follows_formula(numba_attention, window, heads=1, key_heads=1, lengths=list(range(1, 200)))
 
 
 @pytest.mark.parametrize("window", WINDOWS)

@@ -91,7 +91,8 @@ def _attend(
     tokens, queries, size = shape
     before, after = window
     # The buffer holds each query's sum of weights, and then its scores, its output, the keys and the values.
-    first_line, line_floats = _padded(QUERIES), _padded(tokens) + LANES
+    # A line of scores has room for whole tiles, since a tile may store all four strips when it needs only one.
+    first_line, line_floats = _padded(QUERIES), -(-tokens // TILE_COLUMNS) * TILE_COLUMNS + LANES
     scores = address(work) + first_line * 4
     sums = scores + QUERIES * line_floats * 4
     keys, key_strip = sums + QUERIES * TILE_COLUMNS * 4, _padded(size) * LINE
@@ -191,4 +192,4 @@ def signature(_number: types.Type) -> tuple[types.Type, ...]:
 def work_floats(longest: int, size: int) -> int:
     """Count the floats that one thread needs for texts of up to so many tokens."""
     tokens, width = (-(-count // LANES) * LANES for count in (longest, size))
-    return QUERIES * (tokens + 2 * LANES + TILE_COLUMNS) + 2 * tokens * width
+    return QUERIES * (tokens + 2 * LANES + 2 * TILE_COLUMNS) + 2 * tokens * width
