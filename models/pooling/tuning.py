@@ -29,6 +29,7 @@ from .packing import Attention, Packing, windows_of
 from .pooler import Pooler
 
 TRIAL_LENGTHS = (13, 6, 6, 3)
+PAST_ONE_TILE = 70  # tokens. A kernel may go wrong only once a text's keys fill more than one tile
 WIDEST_TRIED_WINDOW = 300  # a trial with a text that outgrows a wider one would take too long
 # By the model's type: how far each token's state in a trial may be from transformers' own, as a share of its norm.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
@@ -87,6 +88,8 @@ class _Trial:
             pooler.longest_packed = min(windows) // 2  # however a family counts, that fits its windows
         elif windows:
             lengths[0] += max(windows) * 3 // 2
+        elif context_length(config) >= 2 * PAST_ONE_TILE:
+            lengths[0] = PAST_ONE_TILE
         self._texts = [[5 + (7 * index + length) % 31 for index in range(length)] for length in lengths]
         self._tolerance = TOLERANCES[pooler.model.dtype]
         self._expected = self._last_states()
