@@ -111,7 +111,7 @@ class JobRow:
         ending = self.outcome.ending
         choices = ending.result.get("choices", ()) if isinstance(ending, Answered) else ()
         texts = [one["text"] for one in choices if one.get("question", "") == self.answers.question]
-        return texts[: self._parameters.get("n", 1)] if len(texts) > 1 else texts
+        return texts[: int(self._parameters.get("n", 1))] if len(texts) > 1 else texts
 
     @property
     def fields(self) -> list[Field] | None:

@@ -112,7 +112,7 @@ class _Tallies:
         tally, column = self._accuracy, self._gold.column
         if not tally.rows:
             raise Refused(
-                f"no row of {self._jobs[0].job_id} has both a gold answer in {column!r} and its own."
+                f"no row of {self._jobs[0].job_id} has both a gold label in {column!r} and an answer."
             )
         found = tally.accuracy()
         figures = found["labels"] or {}

@@ -81,7 +81,8 @@ class KeyPairing(Pairing):
                     key = seconds.add(other.judged.columns, other.judged.place)
                     if stored := firsts.get(key):
                         self.unpaired[0] -= 1
-                        yield FirstRow(**stored | {"place": Place(*stored["place"])}), other
+                        stored["place"] = Place(*stored["place"])
+                        yield FirstRow(**stored), other
                     else:
                         self.unpaired[1] += 1
                 seconds.refuse_if_missing()

@@ -78,6 +78,7 @@ def _write_workbook(sheet: NewSheet, file: IO[bytes]) -> None:
     """Write the cells as a job's results are written, and then make the workbook easy to read and to fill in."""
     from openpyxl import load_workbook
     from openpyxl.styles import Alignment, Font
+    from openpyxl.utils import get_column_letter
 
     write_xlsx_sheet(sheet, plain := io.BytesIO())
     book = load_workbook(plain)
@@ -86,7 +87,7 @@ def _write_workbook(sheet: NewSheet, file: IO[bytes]) -> None:
     page.freeze_panes = "A2"
     wrapped = Alignment(wrap_text=True, vertical="top")
     for name, (heading, *cells) in zip(sheet.header, page.iter_cols(), strict=True):
-        letter = page.cell(1, heading.column or 1).column_letter
+        letter = get_column_letter(sheet.header.index(name) + 1)
         texts = [name, *(sheet.labels if name in sheet.to_fill else (text_of(cell.value) for cell in cells))]
         page.column_dimensions[letter].width = min(
             max(WIDTHS[0], *(len(text) + 2 for text in texts)), WIDTHS[-1]

@@ -4,6 +4,7 @@ import pytest
 from sklearn.metrics import accuracy_score
 
 from batchline.jobs import Refused
+from tests.support.measured import read_csv, write_csv
 from tests.support.pipelines import submit
 
 ROWS = [{"text": f"t{number}", "gold": ["yes", "no"][number % 3 == 0]} for number in range(80)]
@@ -36,6 +37,10 @@ def test_a_phase_is_measured_as_scikit_learn_measures_its_table(embedded, fake_m
         assert (found["rows"], found["accuracy"]) == (79, accuracy_score(column("truth"), column(name)))
     compared = client.compare(*jobs, gold="truth", question="judge")
     assert 1 > compared["agreement"] == pytest.approx(accuracy_score(column("judge"), column("judge", other)))
+    client.review(jobs[0], sheet := embedded.folder / "sheet.csv", n=30, question="judge")
+    write_csv(sheet, [row | {"gold": row["truth"]} for row in read_csv(sheet)])
+    for job in jobs:  # whose rows differ in an earlier phase's answer
+        assert "79 rows, corrected by 30" in client.evaluate(job, sheet, question="judge")["shares_note"]
     biased = {"name": "judge", "template": "{{ text }}", "labels": ["yes", "no!"], "calibrate": "gold"}
     rows = [row | {"gold": row["gold"].replace("no", "no!")} for row in ROWS]
     embedded.finish(job := submit(embedded, rows, biased, **options))

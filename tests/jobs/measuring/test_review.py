@@ -134,6 +134,18 @@ def test_a_sheet_serves_any_job_of_its_input_and_no_other(embedded):
             embedded.client.evaluate(labelled_job(embedded, rows), path)
 
 
+def test_equal_rows_of_several_files_are_told_apart(embedded):
+    files = [embedded.file(ROWS[:10]) for _ in range(2)]
+    flags = ["--model", "m", "--template", "{{ text }}", "--labels", ",".join(LABELS), "--name", "apart"]
+    embedded.cli("submit", *files, *flags)
+    embedded.client.submit(files, **OPTIONS, labels=LABELS, name="together")
+    answer_all(embedded, as_told)
+    for job in ("apart", "together"):
+        rows = filled(drawn(embedded, job, f"{job}.csv", n=15))
+        found = embedded.client.evaluate(job, write_csv(embedded.folder / "back.csv", rows))
+        assert found["shares_note"].startswith("Shares of 20 rows, corrected by 15")
+
+
 def test_unsure_rows_have_the_smallest_margins_and_are_no_random_sample(embedded):
     least = sorted(ROWS, key=lambda row: float(row["text"].split()[1]))
     repeated = [least[0] | {"text": least[0]["text"] + " "}, least[1] | {"gold": "card"}]
