@@ -4,7 +4,6 @@ import shlex
 
 import click
 
-from ...jobs.measuring.answers import GOLD
 from ..options import json_option
 from ..terminal import say, say_json
 from .evaluate import question_option
@@ -19,7 +18,9 @@ from .jobs import client
 )
 @click.option("--unsure", is_flag=True, help="Draw the rows that would teach the most, not a random sample.")
 @click.option("--seed", type=int, default=0, help="Draw another random sample.")
-@click.option("--gold", metavar="COLUMN", help="The column to fill in. By default the job's own, or gold.")
+@click.option(
+    "--gold", metavar="COLUMN", help="The input's column with labels so far. By default the job's own."
+)
 @question_option
 @json_option
 def review(
@@ -40,9 +41,7 @@ def review(
     how = "that the model is least sure of" if unsure else "drawn at random"
     say(f"{output} has {found['rows']:,} rows {how}. Fill in {', '.join(found['columns'])}, and then:")
     if unsure:
-        say(f"  run the job again with {shlex.join(['--examples', output, '--gold', found['gold']])}")
-        return
-    sheet = ["--gold", output] if gold in (None, GOLD) else ["--sheet", output, "--gold", found["gold"]]
-    say(
-        f"  {shlex.join(['batchline', 'evaluate', job, *sheet, *(['--question', question] if question else [])])}"
-    )
+        say(f"  run the job again, and add {shlex.join(['--examples', output])}")
+    else:
+        asked = ["--question", question] if question else []
+        say(f"  {shlex.join(['batchline', 'evaluate', job, '--gold', output, *asked])}")

@@ -92,8 +92,11 @@ class JudgedRow:
     gold: str | None
     answer: Labelled | None  # as the results have it
     held_out: Labelled | None  # as it would be, had no calibration been fitted to this row's own gold label
-    was_example: bool = False  # the job learnt from this row's label, so it is no part of a random sample
-    example_label: str | None = None  # that label. Shares count the row under it
+    example_label: str | None = None  # that the job learnt for the row's text, if it was an example
+
+    @property
+    def was_example(self) -> bool:
+        return self.example_label is not None
 
 
 class Judge:
@@ -127,7 +130,7 @@ class Judge:
             answer = _corrected(answer, self._calibration.whole)
         gold = self.gold.read(given) if self.gold else None
         columns, taught = columns_of(given, self._options), self._examples.label_of(given)
-        return JudgedRow(row.line, row.place, columns, gold, answer, held_out, taught is not None, taught)
+        return JudgedRow(row.line, row.place, columns, gold, answer, held_out, taught)
 
 
 def _corrected(answer: Labelled, correction: Correction) -> Labelled:

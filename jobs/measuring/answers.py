@@ -15,7 +15,7 @@ from ..outputs.formats.structured import structure_of
 from ..protocol.endings import Answered, Skipped
 from ..protocol.fields import Field, fields_of
 from ..protocol.json_codec import digest
-from ..protocol.options import JobOptions
+from ..protocol.options import SHEET_COLUMN, JobOptions
 from ..protocol.parameters import SETTINGS
 from ..protocol.rows import dialect_of, given_parameters
 from ..queue.lifecycle import read_job
@@ -25,7 +25,7 @@ from ..results.outcomes import Outcome
 from ..results.row_text import prompt_of
 from ..sources.reading import load_template
 
-GOLD = "gold"  # the gold column's name, unless the job or the user has another
+OTHER_SHEET_COLUMN = "review_gold"  # to fill in, where the prompt itself shows a column called gold
 
 
 class Answers:
@@ -62,10 +62,10 @@ class Answers:
     @property
     def gold_name(self) -> str:
         """Name the column in which the job itself was told to find gold labels, or else the usual one."""
-        if taught := self.options.taught.get(self.question):
-            return taught.gold or GOLD
+        if (taught := self.options.taught.get(self.question)) and taught.gold:
+            return taught.gold
         calibrating = calibrating_columns(self.options).get(self.question)
-        return calibrating.name if calibrating else GOLD
+        return calibrating.name if calibrating else SHEET_COLUMN
 
     def prompt_uses(self, column: str) -> bool:
         return bool(self._template and self._template.uses(column))
@@ -96,12 +96,16 @@ class JobRow:
         return own if "prompt" in own else own | {"prompt": prompt_of(self.outcome, self.answers.options)}
 
     @property
+    def input_columns(self) -> dict[str, Any]:
+        """Return the own columns without earlier phases' answers, and so those that every job of the input has."""
+        earlier = self.answers.answer_columns
+        return {name: cell for name, cell in self.own_columns.items() if name not in earlier}
+
+    @property
     def id(self) -> str:
-        """Name the row by its place and its cells, and so alike in every job of the same input."""
+        """Name the row by its place and its input's cells."""
         cells = sorted(
-            (name, str(cell))
-            for name, cell in self.own_columns.items()
-            if name not in self.answers.answer_columns and cell not in (None, "")
+            (name, str(cell)) for name, cell in self.input_columns.items() if cell not in (None, "")
         )
         return f"row{self.judged.place.line}-{digest([self.answers.position, self.judged.line, cells]).hex()[:10]}"
 
@@ -142,6 +146,8 @@ def _choose_question(job_id: str, options: JobOptions, asked: str | None, gold: 
         return asked
     if not asked and gold in names:
         return gold or ""
+    if not asked and (own := [name for name, question in options.taught.items() if question.gold == gold]):
+        return own[0]
     if not asked and len(likely := list(options.label_sets) or names) == 1:
         return likely[0]
     raise Refused(f"{job_id} has the questions {', '.join(names)}. Name one with --question.")

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from ...storage.errors import Refused
 from ..backend import Backend
+from ..protocol.options import SHEET_COLUMN
 from ..sources.input_file import suffix_of
-from .answers import GOLD, Answers, JobRow
+from .answers import OTHER_SHEET_COLUMN, Answers, JobRow
 from .marking import Cells, Marker
 
 SHEET_SUFFIXES = ("xlsx", "csv", "tsv", "jsonl", "parquet", "xls", "ods", "txt")
@@ -78,22 +79,23 @@ class SheetColumns(OwnColumns):
         from .sheets import read_sheet
 
         self._sheet = sheet = read_sheet(backend, location, wanted.encoding)
-        usual = [name for name in (GOLD, answers.gold_name) if not answers.prompt_uses(name)]
-        column = wanted.column or next((name for name in usual if find_column(name, sheet.header)), None)
-        if not column and not usual:
-            raise Refused(f"say which column of {sheet.name} is filled in, as in --sheet FILE --gold COLUMN.")
-        super().__init__(column or usual[0], wanted.extract)
+        usual = (OTHER_SHEET_COLUMN, SHEET_COLUMN, answers.gold_name)
+        found = next((name for name in usual if find_column(name, sheet.header)), SHEET_COLUMN)
+        super().__init__(wanted.column or found, wanted.extract)
         self._filled = sheet.filled(self.column)
         self._unmet = dict(self._filled)
         self._changed: list[int] = []  # the lines whose text is not their row's
+        self._other_answers = 0  # rows in which the sheet shows another job's earlier answers
         self._starts = {row_id.partition("-")[0] for row_id in self._filled}
 
     def find(self, row: JobRow) -> Found:
         # Looking at the line first saves hashing nearly every row.
         if f"row{row.judged.place.line}" not in self._starts or not (own := self._unmet.pop(row.id, None)):
             return Found({})
-        if own.shows_another_text(row.own_columns):
+        if own.shows_another_text(row.input_columns):
             self._changed.append(own.line)
+        earlier = row.own_columns.keys() & row.answers.answer_columns
+        self._other_answers += any(own.shows_another_text({name: row.own_columns[name]}) for name in earlier)
         return Found(own.gold_cells(self.column), own.draw.is_random)
 
     def finish(self, jobs: list[Answers]) -> list[str]:
@@ -113,6 +115,11 @@ class SheetColumns(OwnColumns):
                     f"{problem} Most are not, so some columns may have been sorted without the others."
                 )
             warnings.append(f"{problem} {len(self._changed):,} rows are like this, and count all the same.")
+        if self._other_answers:
+            warnings.append(
+                f"in {self._other_answers:,} rows, {sheet.name} shows other answers of an earlier phase than this "
+                "job's. If its labels are about those, draw a sheet from this job."
+            )
         if empty := len({row.id for row in sheet.rows if row.draw.is_random} - self._filled.keys()):
             warnings.append(
                 f"{empty:,} rows of {sheet.name} are not filled in. "

@@ -12,8 +12,9 @@ from ..backend import Backend
 from ..labelling.gold import GoldColumn, loosely
 from ..labelling.questions import Labelled
 from ..protocol.json_codec import digest
+from ..protocol.options import SHEET_COLUMN
 from ..sources.templates import find_column
-from .answers import GOLD, Answers, JobRow, answers_of
+from .answers import OTHER_SHEET_COLUMN, Answers, JobRow, answers_of
 from .marking import column_for
 from .sheet_writing import NewSheet, check_name, write_sheet
 from .sheets import DRAW_COLUMN, ID_COLUMN, Draw
@@ -28,8 +29,7 @@ class Review(TypedDict):
     output: str
     rows: int
     drawn: str
-    gold: str  # the name of the gold column
-    columns: list[str]  # to fill in: that one, or one for each field of a schema
+    columns: list[str]  # to fill in: one, or one for each field of a schema
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ReviewWanted:
     rows: int
     unsure: bool
     seed: int
-    gold: str | None
+    gold: str | None  # the input's column in which some rows have a label already
     question: str | None
 
 
@@ -52,8 +52,6 @@ def review(
     check_name(output := os.fspath(output))
     jobs = answers_of(backend, job_ids, wanted.question, wanted.gold)
     gold = wanted.gold or jobs[0].gold_name
-    if jobs[0].prompt_uses(gold) or find_column(gold, [ID_COLUMN, DRAW_COLUMN]):
-        raise Refused(f"the sheet needs {gold!r} for something else. Name the column to fill in with --gold.")
     if wanted.unsure:
         rows, draw = _least_sure(jobs, wanted.rows, gold), Draw(is_random=False)
     else:
@@ -63,7 +61,7 @@ def review(
         raise Refused(f"no row of {job_ids[0]} can be drawn. {advice}")
     sheet = _lay_out(rows, draw, gold)
     write_sheet(backend, sheet, output, jobs[0].source.csv_style())
-    return Review(output=output, rows=len(rows), drawn=str(draw), gold=gold, columns=sheet.to_fill)
+    return Review(output=output, rows=len(rows), drawn=str(draw), columns=sheet.to_fill)
 
 
 def _rows_of(jobs: list[Answers]) -> Iterator[JobRow]:
@@ -116,7 +114,10 @@ def _smallest_margins(jobs: list[Answers], size: int, gold: str, labelled: set[b
     columns = [GoldColumn(gold, [], job.options, job.source.class_names) for job in jobs]
     for row in _rows_of(jobs):
         text, own = _text_hash(row), row.judged
-        if own.was_example or text_of(columns[row.answers.position].cell_in(own.columns)):
+        has_gold = not row.answers.prompt_uses(gold) and text_of(
+            columns[row.answers.position].cell_in(own.columns)
+        )
+        if own.was_example or has_gold:
             labelled.add(text)
         elif own.answer and own.answer.probabilities and text not in labelled:
             kept.setdefault(text, row)
@@ -141,12 +142,16 @@ def _lay_out(rows: list[JobRow], draw: Draw, gold: str) -> NewSheet:
     """Put the columns to fill in after the rows' own, of which any gold ones are left out."""
     answers = rows[0].answers
     fields = [field for row in rows for field in row.fields or () if field.path]
-    to_fill = list(dict.fromkeys(column_for(gold, field) for field in fields)) or [gold]
+    column = OTHER_SHEET_COLUMN if answers.prompt_uses(SHEET_COLUMN) else SHEET_COLUMN
+    to_fill = list(dict.fromkeys(column_for(column, field) for field in fields)) or [column]
     ours = [*to_fill, ID_COLUMN, DRAW_COLUMN]
+    if taken := next(filter(answers.prompt_uses, ours), None):
+        raise Refused(f"the template uses a column called {taken!r}, which the sheet needs. Rename it.")
     own = [
         name
         for name in dict.fromkeys(name for row in rows for name in row.own_columns)
-        if answers.prompt_uses(name) or not any(find_column(one, [name]) for one in (GOLD, gold, *ours))
+        if answers.prompt_uses(name)
+        or not any(find_column(one, [name]) for one in (SHEET_COLUMN, gold, *ours))
     ]
     cells = [[*map(row.own_columns.get, own), *(None for _ in to_fill), row.id, str(draw)] for row in rows]
     return NewSheet([*own, *ours], cells, to_fill, answers.labels)

@@ -7,6 +7,7 @@ from ..labelling.judging import MAX_CLASSES, JudgedRow
 from .prediction_powered import Stratum, estimate_share
 
 DRAW_ONE = "Draw a random sample with `batchline review`."
+NEARLY_ALL = 0.9  # of the gold rows
 
 
 class Share(TypedDict):
@@ -73,12 +74,16 @@ class ShareTally:
 
     def why_none(self) -> str | None:
         """Say why there is no sample, if there is none."""
-        if self.sampled:
+        if self.sampled and self.sampled == self.drawable:
             return None
-        if self._gold_examples:
+        # Rows that were offered as examples and left out, such as those of other labels, are no sample either.
+        others = sum(count for (gold, _), count in self._sample.items() if gold in self._labels)
+        if self._gold_examples > NEARLY_ALL * (self._gold_examples + others):
             return (
                 f"The gold rows were the job's examples, so they are no random sample of its rows. {DRAW_ONE}"
             )
+        if self.sampled:
+            return None
         return f"The gold rows were not drawn at random, as those of --unsure are not. {DRAW_ONE}"
 
     def describe(self, is_drawn: bool) -> str:

@@ -53,8 +53,9 @@ class SheetRow:
 
     def shows_another_text(self, columns: dict[str, Any]) -> bool:
         """Hold a row's longest text against the sheet's, by the letters and digits that any encoding keeps."""
-        name = max(columns, key=lambda one: len(columns[one]) if isinstance(columns[one], str) else 0)
-        if not (own := find_column(name, self.cells)) or not isinstance(columns[name], str):
+        lengths = {name: len(cell) for name, cell in columns.items() if isinstance(cell, str)}
+        name = max(lengths, key=lengths.__getitem__, default="")
+        if not name or not (own := find_column(name, self.cells)):
             return False
         shown, true = (
             re.sub(r"[^A-Za-z0-9]", "", text_of(cell)).lower() for cell in (self.cells[own], columns[name])

@@ -39,8 +39,9 @@ def test_a_phase_is_measured_as_scikit_learn_measures_its_table(embedded, fake_m
     assert 1 > compared["agreement"] == pytest.approx(accuracy_score(column("judge"), column("judge", other)))
     client.review(jobs[0], sheet := embedded.folder / "sheet.csv", n=30, question="judge")
     write_csv(sheet, [row | {"gold": row["truth"]} for row in read_csv(sheet)])
-    for job in jobs:  # whose rows differ in an earlier phase's answer
-        assert "79 rows, corrected by 30" in client.evaluate(job, sheet, question="judge")["shares_note"]
+    own, others = (client.evaluate(job, sheet, question="judge") for job in jobs)
+    assert "79 rows, corrected by 30" in own["shares_note"] and not own["warnings"]
+    assert others["shares"] and "other answers of an earlier phase" in others["warnings"][0]
     biased = {"name": "judge", "template": "{{ text }}", "labels": ["yes", "no!"], "calibrate": "gold"}
     rows = [row | {"gold": row["gold"].replace("no", "no!")} for row in ROWS]
     embedded.finish(job := submit(embedded, rows, biased, **options))

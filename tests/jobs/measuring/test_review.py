@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 from batchline.jobs import Refused
+from tests.support.learning import Models, fake_embedder, messages
 from tests.support.measured import (
     LABELS,
     OPTIONS,
@@ -164,6 +165,31 @@ def test_unsure_rows_have_the_smallest_margins_and_are_no_random_sample(embedded
     assert alone and both == alone
 
 
+def test_examples_are_never_drawn_and_a_sheet_that_has_taught_is_no_sample(embedded):
+    truths = messages(150)
+    rows = [
+        row | {"truth": row["topic"], "topic": row["topic"] if n < 30 else ""} for n, row in enumerate(truths)
+    ]
+    rows[-1]["topic"] = "other"  # which is left out of the examples, and is no sample of one
+    models = Models(embedded)
+    options = {"model": fake_embedder(embedded.folder / "embedder"), "labels": LABELS, "gold": "topic"}
+    job = models.run(rows, **options)
+    found = embedded.client.evaluate(job)
+    assert (found["rows"], found["shares"]) == (31, None) and "the job's examples" in found["shares_note"]
+
+    examples = {row["text"] for row in rows[:30]}
+    for how, count in (({"unsure": True}, 119), ({}, 120)):
+        sheet = drawn(embedded, job, **how)
+        assert len(sheet) == count and examples.isdisjoint(row["text"] for row in sheet)
+    assert "topic" not in sheet[0]
+    path = write_csv(embedded.folder / "sheet.csv", filled(sheet[:60]))
+    found = embedded.client.evaluate(job, path)
+    assert "Shares of 150 rows, corrected by 60" in found["shares_note"]
+    assert all(one["interval"][0] < 1 / 3 < one["interval"][1] for one in found["shares"].values())
+    taught = models.run(rows, **options, examples=str(path))
+    assert "the job's examples" in embedded.client.evaluate(taught, path)["shares_note"]
+
+
 @pytest.mark.parametrize("name", ["sheet.csv", "sheet.xlsx"])
 def test_only_an_untouched_sheet_is_written_over(embedded, name):
     job = labelled_job(embedded, ROWS[:20])
@@ -179,9 +205,8 @@ def test_only_an_untouched_sheet_is_written_over(embedded, name):
         book.save(path)
     for kept in (path, embedded.file(ROWS)):
         before = kept.read_bytes()
-        for column in ("gold", "other"):
-            with pytest.raises(Refused, match="is there already"):
-                embedded.client.review(job, kept, gold=column)
+        with pytest.raises(Refused, match="is there already"):
+            embedded.client.review(job, kept)
         assert kept.read_bytes() == before
 
 
@@ -208,7 +233,6 @@ def test_what_cannot_be_drawn_is_refused(embedded):
         ({}, "has not finished"),
         ({"unsure": True}, "no row of"),
         ({"n": 0}, "from 1 to"),
-        ({"gold": "Text"}, "needs 'Text' for something else"),
         ({"output": "sheet.ods"}, "ends in .xlsx"),
     ):
         with pytest.raises(Refused, match=problem):

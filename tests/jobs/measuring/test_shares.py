@@ -97,13 +97,13 @@ def test_gold_rows_that_may_not_be_random_are_said_to_be_so(embedded):
 
 
 def test_examples_count_under_their_labels_and_never_as_the_sample():
-    def add(tally, count, gold, **example):
+    def add(tally, count, gold, example=None):
         for _ in range(count):
-            tally.add(JudgedRow(1, Place(None, 1), {}, gold, Labelled("a"), Labelled("a"), **example), True)
+            tally.add(JudgedRow(1, Place(None, 1), {}, gold, Labelled("a"), Labelled("a"), example), True)
 
     tally = ShareTally(["a", "b"], is_whole=True)
-    add(tally, 20, "b", was_example=True)
-    add(tally, 20, None, was_example=True, example_label="b")
+    add(tally, 20, "b", "b")
+    add(tally, 20, None, "b")
     add(tally, 30, None)
     assert "were the job's examples" in tally.why_none()
     add(tally, 30, "a")
