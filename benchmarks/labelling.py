@@ -1,166 +1,108 @@
-"""What labels, tasks and repeated rows cost on SmolLM2-135M. With --table, how right each way of labelling is."""
+"""How right each way of labelling is on Banking77, and what it costs beside a head made with other libraries."""
 
-import argparse
 import csv
-import json
 import random
 import tempfile
-from functools import partial
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from batchline.jobs import Client
+from batchline.jobs.labelling.learning.examples import DEFAULT_EMBEDDER
 from tests.support.ranks import SMOL
-from tests.support.site import Site
 
-from .measuring import Run, compute_seconds, machine, ratios, run_job
-from .workloads import make_rows, prose
+from .tables import Plan, Table
 
-SYSTEM = "You sort a bank's support messages."
-LARGE = SMOL.replace("135M", "360M")
-QUESTIONS = {
-    "topic": ("What is it about?", ["travel", "work", "other"]),
-    "urgent": ("Is it urgent?", ["yes", "no"]),
-    "mood": ("What is its mood?", ["calm", "angry"]),
-    "animal": ("Does it name an animal?", ["yes", "no"]),
-    "time": ("When is it set?", ["past", "present", "future"]),
+Rows = list[dict[str, str]]  # with the columns text and category
+EXAMPLES = 10  # of each intent
+ASKING = "Name the intent of this message to a bank."
+METHODS: dict[str, dict[str, Any]] = {
+    "MiniLM, `--examples`": {"model": DEFAULT_EMBEDDER, "examples": True},
+    "MiniLM, `--labels` alone": {"model": DEFAULT_EMBEDDER},
+    "SmolLM2-135M, `--examples`": {"model": SMOL, "examples": True},
+    "SmolLM2-135M, `--labels` alone": {"model": SMOL, "system": ASKING},
+    "The same, `--calibrate blank`": {"model": SMOL, "system": ASKING, "calibrate": "blank"},
 }
 
 
-def template_for(labels: list[str]) -> str:
-    return f"The intents are: {', '.join(labels)}.\nName the intent of this message.\nMessage: {{{{ text }}}}"
+def by_intent(path: Path | None) -> dict[str, Rows]:
+    """Group the file's rows, each group in a seeded random order."""
+    assert path
+    groups: dict[str, Rows] = defaultdict(list)
+    with path.open(encoding="utf-8", newline="") as file:
+        for row in csv.DictReader(file):
+            groups[row["category"]].append({"text": row["text"], "category": row["category"]})
+    return {intent: random.Random(intent).sample(rows, len(rows)) for intent, rows in sorted(groups.items())}
 
 
-def labels_against_echo(site: Site, table: list[dict[str, str]], runs: int) -> None:
-    """The echo rows get the very prompts that the labelling job makes, each with one label after it."""
-    labels = sorted({row["category"] for row in table})
-    rows = table[:32]
-    flags = [
-        "--model",
-        SMOL,
-        "--system",
-        SYSTEM,
-        "--template",
-        template_for(labels),
-        "--labels",
-        ",".join(labels),
-    ]
-    chat = "<|im_start|>system\n{}<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>"
-    asked = [template_for(labels).replace("{{ text }}", row["text"]) for row in rows]
-    echoes = [
-        {"prompt": chat.format(SYSTEM, text, label), "max_tokens": 0, "echo": True, "logprobs": 0}
-        for text in asked
-        for label in labels
-    ]
-    contenders = {
-        f"--labels with {len(labels)}": partial(run_job, site, rows, *flags),
-        "an echo row for each": partial(run_job, site, echoes, "--model", SMOL),
-    }
-    ratios(contenders, runs)
+@contextmanager
+def fresh_client() -> Iterator[Client]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Client(home=folder)
 
 
-def labels_against_choice(site: Site, table: list[dict[str, str]], runs: int) -> None:
-    """Each prompt is bare, and has the four examples that share the most words with its message."""
-    labels = sorted({row["category"] for row in table})
-    shuffled = random.Random(0).sample(table, len(table))
-    asked, examples = shuffled[:32], shuffled[32:]
+def peer(examples: Rows, rows: Rows) -> tuple[float, float]:
+    """Return the accuracy and the seconds of sentence-transformers with scikit-learn's cross-validated regression."""
+    from sentence_transformers import SentenceTransformer
+    from sklearn.linear_model import LogisticRegressionCV
 
-    def prompt_for(text: str) -> str:
-        words = set(text.lower().split())
-
-        def likeness(example: dict[str, str]) -> float:
-            own = set(example["text"].lower().split())
-            return len(words & own) / len(words | own)
-
-        nearest = sorted(examples, key=likeness)[-4:]
-        shown = "".join(f"Message: {one['text']}\nIntent: {one['category']}\n\n" for one in nearest)
-        return f"{shown}Message: {text}\nIntent:"
-
-    prompts = [prompt_for(row["text"]) for row in asked]
-    methods: dict[str, dict[str, Any]] = {
-        "guided_choice": {"guided_choice": [f" {one}" for one in labels], "temperature": 0, "max_tokens": 64},
-        f"{len(labels)} labels": {"candidate_labels": labels},
-    }
-    jobs = {name: [{"prompt": prompt} | method for prompt in prompts] for name, method in methods.items()}
-    ratios({name: partial(run_job, site, rows, "--model", SMOL) for name, rows in jobs.items()}, runs)
+    model = SentenceTransformer(DEFAULT_EMBEDDER, device="cpu")
+    model.encode(["to warm up"])
+    began = time.monotonic()
+    head = LogisticRegressionCV(Cs=[1, 10, 100, 1000], cv=5, max_iter=200)
+    head.fit(model.encode([row["text"] for row in examples]), [row["category"] for row in examples])
+    accuracy = head.score(model.encode([row["text"] for row in rows]), [row["category"] for row in rows])
+    return float(accuracy), time.monotonic() - began
 
 
-def questions(site: Site, runs: int) -> None:
-    rng = random.Random(0)
-    rows = [{"text": f"{number}. {prose(rng, 500)}"} for number in range(16)]
-
-    def asking(count: int) -> Run:
-        lines = [f'model = "{SMOL}"', 'template = "{{ text }}"']
-        for name, (ask, labels) in list(QUESTIONS.items())[:count]:
-            lines += [f"[questions.{name}]", f'ask = "{ask}"', f"labels = {json.dumps(labels)}"]
-        (site.folder / "task.toml").write_text("\n".join(lines))
-        return run_job(site, rows, "--task", "task.toml")
-
-    ratios({"one question": partial(asking, 1), "five questions": partial(asking, 5)}, runs)
-
-
-def repeats(site: Site, runs: int) -> None:
-    distinct = [row | {"max_tokens": 1} for row in make_rows("mixed", 320)]
-    repeating = random.Random(0).sample(distinct[:32] * 10, len(distinct))
-    contenders = {"distinct rows": distinct, "90% repeats": repeating}
-    ratios({name: partial(run_job, site, rows, "--model", SMOL) for name, rows in contenders.items()}, runs)
-
-
-def accuracy(site: Site, table: list[dict[str, str]], intents: int) -> None:
-    """Half of the rows are given their gold label to calibrate by. Every method is judged on the other half."""
-    labels = random.Random(0).sample(sorted({row["category"] for row in table}), intents)
-    own = [row for row in table if row["category"] in labels]
-    rows = [row | {("known", "held")[number % 2]: row["category"]} for number, row in enumerate(own)]
-    common = {
-        "model": SMOL,
-        "system": SYSTEM,
-        "template": template_for(labels),
-        "reuse": True,
-        "progress": False,
-    }
-    methods: dict[str, dict[str, Any]] = {
-        "guided_choice": {"set": {"guided_choice": labels}},
-        "--labels": {"labels": labels},
-        "--calibrate blank": {"labels": labels, "calibrate": "blank"},
-        "--calibrate COLUMN": {"labels": labels, "calibrate": "known"},
-        "360M, --calibrate blank": {"labels": labels, "calibrate": "blank", "model": LARGE},
-        "cascade": {"labels": labels, "calibrate": "blank", "model": LARGE, "cascade": SMOL, "seed": 0},
-    }
-    for name, options in methods.items():
-        site.client.run(rows, name=name, **common | options)
-        found = site.client.evaluate(name, "held")
-        low, high = found["interval"]
-        seconds = compute_seconds(site.client.status(name))
-        print(
-            f"{name}: {found['accuracy']:.1%} of {found['rows']} ({low:.1%} to {high:.1%}), {seconds:.0f} s",
-            flush=True,
-        )
-    agreement = site.client.compare("cascade", "360M, --calibrate blank")["agreement"]
-    print(f"cascade: {site.client.status('cascade')['cascade']}, true agreement {agreement:.1%}")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--table", type=Path, help="a CSV of Banking77's, with the columns text and category")
-    parser.add_argument("--intents", type=int, default=10, help="of the table's, for accuracy")
-    parser.add_argument("--only", nargs="+", default=["labels", "choice", "questions", "repeats", "accuracy"])
-    parser.add_argument("--runs", type=int, default=3)
-    given = parser.parse_args()
-    table = (
-        list(csv.DictReader(given.table.read_text("utf-8").splitlines(keepends=True))) if given.table else []
+def measure(plan: Plan) -> Table:
+    groups = by_intent(plan.labelled)
+    few, every = (
+        random.Random(0).sample(list(groups), plan.size(8, 2)),
+        list(groups)[: plan.size(len(groups), 3)],
     )
-    print(machine())
-    with tempfile.TemporaryDirectory() as folder, Site(folder, lease_seconds=30) as site:
-        if table and "labels" in given.only:
-            labels_against_echo(site, table, given.runs)
-        if table and "choice" in given.only:
-            labels_against_choice(site, table, given.runs)
-        if "questions" in given.only:
-            questions(site, given.runs)
-        if "repeats" in given.only:
-            repeats(site, given.runs)
-        if table and "accuracy" in given.only:
-            accuracy(site, table, given.intents)
-
-
-if __name__ == "__main__":
-    main()
+    cells: dict[str, list[str]] = defaultdict(list)
+    with (
+        fresh_client() as client,
+        client.session(template="{{ text }}", progress=False, device="cpu") as session,
+    ):
+        for model in (SMOL, DEFAULT_EMBEDDER):  # so that no job's time includes loading it
+            session.run([{"text": "to warm up"}], model=model, labels="a,b")
+        for intents in (few, every):
+            examples = [row for intent in intents for row in groups[intent][:EXAMPLES]]
+            for name, method in METHODS.items():
+                # A generating model gets fewer rows of the many intents, and fewest where it only guesses.
+                is_slow = method["model"] == SMOL and intents is every
+                each = (3 if "examples" in method else 1) if is_slow else EXAMPLES
+                rows = [
+                    row
+                    for intent in intents
+                    for row in groups[intent][EXAMPLES : EXAMPLES + plan.size(each, 1)]
+                ]
+                given = (
+                    {"examples": examples, "gold": "category"}
+                    if "examples" in method
+                    else {"labels": intents}
+                )
+                began = time.monotonic()
+                session.run(rows, name="job", **method | given)
+                seconds, found = time.monotonic() - began, client.evaluate("job", "category")
+                cells[name].append(f"{found['accuracy']:.1%} of {found['rows']}")
+                if intents is every:
+                    cells[name] += [f"{found['calibration']['error']:.3f}", f"{seconds:.1f} s"]
+                print(f"  {name}: {cells[name]}", flush=True)
+            rows = [row for intent in intents for row in groups[intent][EXAMPLES : 2 * EXAMPLES]]
+            accuracy, seconds = peer(examples, rows)
+            own = cells["MiniLM in sentence-transformers, with scikit-learn's head"]
+            own += [f"{accuracy:.1%} of {len(rows)}", *(["", f"{seconds:.1f} s"] if intents is every else [])]
+    titles = [
+        "Method",
+        f"{len(few)} intents",
+        f"{len(every)} intents",
+        "Their calibration error",
+        "Their time",
+    ]
+    return Table(titles, [[name, *own] for name, own in cells.items()])

@@ -68,7 +68,7 @@ def _all_chores(
         ("querying", "worker", others),
     ]
     for name, process, left_alone in shares:
-        own = replace(planning, left_alone=left_alone)
+        own = replace(planning, left_alone=[*planning.left_alone, *left_alone])
         any_phase = exists().where(own.is_due(), is_free(database, phases))
         chores.append(Chore(name, (process,), any_phase, own.plan_due, is_slow=process == "worker"))
     return chores

@@ -86,6 +86,10 @@ class Fetcher:
     def check(self, options: "JobOptions") -> None:
         """Refuse a job that this worker's engine is known to be unfit for, before the job is made."""
 
+    def lacks_embedder(self, name: str) -> bool:
+        """Say whether this engine does not have an embedding model that batchline's own could run."""
+        return False
+
     def named(self, name: str, revision: str | None) -> Fetch:
         return self._shared(name, revision, self._find)
 

@@ -1,19 +1,24 @@
 """Run one job while its owner watches, for `batchline run` and for a session. Only the ranks import torch."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from ..engine.options import EngineOptions
 from ..jobs.backend import Backend
 from ..jobs.chores import Chores
 from ..jobs.leases import new_owner_id
+from ..jobs.phases.aliases import resolve_model
+from ..jobs.phases.kinds import PLANNERS
+from ..jobs.phases.learning.kinds import EMBEDDING
 from ..jobs.phases.submission import find_unfinished, submit
 from ..jobs.protocol.options import JobOptions
 from ..jobs.queue.lifecycle import end_run
+from ..jobs.queue.phases import has_work_in
 from ..jobs.sources.records import Warnings
 from ..jobs.sources.source import Source
 from ..jobs.watching.status import JobStatus, job_status
@@ -22,6 +27,8 @@ from ..jobs.webhooks.sender import send_before_leaving
 from ..storage.errors import BatchlineError, Unavailable
 from ..storage.tables import ACTIVE
 from .engine_client import EngineClient
+from .engines.choice import EngineChoice
+from .engines.starting import start_engine
 from .fetching import Fetcher
 from .group.torchrun import Dismissed
 from .options import WorkerOptions
@@ -67,6 +74,7 @@ def run_here(
         fetcher.check(job.options)
         with job.source as source:
             status = _submit_or_resume(backend, job, source, watcher)
+        status = _embed_beside(backend, fetcher, status, watcher)
         worker = Worker(backend, engine, WorkerOptions(new_owner_id(), only=status["id"]), fetcher)
         status = _work(worker, status, watcher, source.image_folder)
     try:
@@ -91,12 +99,33 @@ def _submit_or_resume(backend: Backend, job: ForegroundJob, source: Source, watc
     return status
 
 
-def _work(worker: Worker, status: JobStatus, watcher: Watcher, image_folder: Path | None) -> JobStatus:
-    """Drain the job until it has ended, and return its last status. The worker is closed however this ends."""
+def _embed_beside(backend: Backend, fetcher: Fetcher, status: JobStatus, watcher: Watcher) -> JobStatus:
+    """Run a job's embedder on this machine's CPU, if its engine is a server that holds only the model that answers."""
+    options = JobOptions(**status["options"])
+    if (
+        not options.embedder
+        or options.labels_by_vectors
+        or not has_work_in(backend.database, status["id"], EMBEDDING)
+    ):
+        return status
+    if not fetcher.lacks_embedder(resolve_model(options.embedder, backend.settings.aliases)):
+        return status
+    own = EngineOptions(device="cpu", trust_remote_code=fetcher.trusted)
+    engine, own_fetcher = start_engine(EngineChoice(own), backend.settings)
+    with closing(engine):
+        worker = Worker(backend, engine, WorkerOptions(new_owner_id(), only=status["id"]), own_fetcher)
+        return _work(worker, status, watcher, None, EMBEDDING)
+
+
+def _work(
+    worker: Worker, status: JobStatus, watcher: Watcher, image_folder: Path | None, only: Collection[str] = ()
+) -> JobStatus:
+    """Drain the job, or `only` its phases of some kinds, and return its last status. The worker is always closed."""
     job_id, resumed = status["id"], status["status"] != "queued"
+    others = [kind for kind in PLANNERS if kind not in only] if only else []
     with ThreadPoolExecutor(1) as pool, ExitStack() as leaving:
         leaving.callback(_close, worker)
-        planning = replace(worker.planning(), image_folder=image_folder)
+        planning = replace(worker.planning(), image_folder=image_folder, left_alone=others)
         chores = Chores(worker.backend, "run", worker.options.id, worker.stopping, planning)
         watcher.went_on(status, worker)
         draining = pool.submit(worker.drain)
@@ -105,6 +134,8 @@ def _work(worker: Worker, status: JobStatus, watcher: Watcher, image_folder: Pat
             try:
                 if is_drained:
                     chores.do_what_is_due()
+                    if only and not has_work_in(worker.backend.database, job_id, only):
+                        return job_status(worker.backend.database, job_id)
                 before, status = status, job_status(worker.backend.database, job_id)
             except Unavailable:
                 continue
@@ -112,7 +143,8 @@ def _work(worker: Worker, status: JobStatus, watcher: Watcher, image_folder: Pat
             if is_drained and status["status"] in ACTIVE:
                 draining.result()
                 _refuse_to_wait_in_vain(worker, status, resumed)
-                if status["rows"] == before["rows"]:  # the rest is with other workers
+                # If nothing has moved, the rest is with other workers.
+                if (status["rows"], status["preparing"]) == (before["rows"], before["preparing"]):
                     worker.stopping.wait(WATCH_SECONDS)
                 draining = pool.submit(worker.drain)
     return status

@@ -4,12 +4,13 @@ A phase is `waiting` until its planner is done, and then `filed`. It is `superse
 all of its rows. The job's own counters are the sums of all its phases', and so tell of work and not of results.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, ScalarSelect, bindparam, func, select, update
 
+from ...storage.database import Database
 from ...storage.tables import COUNTERS, jobs, phases, shards
 from ..protocol.options import JobOptions
 
@@ -43,6 +44,13 @@ def progress_of(connection: Connection, job_id: str) -> PhaseCounts:
         *connection.execute(columns.where(phases.c.job_id == job_id, IS_LIVE)), strict=True
     )
     return PhaseCounts(sum(total), sum(succeeded), sum(failed), any(waiting), any(names))
+
+
+def has_work_in(database: Database, job_id: str, kinds: Collection[str]) -> bool:
+    """Say whether a job has a phase of one of these kinds that is still to be planned, or has rows left to run."""
+    is_unfinished = (phases.c.state == "waiting") | (phases.c.succeeded + phases.c.failed < phases.c.total)
+    own = (phases.c.job_id == job_id) & phases.c.kind.in_(kinds) & IS_LIVE
+    return bool(database.column(select(phases.c.id).where(own, is_unfinished)))
 
 
 def tell_planners(connection: Connection, job_id: str, **changes: Any) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from ...jobs.phases.aliases import resolve_model
 from ...jobs.protocol.options import JobOptions
 from ...jobs.queue.offers import Offer
 from ...jobs.settings import Settings
-from ...models.checkpoints.contents import chats, class_names, reads_the_clock
+from ...models.checkpoints.contents import chats, class_names, embeds, reads_the_clock
 from ...models.checkpoints.files import Checkpoint
 from ...models.errors import ModelError, WorkerLacks
 from ...storage.errors import BatchlineError, Refused
@@ -43,6 +44,16 @@ class EngineFetcher(Fetcher):
             except ModelError as error:
                 raise Refused(f"{error}.") from None
 
+    def lacks_embedder(self, name: str) -> bool:
+        with suppress(ModelError):
+            route = self.engine.meet(_stand_in(name), insists=False)
+            if not route or route.server.card_of(
+                name
+            ):  # with no route yet, a command will start a server for it
+                return False
+        folder = tokenizer_folder(name, self.trusted)
+        return bool(folder and embeds(folder))
+
     def named(self, name: str, revision: str | None) -> Fetch:
         return Fetch(name, lambda _: self.describe(name, JobOptions(revision=revision)))
 
@@ -53,9 +64,7 @@ class EngineFetcher(Fetcher):
         """Describe a model, or raise ModelError if the engine cannot run a job with these options on it."""
         if options.revision:
             raise WorkerLacks("only batchline's own engine can be asked for a --revision")
-        model = Checkpoint(
-            name, Path(), None, hashlib.sha256(name.encode()).hexdigest(), {}, None, dated=False, chats=True
-        )
+        model = _stand_in(name)
         is_embedder = options.embedder and name == resolve_model(options.embedder, self._aliases)
         needing = () if is_embedder else _needing_probabilities(options)
         route = self.engine.meet(model, insists=bool(needing))
@@ -69,6 +78,13 @@ class EngineFetcher(Fetcher):
         if not folder:
             return model
         return replace(model, chats=chats(folder), dated=reads_the_clock(folder), classes=class_names(folder))
+
+
+def _stand_in(name: str) -> Checkpoint:
+    """Describe a model of which only the name is known."""
+    return Checkpoint(
+        name, Path(), None, hashlib.sha256(name.encode()).hexdigest(), {}, None, dated=False, chats=True
+    )
 
 
 def _needing_probabilities(options: JobOptions) -> Sequence[str]:

@@ -17,6 +17,7 @@ PREPARING = {
     HELD_OUT: "trying held-out examples",
     TEACHING: "teaching the cascade's head",
 }
+EMBEDDING = (EXAMPLE_VECTORS, ROW_VECTORS)
 LEARNING = (*PREPARING, HEAD, PROMPTED, DRAFTS)
 
 

@@ -1,12 +1,16 @@
 """Jobs that learn, on real processes: through kills on fake ranks, and on real models against their own libraries."""
 
+import json
 import signal
 
 import pytest
 
+from tests.support.faults.made_up import made_up_vector
 from tests.support.learning import TOPICS, fake_embedder, messages, table_of, write_csv
 from tests.support.ranks import SMOL
+from tests.support.scripted_server import ScriptedServer, completion, listing
 from tests.support.servers import until
+from tests.support.site import FAKE
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ASKED = {
@@ -55,6 +59,29 @@ def test_a_learning_cascade_comes_out_the_same_through_kills(site, fake_model, t
     assert len(site.finish(job)) == len(site.finish(unbroken)) == 900
     assert table_of(site, job) == table_of(site, unbroken)
     assert site.client.status(job)["cascade"]["saved"] > 0.6
+
+
+@pytest.mark.parametrize("is_listed", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_run_embeds_by_itself_only_if_its_server_lacks_the_embedder(embedded, tmp_path, is_listed):
+    def answer(body):
+        if body.path.endswith("embeddings"):
+            vector = made_up_vector("".join(body["input"]))
+            return 200, {"data": [{"index": 0, "embedding": vector}], "usage": {"prompt_tokens": 1}}
+        return 200, completion(json.dumps({"label": body["messages"][-2]["content"]}))
+
+    embedder = fake_embedder(tmp_path / "embedder")
+    server = ScriptedServer(script=answer, models=listing("hosted", "/large", *[embedder] * is_listed))
+    flags = ["--examples", write_csv(tmp_path / "known.csv", messages(30, seed=1)), "--gold", "topic"]
+    flags += ["--engine", server.url, "--model", "/large", "--embedder", embedder, "--template", "{{ text }}"]
+    try:
+        done = embedded.cli(
+            "run", write_csv(tmp_path / "in.csv", messages(9)), *flags, "--name", "j", faults=FAKE
+        )
+    finally:
+        server.stop()
+    assert "Cross-validated accuracy" in done.stderr
+    assert sum(row["label"] == row["topic"] for row in table_of(embedded, "j")) >= 8
+    assert {body["model"] for _, body, _ in server.calls} == {"/large", *[embedder] * is_listed}
 
 
 def test_the_short_command_labels_with_an_embedding_model_and_prints_its_accuracy(embedded):
