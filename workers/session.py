@@ -40,7 +40,8 @@ class Session:
         self._defaults = dict(options)
         choice = take_engine_choice(self._defaults, backend.settings)
         if unknown := self._defaults.keys() - _CALL_OPTIONS:
-            raise Refused(f"{min(unknown)} is neither a job's option nor the engine's.")
+            hint = 'Parameters go in set, as in set={"max_tokens": 100, "guided_json": schema}.'
+            raise Refused(f"{min(unknown)} is neither a job's option nor the engine's. {hint}")
         self._more_may_follow = more_may_follow
         self._one_at_a_time = threading.Lock()
         self._engine = WarmEngine(partial(start_engine, choice, backend.settings))

@@ -2,6 +2,8 @@
 
 import pytest
 
+from batchline.jobs import Refused
+
 pytestmark = pytest.mark.quick
 
 
@@ -23,3 +25,8 @@ def test_a_row_with_no_prompt_is_shown_with_only_its_own_fields(embedded):
     file = embedded.file([{"question": "What is 2 plus 2?", "answer": "4"}])
     said = embedded.cli("submit", file, "--model", "any", "--set", "max_tokens=4", code=2).stderr
     assert "its fields are 'question', 'answer'. To make prompts" in said
+
+
+def test_a_parameter_that_is_tried_as_a_keyword_points_to_set(embedded):
+    with pytest.raises(Refused, match=r"max_tokens is neither .* Parameters go in set"):
+        embedded.client.run([{"prompt": "Hello"}], model="any", max_tokens=4)
