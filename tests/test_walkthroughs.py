@@ -1,5 +1,6 @@
 """Every command of the README's example, the tutorial and the recipes runs, and prints what its page shows."""
 
+import csv
 import re
 import shutil
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.servers import free_ports
-from tests.support.walkthrough import first_missing, follow, steps_in
+from tests.support.walkthrough import first_missing, follow, matches, steps_in
 
 ROOT = Path(__file__).parent.parent
 RECIPES = dict(
@@ -38,6 +39,33 @@ def replaced(text, changes):
 def test_only_the_last_digits_and_what_is_elided_may_differ(shown, missing):
     output = "job_1a finished: 6 rows.\nSpeed: 9\nAccuracy:  86.0%, error 0.06\n"
     assert first_missing(shown, output) == (None if missing is None else shown[missing])
+
+
+def rows_of(path):
+    return {row["text"]: row for row in csv.DictReader(path.read_text().splitlines())}
+
+
+def test_the_readmes_first_screen(embedded):
+    screen = (ROOT / "README.md").read_text().partition("\n## ")[0]
+    embedded.forks = False  # it starts as it does for a newcomer
+    follow(embedded, steps_in(screen))
+    tables = re.findall(r"(?:^\|.*\n)+", screen, re.MULTILINE)
+    for table, file in zip(tables, ["examples/messages.csv", "labelled.csv"], strict=True):
+        header, _, *shown = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+        rows = rows_of(embedded.folder / file)
+        assert shown
+        for cells in shown:
+            assert matches(" | ".join(cells), " | ".join(rows[cells[0]][column] for column in header))
+
+
+def test_the_tutorial(embedded):
+    tutorial = (ROOT / "docs/tutorial.md").read_text()
+    follow(
+        embedded, steps_in(replaced(tutorial, {"cp examples/sheet.csv": r"cp sheet.csv drawn.csv; \g<0>"}))
+    )
+    drawn, filled_in = (rows_of(embedded.folder / name) for name in ("drawn.csv", "sheet.csv"))
+    assert drawn == {text: row | {"gold": ""} for text, row in filled_in.items()}
+    assert embedded.client.schedules() == []
 
 
 @pytest.mark.long
