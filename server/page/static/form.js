@@ -4,7 +4,7 @@
 const form = document.getElementById("new-job");
 const fileInputs = [...form.querySelectorAll("input[type=file]")];
 const fields = [...form.querySelectorAll("input, textarea, select")].filter(
-  (field) => !["file", "hidden", "submit"].includes(field.type) && !field.closest("#actions"),
+  (field) => !["file", "hidden", "submit"].includes(field.type),
 );
 
 function typed() {
