@@ -22,6 +22,7 @@ from sqlalchemy import (
     Text,
     UniqueConstraint,
     exists,
+    or_,
 )
 
 ACTIVE = ("queued", "initialized", "model_loaded")
@@ -308,17 +309,21 @@ drafts = Table(
     _required("saved_at", Double, index=True),
 )
 
-# The files that a form made a job of. They are kept for as long as the job is, so that another can start from it.
-job_uploads = Table(
-    "job_uploads",
+# The form that made a job. Its files are kept for as long as the job is, so that another can start from it.
+job_forms = Table(
+    "job_forms",
     metadata,
     Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
-    Column("role", Text, primary_key=True),  # "input" or "examples"
-    Column("upload_id", ForeignKey("uploads.id"), nullable=False, index=True),
     _required("draft_id", Text, index=True),
+    _required("fields", _Json),
+    Column("input_id", ForeignKey("uploads.id"), nullable=False, index=True),
+    Column("examples_id", ForeignKey("uploads.id"), index=True),
 )
 
-UPLOAD_IS_HELD = exists().where(job_uploads.c.upload_id == uploads.c.id)
+UPLOAD_IS_HELD = or_(
+    exists().where(job_forms.c.input_id == uploads.c.id),
+    exists().where(job_forms.c.examples_id == uploads.c.id),
+)
 
 # A job that came through the HTTP API. With neither job_id nor outcome, its file is still being read.
 batches = Table(

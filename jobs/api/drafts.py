@@ -4,15 +4,22 @@ A draft is one form, as it was last sent. It is in the database, so any server c
 """
 
 import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import PureWindowsPath
 
 from sqlalchemy import Connection, insert, select, update
 
 from ...storage.database import Database
-from ...storage.tables import drafts, job_uploads, jobs, uploads
+from ...storage.errors import Refused
+from ...storage.tables import drafts, job_forms, jobs, uploads
+from ..backend import Backend
 from ..protocol.json_codec import Json, digest
-from .uploads import find_upload
+from ..protocol.options import JobOptions
+from ..sources.source import Source
+from ..sources.spooling import spooled
+from .uploads import find_upload, read_upload
 
 DRAFT_ID = "^[0-9a-f]{24}$"
 DRAFT_SECONDS = 30 * 86_400  # for which a form is kept after it was last sent
@@ -28,11 +35,13 @@ class StoredDraft:
 
 
 @dataclass(frozen=True)
-class JobUploads:
-    """Say which form made a job, and of which files."""
+class SentForm:
+    """Hold a form as it was when it made a job."""
 
     draft_id: str
-    by_role: dict[str, str]  # the uploads' ids
+    fields: Json
+    input_id: str
+    examples_id: str | None
 
 
 @dataclass(frozen=True)
@@ -66,24 +75,44 @@ def save_outcome(database: Database, draft_id: str, outcome: Json) -> None:
     database.change(update(drafts).where(drafts.c.id == draft_id).values(outcome=outcome))
 
 
-def hold_uploads(connection: Connection, key: str, draft_id: str, by_role: Mapping[str, str]) -> None:
-    """Tie some uploads to the job with this key, in the transaction that makes it."""
-    job_id = connection.scalar(select(jobs.c.id).where(jobs.c.key == digest(key).hex()))
-    for role, upload_id in by_role.items():
+@contextmanager
+def open_uploads(
+    backend: Backend, input_id: str, examples_id: str | None, options: JobOptions
+) -> Iterator[Source]:
+    """Open a form's input and its examples. The options' names for examples are only matched, and never opened."""
+    with backend.database.read() as connection:
+        input = find_upload(connection, input_id)
+        examples = find_upload(connection, examples_id) if examples_id else None
+    for name in options.example_files:
+        if not examples or PureWindowsPath(name).name != PureWindowsPath(examples.name).name:
+            raise Refused(f"the task names the examples {name[:100]!r}. Choose that file under “Examples”.")
+    with ExitStack() as stack:
+        source = stack.enter_context(spooled(input.name, read_upload(backend, input.id)))
+        if examples:
+            table = stack.enter_context(spooled(examples.name, read_upload(backend, examples.id)))
+            source = replace(source, examples=dict.fromkeys(options.example_files, table))
+        yield source
+
+
+def job_with_key(connection: Connection, key: str) -> str | None:
+    return connection.scalar(select(jobs.c.id).where(jobs.c.key == digest(key).hex()))
+
+
+def record_form(connection: Connection, key: str, form: SentForm) -> None:
+    """Tie a form and its files to the job with this key, in the transaction that makes it."""
+    for upload_id in filter(None, (form.input_id, form.examples_id)):
         find_upload(connection, upload_id, lock=True)
-        connection.execute(
-            insert(job_uploads).values(job_id=job_id, role=role, upload_id=upload_id, draft_id=draft_id)
-        )
+    connection.execute(insert(job_forms).values(job_id=job_with_key(connection, key), **asdict(form)))
 
 
-def uploads_of(database: Database, job_id: str) -> JobUploads | None:
-    """Find a job's files, or return None unless a form made it."""
-    found = database.rows(select(job_uploads).where(job_uploads.c.job_id == job_id))
-    return JobUploads(found[0].draft_id, {row.role: row.upload_id for row in found}) if found else None
+def form_that_made(database: Database, job_id: str) -> SentForm | None:
+    columns = [job_forms.c[field.name] for field in fields(SentForm)]
+    found = database.rows(select(*columns).where(job_forms.c.job_id == job_id))
+    return SentForm(*found[0]) if found else None
 
 
 def jobs_made_by(database: Database, draft_id: str) -> list[MadeJob]:
     """List the latest jobs of a form, the newest first."""
-    own = jobs.c.id.in_(select(job_uploads.c.job_id).where(job_uploads.c.draft_id == draft_id))
+    own = jobs.c.id.in_(select(job_forms.c.job_id).where(job_forms.c.draft_id == draft_id))
     latest = select(jobs.c.id, jobs.c.status, jobs.c.options).where(own).order_by(jobs.c.created_at.desc())
     return [MadeJob(job.id, job.status, job.options.get("sample")) for job in database.rows(latest.limit(10))]

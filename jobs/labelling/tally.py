@@ -122,7 +122,13 @@ class LabelTally:
         if self._gold_name is not None:
             return False
         by_folded_name = {name.casefold(): name for name in columns}
-        likely = (self._options.calibrations.get(self._question), self._question, *GOLD_NAMES)
+        taught = self._options.taught.get(self._question)
+        likely = (
+            self._options.calibrations.get(self._question),
+            taught and taught.gold,
+            self._question,
+            *GOLD_NAMES,
+        )
         found = (by_folded_name.get(name.casefold()) for name in likely if name)
         self._gold_name = next(filter(None, found), None)
         return self._gold_name is not None

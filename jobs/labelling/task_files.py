@@ -131,6 +131,11 @@ def _labels(given: Any, folder: Path | None) -> Any:
     if not isinstance(given, str):
         return given if isinstance(given, dict) or not hasattr(given, "__iter__") else list(given)
     text = _read_text(_file_in(folder, given[1:])) if given.startswith("@") else given
+    return labels_in_text(text, given)
+
+
+def labels_in_text(text: str, given: str) -> Any:
+    """Read labels from a text. `given` is that text, or @FILE if it is a file's."""
     try:
         if re.match(r'\s*[\[{]\s*"', text) or given.lower().endswith(".json"):
             return json.loads(text)

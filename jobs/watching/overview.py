@@ -10,6 +10,8 @@ from sqlalchemy import ColumnElement, Connection, Row, false, func, select
 from ...storage.database import Database, timestamp
 from ...storage.errors import Refused
 from ...storage.tables import ACTIVE, ENDED, batches, jobs, phases, schedules
+from ..phases.phase import HELD
+from ..protocol.options import INTERNAL
 from ..queue.lifecycle import FailureCause, failures_by_cause, find_job
 from .pace import Interval, Pace, chart_of, pace_of
 from .status import JobStatus, describe_jobs
@@ -128,7 +130,8 @@ def latest_jobs(database: Database) -> list[EarlierJob]:
 
 def _steps(connection: Connection, job: JobStatus) -> list[Step]:
     columns = [phases.c[name] for name in ("kind", "state", "options", "total", "succeeded", "failed")]
-    found = connection.execute(select(*columns).where(phases.c.job_id == job["id"]).order_by(phases.c.number))
+    own = (phases.c.job_id == job["id"]) & (phases.c.kind != HELD)
+    found = connection.execute(select(*columns).where(own).order_by(phases.c.number))
     steps = []
     for phase in found:
         is_over = phase.succeeded + phase.failed >= phase.total
@@ -140,12 +143,10 @@ def _steps(connection: Connection, job: JobStatus) -> list[Step]:
 
 def _whole_job(connection: Connection, sample: JobStatus) -> str | None:
     """Find a job that uses a sample's answers, and has all its other options."""
-    options = {name: value for name, value in sample["options"].items() if name != "sample"}
+    unstated = dict.fromkeys([*INTERNAL, "sample"])
     later = select(jobs.c.id, jobs.c.options).where(jobs.c.answers_from == sample["id"])
-    found = connection.execute(later.where(jobs.c.sample_of.is_(None)).order_by(*_NEWEST_FIRST))
-    return next(
-        (job.id for job in found.all() if job.options | {"blank": None} == options | {"blank": None}), None
-    )
+    found = connection.execute(later.where(jobs.c.sample_of.is_(None)).order_by(*_NEWEST_FIRST)).all()
+    return next((job.id for job in found if job.options | unstated == sample["options"] | unstated), None)
 
 
 def _search(connection: Connection, passing: list[ColumnElement[bool]], text: str) -> list[str]:

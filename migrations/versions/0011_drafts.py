@@ -16,9 +16,10 @@ def upgrade() -> None:
         sa.Column("saved_at", sa.Double, nullable=False, index=True),
     )
     op.create_table(
-        "job_uploads",
+        "job_forms",
         sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
-        sa.Column("role", sa.Text, primary_key=True),
-        sa.Column("upload_id", sa.Text, sa.ForeignKey("uploads.id"), nullable=False, index=True),
         sa.Column("draft_id", sa.Text, nullable=False, index=True),
+        sa.Column("fields", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("input_id", sa.Text, sa.ForeignKey("uploads.id"), nullable=False, index=True),
+        sa.Column("examples_id", sa.Text, sa.ForeignKey("uploads.id"), index=True),
     )

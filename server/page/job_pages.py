@@ -11,7 +11,7 @@ from fastapi import APIRouter, Form, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
-from ...jobs.api.drafts import uploads_of
+from ...jobs.api.drafts import form_that_made
 from ...jobs.api.uploads import BLOCK
 from ...jobs.backend import Backend
 from ...jobs.outputs.export import FORMATS
@@ -86,7 +86,7 @@ def routes(backend: Backend, figures: LabellingFigures) -> APIRouter:
             "job.html",
             notice=notices.of_job(request.query_params.get("done", ""), detail.job),
             detail=detail,
-            has_files=bool(options.sample and uploads_of(backend.database, job_id)),
+            has_files=bool(options.sample and form_that_made(backend.database, job_id)),
             usual_format=usual_format(backend, detail.job),
             job=detail.job,
             query=query,

@@ -17,11 +17,12 @@ from ....jobs.queue.roster import describe_workers
 from ....jobs.settings import Settings
 from ....jobs.watching.history import models_that_ran
 from ....storage.errors import Refused, Unavailable
+from .fields import models_named
 
 CHECK_PROGRAM = "batchline.workers.checking.upload_check"
-LOOKUP_PROGRAM = "batchline.workers.checking.model_lookup"
+LOOKUP_PROGRAM = "batchline.workers.checking.form_check"
 CHECK_SECONDS = 600
-LOOKUP_SECONDS = 60
+LOOKUP_SECONDS = 120
 MOST_LOOKUPS = 10  # for one job
 SHOWN_PROBLEMS = 20
 SHOWN_RUNS = 10  # of the lines that have one problem
@@ -45,7 +46,10 @@ class Checker:
         self._under_way: dict[str, asyncio.Task[dict[str, Any]]] = {}  # by what the process is given
 
     async def check(self, uploads: Mapping[str, str], options: JobOptions) -> dict[str, Any]:
-        """Return what `batchline check --json` prints, with no more problems and lines than the page shows."""
+        """Return what `batchline check --json` prints, with no more problems and lines than the page shows.
+
+        It also has `labels`, by question: each with its description, or with an empty one.
+        """
         settings = self._settings.model_dump(mode="json")
         given = json.dumps({"settings": settings, "uploads": uploads, "options": options.stored()})
         if given not in self._under_way:
@@ -68,7 +72,20 @@ class Checker:
             | {"lines": problem["lines"][:SHOWN_RUNS], "has_more_lines": len(problem["lines"]) > SHOWN_RUNS}
             for problem in answer["report"]["problems"][:SHOWN_PROBLEMS]
         ]
-        return answer["report"] | {"problems": problems}
+        return answer["report"] | {
+            "problems": problems,
+            "labels": _labels_of(JobOptions(**answer["options"])),
+        }
+
+
+def _labels_of(options: JobOptions) -> dict[str, dict[str, str]]:
+    each = {phase.name: options.of_phase(phase) for phase in options.phases} or {"": options}
+    return {
+        f"{phase} {name}".strip(): {label: question.descriptions.get(label, "") for label in question.labels}
+        for phase, own in each.items()
+        for name, question in own.asked.items()
+        if question.labels
+    }
 
 
 async def _run(given: bytes) -> dict[str, Any]:
@@ -80,13 +97,13 @@ async def _run(given: bytes) -> dict[str, Any]:
     finally:
         if process.returncode is None:
             process.kill()
-    if process.returncode:
-        log.error(
-            "a check exited with code %s: %s", process.returncode, errors.decode(errors="replace")[-4000:]
-        )
-        raise Unavailable(
-            "the check stopped unexpectedly, and the server's log says why. You can still submit."
-        )
+    return _answer(process.returncode, output, errors)
+
+
+def _answer(code: int | None, output: bytes, errors: bytes) -> dict[str, Any]:
+    if code:
+        log.error("a check exited with code %s: %s", code, errors.decode(errors="replace")[-4000:])
+        raise Unavailable("the check stopped unexpectedly, and the server's log says why.")
     return json.loads(output)
 
 
@@ -98,30 +115,48 @@ def known_models(backend: Backend) -> list[str]:
 
 
 class ModelLookup:
-    """Resolve one job's models as `resolve_for_caller` does, and refuse the job for one that cannot be found."""
+    """Look for one job's models before it is made, unless the visitor knows already whether they can be found."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, is_wanted: bool) -> None:
+        self._aliases = backend.settings.aliases
         self._known = known_models(backend)
         self._found: set[str] = set()
+        self._is_wanted = is_wanted
 
-    def __call__(self, name: str, aliases: dict[str, str]) -> str:
-        model = resolve_for_caller(name, aliases)
-        is_new = name not in self._known and model not in (*self._known, *self._found)
-        if is_new and len(self._found) < MOST_LOOKUPS:
-            if problem := _why_not_found(model):
-                guess = "".join(f" Did you mean {one}?" for one in get_close_matches(name, self._known, 1))
-                raise UnknownModel(f"cannot find the model {name}: {problem}.{guess}")
-            self._found.add(model)
-        return model
+    def settle(self, options: JobOptions) -> JobOptions:
+        """Return the options to submit, which say whether their model makes embeddings, or raise Refused."""
+        return self._ask(models_named(options), options)
+
+    def resolve(self, name: str, aliases: dict[str, str]) -> str:
+        """Resolve a row's model as `resolve_for_caller` does, but refuse the whole job if it cannot be found."""
+        self._ask([name], JobOptions())
+        return resolve_for_caller(name, aliases)
+
+    def _ask(self, names: list[str], options: JobOptions) -> JobOptions:
+        unknown = [resolve_for_caller(name, self._aliases) for name in names if name not in self._known]
+        new = [model for model in unknown if self._is_wanted and model not in (*self._known, *self._found)]
+        models = new[: max(0, MOST_LOOKUPS - len(self._found))]
+        if not models and not any(own.asked for own in options.asking):
+            return options
+        answer = _look({"aliases": self._aliases, "options": options.stored(), "models": models})
+        if "missing" in answer:
+            model, why = answer["missing"]
+            guess = "".join(f" Did you mean {one}?" for one in get_close_matches(model, self._known, 1))
+            raise UnknownModel(f"cannot find the model {model}: {why}.{guess}")
+        if "error" in answer:
+            raise Refused(answer["error"])
+        self._found.update(models)
+        return JobOptions(**answer["options"])
 
 
-def _why_not_found(model: str) -> str:
-    command = [sys.executable, "-P", "-m", LOOKUP_PROGRAM, model]
+def _look(given: dict[str, Any]) -> dict[str, Any]:
+    command = [sys.executable, "-P", "-m", LOOKUP_PROGRAM]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=LOOKUP_SECONDS, check=True)
+        done = subprocess.run(
+            command, input=json.dumps(given).encode(), capture_output=True, timeout=LOOKUP_SECONDS
+        )
     except subprocess.TimeoutExpired:
-        return f"the model hub did not answer within {LOOKUP_SECONDS} seconds"
-    except subprocess.CalledProcessError as error:
-        log.error("looking for a model exited with code %s: %s", error.returncode, error.stderr[-4000:])
-        return "the search stopped unexpectedly, and the server's log says why"
-    return done.stdout.strip()
+        raise Unavailable(
+            f"the model hub did not answer within {LOOKUP_SECONDS} seconds. Try again."
+        ) from None
+    return _answer(done.returncode, done.stdout, done.stderr)

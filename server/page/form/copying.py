@@ -4,7 +4,7 @@ import os
 from pathlib import PurePosixPath
 from typing import Any
 
-from ....jobs.api.drafts import FILE_SECONDS, uploads_of
+from ....jobs.api.drafts import FILE_SECONDS, form_that_made
 from ....jobs.api.uploads import FROM_THE_PAGE, add_upload
 from ....jobs.backend import Backend
 from ....jobs.phases.aliases import resolve_model
@@ -20,13 +20,14 @@ from .tasks import NOT_FROM_A_FORM, task_of, text_of
 
 def draft_from(backend: Backend, job_id: str, max_upload: int) -> Draft:
     job = read_job(backend.database, job_id)
-    form = form_of(JobOptions(**job.options), backend.settings.aliases)
-    if held := uploads_of(backend.database, job_id):
-        form.upload = held.by_role["input"]
-    else:
-        form.upload = _upload_kept_table(backend, job_id, file_name(job.name), max_upload)
-    lacking = {} if form.upload else {"input": job.name}
-    return Draft(copied_from=job_id, lacking=lacking).changed_to(backend, form)
+    if sent := form_that_made(backend.database, job_id):
+        return Draft(copied_from=job_id).changed_to(backend, JobForm(**sent.fields))
+    options = JobOptions(**job.options)
+    form = form_of(options, backend.settings.aliases)
+    form.upload = _upload_kept_table(backend, job_id, file_name(job.name), max_upload)
+    lacking = {"input": not form.upload and job.name, "examples": next(iter(options.example_files), None)}
+    draft = Draft(copied_from=job_id, lacking={role: name for role, name in lacking.items() if name})
+    return draft.changed_to(backend, form)
 
 
 def form_of(options: JobOptions, aliases: dict[str, str]) -> JobForm:
@@ -34,6 +35,10 @@ def form_of(options: JobOptions, aliases: dict[str, str]) -> JobForm:
     task = task_of(options.stored())
     for name in (*NOT_FROM_A_FORM, "sample"):
         task.pop(name, None)
+    if (
+        options.labels_by_vectors or options.cascade_learns
+    ):  # which is found out again, from the model's files
+        del task["embedder"]
     alias_of = {resolve_model(name, aliases): name for name in aliases}
     for table in (task, *task.get("phase", ())):
         for name in MODEL_OPTIONS:
@@ -43,7 +48,7 @@ def form_of(options: JobOptions, aliases: dict[str, str]) -> JobForm:
     fields: dict[str, Any] = {name: task.pop(name) for name in texts}
     fields |= {name: "on" for name in TICKED if task.pop(name, False)}
     if labels := task.pop("labels", None):
-        fields["labels"] = written_labels(labels)
+        fields["labels"] = written_labels(labels if isinstance(labels, dict) else dict.fromkeys(labels, ""))
     quoting = task.pop("quoting", None)
     fields["quoting"] = next((word for word, value in QUOTING.items() if value is quoting), "")
     parameters = task.pop("set", {})

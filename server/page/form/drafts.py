@@ -46,8 +46,7 @@ class Outcome(BaseModel):
     doing: Action | None = None  # that has begun, and not ended
     problem: str | None = None
     may_insist: bool = False  # the workers may know better than this server
-    report: dict[str, Any] | None = None  # as `check --json` prints it, with its lists cut short
-    labels: dict[str, list[str]] = {}  # by question
+    report: dict[str, Any] | None = None  # as `Checker.check` returns it
 
     @property
     def nothing_can_run(self) -> bool:

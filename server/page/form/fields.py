@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +18,7 @@ from .tasks import options_in
 
 TRIAL_ROWS = 20
 # Each of these fields holds the option of its name, as text.
-ONE_LINE = ("name", "model", "encoding")
+ONE_LINE = ("name", "model", "gold", "embedder", "encoding")
 SEVERAL_LINES = ("template", "system")
 TICKED = ("skip_empty", "raw")
 PARAMETERS = ("max_tokens", "temperature")  # which take the place of every row's own
@@ -26,16 +27,21 @@ QUOTING = {"yes": True, "no": False}
 _BETWEEN = ",;\t\n\uff0c\u3001\uff1b\u060c"  # with the marks of Chinese, Japanese and Arabic
 _LABEL = re.compile(rf' *["“„]((?:[^"“”„\n]|""){{1,2000}})["”“] *(?=[{_BETWEEN}]|$)|([^{_BETWEEN}]+)')
 
+_DESCRIBED = re.compile(rf' *([^{_BETWEEN}:"“„]+):[ \t]+(\S.*)')
+
 
 class JobForm(BaseModel):
     """Hold the form's fields, as they were typed. A box that is not ticked is empty."""
 
     upload: str = ""  # the id of the input
+    examples_upload: str = ""
     name: str = ""
     model: str = ""
     template: str = ""
     system: str = ""
     labels: str = ""
+    gold: str = ""
+    embedder: str = ""
     task: str = ""
     max_tokens: str = ""
     temperature: str = ""
@@ -56,14 +62,26 @@ class JobForm(BaseModel):
     @property
     def uploads(self) -> dict[str, str]:
         """Map the role of each file that has been sent to its id."""
-        return {role: one for role, one in {"input": self.upload}.items() if one}
+        return {
+            role: one for role, one in {"input": self.upload, "examples": self.examples_upload}.items() if one
+        }
 
-    def options(self, queue: str, aliases: dict[str, str], is_trial: bool = False) -> JobOptions:
-        """Make the job's options, or raise Refused or a Refusal. A field comes before what the task says."""
+    def options(
+        self, queue: str, aliases: dict[str, str], examples: str | None = None, is_trial: bool = False
+    ) -> JobOptions:
+        """Make the job's options, or raise Refused or a Refusal. `examples` is the name of that upload.
+
+        A field comes before what the task says.
+        """
+        labels = read_labels(self.labels)
         stated: dict[str, Any] = {name: getattr(self, name).strip() for name in ONE_LINE}
         stated |= {name: text for name in SEVERAL_LINES if (text := getattr(self, name)).strip()}
         stated |= {name: bool(getattr(self, name)) for name in TICKED}
-        stated |= {"labels": read_labels(self.labels), "set": self._parameters(), "queue": queue}
+        stated |= {
+            "labels": list(labels),
+            "descriptions": {one: text for one, text in labels.items() if text},
+        }
+        stated |= {"examples": examples and [examples], "set": self._parameters(), "queue": queue}
         stated |= {"sample": TRIAL_ROWS} if is_trial else {}
         stated = {name: value for name, value in stated.items() if value}
         if self.quoting in QUOTING:
@@ -94,24 +112,52 @@ def models_named(options: JobOptions) -> list[str]:
     return list(dict.fromkeys(str(name) for name in named if name))
 
 
-def read_labels(text: str) -> list[str]:
-    """Read labels between commas, semicolons, tabs and line ends, in any mix. Quotes keep one together."""
-    if re.match(r'\s*\[\s*"', text):
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise Refused(f"“Labels” starts as a JSON list, and is not one: {error}.") from None
-    cells = (quoted.replace('""', '"') or plain for quoted, plain in _LABEL.findall(text))
-    labels = [cell.strip() for cell in cells if cell.strip()]
-    if len(labels) == 1:
+def read_labels(text: str) -> dict[str, str]:
+    """Map each label to its description, which may be empty.
+
+    Labels stand between commas, semicolons, tabs and line ends, in any mix, and quotes keep one together. Among
+    several lines, one such as `card: lost or stolen` describes its label.
+    """
+    if re.match(r'\s*[\[{]\s*"', text):
+        return _json_labels(text)
+    lines = text.strip().split("\n")
+    pairs = [pair for line in lines for pair in _labels_in(line, may_describe=len(lines) > 1)]
+    if len(dict(pairs)) < len(pairs):  # as in "Topic: card" and "Topic: loan"
+        pairs = _labels_in(text, may_describe=False)
+    if len(pairs) == 1:
         raise Refused("“Labels” needs two or more, with commas between them or one on each line.")
-    return labels
+    return _distinct(pairs)
 
 
-def written_labels(labels: list[str]) -> str:
-    """Write labels as one would type them, or as JSON if they would not be read back so."""
-    text = "\n".join(f'"{label}"' if set(label) & set(_BETWEEN) else label for label in labels)
+def _labels_in(line: str, may_describe: bool) -> list[tuple[str, str]]:
+    if may_describe and (described := _DESCRIBED.fullmatch(line)):
+        return [(described[1].strip(), described[2].strip())]
+    cells = (quoted.replace('""', '"') or plain for quoted, plain in _LABEL.findall(line))
+    return [(cell.strip(), "") for cell in cells if cell.strip()]
+
+
+def _json_labels(text: str) -> dict[str, str]:
+    try:
+        given = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Refused(f"“Labels” starts as JSON, and is not valid: {error}.") from None
+    pairs = list(given.items()) if isinstance(given, dict) else [(label, "") for label in given]
+    if not all(isinstance(one, str) for pair in pairs for one in pair):
+        raise Refused("each of the “Labels”, and each description, should be a text in quotes.")
+    return _distinct(pairs)
+
+
+def _distinct(pairs: list[tuple[str, str]]) -> dict[str, str]:
+    for label, count in Counter(label for label, _ in pairs).most_common(1):
+        if count > 1:
+            raise Refused(f"“Labels” holds {label[:60]!r} twice. Remove one.")
+    return dict(pairs)
+
+
+def written_labels(labels: dict[str, str]) -> str:
+    """Write labels and their descriptions as one would type them, or as JSON if they would not be read back so."""
+    text = "\n".join(f"{label}: {words}" if words else label for label, words in labels.items())
     with suppress(Refused):
-        if read_labels(text) == labels:
+        if list(read_labels(text).items()) == list(labels.items()):
             return text
-    return json.dumps(labels, ensure_ascii=False)
+    return json.dumps(labels if any(labels.values()) else list(labels), ensure_ascii=False)

@@ -12,10 +12,11 @@ from pydantic import BaseModel
 from starlette.datastructures import FormData, UploadFile
 
 from ....engine.requests import Refusal
-from ....jobs.api.drafts import DRAFT_ID, FILE_SECONDS, JobUploads, jobs_made_by, new_draft_id
+from ....jobs.api.drafts import DRAFT_ID, FILE_SECONDS, form_that_made, jobs_made_by, new_draft_id
 from ....jobs.api.uploads import FROM_THE_PAGE, add_upload
 from ....jobs.backend import Backend
 from ....jobs.protocol.options import JobOptions
+from ....jobs.queue.lifecycle import options_of
 from ....jobs.queue.names import full_job_id
 from ....jobs.watching.overview import latest_jobs
 from ....storage.errors import BatchlineError, Refused
@@ -26,14 +27,14 @@ from ..rendering import after_action, page_router, render
 from .checking import Checker, ModelLookup, UnknownModel, known_models
 from .copying import draft_from
 from .drafts import Action, Draft, Outcome, load, outcome_for
-from .fields import TRIAL_ROWS, JobForm, models_named
-from .submitting import Submission, submit_all_rows, submit_uploads
+from .fields import TRIAL_ROWS, JobForm
+from .submitting import Submission, submit_form
 from .tasks import text_of_files
 
 DraftId = Annotated[str, Path(pattern=DRAFT_ID)]
 MOST_FILES = 120  # a task may name a file for each of its questions
 TEXT_BYTES = 4 << 20  # of one field, and of a task's files together
-FILE_FIELDS = {"file": "upload"}  # each with the field that then holds its id
+FILE_FIELDS = {"file": "upload", "examples": "examples_upload"}  # each with the field that then holds its id
 
 
 class _Request(BaseModel):
@@ -55,6 +56,8 @@ class _Forms:
         """Store the fields and any files. The last value says whether all of those could be taken."""
         draft, last = load(self._backend, draft_id)
         fields = {name: value for name, value in sent.items() if isinstance(value, str)}
+        if fields.get("action") == "drop-examples":
+            fields["examples_upload"] = ""
         problem = None
         try:
             for name, holder in FILE_FIELDS.items():
@@ -76,18 +79,18 @@ class _Forms:
 
     async def act(self, draft_id: str, draft: Draft, last: Outcome, asked: _Request) -> Submission | None:
         """Check or submit, and record what came of it. That goes on even if the browser has left."""
-        outcome = Outcome(fingerprint=last.fingerprint)
-        if asked.action != "check":
-            outcome.report, outcome.labels = last.report, last.labels
+        outcome = Outcome(
+            fingerprint=last.fingerprint, report=None if asked.action == "check" else last.report
+        )
         begun = outcome.model_copy(update={"doing": asked.action})
         await run_in_threadpool(begun.save, self._backend, draft_id)
         try:
             options = await run_in_threadpool(self._options, draft, asked.action == "try")
             if asked.action != "check":
-                files = JobUploads(draft_id, draft.form.uploads)
-                return await run_in_threadpool(self._submit, files, options, outcome, asked.insist)
+                return await run_in_threadpool(
+                    self._submit, draft_id, draft.form, options, outcome, asked.insist
+                )
             outcome.report = await self._checker.check(draft.form.uploads, options)
-            outcome.labels = _labels_of(options)
         except (BatchlineError, Refusal) as error:
             outcome.problem = str(error)
             outcome.may_insist = isinstance(error, UnknownModel)
@@ -95,24 +98,33 @@ class _Forms:
             await run_in_threadpool(outcome.save, self._backend, draft_id)
         return None
 
+    def all_rows(self, trial_id: str) -> Submission:
+        """Submit what a trial tried. It is the job that its form's Submit would make, so the two make only one."""
+        trial = options_of(self._backend.database, trial_id)
+        if not (sent := form_that_made(self._backend.database, trial_id)) or not trial.sample:
+            raise Refused(f"{trial_id} is no trial from this page. Copy it to a new job, and submit that.")
+        form, examples = JobForm(**sent.fields), trial.examples[0] if sent.examples_id else None
+        options = form.options(trial.queue, self._backend.settings.aliases, examples)
+        options = options.model_copy(update={"sample": None})
+        return submit_form(self._backend, sent.draft_id, form, options, ModelLookup(self._backend, False))
+
     def _options(self, draft: Draft, is_trial: bool) -> JobOptions:
         if not draft.form.upload:
             raise Refused("choose a “File” first.")
-        if "input" not in draft.files:
-            raise Refused(
-                "the file was sent over a day ago, and is no longer kept. Choose it again under “File”."
-            )
-        return draft.form.options(self._server.queue, self._backend.settings.aliases, is_trial)
+        if gone := draft.form.uploads.keys() - draft.files.keys():
+            field = "File" if "input" in gone else "Examples"
+            raise Refused(f"the file is no longer kept. Choose it again under “{field}”.")
+        examples = draft.files["examples"].name if "examples" in draft.files else None
+        return draft.form.options(self._server.queue, self._backend.settings.aliases, examples, is_trial)
 
-    def _submit(self, files: JobUploads, options: JobOptions, checked: Outcome, insists: bool) -> Submission:
+    def _submit(
+        self, draft_id: str, form: JobForm, options: JobOptions, checked: Outcome, insists: bool
+    ) -> Submission:
         if checked.nothing_can_run and not insists:
             raise Refused("no row can run, so the job is not submitted.")
-        if insists or checked.report:  # which has shown any model that cannot be found
-            return submit_uploads(self._backend, files, options)
-        lookup = ModelLookup(self._backend)
-        for model in models_named(options):
-            lookup(model, self._backend.settings.aliases)
-        return submit_uploads(self._backend, files, options, lookup)
+        # A report has already shown any model that cannot be found.
+        lookup = ModelLookup(self._backend, is_wanted=not (insists or checked.report))
+        return submit_form(self._backend, draft_id, form, options, lookup)
 
 
 def _files_in(sent: FormData, name: str) -> list[UploadFile]:
@@ -125,16 +137,6 @@ def _task_in(files: list[UploadFile]) -> str:
             f"the files for “Task” are over the limit of {TEXT_BYTES:,} bytes. A table belongs under “File”."
         )
     return text_of_files({file.filename or "": file.file.read() for file in files})
-
-
-def _labels_of(options: JobOptions) -> dict[str, list[str]]:
-    """Map the name of each question or phase that has labels to those."""
-    each = {phase.name: options.of_phase(phase) for phase in options.phases} or {"": options}
-    return {
-        " ".join(filter(None, [phase, question])): labels
-        for phase, own in each.items()
-        for question, labels in own.label_sets.items()
-    }
 
 
 def _to_form(draft_id: str, anchor: str = "") -> Response:
@@ -198,6 +200,6 @@ def routes(backend: Backend, server: ServerOptions) -> APIRouter:
 
     @router.post("/jobs/{job_id}/all-rows")
     def all_rows(job_id: str) -> Response:
-        return _to_job(submit_all_rows(backend, job_id))
+        return _to_job(forms.all_rows(job_id))
 
     return router

@@ -10,7 +10,8 @@ from typing import Any
 
 import tomli_w
 
-from ....jobs.labelling.task_files import options_of_task, parse_toml
+from ....jobs.labelling.task_files import labels_in_text, options_of_task, parse_toml
+from ....jobs.protocol.options import INTERNAL
 from ....storage.errors import Refused
 
 PLACE = "“Task”"
@@ -43,9 +44,7 @@ def text_of_files(files: Mapping[str, bytes]) -> str:
                 continue
             name = PureWindowsPath(named.removeprefix(mark)).name  # a browser sends no folders
             if name in texts:
-                table[key] = (
-                    _json(name, texts[name]) if name.lower().endswith(".json") or not mark else texts[name]
-                )
+                table[key] = labels_in_text(texts[name], f"@{name}") if mark else _json(name, texts[name])
     return text_of(task)
 
 
@@ -61,7 +60,9 @@ def text_of(task: dict[str, Any]) -> str:
 
 def task_of(options: dict[str, Any]) -> dict[str, Any]:
     """Turn options, as a job stores them, back into the keys of a task."""
-    task = {name: value for name, value in options.items() if name not in ("blank", "phases")}
+    task = _with_descriptions(
+        {name: value for name, value in options.items() if name not in (*INTERNAL, "phases")}
+    )
     if questions := task.get("questions"):
         task["questions"] = {name: _question(one) for name, one in questions.items()}
         if task.get("system") == "":  # as questions have by default
@@ -72,7 +73,18 @@ def task_of(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _question(stored: dict[str, Any]) -> dict[str, Any]:
-    return {"schema" if name == "json_schema" else name: value for name, value in stored.items()}
+    return {
+        "schema" if name == "json_schema" else name: value
+        for name, value in _with_descriptions(stored).items()
+    }
+
+
+def _with_descriptions(stored: dict[str, Any]) -> dict[str, Any]:
+    """Put any descriptions into the labels, as a task has them."""
+    own = dict(stored)
+    if own.get("labels") and (described := own.pop("descriptions", None)):
+        own["labels"] = {label: described.get(label, "") for label in own["labels"]}
+    return own
 
 
 def _phase(stored: dict[str, Any]) -> dict[str, Any]:

@@ -156,11 +156,14 @@ form.addEventListener("submit", async (event) => {
 });
 
 document.addEventListener("click", (event) => {
-  const { insert, goesTo } = event.target.dataset;
+  const { insert, fills, goesTo } = event.target.dataset;
   if (insert !== undefined) {
     const template = form.elements.template;
     template.setRangeText(event.target.textContent, template.selectionStart, template.selectionEnd, "end");
     template.focus();
+    noteChange();
+  } else if (fills) {
+    form.elements[fills].value = event.target.textContent;
     noteChange();
   } else if (goesTo) {
     event.preventDefault();

@@ -34,14 +34,27 @@ ROOT = Path(__file__).parents[3]
     ],
 )
 def test_labels_are_read_however_they_are_separated(typed):
-    assert read_labels(typed) == ["card", "transfer", "login"]
+    assert list(read_labels(typed)) == ["card", "transfer", "login"]
 
 
 def test_quotes_keep_a_label_together():
-    assert read_labels('"yes, surely"\nno; 5" nail') == ["yes, surely", "no", '5" nail']
+    assert list(read_labels('"yes, surely"\nno; 5" nail')) == ["yes, surely", "no", '5" nail']
 
 
-@given(st.lists(st.text('ab ,;"\n[“', min_size=1, max_size=4), min_size=1, max_size=3))
+def test_a_line_may_describe_its_label():
+    assert read_labels("card: lost, or stolen\nloan, other") == {
+        "card": "lost, or stolen",
+        "loan": "",
+        "other": "",
+    }
+    assert list(read_labels("Topic: card\nTopic: loan")) == ["Topic: card", "Topic: loan"]
+    assert list(read_labels('"a: b"\n12:30')) == ["a: b", "12:30"]
+
+
+TEXTS = st.text('ab :,;"\n[“', min_size=1, max_size=4)
+
+
+@given(st.dictionaries(TEXTS, st.just("") | TEXTS, min_size=1, max_size=3))
 def test_copied_labels_are_read_back_as_they_were(labels):
     assert read_labels(written_labels(labels)) == labels
 
@@ -53,6 +66,8 @@ EARLIER_JOBS = [
     ASK | {"labels": ["a, b", "c"], "calibrate": "blank", "cascade": "small", "agreement": 0.9, "name": "n"},
     ASK | {"set": {"max_tokens": 7, "temperature": 0.5, "guided_json": NULLABLE}, "default": {"top_p": 0.9}},
     ASK | {"raw": True, "skip_empty": True, "quoting": False, "encoding": "latin-1", "seed": 3},
+    ASK | {"labels": {"a": "the first, of two", "b": ""}, "gold": "topic", "embedder": "e"},
+    ASK | {"questions": {"q": {"ask": "?", "labels": {"a": "the first", "b": ""}, "gold": "topic"}}},
     {"model": "m", "template": "a\r\n{{ text }}", "system": "", "reuse": True},
 ]
 

@@ -5,6 +5,7 @@ import io
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import unquote
 
 import httpx2
@@ -19,6 +20,7 @@ from batchline.jobs.sweeping import sweep_expired
 from batchline.storage.tables import drafts, events, jobs, uploads
 from tests.support.answering import numbered
 from tests.support.form import Form, table, text_of
+from tests.support.learning import Models, fake_embedder, messages, table_of, write_csv
 from tests.support.pipelines import prompt_of, work
 from tests.support.serving import Api, batch_rows, name_models
 from tests.support.site import Site, read_rows
@@ -30,7 +32,7 @@ ASK = {"model": "tiny", "template": "Say {{ text }}"}
 def api(request, tmp_path_factory, tiny):
     servers = request.getfixturevalue("servers") if request.param == "service" else None
     with Site(tmp_path_factory.mktemp("form"), servers, lease_seconds=60) as site:
-        name_models(site, tiny=tiny())
+        name_models(site, tiny=tiny(), embedder=fake_embedder(site.folder / "embedder"))
         site.environment["HF_HUB_OFFLINE"] = "1"
         yield Api(site, "--max-upload", "1MB")
 
@@ -218,6 +220,7 @@ def test_no_field_and_no_task_reaches_a_file_of_the_server(site, web, tiny):
     (labels := site.folder / "labels.txt").write_text("private\nwords\n")
     (schema := site.folder / "schema.json").write_text('{"enum": ["private"]}')
     Image.new("RGB", (4, 4)).save(picture := site.folder / "picture.png")
+    examples = write_csv(site.folder / "examples.csv", messages(6))
     phase = '[[phase]]\nname = "a"\ntemplate = "{{ text }}"\n'
     form, before = Form(web), count(site)
     form.send("keep", {"file": ("in.csv", f"text\n{picture}\n".encode())})
@@ -229,6 +232,12 @@ def test_no_field_and_no_task_reaches_a_file_of_the_server(site, web, tiny):
         ({"model": "tiny", "task": f'{phase}schema = "schema.json"'}, "opens none"),
         (ASK | {"task": f'task = "{labels}"'}, "unknown key"),
         (ASK | {"task": 'queue = "other"'}, "cannot have"),
+        (ASK | {"task": f'examples = "{examples}"\ngold = "topic"'}, "Choose that file"),
+        (
+            ASK | {"task": f'questions.a = {{ ask = "?", gold = "topic", examples = "{examples}" }}'},
+            "Choose that file",
+        ),
+        (ASK | {"gold": "topic", "embedder": str(tiny())}, "neither a name"),
         (ASK | {"model": str(tiny())}, "neither a name"),
         (ASK | {"labels": "a, b", "task": f'cascade = "{tiny()}"'}, "neither a name"),
         (ASK | {"model": "", "task": f'default = {{ model = "{tiny()}" }}'}, "neither a name"),
@@ -274,6 +283,53 @@ def test_a_job_of_phases_is_checked(site, web):
     checked = form.send("check", table(), model="tiny", task=task)
     assert "The phases suit" in checked and "2 labels for said" in checked and "text, said" in checked
     assert form.send("submit", model="tiny", task=task).startswith("job_")
+
+
+def sent(site, rows, name):
+    return name, Path(write_csv(site.folder / name, rows)).read_bytes()
+
+
+def test_an_embedding_model_labels_from_uploaded_examples(site, web):
+    form, rows = Form(web), messages(45, seed=1)
+    files = {"file": sent(site, rows, "new.csv"), "examples": sent(site, messages(30), "known.csv")}
+    fields = {"model": "embedder", "template": "{{ text }}", "gold": "topic"}
+    assert "under “Gold column”" in form.problem("try", files, **fields | {"gold": ""})
+    trial = form.send("try", **fields)
+    Models(site).drain()
+    whole = web.post(f"/jobs/{trial}/all-rows").headers["location"][6:26]
+    assert (
+        form.send("submit", **fields) == whole and f'href="/jobs/{whole}"' in web.get(f"/jobs/{trial}").text
+    )
+    Models(site).drain()
+    by_command = Models(site).run(
+        site.folder / "new.csv",
+        **fields | {"model": str(site.folder / "embedder")},
+        examples=site.folder / "known.csv",
+    )
+    assert table_of(site, whole) == table_of(site, by_command)
+    [found] = site.client.status(whole)["cross_validation"]
+    shown = text_of(web.get(f"/jobs/{whole}"))
+    assert f"{found['accuracy']:.1%} of 30 examples" in shown and "labelled by its vector" in shown
+
+    copy = Form(web, whole)
+    assert "known.csv" in copy.show() and copy.fields["labels"] == copy.fields["embedder"] == ""
+    assert "known.csv" not in copy.send("drop-examples", **copy.fields)
+    own = copy.send("submit", **copy.fields)  # from the input's own labels
+    Models(site).drain()
+    assert site.client.status(own)["cross_validation"][0]["examples"] == 45
+
+
+@pytest.mark.long
+def test_a_check_lists_the_labels_of_the_examples_and_a_copy_asks_for_them_again(site, web):
+    examples = write_csv(site.folder / "known.csv", messages(6))
+    first = site.client.submit(
+        write_csv(site.folder / "new.csv", messages(3, 1)), **ASK, examples=examples, gold="topic"
+    )
+    copy = Form(web, first)
+    fields = copy.fields | {"labels": ""}
+    assert "Choose that file under “Examples”" in copy.problem("submit", table(), **fields)
+    checked = copy.send("check", {"examples": sent(site, messages(6), "other.csv")}, **fields)
+    assert re.findall(r'<li class="label"[^>]*>(\w+)', checked) == ["card", "loan", "login"]
 
 
 def test_a_job_holds_its_file_for_a_copy_until_it_is_deleted(site, web, api):

@@ -121,7 +121,7 @@ def test_what_is_typed_outlasts_reload_back_and_the_end_of_the_session(page, new
     options = new_jobs()[0]["options"]
     assert (options["template"], options["skip_empty"]) == (TYPED["Template"], True)
     button(page, "Copy to a new job").click()
-    expect_filled(page, TYPED | {"Labels": "a\nb"})
+    expect_filled(page)
     expect(page.locator("#kept-file")).to_contain_text("rows.csv")
 
 
