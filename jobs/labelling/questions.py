@@ -56,9 +56,10 @@ def asks_of(row: Row, options: JobOptions, model_chats: bool) -> list[Ask]:
 def _embedding(input: Input, options: JobOptions) -> Request:
     """Ask for the vector of a row's own text. A text that is too long for the model is known by its start."""
     text = own_text(input, options.template) or " "
-    kept = -1 if input.truncate_prompt_tokens is None else input.truncate_prompt_tokens
-    own = Input([text], text_spans=[as_text(text)], truncate_prompt_tokens=kept or None)
-    return Request(replace(own, truncation_side=input.truncation_side), task=Embed())
+    kept = (
+        None if input.truncate_prompt_tokens == 0 else -1
+    )  # any other number is meant for the model that answers
+    return Request(Input([text], text_spans=[as_text(text)], truncate_prompt_tokens=kept), task=Embed())
 
 
 def _examples_for(row: Row, question: str, options: JobOptions) -> list[Example]:

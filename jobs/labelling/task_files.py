@@ -2,6 +2,7 @@
 
 import csv
 import difflib
+import io
 import json
 import os
 import re
@@ -15,10 +16,6 @@ from ..protocol.json_codec import MAX_LINE
 from ..protocol.options import INTERNAL, MODEL_OPTIONS, JobOptions
 
 _HEADINGS = ("label", "labels", "category", "categories", "class", "classes", "intent", "intents")
-_DESCRIBED = re.compile(
-    rf'^ *"?(?:name|topic|{"|".join(_HEADINGS)})"? *([,;\t]) *"?description"?[,;\t ]*\r?$',
-    re.IGNORECASE | re.MULTILINE,
-)
 _QUESTION_KEYS = ("ask", "labels", "schema", "max_tokens", "calibrate", "examples", "gold")
 _TASK_KEYS = [name for name in JobOptions.model_fields if name not in (*INTERNAL, "phases")] + ["phase"]
 OWN_TABLE = "(a table)"  # as the name of examples that a program gives as a table
@@ -139,8 +136,8 @@ def labels_in_text(text: str, given: str) -> Any:
     try:
         if re.match(r'\s*[\[{]\s*"', text) or given.lower().endswith(".json"):
             return json.loads(text)
-        if heading := _DESCRIBED.search(text) if given.startswith("@") else None:
-            return _described(text[heading.end() :], heading[1])
+        if given.startswith("@") and (heading := _heading_beside_description(text)):
+            return _described(text, given[1:], heading)
         lines = [line.strip(",; \t") for line in text.strip().splitlines()]
         cells = (
             _one_to_a_line(lines) if any(lines[1:]) else next(csv.reader(lines, skipinitialspace=True), [])
@@ -155,17 +152,32 @@ def labels_in_text(text: str, given: str) -> Any:
     return labels
 
 
-def _described(table: str, separator: str) -> dict[str, str]:
-    """Read a label and its description from each row of a CSV, or raise ValueError."""
-    described = {}
-    for row in csv.reader(table.splitlines(keepends=True), delimiter=separator, skipinitialspace=True):
-        label, *rest = [cell.strip() for cell in row] or [""]
-        if label in described or (any(rest) and not label) or any(rest[1:]):
-            raise ValueError(
-                f"the row of {label[:60]!r} should be its only one, with one description, in quotes if need be"
-            )
-        if label:
-            described[label] = " ".join("".join(rest).split())
+def _heading_beside_description(text: str) -> str | None:
+    """Find the name of the labels' column, if a text is a table that also has the column `description`."""
+    for line in text.splitlines():
+        cells = [cell.strip(' "').casefold() for cell in re.split("[,;\t]", line)]
+        if "description" in cells:
+            return next((one for one in (*_HEADINGS, "name", "topic") if one in cells), None)
+    return None
+
+
+def _described(text: str, name: str, heading: str) -> dict[str, str]:
+    """Read a label and its description from each row of a table, as any input is read. Raises ValueError."""
+    from ..sources.reading import read_records
+    from ..sources.records import Warnings
+    from ..sources.templates import WantedColumns, find_column  # which loads Jinja
+
+    described, wanted = {}, WantedColumns([heading, "description"])
+    for record in read_records(io.BytesIO(text.encode()), name, JobOptions(), wanted, Warnings(name)):
+        if record.problem:
+            raise ValueError(f"in line {record.line}, {str(record.problem).rstrip('.')}")
+        label, description = (
+            " ".join(str(record.value.get(find_column(one, record.value)) or "").split())
+            for one in (heading, "description")
+        )
+        if label in described or not label:
+            raise ValueError(f"line {record.line} should have a label that no other line has")
+        described[label] = description
     return described
 
 
