@@ -95,18 +95,21 @@ def _show_evaluation(found: Evaluation) -> None:
         rows = ([_share(one["confidence"]), _share(one["accuracy"]), f"{one['rows']:,}"] for one in bins)
         say_table(("CONFIDENCE", "ACCURACY", "ROWS"), rows)
     if found["mistakes"]:
-        say("\nThe most confident mistakes:" if calibration else "\nThe first mistakes:")
-        mistakes = (
-            [
-                Place(one["file"], one["line"]).as_cell(),
-                _cut(one["gold"]),
-                _cut(one["label"]),
-                _share(one["confidence"]),
-                _brief(one["columns"]),
-            ]
-            for one in found["mistakes"]
-        )
-        say_table(("LINE", "GOLD", "GIVEN", "CONFIDENCE", "ROW"), mistakes)
+        _show_mistakes(found)
+
+
+def _show_mistakes(found: Evaluation) -> None:
+    has_confidence = bool(found["calibration"])
+    say("\nThe most confident mistakes:" if has_confidence else "\nThe first mistakes:")
+    rows = []
+    for one in found["mistakes"]:
+        columns = {
+            name: cell for name, cell in one["columns"].items() if name.lower() != found["gold"].lower()
+        }
+        confidence = [_share(one["confidence"])] if has_confidence else []
+        line = Place(one["file"], one["line"]).as_cell()
+        rows.append([line, _cut(one["gold"]), _cut(one["label"]), *confidence, _brief(columns)])
+    say_table(("LINE", "GOLD", "GIVEN", *(["CONFIDENCE"] if has_confidence else []), "ROW"), rows)
 
 
 def _show_shares(found: Evaluation) -> None:

@@ -29,6 +29,7 @@ class FieldFigures(TypedDict):
 class Evaluation(Accuracy):
     """Hold all that `evaluate` finds."""
 
+    gold: str  # the name of the column
     kind: Kind
     shares: dict[str, Share] | None
     shares_note: str  # what they rest on, or why there are none
@@ -100,6 +101,7 @@ class _Tallies:
         found["warnings"] += warnings
         return Evaluation(
             **found,
+            gold=self._gold.column,
             kind=kind,
             shares=None if why_none else self._shares.shares(),
             shares_note=why_none or self._shares.describe(self._gold.is_drawn),

@@ -95,6 +95,7 @@ def test_answers_are_extracted_and_every_sample_counts(embedded):
     assert [(one["gold"], one["label"]) for one in found["mistakes"]] == [("1000", "(no match)"), ("7", "8")]
     shown = embedded.cli("evaluate", job, "--extract", NUMBER)
     assert "pass@1: 33.3%, pass@2: 55.6%, pass@3: 66.7%" in shown.stdout
+    assert "(no match)  No idea|1,000|5" in shown.stdout
     assert "finds nothing in 1 answers" in shown.stderr
     with pytest.raises(Refused, match="not a valid regular expression"):
         embedded.client.evaluate(job, extract="(")

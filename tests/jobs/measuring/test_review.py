@@ -92,10 +92,10 @@ def test_a_sheet_survives_what_people_do_to_it(embedded):
     with pytest.raises(Refused, match="--encoding cp1252"):
         embedded.client.evaluate(job, path)
     found = embedded.client.evaluate(job, str(path), encoding="cp1252")
-    assert found | {"warnings": []} == expected
+    assert found | {"warnings": [], "gold": "gold"} == expected
     assert "10 rows of" in found["warnings"][-1]
     write_csv(path, filled(kept, "verdict"))
-    assert embedded.client.evaluate(job, "verdict", sheet=path) == expected
+    assert embedded.client.evaluate(job, "verdict", sheet=path) == expected | {"gold": "verdict"}
     lines = embedded.folder / "back.jsonl"
     embedded.client.review(job, lines, n=40)
     lines.write_text("\n".join(map(json.dumps, filled(map(json.loads, lines.read_text().splitlines())))))
