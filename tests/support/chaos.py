@@ -179,7 +179,7 @@ class GroupTrial(Trial):
 
     def __init__(self, site, model, hosts, rows=1000, fake=False):
         super().__init__(site, model, rows, fake=fake)
-        self.hosts, self.recoveries = hosts, []
+        self.hosts = hosts
 
     def start_worker(self, host=None):
         flags = ("--pipeline", 2, "--max-batch-tokens", 24, "--throughput", 100)
@@ -192,10 +192,9 @@ class GroupTrial(Trial):
         return self.hosts.with_role(role, self.workers)[0]
 
     def taken_over(self, victim):
-        began, others = time.monotonic(), [one for one in self.workers if one is not victim]
+        others = [one for one in self.workers if one is not victim]
         until(lambda: sorted(self.hosts.entry(one)["role"] for one in others) == ["leader", "member"])
         self.goes_on()
-        self.recoveries.append(time.monotonic() - began)
 
     def kill(self, role):
         (victim := self.pick(role)).kill()

@@ -150,7 +150,7 @@ class Server:
 class Servers:
     """Postgres, Redis and SeaweedFS on loopback, with their data in one temporary folder."""
 
-    def __init__(self, fsync=True, connections=200):
+    def __init__(self, fsync=True):
         """Without fsync, Postgres still survives being killed, and recovers without syncing every test's database."""
         self._folder = folder = Path(tempfile.mkdtemp(prefix="batchline-test-"))
         folder.chmod(0o755)
@@ -191,7 +191,7 @@ class Servers:
             "-k",
             "",
             "-N",
-            connections,
+            200,
         ]
         command += ["-c", f"fsync={'on' if fsync else 'off'}", "-c", "log_line_prefix=%d "]
         self.postgres = Server(
