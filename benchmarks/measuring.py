@@ -137,14 +137,3 @@ def speed(run: Run, base: Run) -> str:
     if run.tokens.get("completion", 0) != base.tokens.get("completion", 0):
         raise SystemExit(f"these did not generate the same number of tokens: {run} and {base}")
     return f"{times(base.seconds / run.seconds)} ({run.seconds:.1f} s)"
-
-
-def ratios(contenders: dict[str, Callable[[], Run]], runs: int) -> None:
-    """Each one's time against the first's."""
-    (base_name, base), *others = interleaved(contenders, runs).items()
-    for name, run in others:
-        print(
-            f"{name}: {run.seconds / base.seconds:.3f} of the time of {base_name} "
-            f"({run.tokens['completion']} and {base.tokens['completion']} tokens)",
-            flush=True,
-        )

@@ -104,7 +104,7 @@ def measure(plan: Plan) -> Table:
     with new_site() as site:
         model = str(as_gguf(checkpoint(SMOL).folder, site.folder / "smol.gguf"))
         with serving(llama_server("-c", 2048), model) as url:
-            real = compare(site, url, model, plan.size(32, smoke=2), plan.runs)
+            real = compare(site, url, model, plan.size(24, smoke=2), plan.runs)
         with instant_server() as url:
             instant = compare(site, url, "m", plan.size(10_000, smoke=50), plan.runs)
     titles = ["Server", "Rows", "Rows a second", "Against the bare client's speed"]

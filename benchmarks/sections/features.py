@@ -51,7 +51,7 @@ def timed(ranks: Ranks, models: list[Checkpoint], rows: list[dict[str, Any]], **
 
 def measure(plan: Plan) -> Table:
     rows = [
-        row | {"max_tokens": plan.size(24, smoke=2)} for row in make_rows("mixed", plan.size(48, smoke=4))
+        row | {"max_tokens": plan.size(24, smoke=2)} for row in make_rows("mixed", plan.size(32, smoke=4))
     ]
     base = [checkpoint(SMOL)]
     with (

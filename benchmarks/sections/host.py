@@ -107,7 +107,7 @@ def chat_job_rate(site: Site, model: Path, plan: Plan) -> float:
     settings = {"model": str(model), "max_tokens": 110, "ignore_eos": True}
     rows = [
         {"messages": [system, {"role": "user", "content": words(rng, 276)}], **settings}
-        for _ in range(plan.size(4 * ROWS, smoke=8))
+        for _ in range(plan.size(3 * ROWS, smoke=8))
     ]
     (site.folder / "sitecustomize.py").write_text(
         "import sys\nif 'batchline.workers.rank.forkserver' in sys.orig_argv:\n"

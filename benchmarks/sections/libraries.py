@@ -2,7 +2,6 @@
 
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -25,56 +24,56 @@ def prepare() -> None:
     checkpoint(EMBEDDER)
 
 
-def compare(ours: Callable[..., Run], peer: Callable[[], Run], runs: int) -> list[str]:
-    """Give the cells for float32 and for int8. `ours` takes batchline's flags, and runs last in float32."""
-    timed = interleaved(
-        {"the peer": peer, "int8": partial(ours, "--quantize", "int8"), "float32": ours}, runs
-    )
-    return [speed(timed[precision], timed["the peer"]) for precision in ("float32", "int8")]
-
-
 def generating(site: Site, rows: list[dict[str, Any]], runs: int) -> list[str]:
     folder = str(checkpoint(SMOL).folder)
-    peer = peer_contender(
-        sys.executable, "transformers_job.py", site.file(rows), GENERATE_BATCHES, folder=folder
-    )
-    return compare(partial(run_job, site, rows, "--model", SMOL), peer, runs)
+    contenders = {
+        "batchline": partial(run_job, site, rows, "--model", SMOL),
+        "generate": peer_contender(
+            sys.executable, "transformers_job.py", site.file(rows), GENERATE_BATCHES, folder=folder
+        ),
+    }
+    ours, theirs = interleaved(contenders, runs).values()
+    return [
+        f"{len(rows)} mixed rows",
+        f"`generate` of transformers {version('transformers')}",
+        speed(ours, theirs),
+    ]
 
 
-def embedding(site: Site, texts: list[str], runs: int) -> list[str]:
+def embedding(site: Site, texts: list[str], runs: int) -> list[list[str]]:
     """Time both from texts to vectors, with the model loaded. In float32 the vectors must be the same."""
     model = SentenceTransformer(str(checkpoint(EMBEDDER).folder), device="cpu")
-    expected = model.encode(texts[:32])
+    model.encode(texts[:32])
     rows = [
         {"custom_id": index, "url": "/v1/embeddings", "body": {"model": EMBEDDER, "input": text}}
         for index, text in enumerate(texts)
     ]
 
     def peer() -> Run:
+        """Time the peer, and hold its vectors against those of the run before it."""
         began = time.perf_counter()
-        model.encode(texts)
-        return Run(time.perf_counter() - began, 0, {})
+        expected = model.encode(texts)
+        seconds = time.perf_counter() - began
+        results = read_rows((site.folder / "results.jsonl").read_text())
+        found = [result["response"]["body"]["data"][0]["embedding"] for result in results]
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+        return Run(seconds, 0, {})
 
-    cells = compare(partial(run_job, site, rows), peer, runs)
-    results = read_rows((site.folder / "results.jsonl").read_text())[: len(expected)]
-    found = [result["response"]["body"]["data"][0]["embedding"] for result in results]
-    np.testing.assert_allclose(found, expected, atol=1e-3)
-    return cells
+    contenders = {
+        "int8": partial(run_job, site, rows, "--quantize", "int8"),
+        "float32": partial(run_job, site, rows),
+        "sentence-transformers": peer,
+    }
+    rounded, exact, theirs = interleaved(contenders, runs).values()
+    name = f"sentence-transformers {version('sentence-transformers')}"
+    return [
+        [f"Embedding {len(texts):,} texts of 3 to 160 words", name, speed(exact, theirs)],
+        ["The same with `--quantize int8`", name, speed(rounded, theirs)],
+    ]
 
 
 def measure(plan: Plan) -> Table:
-    rows, texts = make_rows("mixed", plan.size(32, smoke=1)), mixed_texts(plan.size(1000, smoke=8))
+    rows, texts = make_rows("mixed", plan.size(24, smoke=1)), mixed_texts(plan.size(1000, smoke=32))
     with new_site() as site:
-        lines = [
-            [
-                f"{len(rows)} mixed rows",
-                f"`generate` of transformers {version('transformers')}",
-                *generating(site, rows, plan.runs),
-            ],
-            [
-                f"Embedding {len(texts):,} texts of 3 to 160 words",
-                f"sentence-transformers {version('sentence-transformers')}",
-                *embedding(site, texts, plan.runs),
-            ],
-        ]
-    return Table(["Job", "The peer, in float32", "float32", "`--quantize int8`"], lines)
+        lines = [generating(site, rows, plan.runs), *embedding(site, texts, plan.runs)]
+    return Table(["Job", "The peer, in float32", "Speed against the peer"], lines)

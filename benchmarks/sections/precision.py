@@ -30,7 +30,7 @@ def unit_vectors(ranks: Ranks, texts: list[str], **options: str) -> np.ndarray:
 
 
 def measure(plan: Plan) -> Table:
-    passages, texts = plan.size(24, smoke=1), mixed_texts(plan.size(200, smoke=4))
+    passages, texts = plan.size(16, smoke=1), mixed_texts(plan.size(200, smoke=4))
     lines = []
     with closing(Ranks(threads=None)) as ranks:
         exact_perplexity, exact_vectors = perplexity(ranks, SMOL, passages), unit_vectors(ranks, texts)

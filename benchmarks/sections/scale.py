@@ -93,7 +93,7 @@ def one_large_job(servers: Servers, rows: int) -> dict[str, Cost]:
 
 
 def measure(plan: Plan) -> Table:
-    small, large = plan.size(30_000, smoke=100), plan.size(300_000, smoke=1000)
+    small, large = plan.size(20_000, smoke=100), plan.size(200_000, smoke=1000)
     with Servers() as servers:
         few, many = one_large_job(servers, small), one_large_job(servers, large)
     lines = [
