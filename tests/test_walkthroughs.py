@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.servers import free_ports
-from tests.support.walkthrough import first_missing, follow, matches, steps_in
+from tests.support.walkthrough import Step, first_missing, follow, matches, steps_in
 
 ROOT = Path(__file__).parent.parent
 RECIPES = dict(
@@ -85,7 +85,8 @@ def test_the_gpus_recipe_on_the_device_at_hand(embedded):
 @pytest.mark.long
 @pytest.mark.skipif(not shutil.which("vllm"), reason="there is no vllm on PATH")
 def test_vllms_recipe(embedded):
-    follow(embedded, steps_in(RECIPES["Run on vLLM"]))
+    # The tests make every warning an error, and vLLM would not start under that.
+    follow(embedded, [Step("unset PYTHONWARNINGS\n", []), *steps_in(RECIPES["Run on vLLM"])])
 
 
 @pytest.mark.long
