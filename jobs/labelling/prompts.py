@@ -95,7 +95,11 @@ def _with_examples(
         closing = BARE_CUE
     texts = [*(example.text for example in examples), own_text(input, options.template)]
     turns = [_Text(opening) + _data(text) + closing for text in texts]
-    listing = label_listing(question, options, input) if input.messages or question.descriptions else ""
+    listing = label_listing(question, options, input)
+    if not question.descriptions and (len(listing) > SHORT or not input.messages):
+        listing = (
+            ""  # the examples show the labels that matter, and a long list distracts a small model from them
+        )
     turns[0] = (_data(listing) + "\n\n" if listing else _Text()) + instructions + turns[0]
     if not input.messages:
         prompt, space = _Text(), "" if closing.endswith(_NO_SPACE_AFTER) else " "

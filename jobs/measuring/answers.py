@@ -25,8 +25,6 @@ from ..results.outcomes import Outcome
 from ..results.row_text import prompt_of
 from ..sources.reading import load_template
 
-OTHER_SHEET_COLUMN = "review_gold"  # to fill in, where the prompt itself shows a column called gold
-
 
 class Answers:
     """Hold one job's answers to one question. Its rows can be read more than once."""

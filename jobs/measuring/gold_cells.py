@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from ...storage.errors import Refused
 from ..backend import Backend
-from ..protocol.options import SHEET_COLUMN
+from ..protocol.options import OTHER_SHEET_COLUMN, SHEET_COLUMN
 from ..sources.input_file import suffix_of
-from .answers import OTHER_SHEET_COLUMN, Answers, JobRow
+from .answers import Answers, JobRow
 from .marking import Cells, Marker
 
 SHEET_SUFFIXES = ("xlsx", "csv", "tsv", "jsonl", "parquet", "xls", "ods", "txt")

@@ -12,12 +12,12 @@ from ..backend import Backend
 from ..labelling.gold import GoldColumn, loosely
 from ..labelling.questions import Labelled
 from ..protocol.json_codec import digest
-from ..protocol.options import SHEET_COLUMN
+from ..protocol.options import OTHER_SHEET_COLUMN, SHEET_COLUMN, SHEET_ID_COLUMN
 from ..sources.templates import find_column
-from .answers import OTHER_SHEET_COLUMN, Answers, JobRow, answers_of
+from .answers import Answers, JobRow, answers_of
 from .marking import column_for
 from .sheet_writing import NewSheet, check_name, write_sheet
-from .sheets import DRAW_COLUMN, ID_COLUMN, Draw
+from .sheets import DRAW_COLUMN, Draw
 from .values import text_of
 
 MOST_ROWS = 50_000
@@ -144,7 +144,7 @@ def _lay_out(rows: list[JobRow], draw: Draw, gold: str) -> NewSheet:
     fields = [field for row in rows for field in row.fields or () if field.path]
     column = OTHER_SHEET_COLUMN if answers.prompt_uses(SHEET_COLUMN) else SHEET_COLUMN
     to_fill = list(dict.fromkeys(column_for(column, field) for field in fields)) or [column]
-    ours = [*to_fill, ID_COLUMN, DRAW_COLUMN]
+    ours = [*to_fill, SHEET_ID_COLUMN, DRAW_COLUMN]
     if taken := next(filter(answers.prompt_uses, ours), None):
         raise Refused(f"the template uses a column called {taken!r}, which the sheet needs. Rename it.")
     own = [

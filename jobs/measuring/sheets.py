@@ -10,7 +10,7 @@ from ...storage.errors import Refused
 from ..backend import Backend
 from ..inputs import Inputs, open_source
 from ..labelling.gold import listed
-from ..protocol.options import JobOptions
+from ..protocol.options import SHEET_ID_COLUMN, JobOptions
 from ..sources.formats import parquet_files
 from ..sources.reading import read_records
 from ..sources.records import Record, Warnings
@@ -18,7 +18,6 @@ from ..sources.source import Source
 from ..sources.templates import WantedColumns, find_column
 from .values import canonical, text_of
 
-ID_COLUMN = "review_id"
 DRAW_COLUMN = "review_draw"
 UNSURE = "unsure"
 RANDOM = "random"
@@ -93,7 +92,7 @@ class Sheet:
                 continue
             if not row.id:
                 advice = "Only the rows that `review` drew can be matched to the job's. Remove the others."
-                raise Refused(f"{self.name}:{row.line}: the row has no {ID_COLUMN}. {advice}")
+                raise Refused(f"{self.name}:{row.line}: the row has no {SHEET_ID_COLUMN}. {advice}")
             first = found.setdefault(row.id, row)
             if canonical(first.gold_cells(gold)) != canonical(cells):
                 problem = f"this is the same row as line {first.line}, with another answer in {gold!r}."
@@ -114,10 +113,10 @@ class _SheetColumns(WantedColumns):
     """Find a sheet's header by the column of ids."""
 
     def __init__(self) -> None:
-        super().__init__([ID_COLUMN])
+        super().__init__([SHEET_ID_COLUMN])
 
     def explain_missing(self, columns: list[str]) -> str:
-        return f"it has no column {ID_COLUMN!r}, so it is not a sheet that `batchline review` wrote."
+        return f"it has no column {SHEET_ID_COLUMN!r}, so it is not a sheet that `batchline review` wrote."
 
 
 def read_sheet(backend: Backend, location: str | os.PathLike[str], encoding: str | None = None) -> Sheet:
@@ -130,7 +129,7 @@ def read_sheet(backend: Backend, location: str | os.PathLike[str], encoding: str
                 raise Refused(
                     f"{source.name}:{record.line}: {record.problem or 'the row is not a JSON object.'}"
                 )
-            row_id, draw = (cells.get(find_column(name, cells)) for name in (ID_COLUMN, DRAW_COLUMN))
+            row_id, draw = (cells.get(find_column(name, cells)) for name in (SHEET_ID_COLUMN, DRAW_COLUMN))
             rows.append(SheetRow(record.line, text_of(row_id).casefold(), Draw.read(draw), cells))
     if not any(row.id for row in rows):
         problem = _SheetColumns().explain_missing([]) if rows else "it has no rows."

@@ -5,13 +5,14 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from ....engine.requests import Refusal
 from ....storage.errors import Damaged, Missing, Refused
 from ....storage.objects import ObjectStore
 from ...protocol.json_codec import encode
 from ...protocol.lessons import Example, Lesson
-from ...protocol.options import SHEET_COLUMN, JobOptions, Question
+from ...protocol.options import OTHER_SHEET_COLUMN, SHEET_COLUMN, SHEET_ID_COLUMN, JobOptions, Question
 from ...protocol.parameters import MAX_LABEL_LENGTH
 from ...protocol.rows import columns_of, parse_row
 from ...queue.shards import prefix_of
@@ -19,7 +20,7 @@ from ...sources.reading import load_template
 from ...sources.records import SKIPPED, Record, Warnings
 from ...sources.sampling import Sample
 from ...sources.source import Source
-from ..gold import GoldColumn, listed
+from ..gold import GoldColumn, LabelMatcher, listed
 from .texts import own_text, text_key
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -93,34 +94,59 @@ class _Collector:
     def __init__(self, question: Question) -> None:
         self.question = question
         self.labels = question.labels or []  # which `finish` settles
-        self.column = GoldColumn("", self.labels, JobOptions(), lambda _: None)
-        self._spellings: dict[str, Counter[str]] = defaultdict(
-            Counter
-        )  # of each label, as the cells have them
+        self._matcher = LabelMatcher(self.labels)
+        self._columns: list[
+            GoldColumn
+        ] = []  # of the file that is being read. The first that is filled in counts
+        self._spellings = defaultdict[str, Counter[str]](Counter)  # of each label, as the cells have them
         self._first_of: dict[str, tuple[str, str]] = {}
         self._others = Sample[tuple[str, str]](MAX_EXAMPLES, 0)  # each a text and its label
         self._seen: set[tuple[int, str]] = set()
         self._strays = Counter[str]()
-        self._places: list[str] = []
+        self._files: list[str] = []
 
     @property
-    def has_examples(self) -> bool:
-        return bool(self._first_of)
+    def _place(self) -> str:
+        return f"the column {self.question.gold!r} of {' and '.join(self._files)}"
 
-    def begin(self, table: Source, options: JobOptions, column: str) -> None:
-        """Go on to a file, in whose column the labels are spelt as in the files before it."""
-        matcher = self.column.labels
-        self.column = GoldColumn(column, self.labels, options, table.class_names)
-        self.column.labels = matcher
-        self._places.append(f"the column {column!r} of {table.name}")
+    def begin(self, table: Source, options: JobOptions, may_be_sheet: bool) -> None:
+        """Go on to a file. If it is a review sheet, what a person has filled in comes before the question's column."""
+        named = GoldColumn(self.question.gold or SHEET_COLUMN, self.labels, options, table.class_names)
+        template = load_template(options)
+        names = [OTHER_SHEET_COLUMN if template and template.uses(SHEET_COLUMN) else SHEET_COLUMN]
+        sheets = [GoldColumn(name, self.labels, options, table.class_names) for name in names]
+        self._columns = [*sheets, named] if may_be_sheet else [named]
+        self._files.append(table.name)
 
-    def add(self, text: str, label: str, cell: object) -> None:
-        if self.question.labels and label not in self.column.labels:
+    def cell_in(self, columns: dict[str, Any]) -> Any:
+        """Find the cell with a row's label, or return None if it has none."""
+        *sheets, named = self._columns
+        own = named.cell_in(columns)
+        is_sheet = named.is_missing or SHEET_ID_COLUMN in columns
+        cells = [*(one.cell_in(columns) for one in sheets if is_sheet), own]
+        return next((cell for cell in cells if self._matcher.read(cell)), None)
+
+    def end(self, name: str, problem: str | None) -> None:
+        """Refuse a file that has no column of labels, or whose first problem may be why no example was found."""
+        *sheets, named = self._columns
+        if named.is_missing and all(one.is_missing for one in sheets):
+            try:
+                named.refuse_if_missing(name)
+            except Refused as error:
+                raise Refused(f"{error} Name the one with the examples' labels, with --gold.") from None
+        if problem and not self._first_of:
+            raise Refused(f"{problem}\nNo usable example was found.")
+
+    def add(self, text: str, cell: Any, place: str) -> None:
+        if isinstance(cell, list | dict):
+            raise Refused(f"{place}: {self.question.gold} holds several values. Give each example one label.")
+        label = self._matcher.read(cell) or ""
+        if self.question.labels and label not in self._matcher:
             self._strays[label[:60] if len(self._strays) < 100 else ""] += 1
             return
         if len(self._spellings) >= MAX_LEARNT_LABELS and label not in self._spellings:
             limit = f"{MAX_LEARNT_LABELS:,} different labels, which is the limit"
-            raise Refused(f"{self._places[-1]} has over {limit}. Is it the column with the labels?")
+            raise Refused(f"{self._place} has over {limit}. Is it the column with the labels?")
         self._spellings[label][cell.strip() if isinstance(cell, str) else label] += 1
         if (key := (text_key(text), label)) in self._seen:
             return
@@ -131,7 +157,7 @@ class _Collector:
 
     def finish(self, warnings: Warnings) -> list[Example]:
         """Settle the labels, each in its commonest spelling, and return the examples."""
-        place = " and ".join(self._places)
+        place = self._place
         strays = listed(filter(None, self._strays))
         if not self._first_of:
             found = f"none of the labels, but {strays}" if strays else "no label"
@@ -171,51 +197,29 @@ def _read_file(
     table: Source, options: JobOptions, collectors: list[_Collector], warnings: Warnings, is_input: bool
 ) -> None:
     """Give each collector the rows of one file that have a label for it."""
-    from ...sources.templates import find_column  # which loads Jinja
-
     options = options.model_copy(update={"skip_empty": True, "documents": options.documents and is_input})
-    is_begun = False
-    problem = None
-    for record in table.records(options, Warnings("") if is_input else warnings):
+    for collector in collectors:
+        collector.begin(table, options, may_be_sheet=not is_input and len(collectors) == 1)
+    problem, has_rows = None, False
+    for record in table.records(options, warnings):
         columns = columns_of(record.value, options)
-        if columns and not is_begun:
-            is_begun = True
-            for collector in collectors:
-                named = collector.question.gold or SHEET_COLUMN
-                is_sheet = (
-                    not is_input and not find_column(named, columns) and find_column(SHEET_COLUMN, columns)
-                )
-                collector.begin(table, options, SHEET_COLUMN if is_sheet else named)
-        labelled = [
-            (one, label) for one in collectors if is_begun and (label := one.column.read(record.value))
-        ]
-        if not labelled and not (record.problem and not columns):
+        has_rows |= bool(columns)
+        cells = [(one, cell) for one in collectors if columns and (cell := one.cell_in(columns)) is not None]
+        if columns and not cells:
             continue
         try:
             text = _text_of(record, options)
+            for collector, cell in cells:
+                collector.add(text, cell, table.places.spell(record.line, table.name))
         except Refusal as refusal:
             problem = problem or f"{table.places.spell(record.line, table.name)}: {refusal}"
             if options.strict and not is_input and refusal.error["code"] != SKIPPED:
                 raise Refused(f"{problem}\nWithout --strict, this example would be left out.") from None
             warnings.add(record.line, f"{refusal} The example is left out.")
-            continue
-        for collector, label in labelled:
-            cell = columns.get(find_column(collector.column.name, columns) or "")
-            if isinstance(cell, list | dict):
-                place = table.places.spell(record.line, table.name)
-                raise Refused(
-                    f"{place}: {collector.column.name} holds several values. Give each example one label."
-                )
-            collector.add(text, label, cell)
-    if not is_begun:
+    if not has_rows:
         raise Refused(problem or f"{table.name} has no rows.")
     for collector in collectors:
-        try:
-            collector.column.refuse_if_missing(table.name)
-        except Refused as error:
-            raise Refused(f"{error} Name the one with the examples' labels, with --gold.") from None
-        if problem and not collector.has_examples:
-            raise Refused(f"{problem}\nNo usable example was found.")
+        collector.end(table.name, problem)
 
 
 def _text_of(record: Record, options: JobOptions) -> str:

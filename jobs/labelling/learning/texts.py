@@ -9,6 +9,9 @@ from ....engine.requests import Input, Refusal, Span
 
 _FIRST_TAG = re.compile(r"\s*\{[{%#]-|\{[{%#]")  # a hyphen takes the spaces beside it along
 _UP_TO_LAST_TAG = re.compile(r".*(-[}%#]\}\s*|(?<!-)[}%#]\})", re.DOTALL)
+_BEFORE_FORMULA = re.compile(
+    r"'(?=\s*[-+=@])"
+)  # as a CSV of ours has it, to keep a spreadsheet from computing a cell
 _MARK = re.compile(r"[<\[|]")  # with which control tokens are spelt
 
 
@@ -47,7 +50,7 @@ def own_text(input: Input, template: str | None) -> str:
 
 def text_key(text: str) -> int:
     """Hash a text, without its letter case and spacing. A row with an example's key counts as that example."""
-    plain = " ".join(text.casefold().split()).encode(errors="surrogatepass")
+    plain = " ".join(_BEFORE_FORMULA.sub("", text).casefold().split()).encode(errors="surrogatepass")
     return int.from_bytes(blake2b(plain, digest_size=8).digest(), signed=True)
 
 

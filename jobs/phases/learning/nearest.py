@@ -7,8 +7,8 @@ import numpy as np
 
 from ....engine.requests import Input
 from ....storage.errors import Refused
-from ...labelling.learning.examples import NEAREST
 from ...labelling.learning.heads import matrix_of
+from ...labelling.learning.neighbours import Neighbours
 from ...labelling.learning.texts import text_key
 from ...labelling.prompts import label_listing
 from ...labelling.questions import OWN_EXAMPLES
@@ -31,10 +31,8 @@ class NearestExamples:
     def __init__(self, phase: DuePhase, vectors: ExampleVectors) -> None:
         self._options = options = phase.job_options
         self._examples = vectors.examples
-        self._vectors = {question: vectors.of_examples(question) for question in self._examples}
-        self._keys = {
-            question: np.array([text_key(one.text) for one in own])
-            for question, own in self._examples.items()
+        self._neighbours = {
+            name: Neighbours(own, vectors.of_examples(name)) for name, own in self._examples.items()
         }
         self._ruler = None
         with suppress(Refused):  # as for a hosted model
@@ -44,7 +42,7 @@ class NearestExamples:
         for name, own in self._examples.items():
             question = options.asked[name]
             listing = label_listing(question, options, Input())
-            [frame, rest] = self._count(
+            frame, rest = self._count(
                 [f"{options.template}{question.ask}", f"{options.system or ''}{listing}"]
             )
             sizes = self._count([f"{one.text} {one.label}" for one in own])
@@ -61,29 +59,24 @@ class NearestExamples:
 
     def shown_to(self, entries: Sequence[Entry], vectors: np.ndarray) -> list[Entry]:
         texts = [text_of(entry, self._options) for entry in entries]
-        keys, lengths = np.array(list(map(text_key, texts))), self._count(texts)
+        keys, lengths = list(map(text_key, texts)), self._count(texts)
         chosen: list[dict[str, object]] = [{} for _ in entries]
-        for question, own in self._vectors.items():
-            likeness = vectors @ own.T
-            likeness[keys[:, None] == self._keys[question]] = -np.inf  # a row is never its own example
-            for row, length, scores in zip(chosen, lengths, likeness, strict=True):
-                row[question] = [one.model_dump() for one in self._fitting(question, scores, length)]
+        for question, neighbours in self._neighbours.items():
+            for row, length, places in zip(chosen, lengths, neighbours.of(vectors, keys), strict=True):
+                row[question] = [one.model_dump() for one in self._fitting(question, places, length)]
         return [
             entry._replace(json=encode(DECODER.decode(entry.json.decode()) | {OWN_EXAMPLES: own}))
             for entry, own in zip(entries, chosen, strict=True)
         ]
 
-    def _fitting(self, question: str, likeness: np.ndarray, length: int) -> list[Example]:
-        """List the nearest examples that fit beside a row of so many tokens. The nearest comes last, by the row."""
+    def _fitting(self, question: str, places: list[int], length: int) -> list[Example]:
+        """List those of some examples that fit beside a row of so many tokens. The first goes last, by the row."""
         room = MOST_TOKENS
         if self._ruler and self._ruler.context:
             room = min(room, self._ruler.context - self._fixed[question] - length)
-        count = min(NEAREST, len(likeness))
         fitting = []
-        for place in sorted(
-            np.argpartition(-likeness, count - 1)[:count].tolist(), key=lambda one: -likeness[one]
-        ):
-            if likeness[place] > -np.inf and self._sizes[question][place] <= room:
+        for place in places:
+            if self._sizes[question][place] <= room:
                 room -= self._sizes[question][place]
                 fitting.append(self._examples[question][place])
         return fitting[::-1]

@@ -1,5 +1,6 @@
 """Jobs that learn from examples, with made-up models that answer in this process."""
 
+import csv
 import json
 import logging
 
@@ -9,6 +10,7 @@ import pytest
 
 from batchline.jobs import Refused
 from batchline.jobs.labelling.learning.examples import DEFAULT_EMBEDDER
+from batchline.jobs.labelling.learning.heads import unit
 from batchline.jobs.phases import sharding
 from tests.support.faults.made_up import made_up_vector
 from tests.support.learning import TOPICS, Models, fake_embedder, messages, table_of, write_csv
@@ -90,18 +92,27 @@ def test_with_no_examples_a_row_gets_the_label_whose_description_or_name_is_near
     assert embedded.client.status(job)["cross_validation"] == []
 
 
-def test_a_prompt_shows_the_four_nearest_other_examples_with_the_nearest_last(embedded, embedder, examples):
+def test_a_prompt_shows_the_four_nearest_other_examples_with_the_most_telling_last(
+    embedded, embedder, examples
+):
     models = Models(embedded, teacher=lambda request: request.input.messages[-2]["content"])
     known = messages(45, seed=1)
     rows = [*messages(20), known[7] | {"text": known[7]["text"].title()}]
     options = {"model": "large", "embedder": embedder, "system": "Sort.", "template": "Ticket: {{ text }}"}
     job = models.run(rows, examples=examples, gold="topic", **options)
     assert len(models.scored) == 45 + 21
-    vectors = np.array([made_up_vector(row["text"]) for row in known])
+    vectors = unit(np.array([made_up_vector(row["text"]) for row in known]))
     asked = {turns(input)[-1]: turns(input) for input in models.scored[45:]}
     for row in rows:
-        order = np.argsort(-vectors @ made_up_vector(row["text"]) / np.linalg.norm(vectors, axis=1))
-        nearest = [known[place] for place in order if known[place]["text"] != row["text"].lower()][:4][::-1]
+        own = unit(np.array(made_up_vector(row["text"])))
+        others = [place for place, one in enumerate(known) if one["text"] != row["text"].lower()]
+        centres = {
+            topic: unit(sum(vectors[at] for at in others if known[at]["topic"] == topic)) for topic in TOPICS
+        }
+        four = sorted(others, key=lambda at: vectors[at] @ own)[-4:]
+        nearest = [
+            known[at] for at in sorted(four, key=lambda at: (vectors[at] + centres[known[at]["topic"]]) @ own)
+        ]
         expected = [text for one in nearest for text in (f"Ticket: {one['text']}", one["topic"])]
         expected[0] = f"Answer with one of: card, loan, login.\n\n{expected[0]}"
         assert asked[f"Ticket: {row['text']}"] == ["Sort.", *expected, f"Ticket: {row['text']}"]
@@ -186,6 +197,20 @@ def test_examples_as_people_save_them_teach_the_same(embedded, models, embedder,
         for files in (examples, [path, tmp_path / "sheet.xlsx"])
     )
     assert saved == clean
+
+
+def test_a_filled_in_review_sheet_teaches_its_gold_and_its_rows_count_as_examples(
+    embedded, models, embedder, examples
+):
+    rows = [row | {"text": f"@bank {row['text']}"} for row in messages(30)]
+    options = {"model": embedder, "labels": list(TOPICS)}
+    embedded.client.review(models.run(rows, **options), sheet := embedded.folder / "sheet.csv", n=12)
+    drawn = list(csv.DictReader(sheet.read_text("utf-8-sig").splitlines()))
+    assert drawn[0]["text"].startswith("'@") and drawn[0]["topic"]
+    write_csv(sheet, [row | {"gold": f"true {row['topic']}"} for row in drawn])
+    job = models.run(rows, model=embedder, examples=sheet, gold="topic")
+    assert {row["label"] for row in table_of(embedded, job)} <= {f"true {topic}" for topic in TOPICS}
+    assert embedded.client.review(job, embedded.folder / "more.csv", n=30)["rows"] == 18
 
 
 def test_doubtful_examples_are_pointed_out(embedded, embedder, caplog):
