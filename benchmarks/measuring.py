@@ -5,7 +5,6 @@ import platform
 import re
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -86,15 +85,6 @@ def new_site(servers: Servers | None = None, **settings: Any) -> Iterator[Site]:
     """Make an empty installation, on SQLite unless it is given servers."""
     with tempfile.TemporaryDirectory() as folder, Site(folder, servers, lease_seconds=30, **settings) as site:
         yield site
-
-
-def await_finish(site: Site, job: str, seconds: float = 600) -> None:
-    """Wait for a job, and look more often than `Client.wait` does, since the wait is being timed."""
-    deadline = time.monotonic() + seconds
-    while (status := site.client.status(job)["status"]) != "finished":
-        if status in ("failed", "cancelled") or time.monotonic() > deadline:
-            raise SystemExit(f"the job did not finish: it is {status}")
-        time.sleep(0.03)
 
 
 def run_job(site: Site, rows: list[dict[str, Any]], *flags: object) -> Run:

@@ -38,7 +38,6 @@ SECTIONS = [
     Section("starting", "benchmarks.sections.starting"),
     Section("engines", "benchmarks.sections.engines"),
     Section("service", "benchmarks.sections.service"),
-    Section("switching", "benchmarks.sections.switching"),
     Section("scale", "benchmarks.sections.scale"),
     Section("host", "benchmarks.sections.host"),
 ]

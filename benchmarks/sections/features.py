@@ -65,13 +65,11 @@ def measure(plan: Plan) -> Table:
         ]
         features = {
             "A JSON schema": partial(timed, one_rank, base, rows, grammar=("json", SCHEMA)),
-            f"{ADAPTERS} LoRA adapters of rank {ADAPTER_RANK} in one batch": partial(
-                timed, one_rank, adapters, rows
-            ),
+            f"{ADAPTERS} LoRA adapters of rank {ADAPTER_RANK}": partial(timed, one_rank, adapters, rows),
             "`--pipeline 2`, on the same cores": partial(timed, two_ranks, base, rows),
         }
         runs = interleaved({"plain": partial(timed, one_rank, base, rows)} | features, plan.runs)
     return Table(
-        ["With", "Speed against the same rows without"],
+        ["Feature", "Speed against plain rows"],
         [[name, speed(runs[name], runs["plain"])] for name in features],
     )

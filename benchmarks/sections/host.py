@@ -131,9 +131,7 @@ def measure(plan: Plan) -> Table:
         rates = {
             f"Sampling, at a context of {CONTEXT:,}": decoding_rate(engine, plan, temperature=0.8, top_p=0.9),
             "With a JSON schema": schema_rate(engine, plan),
-            "A whole chat job through `batchline run`, about 350 tokens in and 110 out": chat_job_rate(
-                site, model, plan
-            ),
+            "`batchline run` on chats of 350 tokens, 110 out": chat_job_rate(site, model, plan),
         }
     return Table(
         ["Work", "Generated tokens a second"],

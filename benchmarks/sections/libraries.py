@@ -67,7 +67,7 @@ def embedding(site: Site, texts: list[str], runs: int) -> list[list[str]]:
     rounded, exact, theirs = interleaved(contenders, runs).values()
     name = f"sentence-transformers {version('sentence-transformers')}"
     return [
-        [f"Embedding {len(texts):,} texts of 3 to 160 words", name, speed(exact, theirs)],
+        [f"Embedding {len(texts):,} texts of mixed lengths", name, speed(exact, theirs)],
         ["The same with `--quantize int8`", name, speed(rounded, theirs)],
     ]
 

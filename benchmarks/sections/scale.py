@@ -80,7 +80,7 @@ def one_large_job(servers: Servers, rows: int) -> dict[str, Cost]:
         path = write_job(site.folder / "job.jsonl", rows)
         costs = {
             "`submit`": command(site, rows, "submit", path),
-            "Claiming, reading, writing and committing shards": commit_all(site, rows),
+            "A worker's claims and commits": commit_all(site, rows),
         }
         [job] = site.client.list("finished")
         costs["`results`"] = command(site, rows, "results", job["id"], "-o", "results.jsonl")
@@ -100,6 +100,6 @@ def measure(plan: Plan) -> Table:
         [step, str(few[step]), str(many[step]), times(many[step].seconds / few[step].seconds)] for step in few
     ]
     return Table(
-        ["Time for each row, and peak memory", f"{small:,} rows", f"{large:,} rows", "Ratio of the times"],
+        ["Time per row, peak memory", f"{small:,} rows", f"{large:,} rows", "Ratio"],
         lines,
     )

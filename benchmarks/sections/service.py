@@ -12,7 +12,7 @@ from tests.support.servers import Servers, program, until
 from tests.support.serving import Api, batch_rows
 from tests.support.site import Site
 
-from ..measuring import Run, await_finish, interleaved, new_site, speed
+from ..measuring import Run, interleaved, new_site, speed
 from ..tables import Plan, Table
 from ..workloads import make_rows
 
@@ -30,6 +30,15 @@ def make_bodies(rows: int) -> list[dict[str, Any]]:
     turn = next(_turns)
     settings = {"model": SMOL, "temperature": 0}
     return [row | settings | {"prompt": f"{turn} {row['prompt']}"} for row in make_rows("mixed", rows)]
+
+
+def await_finish(site: Site, job: str, seconds: float = 600) -> None:
+    """Wait for a job, and look more often than `Client.wait` does, since the wait is being timed."""
+    deadline = time.monotonic() + seconds
+    while (status := site.client.status(job)["status"]) != "finished":
+        if status in ("failed", "cancelled") or time.monotonic() > deadline:
+            raise SystemExit(f"the job did not finish: it is {status}")
+        time.sleep(0.03)
 
 
 def as_batch(api: Api, rows: int) -> Run:

@@ -56,9 +56,9 @@ def measure(plan: Plan) -> Table:
             {"batchline": partial(timed, run), "transformers": partial(timed, script)}, plan.runs
         ).values()
     runs = {
-        "A script that uses transformers": peer,
+        "A transformers script": peer,
         "`batchline run`": later,
-        "A machine's first `batchline run`, which compiles kernels": first,
+        "Its first run, which compiles kernels": first,
     }
     lines = [
         [name, f"{one.seconds:.1f}", times(one.seconds / peer.seconds), f"{one.peak / 1e6:,.0f}"]

@@ -40,7 +40,7 @@ class Match:
 
 JOBS = [
     Job("mixed", 48, "16 to 256 in, 8 to 128 out"),
-    Job("shared-prefix", 96, "One of two prefixes of about 400, and 20 to 50 more; 4 to 16 out"),
+    Job("shared-prefix", 96, "400 shared, 20 to 50 more, 4 to 16 out"),
     Job("long", 1, "4,000 in, 16 out"),
 ]
 MATCHES = [
