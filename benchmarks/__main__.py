@@ -40,7 +40,7 @@ def main() -> None:
         "--only", nargs="+", action="extend", choices=names, metavar="SECTION", help=f"of: {', '.join(names)}"
     )
     parser.add_argument(
-        "--labelled", type=Path, metavar="FILE", help="Banking77's rows, for the labelling section"
+        "--labelled", type=Path, metavar="FILE", help="Banking77's rows, for the labelling sections"
     )
     parser.add_argument(
         "--prepare", action="store_true", help="only download and build what the sections need"

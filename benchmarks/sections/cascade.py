@@ -3,8 +3,8 @@
 from batchline.jobs.labelling.learning.examples import DEFAULT_EMBEDDER
 from tests.support.ranks import SMOL
 
+from ..tables import Plan, Table
 from .labelling import by_intent, fresh_client
-from .tables import Plan, Table
 
 TOPICS = (
     "transfer",

@@ -14,7 +14,7 @@ from batchline.jobs import Client
 from batchline.jobs.labelling.learning.examples import DEFAULT_EMBEDDER
 from tests.support.ranks import SMOL
 
-from .tables import Plan, Table
+from ..tables import Plan, Table
 
 Rows = list[dict[str, str]]  # with the columns text and category
 EXAMPLES = 10  # of each intent

@@ -6,8 +6,8 @@ from statistics import mean
 
 from tests.support.ranks import SMOL
 
+from ..tables import Plan, Table
 from .labelling import ASKING, by_intent, fresh_client
-from .tables import Plan, Table
 
 LOPSIDED = 0.8  # of the rows, for one label
 ROWS = 8  # of each intent
