@@ -12,10 +12,10 @@ class Example(BaseModel):
     label: str
 
 
-class StoredHeads(BaseModel):
+class StoredHeads(BaseModel, frozen=True):
     """Say where the heads that turn a job's vectors into labels are in the store."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", defer_build=True)
 
     key: str
     sha256: str

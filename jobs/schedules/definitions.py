@@ -107,7 +107,7 @@ def add(
     for option in (
         stored.keys() & MODEL_OPTIONS
     ):  # the worker that fires has its own aliases and working directory
-        stored[option] = resolve_model(stored[option], backend.settings.aliases)
+        stored[option] = resolve_model(getattr(options, option), backend.settings.aliases)
     for phase in stored.get("phases", ()):
         if model := phase.get("options", {}).get("model"):
             phase["options"]["model"] = resolve_model(model, backend.settings.aliases)

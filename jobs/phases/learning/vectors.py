@@ -91,7 +91,7 @@ def embedded_rows(phase: DuePhase) -> int:
 
 def vector_of(row: Outcome) -> Vector:
     assert isinstance(row.ending, Answered)
-    return row.ending.result.get("embeddings", ())[0]
+    return row.ending.result.get("embeddings", [])[0]
 
 
 def text_of(entry: Entry, options: JobOptions) -> str:

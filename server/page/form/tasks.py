@@ -10,7 +10,8 @@ from typing import Any
 
 import tomli_w
 
-from ....jobs.labelling.task_files import labels_in_text, options_of_task, parse_toml
+from ....jobs.labelling.label_lists import labels_in_text
+from ....jobs.labelling.task_files import options_of_task, parse_toml
 from ....jobs.protocol.options import INTERNAL
 from ....storage.errors import Refused
 
