@@ -64,11 +64,11 @@ def read_draft(database: Database, draft_id: str) -> StoredDraft:
 
 def save_draft(database: Database, draft_id: str, content: Json, upload_ids: list[str]) -> None:
     """Store a draft, and keep its files for FILE_SECONDS from now."""
-    expiring = uploads.c.id.in_(upload_ids) & (uploads.c.expires_at < database.now + FILE_SECONDS)
     save = database.upsert(drafts, "content", "saved_at")
-    with database.write() as connection:
-        connection.execute(save.values(id=draft_id, content=content, saved_at=database.now))
-        connection.execute(update(uploads).where(expiring).values(expires_at=database.now + FILE_SECONDS))
+    database.change(save.values(id=draft_id, content=content, saved_at=database.now))
+    for upload_id in upload_ids:  # one at a time, so as not to deadlock with a submission that locks both
+        expiring = (uploads.c.id == upload_id) & (uploads.c.expires_at < database.now + FILE_SECONDS)
+        database.change(update(uploads).where(expiring).values(expires_at=database.now + FILE_SECONDS))
 
 
 def save_outcome(database: Database, draft_id: str, outcome: Json) -> None:
@@ -100,7 +100,7 @@ def job_with_key(connection: Connection, key: str) -> str | None:
 
 def record_form(connection: Connection, key: str, form: SentForm) -> None:
     """Tie a form and its files to the job with this key, in the transaction that makes it."""
-    for upload_id in filter(None, (form.input_id, form.examples_id)):
+    for upload_id in sorted(filter(None, (form.input_id, form.examples_id))):
         find_upload(connection, upload_id, lock=True)
     connection.execute(insert(job_forms).values(job_id=job_with_key(connection, key), **asdict(form)))
 

@@ -65,6 +65,8 @@ def _recent_pace(connection: Connection, job: JobStatus, now: float) -> Pace | N
 
 def _knows_its_rows(job: JobStatus) -> bool:
     """Say whether a job has all the rows that it will ask about. A later phase's are not known until they come."""
+    if job["preparing"] and not job["rows"]["succeeded"]:
+        return False
     kinds = [phase["kind"] for phase in job["phases"] if phase["state"] != "finished"]
     return not kinds or (kinds[0] == "ask" and set(kinds[1:]) <= {"sql"})
 

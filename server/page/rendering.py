@@ -39,6 +39,7 @@ _TEMPLATES.filters |= {
     "fields_named": fields_named,
     "file_name": wording.file_name,
     "from_now": wording.from_now,
+    "mix_ups": wording.mix_ups,
     "model_name": wording.model_name,
     "number": wording.number,
     "percent": wording.percent,

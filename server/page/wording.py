@@ -5,6 +5,7 @@ import time
 
 from markupsafe import Markup
 
+from ...jobs.labelling.judging import Confusion
 from ...jobs.watching.pace import seconds_of
 
 STATUS_WORDS = {"initialized": "starting", "model_loaded": "running"}
@@ -63,6 +64,18 @@ def breakable(label: str) -> Markup:
     """Let a label break after an underscore or a slash, and within a word only if no phone could show it whole."""
     pieces = re.sub(r"[_/]+|[^\s_/]{24}", "\\g<0>\0", label).split("\0")
     return Markup("<wbr>").join(pieces)
+
+
+def mix_ups(confusion: Confusion) -> list[tuple[str, str, int]]:
+    """List the commonest mistakes of a matrix that is too large to take in: each a gold label, another, and its rows."""
+    labels = confusion["labels"]
+    cells = [
+        (gold, given, rows)
+        for gold, counts in zip(labels, confusion["counts"], strict=True)
+        for given, rows in zip(labels, counts, strict=True)
+        if rows and given != gold
+    ]
+    return sorted(cells, key=lambda cell: -cell[2])[:5]
 
 
 def sentence(message: str) -> str:

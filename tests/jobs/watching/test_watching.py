@@ -15,6 +15,7 @@ from batchline.jobs.watching.result_pages import RowsWanted, read_page
 from batchline.storage.tables import events, parts
 from tests.support.answering import Answerer, numbered
 from tests.support.faults.made_up import made_up_scores
+from tests.support.learning import Models, fake_embedder, messages, write_csv
 from tests.support.servers import until
 
 pytestmark = pytest.mark.quick
@@ -146,6 +147,20 @@ def test_the_rate_is_of_the_last_minute_and_the_chart_holds_every_row(site):
     assert (pace.rows_per_second, pace.tokens_per_second, pace.seconds_left) == pytest.approx((2 / 3, 2, 60))
     rows = [round(bar.rows_per_second * bar.seconds) for bar in detail.chart]
     assert (len(rows), sum(rows[:2]), sum(rows[2:50]), sum(rows[50:])) == (60, 20, 0, 40)
+
+
+def test_a_job_that_is_still_learning_shows_its_steps_and_no_time_left(embedded):
+    table, model = write_csv(embedded.folder / "in.csv", messages(90)), fake_embedder(embedded.folder / "e")
+    job = embedded.client.submit(table, model=model, template="{{ text }}", gold="topic")
+    models = Models(embedded)
+    models.answerer.queue.mark_loaded([job])
+    assert models.step() and models.answerer.claim()
+    detail = job_detail(embedded.backend.database, job)
+    assert [(step.kind, step.state) for step in detail.steps] == [
+        ("example vectors", "running"),
+        ("head", "waiting"),
+    ]
+    assert detail.pace.rows_per_second and not detail.job["waiting"] and detail.pace.seconds_left is None
 
 
 def label(answerer, requests):

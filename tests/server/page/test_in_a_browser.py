@@ -225,6 +225,11 @@ def test_every_page_fits_a_phone_and_follows_the_colour_scheme(page, api, fake_m
         page.goto(path)
         if job in path:
             expect(page.locator(".confusion")).to_be_visible()
+            mix_ups = [row.split() for row in page.locator("#mix-ups tbody tr").all_inner_texts()]
+            given = [row["result"]["choices"][0]["text"] for row in site.client.results(job)]
+            assert len(mix_ups) == 5 and all(
+                given[labels.index(gold)] == other != gold for gold, other, _ in mix_ups
+            )
         assert page.evaluate("document.documentElement.scrollWidth") <= 340, path
     reds = {}
     for scheme in ("light", "dark"):
