@@ -67,7 +67,7 @@ def breakable(label: str) -> Markup:
 
 
 def mix_ups(confusion: Confusion) -> list[tuple[str, str, int]]:
-    """List the commonest mistakes of a matrix that is too large to take in: each a gold label, another, and its rows."""
+    """List a matrix's commonest mistakes, each as a gold label, the label that was given, and its rows."""
     labels = confusion["labels"]
     cells = [
         (gold, given, rows)

@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 from tests.support.answering import numbered
 from tests.support.browser import SlowLine, tab
 from tests.support.form import table
+from tests.support.learning import Models, fake_embedder
 from tests.support.servers import until
 from tests.support.serving import Api, name_models
 from tests.support.site import Site
@@ -18,7 +19,7 @@ TYPED = {"Model": "tiny", "Template": "\nSay {{ text }}", "Labels": "a, b", "Sys
 def api(request, tmp_path_factory, tiny):
     servers = request.getfixturevalue("servers") if request.param == "service" else None
     with Site(tmp_path_factory.mktemp("form"), servers, lease_seconds=60) as site:
-        name_models(site, tiny=tiny())
+        name_models(site, tiny=tiny(), embedder=fake_embedder(site.folder / "embedder"))
         yield Api(site, "--max-upload", "1MB", key=KEY)
 
 
@@ -198,6 +199,29 @@ def test_with_no_script_back_and_submit_makes_one_job(browser, line, new_jobs):
             page.go_back()
             expect_filled(page)
         assert len(new_jobs()) == 1
+
+
+@pytest.mark.long
+def test_examples_are_chosen_with_their_gold_column_and_come_with_a_copy(page, line, api):
+    fill(page, {"Model": "embedder", "Template": "{{ text }}", "Job name": "taught"})
+    with line.holding():  # so the second file waits for the first
+        choose(page)
+        choose(page, "known.csv", table(12)["file"][1].replace(b"truth", b"Right label"), "Examples")
+    button(page, "Right label").click()
+    field(page, "Gold column").press("Enter")  # which checks, and does not press Remove
+    expect(page.locator("#findings")).to_be_visible()
+    page.get_by_label("Go ahead all the same").check()  # since a made-up model has no tokenizer to check with
+    button(page, "Submit").click()
+    expect(page.locator("#phases")).to_contain_text("waiting")
+    Models(api.site).drain()
+    expect(page.locator("#cross-validation")).to_contain_text("of 12 examples")
+
+    page.get_by_role("link", name="New job").click()
+    page.get_by_label("Start from an earlier job").select_option(index=1)
+    button(page, "Copy").click()
+    expect_filled(page, {"Job name": "taught", "Gold column": "Right label"})
+    button(page, "Remove").click()
+    expect(page.locator("#gold-columns button")).to_have_text(["text", "truth"])
 
 
 def test_a_second_click_on_retry_or_cancel_does_nothing_more(page, line, api):
