@@ -26,6 +26,7 @@ _PHRASES = {
     r"pass --no-quoting": "set “Quotation marks” to “Are only text”",
     r"pass --quoting": "set “Quotation marks” to “Enclose cells”",
     r"pass --skip-empty": "tick “Skip empty rows”",
+    r"Run `batchline retry job_\w+`": "Retry goes on from there",
     r"pass --model": "fill in “Model”",
     r", with --gold": ", under “Gold column”",
     r"pass --template": "fill in “Template”",

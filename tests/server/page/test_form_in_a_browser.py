@@ -126,6 +126,7 @@ def test_what_is_typed_outlasts_reload_back_and_the_end_of_the_session(page, new
     expect(page.locator("#kept-file")).to_contain_text("rows.csv")
 
 
+@pytest.mark.long
 def test_a_file_is_read_as_soon_as_it_is_chosen(page):
     choose(page, "large.csv", b"x" * 1_100_000)
     expect(page.locator("#drop")).to_contain_text("large.csv is over this server's limit of 1.0 MB")

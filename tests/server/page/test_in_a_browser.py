@@ -181,6 +181,7 @@ def test_long_labels_stay_whole_and_a_right_to_left_chat_starts_on_the_right(pag
         assert text.evaluate(gap_on_the_right) < 1
 
 
+@pytest.mark.long
 def test_a_cascade_shows_its_phases(page, api, fake_model):
     models = {"model": str(fake_model()), "cascade": str(fake_model("small"))}
     rows = [{"text": f"row {index}"} for index in range(150)]
