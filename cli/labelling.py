@@ -56,11 +56,15 @@ labelling_options = together(
 
 def calibration_advice(backend: Backend, status: JobStatus) -> list[str]:
     options = JobOptions(**status["options"])
-    has_labels = status["status"] == "finished" and options.label_sets and not options.taught
+    has_labels = status["status"] == "finished" and options.label_sets
     if not has_labels or not (label := lopsided_label(backend, status["id"], options)):
         return []
-    advice = "If that is not so, give some labelled rows with --examples, or try --calibrate."
-    return [f"Nearly every row got the label {label[:60]!r}. {advice}"]
+    advice = (
+        "check the examples' labels"
+        if options.taught
+        else "give some labelled rows with --examples, or try --calibrate"
+    )
+    return [f"Nearly every row got the label {label[:60]!r}. If that is not so, {advice}."]
 
 
 def decision_lines(status: JobStatus) -> list[str]:

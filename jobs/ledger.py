@@ -11,14 +11,12 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from ..storage.database import Database
 from ..storage.tables import QUARTER_SECONDS, SPENT, jobs, phases, schedules, usage
-from .queue.phases import IS_LIVE
+from .queue.phases import HAS_OWN_ROWS
 
 DIRECT = "(direct requests)"  # which share one id and one name, since there may be millions
 
 _JOB = bindparam("job")
 _IS_JOB, _IS_ENTRY = jobs.c.id == _JOB, usage.c.job_id == _JOB
-# A cascade's sample is interim, and repeats rows. Each phase of a pipeline has a name, and rows of its own.
-_HAS_OWN_ROWS = IS_LIVE & (~phases.c.interim | phases.c.name.is_not(None))
 
 
 def _one(column: Any, *conditions: Any) -> Any:
@@ -33,7 +31,7 @@ _FACTS = select(
         _one(schedules.c.name, _IS_JOB, schedules.c.id == jobs.c.schedule_id),
         _one(func.max(usage.c.schedule), _IS_ENTRY),
     ).label("schedule"),
-    _one(func.sum(phases.c.succeeded - phases.c.skipped), phases.c.job_id == _JOB, _HAS_OWN_ROWS).label(
+    _one(func.sum(phases.c.succeeded - phases.c.skipped), phases.c.job_id == _JOB, HAS_OWN_ROWS).label(
         "answered"
     ),
     _one(func.sum(usage.c.rows), _IS_ENTRY).label("entered"),

@@ -35,7 +35,7 @@ def labels_in_text(text: str, given: str) -> Any:
 
 def _heading_beside_description(text: str) -> str | None:
     """Find the name of the labels' column, if a text is a table that also has the column `description`."""
-    for line in text.splitlines():
+    for line in text.strip().splitlines()[:-1]:  # a header has a row below it
         cells = [cell.strip(' "').casefold() for cell in re.split("[,;\t]", line)]
         if "description" in cells:
             return next((one for one in (*_HEADINGS, "name", "topic") if one in cells), None)

@@ -96,10 +96,9 @@ def _with_examples(
     texts = [*(example.text for example in examples), own_text(input, options.template)]
     turns = [_Text(opening) + _data(text) + closing for text in texts]
     listing = label_listing(question, options, input)
+    # The examples show the labels that matter, and a long list distracts a small model from them.
     if not question.descriptions and (len(listing) > SHORT or not input.messages):
-        listing = (
-            ""  # the examples show the labels that matter, and a long list distracts a small model from them
-        )
+        listing = ""
     turns[0] = (_data(listing) + "\n\n" if listing else _Text()) + instructions + turns[0]
     if not input.messages:
         prompt, space = _Text(), "" if closing.endswith(_NO_SPACE_AFTER) else " "
@@ -114,6 +113,12 @@ def _with_examples(
     messages: list[dict[str, Any]] = [{"role": role, "content": turn.text} for role, turn in added]
     spans = [*(input.text_spans or [])[:-1], *(list(turn.spans) for _, turn in added)]
     return replace(input, messages=[*input.messages[:-1], *messages], text_spans=spans)
+
+
+def repeated_length(question: Question, options: JobOptions) -> int:
+    """Count the characters of the template and the question that are said again with each example."""
+    frame = frame_of(options.template)
+    return len(_split_instructions(frame.opening)[1] + frame.closing + question.ask)
 
 
 def _split_instructions(opening: str) -> tuple[str, str]:

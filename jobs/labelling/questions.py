@@ -19,6 +19,7 @@ from .prompts import worded
 from .usable import why_unusable
 
 OWN_EXAMPLES = "examples"  # in a row that a template made: by question, those that its prompt shows
+WHY_NO_VECTOR = "why_no_vector"  # in their place, if the embedder failed on the row
 
 
 @dataclass(slots=True)
@@ -56,14 +57,13 @@ def asks_of(row: Row, options: JobOptions, model_chats: bool) -> list[Ask]:
 def _embedding(input: Input, options: JobOptions) -> Request:
     """Ask for the vector of a row's own text. A text that is too long for the model is known by its start."""
     text = own_text(input, options.template) or " "
-    kept = (
-        None if input.truncate_prompt_tokens == 0 else -1
-    )  # any other number is meant for the model that answers
-    return Request(Input([text], text_spans=[as_text(text)], truncate_prompt_tokens=kept), task=Embed())
+    return Request(Input([text], text_spans=[as_text(text)], truncate_prompt_tokens=-1), task=Embed())
 
 
 def _examples_for(row: Row, question: str, options: JobOptions) -> list[Example]:
     """List the examples that a row's prompt shows for a question. The row itself is never one of them."""
+    if options.template and (cause := row.value.get(WHY_NO_VECTOR)):
+        raise Refusal(f"the row has no examples, so submit it in a new job. Its embedding failed: {cause}")
     if options.template and question in row.value.get(OWN_EXAMPLES, ()):
         return [Example(**one) for one in row.value[OWN_EXAMPLES][question]]
     if not options.lesson or not (shown := options.lesson.shown.get(question)):

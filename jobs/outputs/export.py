@@ -138,7 +138,7 @@ def why_left_alone(
             return f"no row has come through every phase, so {output} is kept as it was."
         return None
     with backend.database.read() as connection:
-        if any(progress_of(connection, one).succeeded for one in ids):
+        if any(progress_of(connection, one).has_answers for one in ids):
             return None
     if PartFolder(output).is_whole() if _is_folder(output) else has_content(output):
         return f"no row succeeded, so {output} is kept as it was. `batchline results {ids[0]}` prints the errors."

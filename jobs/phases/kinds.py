@@ -49,7 +49,8 @@ PLANNERS: dict[str, Planner] = {
     "reduce": _of_tables("reducing"),
 }
 
-SLOW = ("sql", "reduce", learning.PROMPTED, learning.DRAFTS)  # a turn of one of these may take an hour
+# A turn of one of these may take from minutes to an hour.
+SLOW = ("sql", "reduce", learning.HEAD, learning.PROMPTED, learning.TEACHING, learning.DRAFTS)
 
 
 def lay_out(options: JobOptions, resolve: Callable[[str], str]) -> list[NewPhase]:
@@ -74,7 +75,10 @@ def _lay_out_one_pass(options: JobOptions, resolve: Callable[[str], str]) -> lis
     checking = [NewPhase(cascade.SAMPLE, large, interim=True), NewPhase(cascade.DECISION, large)]
     if not options.embedder and options.cascade:
         return [NewPhase("map", first), *checking]
-    trying = NewPhase(learning.HELD_OUT, large, interim=True)
+    taught = {
+        name: one for name, one in options.stored().get("questions", {}).items() if name in options.taught
+    }
+    trying = NewPhase(learning.HELD_OUT, large | {"questions": taught}, interim=True)
     if not options.embedder:
         return [NewPhase(HELD), trying, NewPhase(learning.PROMPTED, large)]
 
@@ -83,7 +87,9 @@ def _lay_out_one_pass(options: JobOptions, resolve: Callable[[str], str]) -> lis
         embedding["revision"] = "main"  # the job's revision is its own model's
     laid_out = [
         NewPhase(HELD),
-        NewPhase(learning.EXAMPLE_VECTORS, embedding | {"template": None}, interim=True),
+        NewPhase(
+            learning.EXAMPLE_VECTORS, embedding | {"template": None, "set": {}, "default": {}}, interim=True
+        ),
     ]
     if options.labels_by_vectors:
         return [*laid_out, NewPhase(learning.HEAD, large)]

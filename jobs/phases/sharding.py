@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from ...engine.requests import IMAGE_MARK, Input, Refusal, RowError
 from ...storage.errors import Refused
 from ..protocol.dialects import native
-from ..protocol.endings import Failed, Skipped
+from ..protocol.endings import Answered, Failed, Skipped
 from ..protocol.json_codec import DECODER, encode
 from ..protocol.options import JobOptions
 from ..protocol.rows import Dialect, Row, dialect_of, parse_row
@@ -140,16 +140,15 @@ def shards_to_run(entries: Iterable[Entry], options: JobOptions) -> list[Shard]:
 
 def shards_of_ended(rows: Iterable[Outcome], model: str | None) -> list[Shard]:
     """Carry rows into a later phase with the endings that they have. Those that a retry can run go to `model`."""
-    shards: dict[
-        tuple[bool, bool], Shard
-    ] = {}  # by whether their rows are runnable, and whether they have failed
+    shards: dict[tuple[bool, bool], Shard] = {}  # by whether their rows are runnable, and have failed
     for row in rows:
         if (kind := (row.is_runnable, row.failed)) not in shards:
             shards[kind] = Shard([], model if row.is_runnable else None, Part(row.job_id))
         shard = shards[kind]
         assert shard.part
         shard.entries.append(row.given)
-        shard.part.add(row.given, row.dialect, row.ending)
+        was_cut = isinstance(row.ending, Answered) and "was_cut" in row.ending.result
+        shard.part.add(row.given, row.dialect, row.ending, truncated=was_cut)
     return list(shards.values())
 
 

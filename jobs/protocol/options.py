@@ -96,9 +96,7 @@ class JobOptions(BaseModel):
     descriptions: Descriptions = {}
     examples: ExampleFiles = []
     gold: Name | None = None
-    embedder: str | None = (
-        None  # it finds each row's nearest examples, or is the same as `model` or `cascade`
-    )
+    embedder: str | None = None  # it finds nearest examples, or is the same as `model` or `cascade`
     lesson: Lesson | None = None
     questions: Annotated[dict[str, Question], Field(max_length=MAX_QUESTIONS)] = {}
     calibrate: str | None = None
@@ -167,7 +165,8 @@ class JobOptions(BaseModel):
     def _takers(self) -> list[str]:
         """List the questions that the job's own examples could be meant for, unless another has taken them up."""
         own = [question for question in self.asked.values() if question.has_examples]
-        if not ((self.gold and all(question.gold for question in own)) or (self.examples and not own)):
+        has_free_gold = self.gold and all(question.gold not in (None, self.gold) for question in own)
+        if not (has_free_gold or (self.examples and not own)):
             return []
         others = [name for name, question in self.asked.items() if not question.has_examples]
         return [name for name in others if self.asked[name].labels] or others or list(self.asked)

@@ -93,8 +93,8 @@ def settle(connection: Connection, database: Database, job_id: str) -> str | Non
         if not rows.has_waiting_phase:
             advance(connection, database, job_id, "finished")
         return None
-    limit = find_job(connection, job_id).options.get("max_failed") if rows.failed else None
-    if excess := too_many_failed(rows.failed, rows.total, limit):
+    limit = find_job(connection, job_id).options.get("max_failed") if rows.own_failed else None
+    if excess := too_many_failed(rows.own_failed, rows.own_total, limit):
         cause = f"{excess}."
     elif rows.succeeded + rows.failed < rows.total:
         return None

@@ -15,6 +15,8 @@ from ...storage.tables import COUNTERS, jobs, phases, shards
 from ..protocol.options import JobOptions
 
 IS_LIVE = phases.c.state != "superseded"
+# An interim phase repeats rows, or runs others that are not the job's. But each phase of a pipeline has its own.
+HAS_OWN_ROWS = IS_LIVE & (~phases.c.interim | phases.c.name.is_not(None))
 _COUNTED = ("total", *COUNTERS, "device_seconds")
 _ADD_COUNTS = [
     update(table).where(own).values({name: table.c[name] + bindparam(f"more_{name}") for name in _COUNTED})
@@ -34,16 +36,26 @@ class PhaseCounts:
     failed: int
     has_waiting_phase: bool
     makes_tables: bool  # then its planners judge its failures, and its results are no outcomes
+    own_total: int  # these two leave out the phases that only serve a later one
+    own_failed: int
+    has_answers: bool  # a model has answered one of its own rows, or they are all skipped
 
 
 def progress_of(connection: Connection, job_id: str) -> PhaseCounts:
-    columns = select(
-        phases.c.total, phases.c.succeeded, phases.c.failed, phases.c.state == "waiting", phases.c.name
+    counts = (phases.c.total, phases.c.succeeded, phases.c.failed, phases.c.skipped)
+    columns = select(*counts, phases.c.state, phases.c.name, HAS_OWN_ROWS.label("has_own_rows"))
+    live = connection.execute(columns.where(phases.c.job_id == job_id, IS_LIVE)).all()
+    own = [phase for phase in live if phase.has_own_rows]
+    return PhaseCounts(
+        total=sum(phase.total for phase in live),
+        succeeded=sum(phase.succeeded for phase in live),
+        failed=sum(phase.failed for phase in live),
+        has_waiting_phase=any(phase.state == "waiting" for phase in live),
+        makes_tables=any(phase.name for phase in live),
+        own_total=sum(phase.total for phase in own),
+        own_failed=sum(phase.failed for phase in own),
+        has_answers=any(one.succeeded > one.skipped or 0 < one.total == one.skipped for one in own),
     )
-    total, succeeded, failed, waiting, names = zip(
-        *connection.execute(columns.where(phases.c.job_id == job_id, IS_LIVE)), strict=True
-    )
-    return PhaseCounts(sum(total), sum(succeeded), sum(failed), any(waiting), any(names))
 
 
 def has_work_in(database: Database, job_id: str, kinds: Collection[str]) -> bool:

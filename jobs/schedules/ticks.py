@@ -14,7 +14,7 @@ from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select
 from ...storage.database import Database, DatabaseRow
 from ...storage.errors import Refused, Unavailable
 from ...storage.locations import JOB_SCHEME
-from ...storage.tables import ACTIVE, jobs, outputs, schedules, ticks
+from ...storage.tables import ACTIVE, jobs, outputs, phases, schedules, ticks
 from ...storage.totals import add_totals
 from ..backend import Backend
 from ..inputs import open_source
@@ -23,6 +23,7 @@ from ..phases.submission import submit
 from ..protocol.json_codec import digest
 from ..protocol.options import JobOptions
 from ..queue.names import record_submission
+from ..queue.phases import HAS_OWN_ROWS
 from ..queue.waking import wake_workers
 from ..supervision import Supervisor, explain_failure
 from ..webhooks.events import record_tick_failure
@@ -209,8 +210,9 @@ def _earlier_outputs(backend: Backend, schedule: DatabaseRow, own_keys: Iterable
     own = {digest(key).hex() for key in own_keys}
     recent = jobs.c.created_at > backend.database.now - DATE_SECONDS
     written = select(jobs.c.key, outputs.c.location).join(outputs)
+    has_answers = exists().where(phases.c.job_id == jobs.c.id, HAS_OWN_ROWS, phases.c.succeeded > 0)
     written = written.where(
-        jobs.c.schedule_id == schedule.id, recent, jobs.c.succeeded > 0, outputs.c.state == "written"
+        jobs.c.schedule_id == schedule.id, recent, has_answers, outputs.c.state == "written"
     )
     return {location for key, location in backend.database.rows(written) if key not in own}
 

@@ -1,5 +1,6 @@
 """Hold what a format's reader is given."""
 
+import codecs
 import io
 import json
 import re
@@ -43,10 +44,10 @@ class InputFile:
 
     @cached_property
     def text(self) -> io.TextIOWrapper:
+        # One --encoding serves all of a job's files, so a file's own byte-order mark comes first.
+        stated = None if self.first_bytes.startswith(codecs.BOM_UTF8) else self.options.encoding
         try:
-            return io.TextIOWrapper(
-                self.binary, self.options.encoding or json.detect_encoding(self.first_bytes), newline=""
-            )
+            return io.TextIOWrapper(self.binary, stated or json.detect_encoding(self.first_bytes), newline="")
         except LookupError:
             raise Refused(f"--encoding {self.options.encoding} is not a text encoding.") from None
 

@@ -16,11 +16,18 @@ class Sample(Generic[T]):
         self._seed = seed
         self._heap: list[tuple[int, int, T]] = []
 
-    def offer(self, item: T) -> None:
+    def offer(self, item: T) -> T | None:
+        """Offer an item, and return the one that then has no room, if there is one."""
         draw = int.from_bytes(blake2b(b"%d/%d" % (self._seed, self.offered), digest_size=8).digest())
         keep = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
-        keep(self._heap, (-draw, self.offered, item))
+        dropped = keep(self._heap, (-draw, self.offered, item))
         self.offered += 1
+        return dropped and dropped[2]
+
+    def shrink(self) -> T:
+        """Make the sample one item smaller than it is now, for good, and return the item that goes."""
+        self._size = len(self._heap) - 1
+        return heapq.heappop(self._heap)[2]
 
     def items(self, most: int | None = None) -> list[T]:
         """List the sample, in the order in which its items were offered."""

@@ -232,6 +232,16 @@ class Template(WantedColumns):
         return found
 
 
+def fixed_ends(source: str) -> tuple[str, str]:
+    """Return the text that a valid template prints before its first part that varies, and after its last."""
+    silent = nodes.Assign | nodes.AssignBlock | nodes.Macro
+    statements = [one for one in Sandbox().parse(source).body if not isinstance(one, silent)]
+    parts = [part for one in statements for part in (one.nodes if isinstance(one, nodes.Output) else [one])]
+    texts = [part.data if isinstance(part, nodes.TemplateData) else "" for part in parts]
+    varying = [place for place, part in enumerate(parts) if not isinstance(part, nodes.TemplateData)]
+    return ("".join(texts[: varying[0]]), "".join(texts[varying[-1] :])) if varying else ("", "")
+
+
 def _mask(value: Any) -> Any:
     if isinstance(value, str):
         return _MARK.sub("_", value)

@@ -5,7 +5,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ....engine.requests import Refusal
 from ....storage.errors import Damaged, Missing, Refused
@@ -21,7 +21,11 @@ from ...sources.records import SKIPPED, Record, Warnings
 from ...sources.sampling import Sample
 from ...sources.source import Source
 from ..gold import GoldColumn, LabelMatcher, listed
+from ..prompts import repeated_length
 from .texts import own_text, text_key
+
+if TYPE_CHECKING:
+    from ...sources.templates import Template
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_EXAMPLES = 20_000  # of one question. Beyond that a sample is used, in which every label stays
@@ -63,15 +67,15 @@ def read_examples(source: Source, options: JobOptions, warnings: Warnings) -> Ta
     options = options.with_labels({name: collector.labels for name, collector in collectors.items()})
     if options.embedder:
         return Taught(options, examples)
-    if all(map(_are_few, examples.values())):
+    if all(_are_few(own, repeated_length(taught[name], options)) for name, own in examples.items()):
         # A model favours the labels that it saw last, and files often list one label's examples together.
         shown = {name: random.Random(0).sample(own, len(own)) for name, own in examples.items()}
         return Taught(options.model_copy(update={"lesson": Lesson(shown=shown)}), examples)
     return Taught(options.model_copy(update={"embedder": DEFAULT_EMBEDDER}), examples)
 
 
-def _are_few(examples: list[Example]) -> bool:
-    characters = sum(len(example.text) + len(example.label) for example in examples)
+def _are_few(examples: list[Example], wording: int) -> bool:
+    characters = sum(wording + len(example.text) + len(example.label) for example in examples)
     return len(examples) <= SHARED_EXAMPLES and characters <= SHARED_CHARACTERS
 
 
@@ -82,7 +86,7 @@ def _check_template(options: JobOptions) -> None:
             raise Refused(
                 f"the template shows the column {question.gold!r}, which holds the answers. Remove it."
             )
-    if "{{" in (options.system or ""):
+    if any(tag in (options.system or "") for tag in ("{{", "{%")):
         raise Refused(
             "with examples, one --system serves them all, so it cannot use a column. Move that to --template."
         )
@@ -95,9 +99,7 @@ class _Collector:
         self.question = question
         self.labels = question.labels or []  # which `finish` settles
         self._matcher = LabelMatcher(self.labels)
-        self._columns: list[
-            GoldColumn
-        ] = []  # of the file that is being read. The first that is filled in counts
+        self._columns: list[GoldColumn] = []  # of the file at hand. The first that is filled in counts
         self._spellings = defaultdict[str, Counter[str]](Counter)  # of each label, as the cells have them
         self._first_of: dict[str, tuple[str, str]] = {}
         self._others = Sample[tuple[str, str]](MAX_EXAMPLES, 0)  # each a text and its label
@@ -167,6 +169,9 @@ class _Collector:
         else:
             spelt = {label: own.most_common(1)[0][0] for label, own in self._spellings.items()}
             self.labels = sorted(spelt.values())
+            if unclear := [label for label in self.labels if label.upper() in ("NA", "N/A")]:
+                advice = "Empty those cells, or state the labels with --labels."
+                raise Refused(f"{place} holds {listed(unclear)}, which could mean no label. {advice}")
         if len(self.labels) < 2:
             raise Refused(f"{place} holds only the label {listed(self.labels)}. Add examples of the others.")
         if len(longest := max(self.labels, key=len)) > MAX_LABEL_LENGTH:
@@ -197,6 +202,7 @@ def _read_file(
     table: Source, options: JobOptions, collectors: list[_Collector], warnings: Warnings, is_input: bool
 ) -> None:
     """Give each collector the rows of one file that have a label for it."""
+    template = None if options.skip_empty else load_template(options)
     options = options.model_copy(update={"skip_empty": True, "documents": options.documents and is_input})
     for collector in collectors:
         collector.begin(table, options, may_be_sheet=not is_input and len(collectors) == 1)
@@ -207,6 +213,8 @@ def _read_file(
         cells = [(one, cell) for one in collectors if columns and (cell := one.cell_in(columns)) is not None]
         if columns and not cells:
             continue
+        if template and _is_partly_empty(record, columns, template):  # as a row of the job may be
+            record = template.apply(Record(record.line, columns), Warnings(""))
         try:
             text = _text_of(record, options)
             for collector, cell in cells:
@@ -220,6 +228,14 @@ def _read_file(
         raise Refused(problem or f"{table.name} has no rows.")
     for collector in collectors:
         collector.end(table.name, problem)
+
+
+def _is_partly_empty(record: Record, columns: dict[str, Any], template: "Template") -> bool:
+    if not record.problem or record.problem.error["code"] != SKIPPED:
+        return False
+    return any(
+        template.uses(name) and cell is not None and str(cell).strip() for name, cell in columns.items()
+    )
 
 
 def _text_of(record: Record, options: JobOptions) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 POOL = 20_000  # random rows, from which the rounds are drawn
+POOL_BYTES = 256 << 20  # so that long rows make it smaller. It holds many rows of the greatest length
 MOST_TAUGHT = 8000
 LEAST_GAIN = 0.005  # in the share of rows that the head is expected to answer, for a round to have paid
 # Of the disagreements that are allowed, a sample can vouch for about this share.

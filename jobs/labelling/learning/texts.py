@@ -7,11 +7,8 @@ from hashlib import blake2b
 
 from ....engine.requests import Input, Refusal, Span
 
-_FIRST_TAG = re.compile(r"\s*\{[{%#]-|\{[{%#]")  # a hyphen takes the spaces beside it along
-_UP_TO_LAST_TAG = re.compile(r".*(-[}%#]\}\s*|(?<!-)[}%#]\})", re.DOTALL)
-_BEFORE_FORMULA = re.compile(
-    r"'(?=\s*[-+=@])"
-)  # as a CSV of ours has it, to keep a spreadsheet from computing a cell
+# As a CSV of ours has it, to keep a spreadsheet from computing a cell.
+_BEFORE_FORMULA = re.compile(r"'(?=\s*[-+=@])")
 _MARK = re.compile(r"[<\[|]")  # with which control tokens are spelt
 
 
@@ -31,9 +28,11 @@ class Frame:
 
 @lru_cache(maxsize=64)
 def frame_of(template: str | None) -> Frame:
-    source = re.sub(r"\r\n?", "\n", template or "").removesuffix("\n")  # as Jinja reads it
-    first, last = _FIRST_TAG.search(source), _UP_TO_LAST_TAG.match(source)
-    return Frame(source[: first.start()], source[last.end() :]) if first and last else Frame()
+    if not template:
+        return Frame()
+    from ...sources.templates import fixed_ends  # which loads Jinja
+
+    return Frame(*fixed_ends(template))
 
 
 def own_text(input: Input, template: str | None) -> str:

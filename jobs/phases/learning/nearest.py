@@ -11,7 +11,7 @@ from ...labelling.learning.heads import matrix_of
 from ...labelling.learning.neighbours import Neighbours
 from ...labelling.learning.texts import text_key
 from ...labelling.prompts import label_listing
-from ...labelling.questions import OWN_EXAMPLES
+from ...labelling.questions import OWN_EXAMPLES, WHY_NO_VECTOR
 from ...protocol.json_codec import DECODER, encode
 from ...protocol.lessons import Example
 from ...queue.shards import Entry
@@ -50,12 +50,17 @@ class NearestExamples:
             self._fixed[name] = frame + rest + max(self._count(question.labels or [""])) + _CHAT_TOKENS
 
     def shown_to_rows(self, embedded: Sequence[Outcome]) -> list[Entry]:
-        """Take rows that have been embedded. One that could not be stays as it is, with no examples."""
+        """Take rows that have been embedded. One that could not be gets the cause, and will fail with it."""
         answered = [row for row in embedded if not row.failed]
         entries = [row.given for row in answered]
         shown = self.shown_to(entries, matrix_of(map(vector_of, answered))) if answered else []
         by_number = {entry.row: entry for entry in shown}
-        return [by_number.get(row.given.row, row.given) for row in embedded]
+        return [
+            _with_field(row.given, WHY_NO_VECTOR, row.error["message"])
+            if row.error
+            else by_number[row.given.row]
+            for row in embedded
+        ]
 
     def shown_to(self, entries: Sequence[Entry], vectors: np.ndarray) -> list[Entry]:
         texts = [text_of(entry, self._options) for entry in entries]
@@ -64,10 +69,7 @@ class NearestExamples:
         for question, neighbours in self._neighbours.items():
             for row, length, places in zip(chosen, lengths, neighbours.of(vectors, keys), strict=True):
                 row[question] = [one.model_dump() for one in self._fitting(question, places, length)]
-        return [
-            entry._replace(json=encode(DECODER.decode(entry.json.decode()) | {OWN_EXAMPLES: own}))
-            for entry, own in zip(entries, chosen, strict=True)
-        ]
+        return [_with_field(entry, OWN_EXAMPLES, own) for entry, own in zip(entries, chosen, strict=True)]
 
     def _fitting(self, question: str, places: list[int], length: int) -> list[Example]:
         """List those of some examples that fit beside a row of so many tokens. The first goes last, by the row."""
@@ -85,3 +87,7 @@ class NearestExamples:
         if self._ruler:
             return self._ruler.count(texts)
         return [len(text.encode(errors="replace")) // _BYTES_PER_TOKEN for text in texts]
+
+
+def _with_field(entry: Entry, name: str, value: object) -> Entry:
+    return entry._replace(json=encode(DECODER.decode(entry.json.decode()) | {name: value}))

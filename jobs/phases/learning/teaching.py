@@ -64,9 +64,8 @@ def plan_rounds(phase: DuePhase) -> Iterator[PhasePlan]:
     pool, vectors = _Pool.read(phase, progress["pool"]), ExampleVectors.read(phase)
     if not progress["rounds"]:
         labels = max(map(len, phase.options.label_sets.values()))
-        yield _round(
-            phase, progress, pool, vectors, list(range(rounds.first_round(progress["rows"], labels)))
-        )
+        size = min(rounds.first_round(progress["rows"], labels), len(pool.entries))
+        yield _round(phase, progress, pool, vectors, list(range(size)))
         return
     taught = {row.given.row: row for row in outcomes(phase.backend, phase.job_id, phase=phase.row.number)}
     heads = _fit(phase, pool, vectors, taught)
@@ -86,8 +85,13 @@ def plan_rounds(phase: DuePhase) -> Iterator[PhasePlan]:
 def _begin(phase: DuePhase) -> _Progress:
     """Draw the pool. Its seed is not that of the sample which sets the threshold, so the two are independent."""
     sample = Sample[Entry](rounds.POOL, phase.seed + 1)
+    size = 0
     for row in outcomes(phase.backend, phase.job_id, False, embedded_rows(phase)):
-        sample.offer(row.given._replace(json=b"%b %b" % (packed(vector_of(row)).encode(), row.given.json)))
+        entry = row.given._replace(json=b"%b %b" % (packed(vector_of(row)).encode(), row.given.json))
+        dropped = sample.offer(entry)
+        size += len(entry.json) - (len(dropped.json) if dropped else 0)
+        while size > rounds.POOL_BYTES:
+            size -= len(sample.shrink().json)
     if not (entries := sample.items()):
         raise CannotPlan(f"{_NO_HEAD}, since {phase.options.embedder} could embed no row")
     random.Random(phase.seed).shuffle(entries)
@@ -115,12 +119,13 @@ def _fit(phase: DuePhase, pool: _Pool, vectors: ExampleVectors, taught: dict[int
     places = [
         place
         for place, entry in enumerate(pool.entries)
-        if entry.row in taught and not taught[entry.row].failed
+        if entry.row in taught
+        and all(labelled(taught[entry.row].ending, one) for one in phase.options.label_sets)
     ]
     if not places:
-        error = next(iter(taught.values())).error or {}
+        error = next(iter(taught.values())).error or {"message": "the rows do not ask for text"}
         raise CannotPlan(
-            f"{_NO_HEAD}, since the large model answered no row of the sample: {error.get('message')}"
+            f"{_NO_HEAD}, since the large model labelled no row of the sample: {error['message']}"
         )
     keys = [text_key(text_of(pool.entries[place], phase.options)) for place in places]
     heads = {}
@@ -129,9 +134,8 @@ def _fit(phase: DuePhase, pool: _Pool, vectors: ExampleVectors, taught: dict[int
         answers = (labelled(taught[pool.entries[place].row].ending, question) for place in places)
         gold = np.array([place_of[answer.label] for answer in answers if answer])
         head = train(pool.vectors[places], gold, keys, vectors.of_names(question)).head
-        heads[question] = replace(
-            head, weights=head.weights[:1], fold_of={}
-        )  # it may recall what it was taught
+        # It may recall what it was taught.
+        heads[question] = replace(head, weights=head.weights[:1], fold_of={})
     return Heads(heads, phase.options.label_sets)
 
 

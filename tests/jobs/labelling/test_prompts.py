@@ -49,6 +49,7 @@ def test_a_chat_that_does_not_name_its_labels_gets_them(options, prompt):
         "Say:\r\n{{ text }}\r\nNow:\n",
         "Say:  {{- text -}}  Now",
         "{# why #}{% if text %}{{ text }}{% endif %}!",
+        "{# why #}Say: {% set own = text | trim -%}  {{ own }} Now{# so #}!",
     ],
 )
 def test_a_rows_own_text_is_what_lies_inside_the_template(template):
