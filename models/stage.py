@@ -234,9 +234,8 @@ class Stage:
         precision = self.kernels.precision
         tolerance = 0.03 if self.kernels.dtype == torch.float32 else 0.15  # cuBLAS rounds by a batch's shape
         if precision.multiplies_fp8 or precision.fp8_kv_cache:
-            tolerance = (
-                0.25  # a last digit tips a rounding to FP8, and every later layer then rounds otherwise
-            )
+            # A last digit tips a rounding to FP8, and every later layer then rounds otherwise.
+            tolerance = 0.25
         for turn in range(PACKING_TRIALS):
             in_one_step, in_two_steps = self._run_both_ways(turn)
             if self._attentions.keys() != self._caching:

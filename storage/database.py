@@ -51,9 +51,8 @@ class Database:
         if self.embedded:
             self._engine = self._reader = _open_sqlite(url)
             self._news: News = FileNews(Path(url.database or ""))
-            self._begin_write = (
-                "BEGIN IMMEDIATE"  # a lock taken later would fail at once, and not wait its turn
-            )
+            # A lock taken later would fail at once, and not wait its turn.
+            self._begin_write = "BEGIN IMMEDIATE"
             clock = "((julianday('now') - 2440587.5) * 86400)"
         else:
             with _plain_url_errors():

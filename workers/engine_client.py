@@ -61,9 +61,8 @@ class EngineStatus:
     preparing: list[Checkpoint]  # those on their way there
     tokens: int  # generated so far
     replicas: int = 1  # each of which needs a backlog of rows
-    devices: float = (
-        1  # that it keeps at work, on all hosts. A host's processors are one, which replicas share
-    )
+    # It keeps so many devices at work, on all hosts. A host's processors are one, which replicas share.
+    devices: float = 1
     stage_seconds: tuple[float, ...] = ()  # that each stage has computed for so far, if the engine says
     kv_cache_use: float | None = None  # as of its last step
     trouble: str | None = None  # what its rows have been waiting for, if that has been long

@@ -15,9 +15,8 @@ ROWS = 8  # of each intent
 
 def measure(plan: Plan) -> Table:
     groups = by_intent(plan.labelled)
-    tasks: dict[bool, list[list[float]]] = defaultdict(
-        list
-    )  # by whether it is lopsided: its accuracy without and with
+    # These are each task's accuracies without and with, by whether it is lopsided.
+    tasks: dict[bool, list[list[float]]] = defaultdict(list)
     options = {"model": SMOL, "system": ASKING, "template": "{{ text }}", "reuse": True}
     with fresh_client() as client, client.session(progress=False, device="cpu", **options) as session:
         for seed in range(plan.size(24, 1)):

@@ -6,13 +6,14 @@ from tests.support.ranks import SMOL
 from ..tables import Plan, Table
 from .labelling import by_intent, fresh_client
 
+# An intent's topic is the first of these in its name.
 TOPICS = (
     "transfer",
     "top_up",
     "exchange",
     "cash",
     "card",
-)  # an intent's topic is the first of these in its name
+)
 EXAMPLES = 4  # of each intent, for the large model
 
 

@@ -27,9 +27,8 @@ class _Draft:
     budget: int  # tokens that it still has room for
     plan: Plan = field(default_factory=Plan)
     origins: dict[int, int] = field(default_factory=dict)  # for each slot that it copies to, the slot read
-    promised: int | None = (
-        None  # pages that running sequences have reserved and not taken, once a branch asks
-    )
+    # These are pages that running sequences have reserved and not taken, counted once a branch asks.
+    promised: int | None = None
 
 
 class Scheduler:

@@ -33,9 +33,8 @@ class OutputFormat:
 
     write: Callable[[Iterable[Outcome], JobInput, IO[bytes]], None]
     write_table: Callable[["TableOutput", JobInput, IO[bytes]], None]  # of a pipeline
-    suffixes: tuple[
-        str, ...
-    ] = ()  # an output whose name ends so gets this format, unless another is asked for
+    # An output whose name has one of these endings gets this format, unless another is asked for.
+    suffixes: tuple[str, ...] = ()
     extra: str | None = None  # the optional one that it needs
 
 

@@ -34,9 +34,8 @@ class NewPhase:
 
     kind: str  # it is stored, and names the planner in `kinds.PLANNERS`
     options: dict[str, Any] = field(default_factory=dict)  # that take the place of the job's
-    interim: bool = (
-        False  # its outcomes only serve a later phase or its table, and are never the job's results
-    )
+    # An interim phase's outcomes only serve a later phase or its table, and are never the job's results.
+    interim: bool = False
     name: str | None = None  # of its table, if it makes one
 
 

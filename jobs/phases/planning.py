@@ -86,9 +86,8 @@ class Planning:
                 return False
             file_plan(connection, phase.row, plan)
             settle(connection, database, phase.job_id)
-            enter_usage(
-                connection, database, phase.job_id, {}
-            )  # a plan may hold rows that have their answers
+            # A plan may hold rows that have their answers.
+            enter_usage(connection, database, phase.job_id, {})
         self._filed += 1
         if plan.shards:
             wake_workers(self.backend, phase.job_id)

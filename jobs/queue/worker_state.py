@@ -54,9 +54,8 @@ class WorkerState:
     tokens_per_second: float = 0.0
     busy: list[float] | None = None  # the share of the last seconds in which each stage computed
     kv_cache_use: float | None = None  # the share of the running model's pages that rows hold
-    machine: list[str | int] = field(
-        default_factory=list
-    )  # within which the process id in `id` means something
+    # The process id in `id` means something only within this.
+    machine: list[str | int] = field(default_factory=list)
     member: Member | None = None
     speeds: list[float] | None = None  # of a member's ranks, in GFLOP/s
     layers_of: dict[str, Layers] = field(default_factory=dict)  # each member's, which only a leader knows

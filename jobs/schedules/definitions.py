@@ -104,9 +104,8 @@ def add(
     if check:
         try_out(backend, input, options, output, together)
     stored = options.stored() | ({TOGETHER: True} if together else {})
-    for option in (
-        stored.keys() & MODEL_OPTIONS
-    ):  # the worker that fires has its own aliases and working directory
+    # The worker that fires has its own aliases and working directory.
+    for option in stored.keys() & MODEL_OPTIONS:
         stored[option] = resolve_model(getattr(options, option), backend.settings.aliases)
     for phase in stored.get("phases", ()):
         if model := phase.get("options", {}).get("model"):

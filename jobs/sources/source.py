@@ -31,9 +31,8 @@ class Source:
     hash: Callable[[], str]  # of all that its rows depend on. It may read every file
     is_dataset: bool = False  # its files are numbered from 1, and errors name them
     is_upload: bool = False  # it came over HTTP
-    examples: Mapping[str, "Source"] = field(
-        default_factory=dict
-    )  # by the names that the job's options give them
+    # These go by the names that the job's options give them.
+    examples: Mapping[str, "Source"] = field(default_factory=dict)
 
     @cached_property
     def sha256(self) -> str:

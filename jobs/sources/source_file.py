@@ -14,6 +14,5 @@ class SourceFile:
     name: str  # as errors give it
     open: Callable[[], AbstractContextManager[IO[bytes]]]  # which gives it seekable, and from its start
     image_folder: Path | None = None  # that its cells name images from. None: no such file is opened
-    partition: Mapping[str, str | None] = field(
-        default_factory=dict
-    )  # columns, from folders such as year=2026
+    # These are columns, from folders such as year=2026.
+    partition: Mapping[str, str | None] = field(default_factory=dict)

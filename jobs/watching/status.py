@@ -115,9 +115,8 @@ class JobStatus(TypedDict):
     models: list[JobModel]
     rows: RowCounts
     tokens: TokenCounts
-    device_seconds: (
-        float | None
-    )  # its share of its workers' devices. None if its release did not measure them
+    # This is its share of its workers' devices, or None if its release did not measure them.
+    device_seconds: float | None
     history: list[StatusEvent]
     options: dict[str, Any]  # those that differ from their defaults
     cascade: CascadeDecision | None  # None until its threshold is chosen

@@ -53,13 +53,14 @@ def place(step, device):
 )
 def test_attention_mixes_prefill_and_decode_over_scattered_pages(device, dtype, name):
     heads = HEADS[name]
+    # The first is long enough to be split.
     chunks = [
         [600, 1],
         [0, 70 if GPU else 5],
         [37, 65],
         [0, 1],
         [15, 1],
-    ]  # the first is long enough to be split
+    ]
     width = (heads.queries + 2 * heads.keys) * heads.size
     wholes = [noise(first + count, width, dtype=dtype) for first, count in chunks]
     order = torch.randperm(80, generator=torch.Generator().manual_seed(0))

@@ -28,9 +28,8 @@ from .site import make_fake_model
 
 WORKERS = 3
 AT_ONCE = 3
-OVERSHOOT = (
-    20_000  # rows that may pass before a released brake is on again, so a smaller job is braked throughout
-)
+# So many rows may pass before a released brake is on again, so a smaller job is braked throughout.
+OVERSHOOT = 20_000
 PHASE_ROWS = 40
 PHASES = [
     {"name": "first", "template": "{{ id }}"},

@@ -11,9 +11,8 @@ from ...jobs.protocol.rows import parse_row
 
 Row = dict[str, Any]
 
-QUESTION = (
-    "Count from one to twenty in words."  # whose answer is long, and too sure for rounding to change it
-)
+# Its answer is long, and too sure for rounding to change it.
+QUESTION = "Count from one to twenty in words."
 PROMPT = "One, two, three, four, five,"
 REPLY_TOKENS = 10
 STRUCTURE_TOKENS = 80

@@ -77,9 +77,8 @@ class Problem(TypedDict):
     code: str
     message: str  # of the first
     rows: int
-    lines: list[
-        list[int]
-    ]  # the first and the last of each run of adjacent lines. Empty in a job of several files
+    # These are the first and the last of each run of adjacent lines. A job of several files has none.
+    lines: list[list[int]]
     files: dict[str, list[list[int]]]  # in such a job, those runs by file. A document has none
 
 

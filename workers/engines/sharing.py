@@ -9,9 +9,8 @@ from itertools import accumulate, pairwise
 from ...engine.requests import Request
 from ..policy import backlog_tokens
 
-BLOCK_CHARACTERS = (
-    64  # about a page of the KV cache. Prompts are compared in blocks, which grow after the 16th
-)
+# This is about a page of the KV cache. Prompts are compared in blocks, which grow after the 16th.
+BLOCK_CHARACTERS = 64
 UNEVENNESS = 0.35  # by which a replica's load may miss the level, to keep a prefix whole
 WORTHWHILE_BLOCKS = 3  # that a prefix must have to be worth all of that
 REMEMBERED_BLOCKS = 1 << 18

@@ -118,9 +118,8 @@ def _regress(features: np.ndarray, gold: np.ndarray, strength: float, start: np.
 
 def _minimise(judge: Callable[[np.ndarray], tuple[float, np.ndarray]], point: np.ndarray) -> np.ndarray:
     """Minimise a convex loss by L-BFGS. `judge` gives the loss at a point, and its slope."""
-    history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(
-        maxlen=_HISTORY
-    )  # moves, the slope's, their product
+    # Each entry has a move, the slope's change, and their product.
+    history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_HISTORY)
     loss, slope = judge(point)
     slow_steps = 0
     for _ in range(MAX_STEPS):

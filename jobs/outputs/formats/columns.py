@@ -217,7 +217,6 @@ def pooled_cells(answer: Answered) -> list[Json]:
     cells += [{"output": score} for score in answer.result.get("scores", ())]
     for one in answer.result.get("classes", ()):
         named = {"output": one["label"], "score": max(one["probs"]), "probs": one["probs"]}
-        cells.append(
-            named if len(one["probs"]) > 1 else {"output": one["probs"][0]}
-        )  # one class says nothing
+        # One class says nothing.
+        cells.append(named if len(one["probs"]) > 1 else {"output": one["probs"][0]})
     return cells

@@ -42,9 +42,8 @@ class TableWriter:
         pyarrow.parquet.write_table(piece, sink, compression="zstd", write_statistics=False)
         data = sink.getvalue().to_pybytes()
         as_read = pyarrow.parquet.read_schema(pyarrow.BufferReader(data)).remove_metadata()
-        if (
-            as_read != self._schema
-        ):  # its own order comes first, since an earlier piece may lack its source's columns
+        # Its own order comes first, since an earlier piece may lack its source's columns.
+        if as_read != self._schema:
             self._schema = pyarrow.unify_schemas([as_read, self._schema], promote_options="permissive")
         key = f"{self._prefix}-{self.count}.parquet"
         self._store.put(key, data)

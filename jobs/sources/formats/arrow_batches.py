@@ -40,9 +40,8 @@ def _type_to_keep(kind: Any) -> Any:
     """Return the type in which a column is read: its own, or its values', or else text, as for a union."""
     if pyarrow.types.is_run_end_encoded(kind):
         return _type_to_keep(kind.value_type)
-    if pyarrow.types.is_string_view(
-        kind
-    ):  # as Polars writes text. Other parts' text cannot be joined with it
+    # Polars writes text so. Other parts' text cannot be joined with it.
+    if pyarrow.types.is_string_view(kind):
         return pyarrow.large_string()
     try:
         pyarrow.parquet.ParquetWriter(pyarrow.MockOutputStream(), pyarrow.schema([("column", kind)])).close()

@@ -26,9 +26,8 @@ class Outcome:
 
     seconds: dict[str, float] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
-    operations: float = (
-        0  # that the work needs at the least, and likewise the bytes that it must read and write
-    )
+    # These are the operations that the work needs at the least, and the bytes that it must read and write.
+    operations: float = 0
     bytes: float = 0
 
     def winner(self, contest: Contest) -> Candidate:

@@ -18,9 +18,8 @@ from torch import Tensor
 
 from ...operations import StateShape
 
-LANES = (
-    32  # programs that share the chunks between them. One for each would mostly find a decoding row, and end
-)
+# So many programs share the chunks between them. One for each would mostly find a decoding row, and end.
+LANES = 32
 
 
 @dataclass(frozen=True)
@@ -63,9 +62,8 @@ def _relate(
     g = _running_logs(decay + token * HEADS + head, real)
     fading = tl.exp(tl.minimum(g[:, None] - g[None, :], 0.0))
     s = tl.dot(q, tl.trans(k), input_precision=PRECISION) * fading
-    s = tl.where(
-        (t[:, None] >= t[None, :]) & (tl.abs(s) < float("inf")), s, 0.0
-    )  # a NaN stays in its own row
+    # A NaN stays in its own row.
+    s = tl.where((t[:, None] >= t[None, :]) & (tl.abs(s) < float("inf")), s, 0.0)
     tl.store(scores + paired, s.to(scores.dtype.element_ty), real[:, None])
     if inverses is not None:
         a = tl.dot(k, tl.trans(k), input_precision=PRECISION) * fading

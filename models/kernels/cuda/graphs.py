@@ -58,9 +58,8 @@ class _Graph:
     step: DeviceStep
     hidden: Tensor | None  # [bucket, width], for any stage but the first
     replay: Callable[[], Tensor]
-    ranks: Sequence[
-        int
-    ]  # the most that it adds up of each of the stage's low-rank updates, if it has adapters
+    # This is the most that it adds up of each of the stage's low-rank updates, if it has adapters.
+    ranks: Sequence[int]
 
     def reaches(self, ranks: Sequence[int]) -> bool:
         return len(ranks) == len(self.ranks) and all(map(le, ranks, self.ranks))

@@ -35,9 +35,8 @@ def form_of(options: JobOptions, aliases: dict[str, str]) -> JobForm:
     task = task_of(options.stored())
     for name in (*NOT_FROM_A_FORM, "sample"):
         task.pop(name, None)
-    if (
-        options.labels_by_vectors or options.cascade_learns
-    ):  # which is found out again, from the model's files
+    # That is found out again, from the model's files.
+    if options.labels_by_vectors or options.cascade_learns:
         del task["embedder"]
     alias_of = {resolve_model(name, aliases): name for name in aliases}
     for table in (task, *task.get("phase", ())):

@@ -11,9 +11,8 @@ from ..calls import Answer, Call, Counts
 from ..connection import Connection
 from ..servers.openai import ModelCard, Server, every_setting
 
-MOST_LISTED = (
-    1024  # tokens, in a run's biases or among those that it allows. vLLM's sampler has room for no more
-)
+# A run may bias or allow so many tokens. vLLM's sampler has room for no more.
+MOST_LISTED = 1024
 
 _PROBE = "The 12,345 naïve rows\n\n  of 東京's table"
 

@@ -48,9 +48,8 @@ def count_off(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def cut_spans(step: Step, sharing: Sharing) -> np.ndarray:
     """Return a step's spans. The latest, and so slowest, come first."""
     counts = np.diff(step.starts)
-    few = (
-        1 if step.states else FEW_TOKENS
-    )  # recurrent layers take a step with no `prefills` for decoding alone
+    # Recurrent layers take a step with no `prefills` for decoding alone.
+    few = 1 if step.states else FEW_TOKENS
     most = np.where((sharing.parts > 0) & (counts <= few), 1, SPAN_TOKENS)
     chunks, pieces = count_off(-(-counts // most))
     offsets = pieces * most[chunks]
