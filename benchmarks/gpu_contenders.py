@@ -168,7 +168,10 @@ def continuous(folder: Path, lengths: list[tuple[int, int]]) -> dict[str, Any]:
     settings = transformers.GenerationConfig(
         do_sample=False, eos_token_id=-1, pad_token_id=0, max_new_tokens=128
     )
-    with _load(folder).continuous_batching_context_manager(generation_config=settings) as manager:
+    # Its cache takes nearly all of a device's memory, which on a CPU is the machine's.
+    cache = None if GPU else transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=256)
+    batching = _load(folder).continuous_batching_context_manager
+    with batching(generation_config=settings, continuous_batching_config=cache) as manager:
 
         def run(job: Job) -> None:
             for prompt, new in sorted(job, key=lambda row: -row[1]):

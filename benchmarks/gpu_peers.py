@@ -49,7 +49,7 @@ def contend(name: str, folder: Path, rows: int) -> dict[str, Any]:
         return {"error": f"no result in {SECONDS} s"}
     if done.returncode:
         print(done.stderr, file=sys.stderr)
-        return {"error": done.stderr.strip().rpartition("\n")[2]}
+        return {"error": done.stderr.strip().rpartition("\n")[2] or f"it ended with {done.returncode}"}
     return json.loads((folder / f"{name}.result").read_text())
 
 
