@@ -12,7 +12,6 @@ from datasets import Dataset
 
 from batchline.jobs import BatchlineError, Refused
 from batchline.jobs.frames import with_answers
-from batchline.jobs.protocol.options import JobOptions
 from tests.support.answering import Answerer
 
 ROWS = [{"id": 3 - n, "text": "The quick brown fox. " * 12 + text} for n, text in enumerate("abc")]
@@ -142,7 +141,7 @@ def test_an_extracted_integer_keeps_its_digits_beside_an_empty_cell(embedded, ma
     options = {"model": "m", "template": "{{ text }}", "skip_empty": True, "set": {"guided_json": schema}}
     job = embedded.client.submit(table, **options)
     Answerer(embedded.backend).drain(text=lambda request: request.input.prompts[0])
-    found = with_answers(table, embedded.backend, job, JobOptions(**options))
+    found = with_answers(table, embedded.backend, job)
     if isinstance(found, pandas.DataFrame):
         assert (found["id"].dtype, found["ok"].dtype) == ("Int64", "boolean")
         found = found.to_dict("records")

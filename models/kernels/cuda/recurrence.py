@@ -18,6 +18,7 @@ from .chunked_scan import Pieces, scan_in_pieces
 from .step import DeviceStep
 
 CHANNELS_AT_ONCE = 256
+SCAN_REGISTERS = 96  # left to itself, the compiler takes fewer on sm_89, and spills in the loop
 STATE_NUMBERS = 4096  # that one program holds
 TOKENS_AT_ONCE = 8  # in a convolution
 FEWEST_IN_PIECES = 8  # tokens of a chunk
@@ -173,7 +174,7 @@ class Recurrence(plain.Recurrence):
         places = (self.states()[1], step.state_chunks, step.saves)
         _scan[(len(step.state_chunks), shape.heads, triton.cdiv(shape.value_size, columns))](
             *inputs, out, *places, self.state_bytes // 4, shape.heads, shape.key_heads, shape.key_size,
-            shape.value_size, rows, columns, shape.delta, FEWEST_IN_PIECES,
+            shape.value_size, rows, columns, shape.delta, FEWEST_IN_PIECES, maxnreg=SCAN_REGISTERS,
         )  # fmt: skip
         if len(step.prefills):
             pieces = self._choice.at(len(out), Work.PROMPTS)

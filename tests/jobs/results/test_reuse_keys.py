@@ -75,7 +75,10 @@ ROWS = {
     "labels": (TEXT | LABELS, {}),
     "labels that ignore the rest": (CHAT | LABELS | SAMPLED | CUT | {"add_bos": True, "stop": "x"}, {}),
     "labels that think": (CHAT | LABELS | {"chat_template_kwargs": {"a": 1, "thinking": True}}, {}),
-    "labels of a job": (CELLS, TEMPLATE | {"labels": ["a", "b"], "generation_config": True}),
+    "labels of a job": (
+        CELLS,
+        {"template": "a or b? {{ text }}", "labels": ["a", "b"], "generation_config": True},
+    ),
     "template": (CELLS, TEMPLATE),
     "raw template": (CELLS, TEMPLATE | {"raw": True}),
     "template with no cells": (TEXT | {"columns": {}}, TEMPLATE | {"set": {"max_tokens": 7}}),
