@@ -15,7 +15,7 @@ from ...storage.tables import COUNTERS, jobs, phases, shards
 from ..protocol.options import JobOptions
 
 IS_LIVE = phases.c.state != "superseded"
-# An interim phase repeats rows, or runs others that are not the job's. But each phase of a pipeline has its own.
+# An interim phase repeats rows, or runs others that are not the job's. But each phase with a name has its own.
 HAS_OWN_ROWS = IS_LIVE & (~phases.c.interim | phases.c.name.is_not(None))
 _COUNTED = ("total", *COUNTERS, "device_seconds")
 _ADD_COUNTS = [
