@@ -43,9 +43,9 @@ class PhaseCounts:
 
 def progress_of(connection: Connection, job_id: str) -> PhaseCounts:
     counts = (phases.c.total, phases.c.succeeded, phases.c.failed, phases.c.skipped)
-    columns = select(*counts, phases.c.state, phases.c.name, HAS_OWN_ROWS.label("has_own_rows"))
+    columns = select(*counts, phases.c.state, phases.c.name, HAS_OWN_ROWS)
     live = connection.execute(columns.where(phases.c.job_id == job_id, IS_LIVE)).all()
-    own = [phase for phase in live if phase.has_own_rows]
+    own = [phase for phase in live if phase._mapping[HAS_OWN_ROWS]]
     return PhaseCounts(
         total=sum(phase.total for phase in live),
         succeeded=sum(phase.succeeded for phase in live),
