@@ -14,7 +14,7 @@ from ..sources.records import Record, Warnings
 
 ClassNames = Callable[[str], list[str] | None]  # by column: what its numbers stand for, if its file says
 # As databases, spreadsheets and pandas write an empty cell.
-_NO_VALUE = ("NULL", "\\N", "#N/A", "NaN", "nan", "<NA>")
+NO_VALUE = ("NULL", "\\N", "#N/A", "NaN", "nan", "<NA>")
 
 
 class LabelMatcher:
@@ -38,7 +38,7 @@ class LabelMatcher:
         if text in self._exact:
             return text
         text, loose = text.strip(), loosely(text)
-        if text in _NO_VALUE and loose not in self._alike:
+        if text in NO_VALUE and loose not in self._alike:
             return None
         if len(self._by_loose_form) < 2 * MAX_LABELS and loose not in self._alike:
             self._by_loose_form.setdefault(loose, text[:MAX_LABEL_LENGTH])

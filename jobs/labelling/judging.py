@@ -93,6 +93,7 @@ class JudgedRow:
     answer: Labelled | None  # as the results have it
     held_out: Labelled | None  # as it would be, had no calibration been fitted to this row's own gold label
     example_label: str | None = None  # that the job learnt for the row's text, if it was an example
+    is_disputed: bool = False  # examples gave its text several labels, so it is none unless it has its own
 
     @property
     def was_example(self) -> bool:
@@ -117,6 +118,10 @@ class Judge:
         self._calibration = calibration
         self._fitted_to = calibrating_columns(source.options, source.class_names).get(question)
         self._examples = ExampleFinder(source.store, source.job_id, source.options, question)
+        taught = source.options.taught.get(question)
+        self._taught = taught and GoldColumn(
+            taught.gold or "", self.labels, source.options, source.class_names
+        )
 
     def read(self, row: Outcome) -> JudgedRow:
         """Read an outcome that no calibration has been applied to."""
@@ -129,8 +134,12 @@ class Judge:
             )
             answer = _corrected(answer, self._calibration.whole)
         gold = self.gold.read(given) if self.gold else None
-        columns, taught = columns_of(given, self._options), self._examples.label_of(given)
-        return JudgedRow(row.line, row.place, columns, gold, answer, held_out, taught)
+        columns, labels = columns_of(given, self._options), self._examples.labels_of(given)
+        taught = labels[0] if len(labels) == 1 else None
+        # A --sample has every row that calibrates it, drawn or not, so there those count as examples.
+        if own := self._taught if len(labels) > 1 else self._options.sample and self._fitted_to:
+            taught = label if (label := own.read(given)) in own.labels else None
+        return JudgedRow(row.line, row.place, columns, gold, answer, held_out, taught, len(labels) > 1)
 
 
 def _corrected(answer: Labelled, correction: Correction) -> Labelled:

@@ -35,12 +35,17 @@ class Answers:
         """`gold` may name the question. `position` is the job's among those that one name stands for."""
         source = JobInput.of(backend, job_id)
         self.answer_columns = set[str]()  # of earlier phases, in which one row may differ from job to job
+        self.names = list(source.options.questions)  # that --question takes
+        self.lost_earlier = 0  # rows that failed in earlier phases, and so are none of this one's
+        phase_name = ""
         if source.options.phases:
             from . import phase_rows  # which loads pyarrow
 
             phase = phase_rows.choose_phase(job_id, source.options, question)
             self._outcomes = partial(phase_rows.outcomes_with_columns, backend, job_id, phase)
             self.answer_columns = phase_rows.answer_columns(backend, job_id, source.options, phase)
+            self.names, phase_name = phase_rows.question_names(source.options), phase.name
+            self.lost_earlier = phase_rows.failed_before(backend, job_id, source.options, phase)
             source = replace(source, options=source.options.of_phase(phase))
             question = question if question in source.options.questions else None
             calibrations = phase_rows.calibrations_of_phase(backend, source, phase)
@@ -53,6 +58,7 @@ class Answers:
         self.options = source.options
         self.is_finished = read_job(backend.database, job_id).status == "finished"
         self.question = _choose_question(job_id, source.options, question, gold)
+        self.name = self.question or phase_name
         self._judge = Judge(backend, source, self.question, None, calibrations.get(self.question))
         self._template = load_template(source.options)
         self.labels = self._judge.labels
@@ -99,7 +105,7 @@ class JobRow:
         earlier = self.answers.answer_columns
         return {name: cell for name, cell in self.own_columns.items() if name not in earlier}
 
-    @property
+    @cached_property
     def id(self) -> str:
         """Name the row by its place and its input's cells."""
         cells = sorted(

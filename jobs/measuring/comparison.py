@@ -10,7 +10,7 @@ from ..labelling.gold import loosely
 from ..labelling.statistics import bowker_p_value, mcnemar_p_value, wilson_interval
 from .answers import Answers
 from .gold_cells import GoldWanted, OwnColumns, open_gold
-from .marking import Marker
+from .marking import Marked, Marker
 from .pairing import FirstRow, KeyPairing, Pairing
 
 DIFFERENCES = 1000  # that are listed
@@ -60,8 +60,13 @@ def compare(
     tally = _PairTally()
     for one, row in pairing.pairs(_first_rows(first, first_marker, gold if has_gold else None)):
         other = second_marker.mark(row, one.gold_cells)
-        tally.add(one, other.answer, other.is_right)
+        tally.add(one, other)
     warnings = gold.finish([first])
+    if tally.unusable:
+        problem = "no match of --extract, or no valid JSON"
+        warnings.append(
+            f"in {tally.unusable:,} rows the two answers have {problem}, so they count as differing."
+        )
     if has_gold and not tally.right:
         first_marker.column.refuse_if_missing(one_id)
     if not tally.rows or (has_gold and not tally.right):
@@ -95,25 +100,28 @@ class _PairTally:
     def __init__(self) -> None:
         self.rows = 0
         self.differing = 0
+        self.unusable = 0  # rows whose answers are alike only in being of no use
         self.differences: list[Difference] = []
         self.right = Counter[tuple[bool, bool]]()  # by whether each job is
         self._swaps = Counter[tuple[int, int]]()  # by the hashes of the two answers, which may be long
 
-    def add(self, one: FirstRow, other_answer: str | None, is_other_right: bool) -> None:
-        if one.answer is None or other_answer is None:
+    def add(self, one: FirstRow, other: Marked) -> None:
+        if one.answer is None or other.answer is None:
             return
         self.rows += 1
         if one.gold is not None:
-            self.right[one.is_right, is_other_right] += 1
-        swap = hash(loosely(one.answer)), hash(loosely(other_answer))
-        if swap[0] == swap[1]:
+            self.right[one.is_right, other.is_right] += 1
+        swap = hash(loosely(one.answer)), hash(loosely(other.answer))
+        if swap[0] == swap[1] and other.is_usable:
             return
         self.differing += 1
-        if len(self._swaps) < MOST_SWAPS or swap in self._swaps or swap[::-1] in self._swaps:
+        if swap[0] == swap[1]:
+            self.unusable += 1
+        elif len(self._swaps) < MOST_SWAPS or swap in self._swaps or swap[::-1] in self._swaps:
             self._swaps[swap] += 1
         if len(self.differences) < DIFFERENCES:
             file, line = one.place
-            labels = [one.answer, other_answer]
+            labels = [one.answer, other.answer]
             self.differences.append(
                 Difference(file=file, line=line, labels=labels, gold=one.gold, columns=one.columns)
             )

@@ -14,6 +14,7 @@ from .marking import NO_MATCH, Marked
 from .shares import DRAW_ONE, Share, ShareTally
 
 FEW_VALUES = 12  # of generated text, which is then counted as labels are
+MOST_LOST = 0.01  # of a phase's rows, to failures in earlier phases, for it to have shares
 
 Kind = Literal["labels", "text", "fields"]  # of a job's answers
 
@@ -68,6 +69,8 @@ class _Tallies:
         self._field_rows = Counter[str]()
         self._field_right = Counter[str]()
         self._unmatched = 0
+        self._unread = 0
+        self._lost = sum(job.lost_earlier for job in jobs)
 
     def add(self, row: JobRow, found: Found, marked: Marked) -> None:
         self._accuracy.add(marked.row)
@@ -76,6 +79,7 @@ class _Tallies:
             raise Refused(f"{problem}, so they are no labels.")
         if row.is_counted:
             self._shares.add(marked.row, found.is_random)
+        self._unread += marked.has_unread_gold
         if marked.row.gold is None:
             return
         self.with_gold += 1
@@ -93,7 +97,14 @@ class _Tallies:
             found.update(macro_f1=None, labels=None, confusion=None)
         if self._unmatched:
             warnings.append(f"--extract finds nothing in {self._unmatched:,} answers, which count as wrong.")
+        if self._unread:
+            warnings.append(
+                f"{self._unread:,} cells of {self._gold.column!r} are not valid JSON, or have keys that the schema "
+                "lacks. What cannot be read is not judged."
+            )
         why_none = self._why_no_shares(kind)
+        if not why_none and self._lost:
+            warnings.append(f"the shares leave out {self._lost:,} rows that failed in earlier phases.")
         if not why_none and not self._gold.is_drawn and self._shares.is_the_top:
             warnings.append(
                 f"the gold rows are the input's first, so the shares hold only if it is shuffled. {DRAW_ONE}"
@@ -136,9 +147,10 @@ class _Tallies:
             return "The answers are not labels."
         if not all(job.is_finished for job in self._jobs):
             return "The job has not finished, and the rows that run first are no random sample of it."
-        if problem := self._gold.why_not_random(self._shares.drawable):
-            return f"{problem} {DRAW_ONE}"
-        return self._shares.why_none()
+        if self._lost > MOST_LOST * self._shares.drawable:
+            return f"{self._lost:,} rows failed in earlier phases, so the others may not be typical. Retry the job."
+        problem = self._gold.why_not_random()
+        return self._shares.why_none() or (problem and f"{problem} {DRAW_ONE}")
 
     def _field_figures(self) -> dict[str, FieldFigures] | None:
         figures = {}

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from ...storage.errors import Refused
 from ..backend import Backend
+from ..labelling.gold import loosely
 from ..protocol.options import OTHER_SHEET_COLUMN, SHEET_COLUMN
 from ..sources.input_file import suffix_of
 from .answers import Answers, JobRow
 from .marking import Cells, Marker
+from .sheets.draws import SampleCheck
 
 SHEET_SUFFIXES = ("xlsx", "csv", "tsv", "jsonl", "parquet", "xls", "ods", "txt")
 
@@ -64,8 +66,8 @@ class OwnColumns:
         """Check the whole once every row has been looked for, and return any warnings."""
         return []
 
-    def why_not_random(self, drawable: int) -> str | None:
-        """Say why the random rows are no sample of a job in which so many rows could be drawn."""
+    def why_not_random(self) -> str | None:
+        """Say why the random rows are no sample of the job, once every row has been looked for."""
         return None
 
 
@@ -76,7 +78,7 @@ class SheetColumns(OwnColumns):
 
     def __init__(self, backend: Backend, location: Location, wanted: GoldWanted, answers: Answers) -> None:
         from ..sources.templates import find_column  # these load Jinja
-        from .sheets import read_sheet
+        from .sheets.reading import read_sheet
 
         self._sheet = sheet = read_sheet(backend, location, wanted.encoding)
         usual = (OTHER_SHEET_COLUMN, SHEET_COLUMN, answers.gold_name)
@@ -86,11 +88,21 @@ class SheetColumns(OwnColumns):
         self._unmet = dict(self._filled)
         self._changed: list[int] = []  # the lines whose text is not their row's
         self._other_answers = 0  # rows in which the sheet shows another job's earlier answers
-        self._starts = {row_id.partition("-")[0] for row_id in self._filled}
+        self._sample = SampleCheck(((row.id, row.draw) for row in sheet.rows), self._filled)
+        meant = {loosely(row.draw.question or answers.name) for row in self._filled.values()}
+        others = [name for name in answers.names if loosely(name) in meant and name != answers.name]
+        if others and not wanted.column:
+            advice = (
+                "Name that with --question, or else the sheet's column, as in --sheet FILE --gold COLUMN."
+            )
+            raise Refused(
+                f"{sheet.name} was drawn for the question {others[0]}, and not {answers.name}. {advice}"
+            )
 
     def find(self, row: JobRow) -> Found:
-        # Looking at the line first saves hashing nearly every row.
-        if f"row{row.judged.place.line}" not in self._starts or not (own := self._unmet.pop(row.id, None)):
+        if row.is_counted and not row.judged.was_example:
+            self._sample.add(row.id)
+        if not (own := self._unmet.pop(row.id, None)):
             return Found({})
         if own.shows_another_text(row.input_columns):
             self._changed.append(own.line)
@@ -104,7 +116,9 @@ class SheetColumns(OwnColumns):
             has_all = all(job.is_finished and not job.options.sample for job in jobs)
             if has_all or len(self._unmet) == len(self._filled):
                 problem = f"{sheet.name}:{first.line}: {first.id[:40]!r} is no row of {jobs[0].job_id}."
-                raise Refused(f"{problem} The sheet was drawn from another input, or the input has changed.")
+                raise Refused(
+                    f"{problem} The sheet was drawn from another input, or its rows or their order have changed."
+                )
             warnings.append(
                 f"{len(self._unmet):,} rows of {sheet.name} are not among the job's, and are left out."
             )
@@ -120,9 +134,9 @@ class SheetColumns(OwnColumns):
                 f"in {self._other_answers:,} rows, {sheet.name} shows other answers of an earlier phase than this "
                 "job's. If its labels are about those, draw a sheet from this job."
             )
-        if empty := len({row.id for row in sheet.rows if row.draw.is_random} - self._filled.keys()):
+        if passed_over := self._sample.passed_over:
             warnings.append(
-                f"{empty:,} rows of {sheet.name} are not filled in. "
+                f"{passed_over:,} rows of {sheet.name} are empty or deleted, though later ones are filled in. "
                 "If they were passed over for being hard, the figures are biased."
             )
         if chosen := sum(not row.draw.is_random for row in self._filled.values()):
@@ -131,13 +145,9 @@ class SheetColumns(OwnColumns):
             )
         return warnings
 
-    def why_not_random(self, drawable: int) -> str | None:
-        among = min((row.draw.among for row in self._filled.values() if row.draw.among), default=drawable)
-        if among >= drawable:
-            return None
-        return (
-            f"{self._sheet.name} was drawn from {among:,} rows, and this job has {drawable:,} to draw from."
-        )
+    def why_not_random(self) -> str | None:
+        problem = self._sample.problem()
+        return problem and f"{self._sheet.name} {problem}"
 
 
 def open_gold(backend: Backend, wanted: GoldWanted, answers: Answers) -> OwnColumns:

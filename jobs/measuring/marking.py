@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...engine.requests import Refusal
-from ..labelling.gold import ClassNames, GoldColumn
+from ..labelling.gold import NO_VALUE, ClassNames, GoldColumn, loosely
 from ..labelling.judging import MAX_CLASSES, JudgedRow
 from ..labelling.questions import Labelled
 from ..protocol.fields import Field
@@ -29,6 +29,8 @@ class Marked:
     answer: str | None  # the whole of it, as two jobs' are compared
     samples: list[bool] = field(default_factory=list)  # whether each is right
     fields: dict[str, bool] | None = None  # the same, for those that have a gold value
+    is_usable: bool = True  # or else --extract finds nothing in the answer, or it is not the schema's JSON
+    has_unread_gold: bool = False  # its gold cell holds something that is no field's value
 
     @property
     def is_right(self) -> bool:
@@ -62,10 +64,11 @@ class Marker:
         given = row.judged.held_out
         answer = given and replace(given, label=self._result_of(given.label))
         cell = text_of(self.column.cell_in(cells))
-        gold = self._spelt(self._extractor.from_gold(cell)) if cell else None
+        gold = self._spelt(self._extractor.from_gold(cell)) if cell and cell not in NO_VALUE else None
         samples = [self._result_of(text) == gold for text in row.samples] if gold else []
         judged = replace(row.judged, gold=gold, answer=answer, held_out=answer)
-        return Marked(judged, answer and answer.label, samples)
+        result = answer and answer.label
+        return Marked(judged, result, samples, is_usable=result != NO_MATCH)
 
     def _result_of(self, text: str) -> str:
         result = self._extractor.from_answer(text)
@@ -78,40 +81,50 @@ class Marker:
         return self._spellings.get(form, form)
 
     def _mark_fields(self, row: JobRow, cells: Cells, fields: list[Field]) -> Marked:
-        golds = self._gold_values(cells, fields)
+        golds, has_unread = self._gold_values(cells, fields)
         judged = replace(row.judged, gold=_as_json(golds) if golds else None)
         if not judged.answer:
             return Marked(judged, None, fields={})
 
         def marks(answer: Any) -> dict[Field, bool]:
-            return {one: canonical(one.value_in(answer)) == canonical(gold) for one, gold in golds.items()}
+            return {one: _is_value(answer, one, gold) for one, gold in golds.items()}
 
-        answer = _parsed(judged.answer.label)
-        right = marks(answer)
-        shown = Labelled(_as_json({one: golds[one] if right[one] else one.value_in(answer) for one in golds}))
+        answer = _parsed(text := judged.answer.label)
+        right, is_usable = marks(answer), isinstance(answer, dict) or not fields[0].path
+        values = {one: golds[one] if right[one] else one.value_in(answer) for one in golds}
+        shown = Labelled(_as_json(values) if is_usable else text)
         return Marked(
             replace(judged, answer=shown, held_out=shown),
-            _as_json({one: canonical(one.value_in(answer)) for one in fields}),
+            _as_json({one: canonical(one.value_in(answer)) for one in fields}) if is_usable else text,
             [all(marks(_parsed(text)).values()) for text in row.samples] if golds else [],
             {name_of(one): is_right for one, is_right in right.items()},
+            is_usable,
+            has_unread,
         )
 
-    def _gold_values(self, cells: Cells, fields: list[Field]) -> dict[Field, Any]:
-        """Find the fields' gold values: in one JSON object, in a column each, or one field's in the gold column."""
+    def _gold_values(self, cells: Cells, fields: list[Field]) -> tuple[dict[Field, Any], bool]:
+        """Find the fields' gold values: in one JSON object, in a column each, or one field's in the gold column.
+
+        Also say whether the gold cell holds anything else.
+        """
         from ..sources.templates import find_column  # which loads Jinja
 
         cell = self.column.cell_in(cells)
         whole = _parsed(cell) if isinstance(cell, str) else cell
         if isinstance(whole, dict):
-            return {one: one.value_in(whole) for one in fields if _has(whole, one)}
+            keys = {loosely(one.path[0]): one.path[0] for one in fields if one.path}
+            exact = set(keys.values())
+            whole = {key if key in exact else keys.get(loosely(key), key): own for key, own in whole.items()}
+            found = {one: one.value_in(whole) for one in fields if _has(whole, one)}
+            return found, bool(exact and whole.keys() - exact)
         values = {}
         for one in fields:
             name = find_column(column_for(self.column.name, one), cells)
             is_gold_column = len(fields) == 1 or find_column(name_of(one), [self.column.name])
             value = cells[name] if name else cell if is_gold_column else None
-            if text_of(value):
+            if (text := text_of(value)) and (text not in NO_VALUE or text == "NULL"):
                 values[one] = _typed(value, one)
-        return values
+        return values, not values and text_of(cell) not in ("", *NO_VALUE)
 
 
 def name_of(field: Field) -> str:
@@ -121,6 +134,16 @@ def name_of(field: Field) -> str:
 def column_for(gold: str, field: Field) -> str:
     """Name the column that holds one field's gold values."""
     return gold.replace(ANY_FIELD, name_of(field)) if ANY_FIELD in gold else f"{gold}_{name_of(field)}"
+
+
+def _is_value(answer: Any, field: Field, gold: Any) -> bool:
+    """Say whether an answer has a field's gold value. Text, such as a version or a phone number, is no number."""
+    if field.path and not isinstance(answer, dict):
+        return False
+    value = field.value_in(answer)
+    if field.kind == "string" and isinstance(value, str) and isinstance(gold, str):
+        return loosely(value) == loosely(gold)
+    return canonical(value) == canonical(gold)
 
 
 def _has(value: Any, field: Field) -> bool:
@@ -140,7 +163,9 @@ def _typed(cell: Any, field: Field) -> Any:
         return _BOOLEANS.get(canonical(cell), cell)
     if not isinstance(cell, str):
         return [cell] if field.kind == "array" and not isinstance(cell, list) else cell
-    value = cell if field.kind == "string" and cell != "null" else _parsed(cell)
+    if cell.strip().casefold() == "null":
+        return None
+    value = cell if field.kind == "string" else _parsed(cell)
     if field.kind == "array" and not isinstance(value, list | None):
         return cell.split(";" if ";" in cell else ",")
     return value

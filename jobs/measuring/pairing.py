@@ -104,6 +104,7 @@ class _Keys:
         cell = self._column.cell_in(columns)
         # A column of numbers with gaps is saved as 7.0.
         text = text_of(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+        text = whole if (whole := text.removesuffix(".0")).isdigit() else text
         if not text:
             return None
         key = json.dumps(text)  # SQLite refuses a lone surrogate

@@ -27,8 +27,24 @@ def choose_phase(job_id: str, options: JobOptions, asked: str | None) -> Phase:
     named = [phase for phase in asking if phase.name.lower() == asked.lower()]
     if found := named or [phase for phase in asking if asked in options.of_phase(phase).questions]:
         return found[-1]
-    names = [name for phase in asking for name in options.of_phase(phase).questions or [phase.name]]
-    raise Refused(f"{job_id} has the questions {', '.join(names)}. Name one with --question.")
+    names = ", ".join(question_names(options))
+    raise Refused(f"{job_id} has the questions {names}. Name one with --question.")
+
+
+def question_names(options: JobOptions) -> list[str]:
+    asking = (phase for phase in options.phases if phase.kind == "ask")
+    return [name for phase in asking for name in options.of_phase(phase).questions or [phase.name]]
+
+
+def failed_before(backend: Backend, job_id: str, options: JobOptions, phase: Phase) -> int:
+    """Count the rows that failed on their way to a phase. A query may read any phase before it."""
+    names = [one.name for one in options.phases]
+    upstream, source = [], phase.source
+    while source != INPUT and (one := options.phases[names.index(source)]).kind != "sql":
+        upstream.append(source)
+        source = one.source
+    upstream += [] if source == INPUT else names[: names.index(source)]
+    return sum(PhaseTable.of(backend, job_id, name).phase.failed for name in upstream)
 
 
 def outcomes_with_columns(backend: Backend, job_id: str, phase: Phase) -> Iterator[Outcome]:

@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import TypedDict
+from typing import Any, Literal, TypedDict
 
 from ...storage.errors import Refused
+from ...storage.locations import has_content
 from ..backend import Backend
 from ..labelling.gold import GoldColumn, loosely
 from ..labelling.questions import Labelled
@@ -16,9 +17,10 @@ from ..protocol.options import OTHER_SHEET_COLUMN, SHEET_COLUMN, SHEET_ID_COLUMN
 from ..sources.templates import find_column
 from .answers import Answers, JobRow, answers_of
 from .marking import column_for
-from .sheet_writing import NewSheet, check_name, write_sheet
-from .sheets import DRAW_COLUMN, Draw
-from .values import text_of
+from .sheets.draws import DRAW_COLUMN, Draw, order_of
+from .sheets.reading import read_sheet
+from .sheets.writing import NewSheet, check_name, write_sheet
+from .values import canonical, text_of
 
 MOST_ROWS = 50_000
 
@@ -28,7 +30,7 @@ class Review(TypedDict):
 
     output: str
     rows: int
-    drawn: str
+    drawn: Literal["random", "unsure"]
     columns: list[str]  # to fill in: one, or one for each field of a schema
 
 
@@ -52,47 +54,56 @@ def review(
     check_name(output := os.fspath(output))
     jobs = answers_of(backend, job_ids, wanted.question, wanted.gold)
     gold = wanted.gold or jobs[0].gold_name
-    if wanted.unsure:
-        rows, draw = _least_sure(jobs, wanted.rows, gold), Draw(is_random=False)
-    else:
-        rows, draw = _at_random(jobs, wanted.rows, wanted.seed)
+    seed = None if wanted.unsure else wanted.seed
+    rows = _least_sure(jobs, wanted.rows, gold) if seed is None else _at_random(jobs, wanted.rows, seed)
     if not rows:
         advice = "Each was an example, was skipped or, for --unsure, has a gold label or no confidence."
         raise Refused(f"no row of {job_ids[0]} can be drawn. {advice}")
-    sheet = _lay_out(rows, draw, gold)
-    write_sheet(backend, sheet, output, jobs[0].source.csv_style())
-    return Review(output=output, rows=len(rows), drawn=str(draw), columns=sheet.to_fill)
+    sheet = _lay_out(rows, seed, gold)
+    if has_content(output) and not _is_untouched(backend, output, sheet, jobs):
+        raise Refused(
+            f"{output} is there already, and is not an untouched sheet of this job. Name another file."
+        )
+    write_sheet(sheet, output, jobs[0].source.csv_style())
+    drawn = "unsure" if wanted.unsure else "random"
+    return Review(output=output, rows=len(rows), drawn=drawn, columns=sheet.to_fill)
+
+
+def _is_untouched(backend: Backend, output: str, new: NewSheet, jobs: list[Answers]) -> bool:
+    """Say whether a file is a sheet with the new one's columns, in which every cell is still as the job has it."""
+    try:
+        old = read_sheet(backend, output)
+    except Refused:
+        return False
+    unmet = {row.id: row.cells for row in old.rows}
+    if old.header != new.header or old.warnings or len(unmet) < len(old.rows):
+        return False
+
+    def plain(cell: Any) -> str:
+        return canonical(text_of(cell).lstrip("'"))  # which keeps a spreadsheet from computing a cell
+
+    names = [name for name in new.header if name not in (SHEET_ID_COLUMN, DRAW_COLUMN)]
+    for row in _rows_of(jobs):
+        written = row.own_columns | dict.fromkeys(new.to_fill)
+        cells = unmet.pop(row.id, None)
+        if cells and any(plain(cells.get(name)) != plain(written.get(name)) for name in names):
+            return False
+    return not unmet
 
 
 def _rows_of(jobs: list[Answers]) -> Iterator[JobRow]:
     return (row for row in chain.from_iterable(job.rows() for job in jobs) if row.is_counted)
 
 
-def _at_random(jobs: list[Answers], size: int, seed: int) -> tuple[list[JobRow], Draw]:
-    """Draw rows in a random order, so that a sheet which is filled in only partway is still a random sample.
-
-    The hash is not that of --sample or of a cascade, which with the same seed would draw the rows that those did.
-    """
+def _at_random(jobs: list[Answers], size: int, seed: int) -> list[JobRow]:
+    """Draw rows in a random order, so that a sheet which is filled in only partway is still a random sample."""
     if unfinished := next((job for job in jobs if not job.is_finished), None):
         problem = (
             f"{unfinished.job_id} has not finished, and the rows that run first are no random sample of it."
         )
         raise Refused(f"{problem} Wait for it, or retry it.")
-    among = 0
-
-    def drawable() -> Iterator[JobRow]:
-        nonlocal among
-        for row in _rows_of(jobs):
-            if not row.judged.was_example:
-                among += 1
-                yield row
-
-    rows = heapq.nsmallest(
-        size,
-        drawable(),
-        key=lambda row: digest(["review", seed, row.outcome.given.row, row.answers.position]),
-    )
-    return rows, Draw(is_random=True, among=None if jobs[0].options.sample else among)
+    drawable = (row for row in _rows_of(jobs) if not row.judged.was_example)
+    return heapq.nsmallest(size, drawable, key=lambda row: order_of(row.id, seed))
 
 
 def _least_sure(jobs: list[Answers], size: int, gold: str) -> list[JobRow]:
@@ -138,8 +149,8 @@ def _text_hash(row: JobRow) -> bytes:
     return digest([loosely(text_of(cell)) for cell in used or [row.own_columns.get("prompt")]])
 
 
-def _lay_out(rows: list[JobRow], draw: Draw, gold: str) -> NewSheet:
-    """Put the columns to fill in after the rows' own, of which any gold ones are left out."""
+def _lay_out(rows: list[JobRow], seed: int | None, gold: str) -> NewSheet:
+    """Put the columns to fill in after the rows' own. Gold and earlier answers show only if the prompt has them."""
     answers = rows[0].answers
     fields = [field for row in rows for field in row.fields or () if field.path]
     column = OTHER_SHEET_COLUMN if answers.prompt_uses(SHEET_COLUMN) else SHEET_COLUMN
@@ -147,11 +158,21 @@ def _lay_out(rows: list[JobRow], draw: Draw, gold: str) -> NewSheet:
     ours = [*to_fill, SHEET_ID_COLUMN, DRAW_COLUMN]
     if taken := next(filter(answers.prompt_uses, ours), None):
         raise Refused(f"the template uses a column called {taken!r}, which the sheet needs. Rename it.")
+    hidden = {
+        SHEET_COLUMN,
+        gold,
+        *ours,
+        *(column_for(gold, field) for field in fields),
+        *answers.answer_columns,
+    }
     own = [
         name
         for name in dict.fromkeys(name for row in rows for name in row.own_columns)
-        if answers.prompt_uses(name)
-        or not any(find_column(one, [name]) for one in (SHEET_COLUMN, gold, *ours))
+        if answers.prompt_uses(name) or not any(find_column(one, [name]) for one in hidden)
     ]
-    cells = [[*map(row.own_columns.get, own), *(None for _ in to_fill), row.id, str(draw)] for row in rows]
+    question = answers.name if len(answers.names) > 1 else None
+    cells = [
+        [*map(row.own_columns.get, own), *(None for _ in to_fill), row.id, str(Draw(seed, rank, question))]
+        for rank, row in enumerate(rows, 1)
+    ]
     return NewSheet([*own, *ours], cells, to_fill, answers.labels)

@@ -36,7 +36,8 @@ class ShareTally:
         self._known = Counter[str]()  # the examples, by their own labels
         self._known_given = Counter[str | None]()
         self._left_out = 0  # examples
-        self._gold_examples = 0
+        self._gold_examples = 0  # gold rows that have an example's text
+        self._gold_others = 0  # and the random ones that have none, but one of the job's labels
         self._last_sampled = 0  # its place among the rows that could be drawn
 
     def add(self, row: JudgedRow, is_random: bool) -> None:
@@ -44,6 +45,10 @@ class ShareTally:
         if self.is_too_varied:
             return
         given = row.held_out.label if row.held_out else None
+        if row.was_example or row.is_disputed:
+            self._gold_examples += row.gold is not None
+        else:
+            self._gold_others += is_random and row.gold in self._labels
         if row.was_example:
             self._add_example(row, given)
             return
@@ -55,7 +60,6 @@ class ShareTally:
             self._last_sampled = self.drawable
 
     def _add_example(self, row: JudgedRow, given: str | None) -> None:
-        self._gold_examples += row.gold is not None
         # Examples may have joined a --sample that did not draw them, so there they would weigh too much.
         if self._is_whole and (known := row.gold or row.example_label):
             self._known[known] += 1
@@ -77,8 +81,7 @@ class ShareTally:
         if self.sampled and self.sampled == self.drawable:
             return None
         # Rows that were offered as examples and left out, such as those of other labels, are no sample either.
-        others = sum(count for (gold, _), count in self._sample.items() if gold in self._labels)
-        if self._gold_examples > NEARLY_ALL * (self._gold_examples + others):
+        if self._gold_examples > NEARLY_ALL * (self._gold_examples + self._gold_others):
             return (
                 f"The gold rows were the job's examples, so they are no random sample of its rows. {DRAW_ONE}"
             )

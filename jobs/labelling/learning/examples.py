@@ -268,13 +268,16 @@ class ExampleFinder:
 
     def __init__(self, store: ObjectStore, job_id: str, options: JobOptions, question: str) -> None:
         self._options = options
-        examples = load_examples(store, job_id, options).get(question, ())
-        self._labels = {text_key(example.text): example.label for example in examples}
+        self._labels = defaultdict[int, list[str]](list)  # by their texts' keys
+        for example in load_examples(store, job_id, options).get(question, ()):
+            self._labels[text_key(example.text)].append(example.label)
 
-    def label_of(self, value: object) -> str | None:
-        """Return the label that a stored row had as an example, or None if it was none."""
+    def labels_of(self, value: object) -> list[str]:
+        """List the labels that examples gave to a stored row's text."""
+        if not self._labels:
+            return []
         try:
-            row = parse_row(value, self._options) if self._labels else None
-            return row and self._labels.get(text_key(own_text(row.request.input, self._options.template)))
+            text = own_text(parse_row(value, self._options).request.input, self._options.template)
         except Refusal:
-            return None
+            return []
+        return self._labels.get(text_key(text), [])

@@ -164,3 +164,24 @@ def test_compare_pairs_rows_by_a_key(embedded):
             embedded.client.compare(*jobs, key="id")
     with pytest.raises(Refused, match=f"{other} has no column 'gold'"):
         embedded.client.compare(echoing_job(embedded, firsts[:2]), other, key="gold")
+
+
+def test_answers_that_are_of_no_use_do_not_agree(embedded):
+    jobs = [
+        echoing_job(embedded, [{"text": "none", "id": key}, {"text": "it is 4", "id": "8"}])
+        for key in ("7", "7.0")
+    ]
+    found = embedded.client.compare(*jobs, extract=NUMBER, key="id")
+    assert (found["rows"], found["agreement"]) == (2, 0.5) and "no match" in found["warnings"][0]
+
+
+def test_a_mark_for_no_value_is_no_gold_answer(embedded):
+    job = echoing_job(embedded, [{"text": "4", "gold": gold} for gold in ("4", "NaN", "#N/A")])
+    assert embedded.client.evaluate(job)["rows"] == 1
+
+
+def test_gold_objects_are_read_in_any_letter_case_and_the_unreadable_are_counted(embedded):
+    golds = ['{"Name": "3.10"}', '{"name": "3.1"}', "{'name': 'x'}", '{"name": "3.1", "nmae": "x"}']
+    rows = [{"text": '{"name": "3.1"}', "gold": gold} for gold in golds]
+    found = embedded.client.evaluate(echoing_job(embedded, rows, set={"guided_json": PERSON}))
+    assert (found["rows"], found["accuracy"]) == (3, 2 / 3) and found["warnings"][0].startswith("2 cells")

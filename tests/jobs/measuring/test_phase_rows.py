@@ -4,7 +4,8 @@ import pytest
 from sklearn.metrics import accuracy_score
 
 from batchline.jobs import Refused
-from tests.support.measured import read_csv, write_csv
+from tests.support.answering import plan
+from tests.support.measured import ERROR, answer_all, as_told, read_csv, saying, tickets, write_csv
 from tests.support.pipelines import submit
 
 ROWS = [{"text": f"t{number}", "gold": ["yes", "no"][number % 3 == 0]} for number in range(80)]
@@ -41,6 +42,8 @@ def test_a_phase_is_measured_as_scikit_learn_measures_its_table(embedded, fake_m
     write_csv(sheet, [row | {"gold": row["truth"]} for row in read_csv(sheet)])
     own, others = (client.evaluate(job, sheet, question="judge") for job in jobs)
     assert "79 rows, corrected by 30" in own["shares_note"] and not own["warnings"]
+    with pytest.raises(Refused, match="drawn for the question judge, and not apt"):
+        client.evaluate(jobs[0], sheet)
     assert others["shares"] and "other answers of an earlier phase" in others["warnings"][0]
     biased = {"name": "judge", "template": "{{ text }}", "labels": ["yes", "no!"], "calibrate": "gold"}
     rows = [row | {"gold": row["gold"].replace("no", "no!")} for row in ROWS]
@@ -52,3 +55,19 @@ def test_a_phase_is_measured_as_scikit_learn_measures_its_table(embedded, fake_m
         client.evaluate(jobs[0], "gold")
     with pytest.raises(Refused, match="no phase of"):
         client.evaluate(submit(embedded, ROWS, phases("")[0]), "truth")
+
+
+def test_a_phase_that_many_rows_never_reached_has_no_shares(embedded):
+    def answer(request):
+        if hasattr(request.task, "labels"):
+            return as_told(request)
+        return {"error": ERROR} if request.input.prompts[0].startswith("loan") else saying("short")
+
+    brief = {"name": "brief", "template": "{{ text }}"}
+    judge = {"name": "judge", "template": "{{ text }}", "labels": ["card", "loan", "login"]}
+    job = submit(embedded, tickets(60), brief, judge, model="m", max_failed=1)
+    for _ in range(3):
+        plan(embedded.backend)
+        answer_all(embedded, answer)
+    found = embedded.client.evaluate(job, "truth")
+    assert found["shares"] is None and "failed in earlier phases" in found["shares_note"]

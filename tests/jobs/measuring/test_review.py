@@ -93,7 +93,7 @@ def test_a_sheet_survives_what_people_do_to_it(embedded):
         embedded.client.evaluate(job, path)
     found = embedded.client.evaluate(job, str(path), encoding="cp1252")
     assert found | {"warnings": [], "gold": "gold"} == expected
-    assert "10 rows of" in found["warnings"][-1]
+    assert not any("passed over" in warning for warning in found["warnings"])  # it only stops early
     write_csv(path, filled(kept, "verdict"))
     assert embedded.client.evaluate(job, "verdict", sheet=path) == expected | {"gold": "verdict"}
     lines = embedded.folder / "back.jsonl"
@@ -125,11 +125,12 @@ def test_a_sheet_serves_any_job_of_its_input_and_no_other(embedded):
     found = embedded.client.evaluate(sample, path)
     assert 30 < found["rows"] < 70 and "are not among the job's" in found["warnings"][0]
     assert "the input that these 150 rows sample" in found["shares_note"]
-    of_sample = write_csv(embedded.folder / "few.csv", filled(drawn(embedded, sample, n=50)))
-    assert embedded.client.evaluate(job, of_sample)["shares"]
+    of_sample = write_csv(embedded.folder / "few.csv", filled(drawn(embedded, sample, "few.csv", n=50)))
+    assert embedded.client.evaluate(sample, of_sample)["shares"]
+    assert "outside a --sample" in embedded.client.evaluate(job, of_sample)["shares_note"]
 
     longer = embedded.client.evaluate(labelled_job(embedded, ROWS + tickets(50, 1)), path)
-    assert longer["shares"] is None and "drawn from 300 rows, and this job has 350" in longer["shares_note"]
+    assert longer["shares"] is None and "could not be drawn then" in longer["shares_note"]
     for rows in (tickets(300, 1), ROWS[:150] + tickets(150, 1)):
         with pytest.raises(Refused, match="drawn from another input"):
             embedded.client.evaluate(labelled_job(embedded, rows), path)
@@ -190,6 +191,57 @@ def test_examples_are_never_drawn_and_a_sheet_that_has_taught_is_no_sample(embed
     assert "the job's examples" in embedded.client.evaluate(taught, path)["shares_note"]
 
 
+def test_rows_that_are_passed_over_bring_a_warning_and_many_of_them_no_shares(embedded):
+    job = labelled_job(embedded, ROWS)
+    rows, path = filled(drawn(embedded, job, n=80)), embedded.folder / "back.csv"
+    few = embedded.client.evaluate(job, write_csv(path, [rows[0] | {"gold": ""}, *rows[3:]]))
+    assert few["shares"] and few["warnings"][0].startswith("3 rows of")
+    half = embedded.client.evaluate(job, write_csv(path, sorted(rows, key=lambda row: row["text"])[:40]))
+    assert half["shares"] is None and "passes over" in half["shares_note"]
+
+
+def test_a_sheet_is_a_sample_of_a_job_with_more_examples_and_not_of_one_with_others(embedded):
+    models, rows = Models(embedded), messages(120)
+    options = {"model": fake_embedder(embedded.folder / "embedder"), "gold": "topic"}
+    first, more, others = (
+        models.run(rows, **options, examples=own) for own in (rows[:30], rows[:50], rows[30:60])
+    )
+    topics = {row["text"]: row["topic"] for row in rows}
+    sheet = [row | {"gold": topics[row["text"]]} for row in drawn(embedded, first, n=45)]
+    path = write_csv(embedded.folder / "back.csv", sheet)
+    assert embedded.client.evaluate(more, path)["shares"]
+    assert "former examples" in embedded.client.evaluate(others, path)["shares_note"]
+
+
+def test_copies_of_a_text_on_which_examples_disagree_are_drawn_and_not_taken_as_known(embedded):
+    truths = [*messages(60), *({"text": "it is broken", "topic": "card"} for _ in range(60))]
+    truths[60]["topic"] = "login"
+    rows = [
+        row | {"truth": row["topic"]} | ({} if 45 <= n < 65 else {"topic": ""})
+        for n, row in enumerate(truths)
+    ]
+    job = Models(embedded).run(rows, model=fake_embedder(embedded.folder / "embedder"), gold="topic")
+    sheet = filled(drawn(embedded, job, n=50))
+    found = embedded.client.evaluate(job, write_csv(embedded.folder / "back.csv", sheet))
+    low, high = found["shares"]["card"]["interval"]
+    assert low < 79 / 120 < high and "The 20 examples" in found["shares_note"]
+
+
+def test_the_rows_that_join_a_sample_to_calibrate_it_are_not_drawn(embedded):
+    rows = [row | {"known": row["truth"] if number < 60 else ""} for number, row in enumerate(ROWS)]
+    job = labelled_job(embedded, rows, sample=40, calibrate="known")
+    assert 20 < len(sheet := drawn(embedded, job)) <= 40
+    assert all(int(row["text"].partition("#")[2]) >= 60 for row in sheet)
+
+
+def test_columns_that_were_sorted_apart_are_noticed_in_any_script(embedded):
+    job = labelled_job(embedded, [row | {"note": chr(0x430 + n) * 40} for n, row in enumerate(ROWS[:20])])
+    rows = filled(drawn(embedded, job))
+    mixed = [one | {"note": other["note"]} for one, other in zip(rows, rows[::-1], strict=True)]
+    with pytest.raises(Refused, match="sorted"):
+        embedded.client.evaluate(job, write_csv(embedded.folder / "back.csv", mixed))
+
+
 @pytest.mark.parametrize("name", ["sheet.csv", "sheet.xlsx"])
 def test_only_an_untouched_sheet_is_written_over(embedded, name):
     job = labelled_job(embedded, ROWS[:20])
@@ -198,7 +250,7 @@ def test_only_an_untouched_sheet_is_written_over(embedded, name):
         assert embedded.client.review(job, path, n=count)["rows"] == count
     if name.endswith("csv"):
         first, *others = read_csv(path)
-        write_csv(path, [first | {"gold": "card"}, *others])
+        write_csv(path, [first | {"truth": "mended"}, *others])
     else:
         book = openpyxl.load_workbook(path)
         book.active["C4"] = "card"

@@ -1,4 +1,4 @@
-"""Write a review sheet, and never over one that somebody has worked on."""
+"""Write a review sheet."""
 
 import io
 import json
@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-from ...storage.errors import Refused
-from ...storage.locations import check_output, has_content, is_read_only, open_output
-from ..backend import Backend
-from ..extras import require
-from ..outputs.formats.spreadsheets import write_csv_sheet, write_xlsx_sheet
-from ..outputs.formats.tables import TableRow
-from ..sources.formats.csv_files import CsvStyle
-from .sheets import read_sheet
-from .values import text_of
+from ....storage.errors import Refused
+from ....storage.locations import check_output, is_read_only, open_output
+from ...extras import require
+from ...outputs.formats.spreadsheets import write_csv_sheet, write_xlsx_sheet
+from ...outputs.formats.tables import TableRow
+from ...sources.formats.csv_files import CsvStyle
+from ..values import text_of
 
 SUFFIXES = ("xlsx", "csv", "tsv", "jsonl")
 WIDTHS = range(12, 81)  # of a workbook's columns, in characters
@@ -44,11 +42,7 @@ def check_name(output: str) -> None:
         require("excel")
 
 
-def write_sheet(backend: Backend, sheet: NewSheet, output: str, style: CsvStyle) -> None:
-    if has_content(output) and not _is_untouched(backend, output, sheet):
-        raise Refused(
-            f"{output} is there already, and is not an empty sheet like this one. Name another file."
-        )
+def write_sheet(sheet: NewSheet, output: str, style: CsvStyle) -> None:
     with open_output(output) as file:
         match _suffix(output):
             case "xlsx":
@@ -62,16 +56,6 @@ def write_sheet(backend: Backend, sheet: NewSheet, output: str, style: CsvStyle)
 
 def _suffix(output: str) -> str:
     return output.rpartition(".")[2].lower()
-
-
-def _is_untouched(backend: Backend, output: str, new: NewSheet) -> bool:
-    """Say whether a file is a sheet with the same columns as the new one, and nothing in those to fill in."""
-    try:
-        old = read_sheet(backend, output)
-    except Refused:
-        return False
-    is_filled = any(text_of(row.cells.get(name)) for row in old.rows for name in new.to_fill)
-    return old.header == new.header and not is_filled and not old.warnings
 
 
 def _write_workbook(sheet: NewSheet, file: IO[bytes]) -> None:

@@ -1,4 +1,4 @@
-"""Define a review sheet, and read one back after people have worked on it."""
+"""Read a review sheet back after people have worked on it."""
 
 import os
 import re
@@ -6,39 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...storage.errors import Refused
-from ..backend import Backend
-from ..inputs import Inputs, open_source
-from ..labelling.gold import listed
-from ..protocol.options import SHEET_ID_COLUMN, JobOptions
-from ..sources.formats import parquet_files
-from ..sources.reading import read_records
-from ..sources.records import Record, Warnings
-from ..sources.source import Source
-from ..sources.templates import WantedColumns, find_column
-from .values import canonical, text_of
-
-DRAW_COLUMN = "review_draw"
-UNSURE = "unsure"
-RANDOM = "random"
-
-
-@dataclass(frozen=True)
-class Draw:
-    """Say how a row came to be in a sheet."""
-
-    is_random: bool
-    among: int | None = None  # the rows that had a chance, unless those were a random sample themselves
-
-    def __str__(self) -> str:
-        if not self.is_random:
-            return UNSURE
-        return f"{RANDOM} from {self.among} rows" if self.among else RANDOM
-
-    @classmethod
-    def read(cls, cell: Any) -> "Draw":
-        match = re.fullmatch(rf"{RANDOM}(?: from (\d{{1,18}}) rows)?", text_of(cell).casefold())
-        return cls(bool(match), int(match[1]) if match and match[1] else None)
+from ....storage.errors import Refused
+from ...backend import Backend
+from ...inputs import Inputs, open_source
+from ...labelling.gold import listed, loosely
+from ...protocol.options import SHEET_ID_COLUMN, JobOptions
+from ...sources.formats import parquet_files
+from ...sources.reading import read_records
+from ...sources.records import Record, Warnings
+from ...sources.source import Source
+from ...sources.templates import WantedColumns, find_column, simplify
+from ..values import canonical, text_of
+from .draws import DRAW_COLUMN, Draw
 
 
 @dataclass(frozen=True)
@@ -51,23 +30,22 @@ class SheetRow:
     cells: dict[str, Any]
 
     def shows_another_text(self, columns: dict[str, Any]) -> bool:
-        """Hold a row's longest text against the sheet's, by the letters and digits that any encoding keeps."""
+        """Hold a row's longest text against the sheet's, by its letters and digits: those of ASCII, if it has any."""
         lengths = {name: len(cell) for name, cell in columns.items() if isinstance(cell, str)}
         name = max(lengths, key=lengths.__getitem__, default="")
         if not name or not (own := find_column(name, self.cells)):
             return False
-        shown, true = (
-            re.sub(r"[^A-Za-z0-9]", "", text_of(cell)).lower() for cell in (self.cells[own], columns[name])
-        )
+        shown, true = (loosely(text_of(cell)) for cell in (self.cells[own], columns[name]))
+        # An older encoding keeps only ASCII for certain, and puts question marks for what it lacks.
+        dropped = r"[^a-z0-9]" if re.search("[a-z]", true) or "??" in shown else r"\W"
+        shown, true = (re.sub(dropped, "", text) for text in (shown, true))
         return shown != true and any(map(str.isalpha, true))  # a spreadsheet respells numbers and dates
 
     def gold_cells(self, gold: str) -> dict[str, Any]:
         """Return what is filled in of the gold column or, if there is none, of its fields' columns."""
         own = find_column(gold, self.cells)
         names = (
-            [own]
-            if own
-            else [name for name in self.cells if name.casefold().startswith(f"{gold.casefold()}_")]
+            [own] if own else [one for one in self.cells if simplify(one).startswith(f"{simplify(gold)}_")]
         )
         return {name: self.cells[name] for name in names if text_of(self.cells[name])}
 

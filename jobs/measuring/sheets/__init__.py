@@ -1,0 +1,1 @@
+"""Write and read the sheets in which people label rows that `review` has drawn."""
