@@ -31,6 +31,10 @@ class GoldWanted:
         cls, gold: Location | None, sheet: Location | None, encoding: str | None, extract: str | None
     ) -> "GoldWanted":
         """Take `gold` for a sheet if it is named as a table's file is, and otherwise for a column."""
+        if not all(isinstance(one, str | os.PathLike | None) for one in (gold, sheet)):
+            raise Refused(
+                "gold names a column or a file, and sheet a file. Save a table first, and give its path."
+            )
         if gold is None or (isinstance(gold, str) and suffix_of(gold) not in SHEET_SUFFIXES):
             return cls(gold, sheet, encoding, extract)
         if sheet:

@@ -29,8 +29,11 @@ class Estimate:
     high: float
 
 
-def estimate_share(given: Stratum, others: Stratum, is_whole: bool = True) -> Estimate:
-    """Estimate the share of these rows or, unless `is_whole`, of a larger input of which they are a random sample."""
+def estimate_share(given: Stratum, others: Stratum, accuracy: float, is_whole: bool = True) -> Estimate:
+    """Estimate the share of these rows or, unless `is_whole`, of a larger input of which they are a random sample.
+
+    The model's `accuracy` over all labels is the weight of one that no row of the sample was given.
+    """
     both = Stratum(*(one + other for one, other in zip(given, others, strict=True)))
     candidates = [_from_gold(both, is_whole)]
     if given.sampled and others.sampled:
@@ -41,7 +44,7 @@ def estimate_share(given: Stratum, others: Stratum, is_whole: bool = True) -> Es
             _from_gold(both, is_whole=False),
         ]
     interval = min(candidates, key=lambda one: one.high - one.low)
-    share = both.gold / both.sampled + _correction(given, both)
+    share = both.gold / both.sampled + _correction(given, others, accuracy)
     return Estimate(min(max(share, interval.low), interval.high), interval.low, interval.high)
 
 
@@ -51,16 +54,17 @@ def _in_whole_rows(estimate: Estimate, rows: int) -> Estimate:
     return Estimate(estimate.share, math.floor(low) / rows, math.ceil(high) / rows)
 
 
-def _correction(given: Stratum, both: Stratum) -> float:
-    """Weigh how much more often the model gives the label outside the sample than in it."""
-    unsampled = both.rows - both.sampled
-    if not unsampled or given.rows in (0, both.rows):
-        return 0.0
-    inside, outside = given.sampled / both.sampled, (given.rows - given.sampled) / unsampled
-    covariance = (given.gold - inside * both.gold) / both.sampled
-    variance = given.rows * (both.rows - given.rows) / (both.rows * (both.rows - 1))
-    weight = covariance / ((1 + both.sampled / unsampled) * variance)
-    return min(max(weight, 0.0), 1.0) * (outside - inside)
+def _correction(given: Stratum, others: Stratum, accuracy: float) -> float:
+    """Weigh how much more often the model gives the label in all rows than in the sample.
+
+    PPI++'s weight is a covariance over a variance. Both are the sample's here, which makes it a difference of two
+    shares. With the variance of all rows, a label that the sample happens to lack would be corrected too little, and
+    the shares of 77 labels would add up to 84%.
+    """
+    has_both = given.sampled and others.sampled
+    weight = given.gold / given.sampled - others.gold / others.sampled if has_both else accuracy
+    gap = given.rows / (given.rows + others.rows) - given.sampled / (given.sampled + others.sampled)
+    return max(weight, 0.0) * gap
 
 
 def _from_gold(stratum: Stratum, is_whole: bool) -> Estimate:

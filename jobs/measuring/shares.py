@@ -5,6 +5,7 @@ from typing import TypedDict
 
 from ..labelling.judging import MAX_CLASSES, JudgedRow
 from .prediction_powered import Stratum, estimate_share
+from .sheets.draws import DRAW_COLUMN
 
 DRAW_ONE = "Draw a random sample with `batchline review`."
 NEARLY_ALL = 0.9  # of the gold rows
@@ -87,7 +88,8 @@ class ShareTally:
             )
         if self.sampled:
             return None
-        return f"The gold rows were not drawn at random, as those of --unsure are not. {DRAW_ONE}"
+        causes = f"They came from --unsure, or their sheet has lost its column {DRAW_COLUMN}."
+        return f"The gold rows were not drawn at random, as far as is known. {causes} {DRAW_ONE}"
 
     def describe(self, is_drawn: bool) -> str:
         """Say what the shares are of, and what they rest on. `is_drawn` says that the sample is known to be random."""
@@ -113,11 +115,12 @@ class ShareTally:
             gold[one] += count
             given[other] += count
         rows = self.drawable + self._known.total()
+        accuracy = sum(self._sample[label, label] for label in gold) / self.sampled
         found = {}
         for label in sorted({*self._labels, *self.gold_labels}):
             own = Stratum(self._given[label], given[label], self._sample[label, label])
             others = Stratum(self.drawable - own.rows, self.sampled - own.sampled, gold[label] - own.gold)
-            drawn = estimate_share(own, others, self._is_whole)
+            drawn = estimate_share(own, others, accuracy, self._is_whole)
             share, low, high = (
                 (self._known[label] + self.drawable * one) / rows
                 for one in (drawn.share, drawn.low, drawn.high)

@@ -1,4 +1,4 @@
-"""Shares equal the reference's, and their intervals keep their promise in simulation."""
+"""Shares agree with the reference's, and their intervals keep their promise in simulation."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from batchline.jobs.labelling.statistics import wilson_interval
 from batchline.jobs.measuring.prediction_powered import Stratum, estimate_share
 from batchline.jobs.measuring.shares import ShareTally
 from batchline.jobs.places import Place
+from batchline.storage.errors import Refused
 from tests.support.answering import Answerer
 from tests.support.measured import LABELS, OPTIONS, as_told, labelled_job, tickets
 
@@ -31,9 +32,9 @@ RUNS = 1000
 
 
 @pytest.mark.parametrize(("given", "others", "share", "low", "high"), REFERENCE)
-def test_estimates_equal_ppi_pythons_and_large_samples_have_its_width(given, others, share, low, high):
-    found = estimate_share(Stratum(*given), Stratum(*others), is_whole=False)
-    assert found.share == pytest.approx(share, abs=1e-8)
+def test_large_samples_have_ppi_pythons_estimate_and_width(given, others, share, low, high):
+    found = estimate_share(Stratum(*given), Stratum(*others), accuracy=0.5, is_whole=False)
+    assert found.share == pytest.approx(share, abs=(high - low) / 10)
     assert found.high - found.low == pytest.approx(high - low, rel=0.03)
 
 
@@ -55,7 +56,9 @@ def test_intervals_cover_and_are_no_wider_than_the_gold_samples_own(rows, sample
                 job = job if is_whole else rng.multinomial(rows, cells)
                 hit, false, missed, rest = rng.multivariate_hypergeometric(job, sampled).tolist()
                 given = Stratum(int(job[:2].sum()), hit + false, hit)
-                found = estimate_share(given, Stratum(int(job[2:].sum()), missed + rest, missed), is_whole)
+                found = estimate_share(
+                    given, Stratum(int(job[2:].sum()), missed + rest, missed), own, is_whole
+                )
                 assert 0 <= found.low <= found.share <= found.high <= 1
                 covered += found.low <= truth <= found.high
                 low, high = wilson_interval(hit + missed, sampled)
@@ -64,6 +67,29 @@ def test_intervals_cover_and_are_no_wider_than_the_gold_samples_own(rows, sample
             assert np.mean(widths) < 0.9 or model != "good" or share == 0.01
             coverages.append(covered / RUNS)
     assert min(coverages) > 0.92 and np.mean(coverages) > 0.945
+
+
+@pytest.mark.parametrize(("labels", "accuracy"), [(10, 1.0), (10, 0.9), (77, 0.86), (77, 0.3)])
+def test_the_shares_of_many_labels_are_not_biased(labels, accuracy):
+    rng = np.random.default_rng(0)
+    truth = rng.integers(labels, size=10_000)
+    said = np.where(rng.random(len(truth)) < accuracy, truth, rng.integers(labels, size=len(truth)))
+    sums = []
+    for _ in range(60):
+        sample = rng.choice(len(truth), 200, replace=False)
+        gold, given = truth[sample], said[sample]
+        total = 0
+        for label, rows in enumerate(np.bincount(said).tolist()):
+            own = Stratum(rows, int(sum(given == label)), int(sum(gold[given == label] == label)))
+            others = Stratum(len(truth) - rows, 200 - own.sampled, int(sum(gold == label)) - own.gold)
+            total += estimate_share(own, others, np.mean(gold == given)).share
+        sums.append(total)
+    assert np.mean(sums) == pytest.approx(1, abs=0.015)
+
+
+def test_a_table_is_refused_as_a_sheet(embedded):
+    with pytest.raises(Refused, match="Save a table first"):
+        embedded.client.evaluate(labelled_job(embedded, tickets(3)), sheet=tickets(3))
 
 
 def test_a_job_counts_failed_rows_and_labels_that_it_never_gives_but_no_skipped_row(embedded):
