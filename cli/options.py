@@ -114,6 +114,7 @@ job_options = together(
         "--documents", is_flag=True, help="Make a row of each file, with the columns path and text."
     ),
     _input_option("--encoding", metavar="NAME", help="Of an input that is not Unicode, such as cp1252."),
+    _input_option("--examples-encoding", metavar="NAME", help="The same, of the files of examples."),
     _input_option(
         "--quoting/--no-quoting",
         default=None,

@@ -119,6 +119,8 @@ def _rows_line(status: JobStatus) -> str:
     )
     cut = "too long for the model and labelled by their start" if is_embedded else CUT_OFF
     counts = f": {_counts(status['rows'], cut)}" if status["rows"]["total"] or not status["phases"] else ""
+    if sum(bool(phase["rows"]["total"] and phase["model"]) for phase in status["phases"]) > 1:
+        counts += ", counted over all phases"
     return f"{status['id']} {status['status']}{others}{counts}."
 
 

@@ -316,6 +316,7 @@ job_forms = Table(
     Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
     _required("draft_id", Text, index=True),
     _required("fields", _Json),
+    _required("warnings", _Json),
     Column("input_id", ForeignKey("uploads.id"), nullable=False, index=True),
     Column("examples_id", ForeignKey("uploads.id"), index=True),
 )

@@ -67,6 +67,9 @@ class Session:
         def deliver(status: JobStatus) -> Any:
             if status["status"] != "finished":
                 raise BatchlineError(f"{status['id']} {status['status']}. {status['error'] or ''}".strip())
+            if status["phases"] and (failed := status["rows"]["failed"]):
+                advice = f"client.write_results({status['id']!r}, 'out.csv', errors='errors.csv') lists them."
+                log.warning("the table lacks the rows that failed (%s). %s", f"{failed:,}", advice)
             return with_answers(table, backend, status["id"])
 
         job = ForegroundJob(open_table(backend, table, checked, given.get("examples")), checked, notify)

@@ -99,5 +99,5 @@ def _show(report: "Report") -> None:
     say(
         f"Time: {' to '.join(map(_span, seconds))}, by earlier runs."
         if seconds
-        else "Time: unknown until this model has run a job."
+        else f"Time: unknown until this model has run a job{' without phases' * ('phases' in report)}."
     )

@@ -330,11 +330,12 @@ class InputProcessor:
         if wanted := _least_output(request):
             size += f" plus max_tokens ({wanted:,})"
         param = _prompt_param(request)
+        advice = "Shorten it or lower max_tokens" if wanted > 1 else "Shorten it"
         if flag:
-            message = f"{size} is over {self._limit}. Shorten it, or raise {flag}."
+            message = f"{size} is over {self._limit}. {advice}, or raise {flag}."
             return OverWorkersLimit(message, param, flag)
         limit = f"{self.name}'s context of {self._models_context:,}"
-        message = f"{size} is over {limit}. Shorten it, or use a model with a longer context."
+        message = f"{size} is over {limit}. {advice}, or use a model with a longer context."
         return Refusal(message, param, "context_length_exceeded")
 
 

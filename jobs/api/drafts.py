@@ -42,6 +42,7 @@ class SentForm:
     fields: Json
     input_id: str
     examples_id: str | None
+    warnings: list[str]  # about its files, as a command would have printed them
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from ..protocol.options import INTERNAL, MODEL_OPTIONS, JobOptions
 from .label_lists import labels_in_text
 
 _QUESTION_KEYS = ("ask", "labels", "schema", "max_tokens", "calibrate", "examples", "gold")
-_TASK_KEYS = [name for name in JobOptions.model_fields if name not in (*INTERNAL, "phases")] + ["phase"]
+TASK_KEYS = [name for name in JobOptions.model_fields if name not in (*INTERNAL, "phases")] + ["phase"]
 OWN_TABLE = "(a table)"  # as the name of examples that a program gives as a table
 
 
@@ -49,12 +50,16 @@ def parse_toml(text: str, place: str) -> dict[str, Any]:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         advice = 'Text goes in quotes, as in ask = "What is it about?".'
+        if "Unescaped" in str(error):
+            advice = "Within double quotes, write each backslash twice."
+        elif re.search(r"^\s*\[phase\]", text, re.MULTILINE):
+            advice = "Each phase should have the heading [[phase]], with two pairs of brackets."
         raise Refused(f"{place} is not valid TOML: {error}. {advice}") from None
 
 
 def options_of_task(task: dict[str, Any], folder: Path | None, place: str) -> dict[str, Any]:
     """Turn the keys of a task into a job's options."""
-    refuse_unknown(task, _TASK_KEYS, place)
+    refuse_unknown(task, TASK_KEYS, place)
     given = {"phases" if name == "phase" else name: value for name, value in task.items()}
     return with_files_read(given, folder, f"{place}: ")
 

@@ -134,7 +134,8 @@ def why_left_alone(
             advice = f"`batchline results {ids[0]}` prints the rows that it has."
             return f"the job ended before its table was whole, so {output} is kept as it was. {advice}"
         if all(table_of(backend, one, phase).is_empty for one in ids) and has_content(output):
-            return f"no row has come through every phase, so {output} is kept as it was."
+            reached = f"the table of {phase} has no row" if phase else "no row has come through every phase"
+            return f"{reached}, so {output} is kept as it was."
         return None
     with backend.database.read() as connection:
         if any(progress_of(connection, one).has_answers for one in ids):

@@ -111,12 +111,10 @@ def errors_of(backend: Backend, job_id: str) -> TableOutput:
 def failed_rows(backend: Backend, job_id: str) -> Iterator[dict[str, Any]]:
     """Yield the failed rows, phase by phase. After a query, a row's source is that query's table."""
     job = read_job(backend.database, job_id)
-    stated = {phase.name: phase for phase in JobOptions(**job.options).phases}
-    origins = {INPUT: job.name}
-    for phase in stated.values():
-        origins[phase.name] = phase.name if phase.sql else origins[phase.source]
-    for name, origin in origins.items():
-        phase = stated.get(name)
+    options = JobOptions(**job.options)
+    stated = {phase.name: phase for phase in options.phases}
+    for name, table in options.origins.items():
+        phase, origin = stated.get(name), job.name if table == INPUT else table
         source = PhaseTable.of(backend, job_id, phase.source if phase else INPUT)
         piece = lru_cache(1)(source.piece)
         for row in outcomes(backend, job_id, True, PhaseTable.of(backend, job_id, name).phase.number):

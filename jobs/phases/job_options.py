@@ -58,6 +58,10 @@ def with_schemas(value: Any, name: object = None) -> Any:
         schema = value.model_json_schema()
     except PydanticUserError as error:
         raise Refused(f"the class {value.__name__} has no JSON schema: {error.message}") from None
+    # A class ignores keys that it lacks, so its schema allows them, and a model would go on inventing them.
+    for own in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in own:
+            own.setdefault("additionalProperties", False)
     wrapped = {"type": "json_schema", "json_schema": {"name": value.__name__, "schema": schema}}
     return wrapped if name == "response_format" else schema
 

@@ -9,12 +9,12 @@ from ...storage.errors import Refused
 from .fields import fields_of
 from .lessons import Lesson
 from .parameters import MAX_LABEL_LENGTH, Labels, check_given, stated
-from .pipelines import Phase
+from .pipelines import INPUT, Phase
 
 QUEUE_NAME = r"^[A-Za-z0-9][\w.-]{0,63}$"
 BLANK = "blank"  # as a calibration. Any other names a column
 MODEL_OPTIONS = ("model", "cascade", "embedder")  # those that name one
-INTERNAL = ("blank", "lesson")  # the options that batchline works out, and no user states
+INTERNAL = ("blank", "lesson", "labels_found")  # the options that batchline works out, and no user states
 SHEET_COLUMN = "gold"  # as `review` writes it. It holds the labels of examples whose column is not named
 OTHER_SHEET_COLUMN = "review_gold"  # in its place, where the prompt itself shows a column called gold
 SHEET_ID_COLUMN = "review_id"
@@ -84,6 +84,7 @@ class JobOptions(BaseModel):
     reuse: bool = False
     max_failed: Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)] | None = None
     encoding: str | None = None
+    examples_encoding: str | None = None
     quoting: bool | None = None  # in a CSV. None: yes, but refuse a file where that is in doubt
     documents: bool = False  # each file is a row, with the columns `path` and `text`
     template: str | None = None
@@ -98,6 +99,7 @@ class JobOptions(BaseModel):
     gold: Name | None = None
     embedder: str | None = None  # it finds nearest examples, or is the same as `model` or `cascade`
     lesson: Lesson | None = None
+    labels_found: list[str] = []  # the questions whose labels are their examples', since none were stated
     questions: Annotated[dict[str, Question], Field(max_length=MAX_QUESTIONS)] = {}
     calibrate: str | None = None
     blank: dict[str, JsonValue] | None = None  # the template's row, with "N/A" for its columns
@@ -117,6 +119,14 @@ class JobOptions(BaseModel):
         return (
             [self.of_phase(phase) for phase in self.phases if phase.asks_a_model] if self.phases else [self]
         )
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """Map each table of a pipeline to the one that its rows' lines are of: the input, or else a query's."""
+        origins = {INPUT: INPUT}
+        for phase in self.phases:
+            origins[phase.name] = phase.name if phase.sql else origins[phase.source]
+        return origins
 
     @property
     def wording(self) -> str:
@@ -177,13 +187,14 @@ class JobOptions(BaseModel):
 
     def with_labels(self, found: dict[str, list[str]]) -> "JobOptions":
         """Return these options with the labels that some questions' examples have."""
+        unstated = {"labels_found": [name for name in found if not self.asked[name].labels]}
         if not self.questions:
-            return self.model_copy(update={"labels": found.get("", self.labels)})
+            return self.model_copy(update={"labels": found.get("", self.labels)} | unstated)
         questions = {
             name: question.model_copy(update={"labels": found.get(name, question.labels)})
             for name, question in self.questions.items()
         }
-        return self.model_copy(update={"questions": questions})
+        return self.model_copy(update={"questions": questions} | unstated)
 
     @property
     def label_sets(self) -> dict[str, list[str]]:
@@ -213,6 +224,11 @@ class JobOptions(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"] if first["loc"][0] == "questions" else first["loc"][:1]))
+            if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
+                advice = (
+                    "A row's parameters go in `set`, as in set={'max_tokens': 50, 'guided_json': SCHEMA}."
+                )
+                raise Refused(f"there is no job option {place[:60]}. {advice}") from None
             raise Refused(f"job option {place}: {first['msg'].removeprefix('Value error, ')}") from None
         if options.system is not None and options.template is None:
             raise Refused(
@@ -244,8 +260,10 @@ class JobOptions(BaseModel):
 def _question_problem(options: JobOptions) -> str | None:
     if not options.questions:
         return None
-    if options.template is None or options.labels or options.query:
-        return 'a task needs a template, such as "Ticket: {{ text }}", and goes with neither --labels nor --query.'
+    if options.template is None:
+        return 'a task needs a template, such as "Ticket: {{ text }}".'
+    if options.labels or options.query:
+        return f"a task has its own questions, so leave {'--labels' if options.labels else '--query'} out."
     if (options.default | options.set).get("n", 1) != 1:
         return "a task has one answer to each question, so it cannot go with n."
     columns = Counter(["error", "answered_by"])
@@ -296,8 +314,14 @@ def _learning_problem(options: JobOptions) -> str | None:
             return f"{min(strays)[:60]!r} has a description, and is none of the labels."
     if len(takers := options._takers()) > 1 or (takers and options.asked[takers[0]].has_examples):
         return 'it is not clear which question the examples are for. In the task, give it its own gold = "COLUMN".'
-    if taught and (options.template is None or options.query or not options.model):
-        return "examples need --model, and a --template such as '{{ text }}', which makes their texts and the rows'."
+    if taught and options.template is None:
+        return "examples need a --template such as '{{ text }}', which makes their texts and the rows'."
+    if taught and (options.query or not options.model):
+        return (
+            "examples do not go with --query."
+            if options.query
+            else "examples need a --model to learn from them."
+        )
     if taught and (options.calibrate or any(question.calibrate for question in taught.values())):
         return "examples calibrate the labels themselves. Leave --calibrate out."
     if options.labels_by_vectors:

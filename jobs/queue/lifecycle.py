@@ -28,6 +28,7 @@ from ...storage.totals import add_totals
 from ..backend import Backend
 from ..leases import UNOWNED
 from ..protocol.options import JobOptions
+from ..protocol.pipelines import INPUT
 from ..webhooks import events as webhooks
 from .phases import add_counts, live_shards, progress_of, tell_planners
 from .shards import PartRecord, prefix_of
@@ -117,10 +118,12 @@ def failures_by_cause(connection: Connection, job_id: str, phase: int | None = N
     examples: dict[str, str] = {}
     own = live_shards(job_id) if phase is None else live_shards(job_id) & (shards.c.phase == phase)
     named = select(phases.c.number, phases.c.name).where(phases.c.job_id == job_id)
-    places = {
-        row.number: f"phase {row.name}, " if row.name and phase is None else ""
-        for row in connection.execute(named)
-    }
+    origins = JobOptions(**find_job(connection, job_id).options).origins
+    places = {}
+    for number, name in connection.execute(named):
+        places[number] = f"phase {name}, " if name and phase is None else ""
+        if (origin := origins.get(name, INPUT)) != INPUT:
+            places[number] += f"in the table {origin}, "
     recorded = select(shards.c.phase, parts.c.causes).join_from(parts, shards).where(own, parts.c.failed > 0)
     for number, causes in connection.execute(recorded.order_by(parts.c.id)):
         for cause, (count, example) in causes.items():

@@ -59,5 +59,6 @@ def _try_phases(backend: Backend, source: Source, options: JobOptions) -> None:
     from ..phases.pipelines.checking import check_phases  # which loads pyarrow
     from ..phases.pipelines.input_table import read_input
 
-    with read_input(source, options, source.new_warnings(), lambda *_: None) as table:
-        check_phases(table.schema, options, backend.settings)
+    warnings = source.new_warnings()
+    with read_input(source, options, warnings, lambda *_: None) as table:
+        check_phases(table.schema, options, backend.settings, warnings)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .templates import WantedColumns
 
 MAX_COLUMNS = 100_000
+ENCODING_FLAG = "--encoding"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class InputFile:
     options: JobOptions
     wanted: "WantedColumns | None"  # by the template or by a pipeline. None if the rows must be requests
     warnings: Warnings
+    encoding_flag: str  # by which a user states the options' encoding for this file
+
+    @property
+    def encoding_advice(self) -> str:
+        return f"Save the file as UTF-8, or name its encoding, as in {self.encoding_flag} cp1252."
 
     @property
     def suffix(self) -> str:
@@ -44,12 +50,12 @@ class InputFile:
 
     @cached_property
     def text(self) -> io.TextIOWrapper:
-        # One --encoding serves all of a job's files, so a file's own byte-order mark comes first.
+        # One --encoding serves all of a data set's files, so a file's own byte-order mark comes first.
         stated = None if self.first_bytes.startswith(codecs.BOM_UTF8) else self.options.encoding
         try:
             return io.TextIOWrapper(self.binary, stated or json.detect_encoding(self.first_bytes), newline="")
         except LookupError:
-            raise Refused(f"--encoding {self.options.encoding} is not a text encoding.") from None
+            raise Refused(f"{self.encoding_flag} {self.options.encoding} is not a text encoding.") from None
 
     def close(self) -> None:
         """Let go of the caller's file, which the reader of its text would otherwise close."""

@@ -11,7 +11,7 @@ from ...storage.errors import Refused
 from ..extras import require
 from ..protocol.options import JobOptions
 from .formats import csv_files, excel_files, json_files, parquet_files
-from .input_file import InputFile, suffix_of
+from .input_file import ENCODING_FLAG, InputFile, suffix_of
 from .records import Record, Warnings
 
 if TYPE_CHECKING:
@@ -39,33 +39,45 @@ _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # the second opens a file th
 _UNREADABLE = {
     b"PK\x03\x04": "a zip file",
     b"\xd0\xcf\x11\xe0": "an Excel workbook in the old format, or with a password",
+    b"%PDF": "a PDF",
     b"FEA1": "a Feather file of version 1",
     b"\xfd7zX": "compressed with xz",
 }
 
 
 def read_records(
-    file: IO[bytes], name: str, options: JobOptions, wanted: "WantedColumns | None", warnings: Warnings
+    file: IO[bytes],
+    name: str,
+    options: JobOptions,
+    wanted: "WantedColumns | None",
+    warnings: Warnings,
+    encoding_flag: str = ENCODING_FLAG,
 ) -> Iterator[Record]:
     """Yield the records of a seekable file in one of FORMATS. A table's header is found by the wanted columns."""
-    with opened(file, name, options, wanted, warnings) as given:
+    with opened(file, name, options, wanted, warnings, encoding_flag) as given:
         yield from format_of(given).read(given)
 
 
 @contextmanager
 def opened(
-    file: IO[bytes], name: str, options: JobOptions, wanted: "WantedColumns | None", warnings: Warnings
+    file: IO[bytes],
+    name: str,
+    options: JobOptions,
+    wanted: "WantedColumns | None",
+    warnings: Warnings,
+    encoding_flag: str = ENCODING_FLAG,
 ) -> Iterator[InputFile]:
     """Decompress a seekable file, and turn the errors of its compression and its encoding into refusals."""
     kind, damage = compression_errors(file)
     try:
         file = unpacked(file)
-        with closing(InputFile(name, file, _peek(file, 4096), options, wanted, warnings)) as given:
-            yield given
-    except UnicodeError as error:
-        encoding = getattr(error, "encoding", options.encoding)
-        advice = "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
-        raise Refused(f"{name} is not {encoding} text. {advice}") from None
+        given = InputFile(name, file, _peek(file, 4096), options, wanted, warnings, encoding_flag)
+        try:
+            with closing(given):
+                yield given
+        except UnicodeError as error:
+            encoding = getattr(error, "encoding", options.encoding)
+            raise Refused(f"{name} is not {encoding} text. {given.encoding_advice}") from None
     except damage as error:
         raise Refused(f"{name} is a damaged {kind} file: {error}") from None
 

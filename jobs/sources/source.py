@@ -12,7 +12,7 @@ from ..protocol.options import JobOptions
 from .datasets.documents import COLUMNS, read_document
 from .datasets.listing import OTHER_SUFFIXES
 from .formats import parquet_files
-from .input_file import suffix_of
+from .input_file import ENCODING_FLAG, suffix_of
 from .reading import load_template, read_records, table_kind, wanted_columns
 from .records import Record, Warnings
 from .source_file import SourceFile
@@ -31,6 +31,7 @@ class Source:
     hash: Callable[[], str]  # of all that its rows depend on. It may read every file
     is_dataset: bool = False  # its files are numbered from 1, and errors name them
     is_upload: bool = False  # it came over HTTP
+    encoding_flag: str = ENCODING_FLAG  # for messages
     # These go by the names that the job's options give them.
     examples: Mapping[str, "Source"] = field(default_factory=dict)
 
@@ -112,7 +113,7 @@ class Source:
                     warnings.add(0, "the file is empty.")
                     return
                 binary.seek(0)
-                for record in read_records(binary, file.name, options, wanted, warnings):
+                for record in read_records(binary, file.name, options, wanted, warnings, self.encoding_flag):
                     is_columns = wanted and file.partition and isinstance(record.value, dict)
                     yield _with_partition(record, file) if is_columns else record
 

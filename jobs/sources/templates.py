@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, dropwhile
@@ -28,6 +28,9 @@ MAX_NAME = 1000  # characters. No template uses a column with a longer name.
 
 # Control tokens are spelt with these: <|im_end|>, </s>, [INST].
 _MARK = re.compile(r"[<\[|]")
+
+
+_SINGLY_BRACED = re.compile(r"(?<!\{)\{ ?(\w{1,100}) ?\}(?!\})")
 
 
 class WantedColumns:
@@ -92,6 +95,8 @@ class Template(WantedColumns):
                 "the template uses no column, so every prompt would be the same. Write one as {{ name }}."
             )
         super().__init__(self._variables)
+        braced = {name for source in sources for name in _SINGLY_BRACED.findall(source)}
+        self._braced = sorted(name for name in braced if not self.uses(name))
         self._columns_of = lru_cache(maxsize=16)(self._find_columns)
         self._rows = 0
         self._overworked = 0
@@ -102,6 +107,14 @@ class Template(WantedColumns):
 
     def open_images_in(self, folder: Path | None) -> None:
         self._images.folder = folder
+
+    def doubts_about_braces(self, columns: Collection[str]) -> list[str]:
+        """Word a warning for each column that the template names as Python's format would, and so does not show."""
+        return [
+            f"the template has {{{name}}}, which the model reads as it stands. For the column, write {{{{ {name} }}}}."
+            for name in self._braced
+            if find_column(name, columns)
+        ]
 
     def blank_row(self) -> dict[str, Any]:
         """Make the row that has "N/A" for every column, or raise Refused."""
@@ -144,8 +157,9 @@ class Template(WantedColumns):
             if value is None or (isinstance(value, str) and not value.strip()):
                 if self._skip_empty:
                     raise Refusal(f"{name} is empty.", code=SKIPPED)
-                advice = "Remove any row of totals or units, or pass --skip-empty."
-                warnings.add(record.line, f"{name} is empty, and the row runs all the same. {advice}")
+                warnings.add(record.line, runs_though_empty(name))
+        for doubt in self.doubts_about_braces(columns):
+            warnings.add(record.line, doubt)
         self._rows += 1
         try:
             texts = self._render(self._templates, values)
@@ -230,6 +244,11 @@ class Template(WantedColumns):
             if matching:
                 found[variable] = matching[0]
         return found
+
+
+def runs_though_empty(column: str) -> str:
+    advice = "Remove any row of totals or units, or pass --skip-empty."
+    return f"{column} is empty, and the row runs all the same. {advice}"
 
 
 def fixed_ends(source: str) -> tuple[str, str]:

@@ -20,6 +20,7 @@ def upgrade() -> None:
         sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
         sa.Column("draft_id", sa.Text, nullable=False, index=True),
         sa.Column("fields", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("warnings", sa.JSON(none_as_null=True), nullable=False),
         sa.Column("input_id", sa.Text, sa.ForeignKey("uploads.id"), nullable=False, index=True),
         sa.Column("examples_id", sa.Text, sa.ForeignKey("uploads.id"), index=True),
     )

@@ -75,6 +75,7 @@ def routes(backend: Backend, figures: LabellingFigures) -> APIRouter:
         options = options_of(backend.database, job_id)
         detail = job_detail(backend.database, job_id)
         shown = figures.for_page(job_id, options, query)
+        sent = form_that_made(backend.database, job_id)
         results = None
         unreadable = None
         try:
@@ -86,7 +87,8 @@ def routes(backend: Backend, figures: LabellingFigures) -> APIRouter:
             "job.html",
             notice=notices.of_job(request.query_params.get("done", ""), detail.job),
             detail=detail,
-            has_files=bool(options.sample and form_that_made(backend.database, job_id)),
+            has_files=bool(sent),
+            warnings=sent.warnings if sent else [],
             usual_format=usual_format(backend, detail.job),
             job=detail.job,
             query=query,

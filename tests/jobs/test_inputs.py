@@ -363,12 +363,21 @@ class Ticket(BaseModel):
 
 @quick
 def test_a_pydantic_class_stands_for_its_schema():
-    schema = Ticket.model_json_schema()
+    schema = Ticket.model_json_schema() | {"additionalProperties": False}
     wrapped = {"type": "json_schema", "json_schema": {"name": "Ticket", "schema": schema}}
     assert read_options({"set": {"response_format": Ticket}}).set == {"response_format": wrapped}
     assert read_options({"default": {"guided_json": Ticket}}).default == {"guided_json": schema}
     task = read_options({"template": "{{ text }}", "questions": {"it": {"ask": "What?", "schema": Ticket}}})
     assert task.questions["it"].json_schema == schema
+
+
+@quick
+def test_a_model_may_add_keys_only_to_a_class_that_allows_them():
+    class Open(BaseModel, extra="allow"):
+        ticket: Ticket
+
+    schema = read_options({"set": {"guided_json": Open}}).set["guided_json"]
+    assert schema["additionalProperties"] and not schema["$defs"]["Ticket"]["additionalProperties"]
 
 
 def phase_input(site, inputs, **options):
@@ -434,3 +443,28 @@ def test_a_later_phases_error_names_the_file_and_its_results_feed_another_job(em
     with pytest.raises(Refused, match="'body'"):
         wrong = options | {"phases": [*phases, {"name": "more", "template": "{{ body }}"}]}
         embedded.client.add_schedule("wrong", embedded.folder / "in", **wrong)
+
+
+@quick
+def test_files_that_spell_a_column_differently_give_a_job_of_phases_one_column(embedded):
+    (folder := embedded.folder / "spelt").mkdir()
+    (folder / "a.csv").write_text("ID,Text:,cost ($)\n1,a,5\n")
+    (folder / "b.jsonl").write_text('{"id": "2", "text": "b", "cost (€)": "6"}\n')
+    assert phase_input(embedded, folder)[0].to_pydict() == {
+        "ID": ["1", "2"],
+        "Text:": ["a", "b"],
+        "cost ($)": ["5", None],
+        "cost (€)": [None, "6"],
+    }
+    (folder / "c.csv").write_text("ID,id,text\n3,4,c\n")
+    with pytest.raises(Refused, match="spell the column 'ID' as 'id', and others have both"):
+        phase_input(embedded, folder)
+
+
+@quick
+def test_parquet_files_that_spell_a_column_differently_are_refused(embedded):
+    (folder := embedded.folder / "parts").mkdir()
+    for number, name in enumerate(["My Text", "my_text"]):
+        pyarrow.parquet.write_table(pyarrow.table({name: ["a"]}), folder / f"{number}.parquet")
+    with pytest.raises(Refused, match="it has 'my_text' where they have 'My Text'"):
+        embedded.client.submit(folder, model="m", template="{{ my_text }}")

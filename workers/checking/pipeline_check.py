@@ -12,12 +12,15 @@ from ...jobs.backend import Backend
 from ...jobs.phases.aliases import resolve_model
 from ...jobs.phases.pipelines.checking import check_phases
 from ...jobs.phases.pipelines.chunking import chunked
+from ...jobs.phases.pipelines.definition import needs_seeds
 from ...jobs.phases.pipelines.input_table import read_input
+from ...jobs.phases.pipelines.queueing import seed_of_row
+from ...jobs.phases.pipelines.writing import with_keys
 from ...jobs.phases.texts.measuring import Ruler
 from ...jobs.protocol.options import JobOptions
 from ...jobs.protocol.pipelines import INPUT, Phase
 from ...jobs.protocol.rows import Row, parse_row
-from ...jobs.results.pieces import LINE, records_of, visible
+from ...jobs.results.pieces import KEY, LINE, records_of, visible
 from ...jobs.sources.reading import load_template
 from ...jobs.sources.records import Record, Warnings
 from ...jobs.sources.source import Source
@@ -35,11 +38,11 @@ def check_pipeline(backend: Backend, source: Source, options: JobOptions, engine
     unreadable = JobCheck(backend, JobOptions(), engine)
     with read_input(source, lenient, Warnings(""), lambda row, why: unreadable.add(row.line, why)) as table:
         schemas = check_phases(
-            table.schema, options, backend.settings, _answer_types(backend, options, engine)
+            table.schema, options, backend.settings, warnings, _answer_types(backend, options, engine)
         )
         rows = _RowCheck(backend, options, engine, warnings, source.image_folder)
-        for batch in table.batches:
-            rows.add(pyarrow.table(batch))
+        for piece in with_keys(map(pyarrow.table, table.batches), options):
+            rows.add(piece)
     reports = {INPUT: unreadable.finish(warnings)}
     reports |= {name: check.finish(source.new_warnings()) for name, check in rows.checks.items()}
     phases = [
@@ -118,8 +121,11 @@ class _RowCheck:
         assert template
         template.open_images_in(self._image_folder)
         used = [name for name in visible(table.schema).names if template.uses(name)]
-        for line, cells in zip(table[LINE].to_pylist(), records_of(table, used), strict=True):
+        keys = table[KEY].to_pylist() if needs_seeds(own) else [None] * len(table)
+        for line, cells, key in zip(table[LINE].to_pylist(), records_of(table, used), keys, strict=True):
             made = template.apply(Record(line, cells), self._warnings)
+            if key is not None and own.seed is not None:  # so that it is found among the answers to reuse
+                made.value["seed"] = seed_of_row(own.seed, phase.name, key)
             try:
                 yield line, made.problem or parse_row(made.value, own)
             except Refusal as refusal:

@@ -4,7 +4,7 @@ import json
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from ....engine.requests import Refusal
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ...sources.templates import Template
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+EXAMPLES_ENCODING_FLAG = "--examples-encoding"
 MAX_EXAMPLES = 20_000  # of one question. Beyond that a sample is used, in which every label stays
 MAX_LEARNT_LABELS = 1000
 NEAREST = 4  # examples in a row's prompt. More cost more, and made a small model no more accurate
@@ -59,8 +60,9 @@ def read_examples(source: Source, options: JobOptions, warnings: Warnings) -> Ta
         if file is None:
             _read_file(source, options, own, Warnings(""), is_input=True)  # its rows get their warnings later
         elif file in source.examples:
-            table = source.examples[file]
-            _read_file(table, options, own, warnings.about(table.name, table.places), is_input=False)
+            table = replace(source.examples[file], encoding_flag=EXAMPLES_ENCODING_FLAG)
+            encoded = options.model_copy(update={"encoding": options.examples_encoding})
+            _read_file(table, encoded, own, warnings.about(table.name, table.places), is_input=False)
         else:
             raise Refused(f"the examples {file[:100]!r} did not come with the job.")
     examples = {name: collector.finish(warnings) for name, collector in collectors.items()}
@@ -100,7 +102,10 @@ class _Collector:
         self.labels = question.labels or []  # which `finish` settles
         self._matcher = LabelMatcher(self.labels)
         self._columns: list[GoldColumn] = []  # of the file at hand. The first that is filled in counts
-        self._spellings = defaultdict[str, Counter[str]](Counter)  # of each label, as the cells have them
+        self._spellings = defaultdict[str, Counter[str]](
+            Counter
+        )  # of each label, in the first file that has it
+        self._first_file: dict[str, int] = {}
         self._first_of: dict[str, tuple[str, str]] = {}
         self._others = Sample[tuple[str, str]](MAX_EXAMPLES, 0)  # each a text and its label
         self._seen: set[tuple[int, str]] = set()
@@ -149,7 +154,8 @@ class _Collector:
         if len(self._spellings) >= MAX_LEARNT_LABELS and label not in self._spellings:
             limit = f"{MAX_LEARNT_LABELS:,} different labels, which is the limit"
             raise Refused(f"{self._place} has over {limit}. Is it the column with the labels?")
-        self._spellings[label][cell.strip() if isinstance(cell, str) else label] += 1
+        if self._first_file.setdefault(label, len(self._files)) == len(self._files):
+            self._spellings[label][cell.strip() if isinstance(cell, str) else label] += 1
         if (key := (text_key(text), label)) in self._seen:
             return
         if len(self._seen) < 10 * MAX_EXAMPLES:

@@ -12,6 +12,7 @@ from ...protocol.pipelines import INPUT, Phase
 from ...results.pieces import visible
 from ...settings import Settings
 from ...sources.reading import load_template
+from ...sources.records import Warnings
 from ..queries.running import BadQuery, describe
 from .answers import AnswerColumns
 from .chunking import column_called, with_chunks
@@ -20,7 +21,11 @@ from .reducing import grouping_columns, with_text_for
 
 
 def check_phases(
-    schema: Any, options: JobOptions, settings: Settings, answer_types: dict[str, Any] | None = None
+    schema: Any,
+    options: JobOptions,
+    settings: Settings,
+    warnings: Warnings,
+    answer_types: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Map each table's name to its schema, given the input's, or raise Refused.
 
@@ -42,7 +47,7 @@ def check_phases(
                 column = column_called(phase.chunk.column, table.schema)
                 schemas[phase.name] = with_chunks(table, phase.name, column, []).schema
             else:
-                made, untyped = _answered(phase, options, schemas[phase.source])
+                made, untyped = _answered(phase, options, schemas[phase.source], warnings)
                 if untyped and (kind := (answer_types or {}).get(phase.name)):
                     made = made.set(made.get_field_index(untyped), pyarrow.field(untyped, kind))
                 else:
@@ -54,7 +59,7 @@ def check_phases(
     return schemas
 
 
-def _answered(phase: Phase, options: JobOptions, source: Any) -> tuple[Any, str | None]:
+def _answered(phase: Phase, options: JobOptions, source: Any, warnings: Warnings) -> tuple[Any, str | None]:
     """Return the schema of a phase that asks a model, and any column of it whose type is only a guess."""
     own = options.of_phase(phase)
     seen = source.names
@@ -67,5 +72,7 @@ def _answered(phase: Phase, options: JobOptions, source: Any) -> tuple[Any, str 
         require("sql")
     if (template := load_template(own)) and template.missing(seen):
         raise Refused(template.explain_missing(seen))
+    for doubt in template.doubts_about_braces(seen) if template else ():
+        warnings.add_whole(f"phase {phase.name}: {doubt}")
     columns = AnswerColumns(phase.name, own, source.names, options.wording)
     return with_text_for(columns.untyped, columns.added_to(source.empty_table(), []).schema), columns.untyped

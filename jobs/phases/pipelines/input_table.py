@@ -34,6 +34,8 @@ from ..filing import PhasePlan, StoredShard, store_window
 from ..sharding import WINDOW_ROWS, cut_windows
 from ..validation import MAX_BAD_AT_START, MAX_ROWS
 from .checking import check_phases
+from .empty_cells import warning_of_empty
+from .spellings import Spellings
 from .writing import TableWriter
 
 BATCH_BYTES = 4 << 20  # of rows as JSON
@@ -66,8 +68,9 @@ def store_input(
             store_bad()
 
     with read_input(source, options, warnings, add_bad) as table:
-        check_phases(table.schema, options, backend.settings)
-        pieces = TableWriter(backend.store, job_id).write_whole(table.schema, table.batches, options)
+        check_phases(table.schema, options, backend.settings, warnings)
+        batches = warning_of_empty(table.batches, table.schema.names, options, warnings)
+        pieces = TableWriter(backend.store, job_id).write_whole(table.schema, batches, options)
     store_bad()
     failed, good = sum(shard.rows for shard in shards), sum(piece.rows for piece in pieces)
     if not good:
@@ -111,6 +114,7 @@ class _InputReader:
             names = column_names(self._table.schema.names, source.name, wanted_columns(options))
             self._kinds = dict(zip(names, self._table.schema.types, strict=True))
         self._table_columns = list(self._kinds)
+        self._spellings = Spellings(options.wording, self._table_columns)
         if self._has_records:
             records = self._records(warnings)
             self._add_columns(_readable(records, source, options, warnings, on_bad, bool(self._table)))
@@ -133,7 +137,12 @@ class _InputReader:
             raise Refused(f"the files of {self._source.name} do not make one table: {error}") from None
 
     def _records(self, warnings: Warnings) -> Iterator[Record]:
-        return self._source.records(self._options, warnings, with_table=not self._table)
+        for record in self._source.records(self._options, warnings, with_table=not self._table):
+            if not record.problem and isinstance(record.value, dict):
+                row = self._spellings.respelt(record.value, self._source.name)
+                yield record if row is record.value else Record(record.line, row)
+            else:
+                yield record
 
     def _add_columns(self, records: Iterable[Record]) -> None:
         seen = defaultdict[str, SeenValues](SeenValues)

@@ -55,7 +55,7 @@ class Queuer:
         made = self.template.apply(Record(line, cells), Warnings(""))
         value = {name: item for name, item in made.value.items() if name != "columns"}
         if self.needs_seeds:
-            value["seed"] = int.from_bytes(digest([self._seed, self._phase.row.name, key])[:8]) >> 1
+            value["seed"] = seed_of_row(self._seed, self._phase.row.name, key)
         return Record(line, value | {"columns": about} if about else value, made.problem)
 
     def queue(
@@ -128,6 +128,10 @@ class Queuer:
         except sqlite3.OperationalError as error:
             raise Unavailable(f"cannot keep earlier answers in the temporary folder: {error}") from error
         return saved
+
+
+def seed_of_row(seed: int, phase: str, key: object) -> int:
+    return int.from_bytes(digest([seed, phase, key])[:8]) >> 1
 
 
 def _limit(overlay: dict[str, Any]) -> object:

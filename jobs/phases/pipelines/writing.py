@@ -53,10 +53,12 @@ class TableWriter:
 
     def write_whole(self, schema: Any, batches: Iterable[Any], options: JobOptions) -> list[StoredPiece]:
         """Write a table that is made in one go. Unless its rows have lines, they are numbered from 1."""
-        pieces = _numbered(_cut(schema, batches))
-        if any(map(needs_seeds, options.asking)):
-            pieces = _keyed(pieces)
-        return [self.write(piece) for piece in pieces]
+        return [self.write(piece) for piece in with_keys(_numbered(_cut(schema, batches)), options)]
+
+
+def with_keys(pieces: Iterator[Any], options: JobOptions) -> Iterator[Any]:
+    """Give a table's rows the keys that their seeds come from, if any phase of the job samples."""
+    return _keyed(pieces) if any(map(needs_seeds, options.asking)) else pieces
 
 
 def with_numbers(rows: Any, name: str, numbers: list[int]) -> Any:

@@ -74,13 +74,11 @@ def _with_partition(schema: Any, partition: Mapping[str, str | None]) -> Any:
 
 def _joined_schema(earlier: Any, later: Any) -> Any:
     """Return a schema that holds the columns of two, with the metadata that is true of both."""
-    lacking = {name.casefold(): name for name in set(earlier.names) - set(later.names)}
+    lacking = {_likeness(name): name for name in set(earlier.names) - set(later.names)}
     for name in sorted(set(later.names) - set(earlier.names)):
         # As two columns, each would be empty in half of the rows, and a template would read only one.
-        if name.casefold() in lacking:
-            raise ValueError(
-                f"it has {name[:60]!r} where they have {lacking[name.casefold()][:60]!r}. Rename one"
-            )
+        if other := lacking.get(_likeness(name)):
+            raise ValueError(f"it has {name[:60]!r} where they have {other[:60]!r}. Rename one")
     joined = pyarrow.unify_schemas([earlier, later], promote_options="permissive")
     first, second = earlier.metadata or {}, later.metadata or {}
     metadata = {key: value for key, value in first.items() if second.get(key) == value}
@@ -92,6 +90,12 @@ def _joined_schema(earlier: Any, later: Any) -> Any:
         pandas["columns"] = [one for one in pandas.get("columns", ()) if one.get("field_name") in same]
         metadata[b"pandas"] = json.dumps(pandas)
     return joined.with_metadata(metadata)
+
+
+def _likeness(column: str) -> str:
+    from ..templates import simplify  # which loads Jinja
+
+    return simplify(column) or column
 
 
 def _in_schema(batch: Any, schema: Any, partition: Mapping[str, str | None]) -> Any:

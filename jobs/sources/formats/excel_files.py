@@ -16,6 +16,7 @@ from ..records import Cell, Record
 from .csv_files import HEADER_SEARCH
 
 if TYPE_CHECKING:
+    from ..templates import WantedColumns
     from .workbooks import Sheet, Workbook
 
 MAX_UNPACKED = 2 << 30  # bytes
@@ -111,12 +112,11 @@ def _find_table(book: "Workbook", file: InputFile) -> _Table:
         top = [(line, _headings(cells)) for line, cells in islice(book.rows(sheet), HEADER_SEARCH)]
         widest = max([widest, *(list(row.values()) for _, row in top)], key=len)
         if headers := [(line, row) for line, row in top if not template.missing(row.values())]:
-            # A title may be the very word that names a column, so a row that names several comes first.
-            line, header = min(headers, key=lambda one: len(one[1]) < 2)
+            line, header = min(headers, key=lambda one: _header_rank(one[1], template))
             found.append(_Table(sheet, line, header, has_title=top[0][0] < line, has_rows=top[-1][0] > line))
     if not found:
         raise Refused(f"{file.name}: {template.explain_missing(widest)}")
-    table, *others = sorted(found, key=lambda one: not one.has_rows)
+    table, *others = sorted(found, key=lambda one: (not one.has_rows, _sheet_rank(one.header, template)))
     title = repr(table.sheet.title[:60])
     for other in others:
         other_title = repr(other.sheet.title[:60])
@@ -129,6 +129,17 @@ def _find_table(book: "Workbook", file: InputFile) -> _Table:
     if table.has_title:
         file.warnings.add(table.line, "this row is taken as the header, and the rows above it are left out.")
     return table
+
+
+def _header_rank(row: dict[int, str], wanted: "WantedColumns") -> tuple[bool, bool]:
+    """Rank a row as a header. A title may be the very word that names a column, so one that names several is better."""
+    return not any(map(wanted.uses, row.values())), len(row) < 2
+
+
+def _sheet_rank(header: dict[int, str], wanted: "WantedColumns") -> tuple[bool, bool]:
+    """Rank a sheet by its header. Where none names a wanted column, one with a lone heading may hold only notes."""
+    is_unused, is_lone = _header_rank(header, wanted)
+    return is_unused, is_unused and is_lone
 
 
 def _headings(cells: dict[int, Cell]) -> dict[int, str]:

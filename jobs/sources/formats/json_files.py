@@ -25,10 +25,11 @@ def recognises(file: InputFile) -> bool:
 def read(file: InputFile) -> Iterator[Record]:
     if _NOT_LINE_BY_LINE.match(file.first_text):
         return _DocumentReader(file.text, file.name).records()
-    return _read_lines(file.text, EmptyLines(file.name))
+    return _read_lines(file)
 
 
-def _read_lines(text: io.TextIOWrapper, empty: EmptyLines) -> Iterator[Record]:
+def _read_lines(file: InputFile) -> Iterator[Record]:
+    text, empty = file.text, EmptyLines(file.name)
     text.reconfigure(errors="surrogateescape", newline=None)  # so that a stray byte fails only its own row
     number = 0
     while line := text.readline(MAX_LINE + 1):
@@ -47,8 +48,9 @@ def _read_lines(text: io.TextIOWrapper, empty: EmptyLines) -> Iterator[Record]:
             encoded = row.encode()
             yield Record(number, decode(row), None, encoded)
         except UnicodeEncodeError:
-            advice = "Save the file as UTF-8, or name its encoding, as in --encoding cp1252."
-            problem = Refusal(f"the line is not {text.encoding} text. {advice}", code="invalid_json")
+            problem = Refusal(
+                f"the line is not {text.encoding} text. {file.encoding_advice}", code="invalid_json"
+            )
             yield Record(number, None, problem)
         except Refusal as refusal:
             yield Record(number, None, refusal)

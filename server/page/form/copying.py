@@ -1,6 +1,7 @@
 """Fill in a form from an earlier job: with its options, and with its files where those are kept."""
 
 import os
+from collections import Counter
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -20,9 +21,12 @@ from .tasks import NOT_FROM_A_FORM, task_of, text_of
 
 def draft_from(backend: Backend, job_id: str, max_upload: int) -> Draft:
     job = read_job(backend.database, job_id)
-    if sent := form_that_made(backend.database, job_id):
-        return Draft(copied_from=job_id).changed_to(backend, JobForm(**sent.fields))
     options = JobOptions(**job.options)
+    if sent := form_that_made(backend.database, job_id):
+        form = JobForm(**sent.fields)
+        if form.max_tokens.strip():  # which a retry may have changed
+            form.max_tokens = str(options.set.get("max_tokens", form.max_tokens))
+        return Draft(copied_from=job_id).changed_to(backend, form)
     form = form_of(options, backend.settings.aliases)
     form.upload = _upload_kept_table(backend, job_id, file_name(job.name), max_upload)
     lacking = {"input": not form.upload and job.name, "examples": next(iter(options.example_files), None)}
@@ -38,6 +42,10 @@ def form_of(options: JobOptions, aliases: dict[str, str]) -> JobForm:
     # That is found out again, from the model's files.
     if options.labels_by_vectors or options.cascade_learns:
         del task["embedder"]
+    for name in options.labels_found:  # and so are these, from whatever examples the copy gets
+        own = task["questions"][name] if name else task
+        own.pop("labels")
+    _lift_model(task)
     alias_of = {resolve_model(name, aliases): name for name in aliases}
     for table in (task, *task.get("phase", ())):
         for name in MODEL_OPTIONS:
@@ -55,6 +63,16 @@ def form_of(options: JobOptions, aliases: dict[str, str]) -> JobForm:
         name: str(parameters.pop(name)) for name in PARAMETERS if type(parameters.get(name)) in (int, float)
     }
     return JobForm(**fields, task=text_of(task | {"set": parameters} if parameters else task))
+
+
+def _lift_model(task: dict[str, Any]) -> None:
+    """Move the model of most phases to the top of a task, where the form's field can change it."""
+    phases = [phase for phase in task.get("phase", ()) if "model" in phase]
+    for model, _ in Counter(phase["model"] for phase in phases).most_common(1):
+        task["model"] = model
+        for phase in phases:
+            if phase["model"] == model:
+                del phase["model"]
 
 
 def _fits_a_field(text: str) -> bool:

@@ -1,6 +1,8 @@
 """Define what the server remembers of one form, and bring it up to date with what a browser has sent."""
 
+import re
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Literal, Self
 
@@ -14,11 +16,30 @@ from ....jobs.sources.reading import read_records
 from ....jobs.sources.source import Source
 from ....jobs.sources.spooling import spooled
 from ....storage.errors import Refused, Unknown
-from .fields import QUOTING, JobForm
+from .fields import ENCODINGS, QUOTING, JobForm
 
 Action = Literal["keep", "check", "try", "submit", "drop-examples"]
 MOST_COLUMNS = 60  # that the form offers
 ROWS_FOR_COLUMNS = 100
+
+
+class Reading(BaseModel):
+    """Hold those of the form's fields that decide which columns one of its files has."""
+
+    encoding: str
+    flag: str  # which stands for that field in a reader's messages
+    quoting: str
+    words: list[str]  # which may name columns, and so tell the header from a title and the table from notes
+
+    @classmethod
+    def of(cls, form: JobForm, role: str) -> Self:
+        words = [*re.findall(r"\{\{\s*(\w+)", form.template + form.task), form.gold.strip()]
+        return cls(
+            encoding=getattr(form, ENCODINGS[role]).strip(),
+            flag=f"--{ENCODINGS[role].replace('_', '-')}",
+            quoting=form.quoting,
+            words=sorted(filter(None, set(words))),
+        )
 
 
 class SentFile(BaseModel):
@@ -27,7 +48,7 @@ class SentFile(BaseModel):
     id: str
     name: str
     bytes: int
-    read_as: list[str]  # the form's encoding and quoting
+    read_as: Reading
     columns: list[str] = []
     problem: str | None = None
 
@@ -74,13 +95,11 @@ class Draft(BaseModel):
         for role, upload_id in form.uploads.items():
             with suppress(Unknown), backend.database.read() as connection:
                 files[role] = find_upload(connection, upload_id)
-        read_as = [form.encoding, form.quoting]
-        described = {
-            role: known
-            if (known := self.files.get(role)) and (known.id, known.read_as) == (upload.id, read_as)
-            else _describe(backend, upload, form)
-            for role, upload in files.items()
-        }
+        described = {}
+        for role, upload in files.items():
+            known, reading = self.files.get(role), Reading.of(form, role)
+            is_known = known and (known.id, known.read_as) == (upload.id, reading)
+            described[role] = known if is_known else _describe(backend, upload, reading)
         return self.model_copy(update={"form": form, "files": described})
 
     def save(self, backend: Backend, draft_id: str) -> None:
@@ -97,24 +116,32 @@ def outcome_for(form: JobForm, last: Outcome) -> Outcome:
     return last if last.fingerprint == form.fingerprint else Outcome(fingerprint=form.fingerprint)
 
 
-def _describe(backend: Backend, upload: Upload, form: JobForm) -> SentFile:
-    file = SentFile(id=upload.id, name=upload.name, bytes=upload.bytes, read_as=[form.encoding, form.quoting])
-    options = JobOptions(encoding=form.encoding.strip() or None, quoting=QUOTING.get(form.quoting))
+def _describe(backend: Backend, upload: Upload, reading: Reading) -> SentFile:
+    file = SentFile(id=upload.id, name=upload.name, bytes=upload.bytes, read_as=reading)
+    options = JobOptions(encoding=reading.encoding or None, quoting=QUOTING.get(reading.quoting))
     try:
         with spooled(upload.name, read_upload(backend, upload.id)) as source:
-            file.columns = [name for name in _columns_of(source, options) if len(name) < 200][:MOST_COLUMNS]
+            columns = _columns_of(replace(source, encoding_flag=reading.flag), options, reading.words)
+        file.columns = [name for name in columns if len(name) < 200][:MOST_COLUMNS]
     except Refused as error:
         file.problem = str(error)
     return file
 
 
-def _columns_of(source: Source, options: JobOptions) -> list[str]:
+def _columns_of(source: Source, options: JobOptions, words: list[str]) -> list[str]:
     from ....jobs.sources.templates import WantedColumns  # which loads Jinja's sandbox
 
     if source.table:
         return source.table.schema.names
     with source.files[0].open() as binary:
-        records = read_records(binary, source.name, options, WantedColumns(()), source.new_warnings())
+        records = read_records(
+            binary,
+            source.name,
+            options,
+            WantedColumns((), words),
+            source.new_warnings(),
+            source.encoding_flag,
+        )
         rows = (
             record.value for record in islice(records, ROWS_FOR_COLUMNS) if isinstance(record.value, dict)
         )

@@ -18,16 +18,18 @@ from .tasks import options_in
 
 TRIAL_ROWS = 20
 # Each of these fields holds the option of its name, as text.
-ONE_LINE = ("name", "model", "gold", "embedder", "encoding")
+ONE_LINE = ("name", "model", "gold", "embedder", "encoding", "examples_encoding")
 SEVERAL_LINES = ("template", "system")
 TICKED = ("skip_empty", "raw")
 PARAMETERS = ("max_tokens", "temperature")  # which take the place of every row's own
+ENCODINGS = {"input": "encoding", "examples": "examples_encoding"}  # the field for each role's file
 QUOTING = {"yes": True, "no": False}
 
 _BETWEEN = ",;\t\n\uff0c\u3001\uff1b\u060c"  # with the marks of Chinese, Japanese and Arabic
-_LABEL = re.compile(rf' *["“„]((?:[^"“”„\n]|""){{1,2000}})["”“] *(?=[{_BETWEEN}]|$)|([^{_BETWEEN}]+)')
-
-_DESCRIBED = re.compile(rf' *([^{_BETWEEN}:"“„]+):[ \t]+(\S.*)')
+_QUOTED = r' *["“„]((?:[^"“”„\n]|""){1,2000})["”“] *'
+_LABEL = re.compile(rf"{_QUOTED}(?=[{_BETWEEN}]|$)|([^{_BETWEEN}]+)")
+_DESCRIBED = re.compile(rf'(?:{_QUOTED}|([^{_BETWEEN}:"“„]+)):(?:[ \t](.*))?')
+_PYTHON_LIST = re.compile(r"\s*\[\s*'.*'\s*\]\s*", re.DOTALL)
 
 
 class JobForm(BaseModel):
@@ -46,6 +48,7 @@ class JobForm(BaseModel):
     max_tokens: str = ""
     temperature: str = ""
     encoding: str = ""
+    examples_encoding: str = ""
     quoting: str = ""
     skip_empty: str = ""
     raw: str = ""
@@ -120,6 +123,8 @@ def read_labels(text: str) -> dict[str, str]:
     """
     if re.match(r'\s*[\[{]\s*"', text):
         return _json_labels(text)
+    if _PYTHON_LIST.fullmatch(text):
+        raise Refused("“Labels” takes no brackets or single quotes. Write them as in: card, login")
     lines = text.strip().split("\n")
     pairs = [pair for line in lines for pair in _labels_in(line, may_describe=len(lines) > 1)]
     if len(dict(pairs)) < len(pairs):  # as in "Topic: card" and "Topic: loan"
@@ -131,7 +136,9 @@ def read_labels(text: str) -> dict[str, str]:
 
 def _labels_in(line: str, may_describe: bool) -> list[tuple[str, str]]:
     if may_describe and (described := _DESCRIBED.fullmatch(line)):
-        return [(described[1].strip(), described[2].strip())]
+        quoted, plain, description = described.groups("")
+        if label := (quoted.replace('""', '"') or plain).strip():
+            return [(label, description.strip())]
     cells = (quoted.replace('""', '"') or plain for quoted, plain in _LABEL.findall(line))
     return [(cell.strip(), "") for cell in cells if cell.strip()]
 

@@ -22,19 +22,20 @@ from ....jobs.watching.overview import latest_jobs
 from ....storage.errors import BatchlineError, Refused
 from ...options import ServerOptions
 from ..access import NEW_JOB
-from ..field_names import fields_named
+from ..field_names import FIELDS, fields_named
 from ..rendering import after_action, page_router, render
 from .checking import Checker, ModelLookup, UnknownModel, known_models
 from .copying import draft_from
 from .drafts import Action, Draft, Outcome, load, outcome_for
-from .fields import TRIAL_ROWS, JobForm
+from .fields import ENCODINGS, TRIAL_ROWS, JobForm
 from .submitting import Submission, submit_form
 from .tasks import text_of_files
 
 DraftId = Annotated[str, Path(pattern=DRAFT_ID)]
 MOST_FILES = 120  # a task may name a file for each of its questions
 TEXT_BYTES = 4 << 20  # of one field, and of a task's files together
-FILE_FIELDS = {"file": "upload", "examples": "examples_upload"}  # each with the field that then holds its id
+# By role, the field that sends a file, and the one that then holds its id.
+FILE_FIELDS = {"input": ("file", "upload"), "examples": ("examples", "examples_upload")}
 
 
 class _Request(BaseModel):
@@ -60,12 +61,16 @@ class _Forms:
             fields["examples_upload"] = ""
         problem = None
         try:
-            for name, holder in FILE_FIELDS.items():
+            for role, (name, holder) in FILE_FIELDS.items():
                 for file in _files_in(sent, name)[:1]:
                     shown = (file.filename or "")[-255:]
                     fields[holder] = add_upload(
                         self._backend, file.file, shown, FROM_THE_PAGE, FILE_SECONDS
                     ).id
+                    encoding, is_new = ENCODINGS[role], role not in draft.files and role not in draft.lacking
+                    # The last file's encoding could garble this one, while a missing one is asked for.
+                    if not is_new and fields.get(encoding) == getattr(draft.form, encoding):
+                        fields[encoding] = ""
             if files := _files_in(sent, "task_files"):
                 fields["task"] = _task_in(files)
         except BatchlineError as error:
@@ -149,11 +154,16 @@ def _to_job(submission: Submission) -> Response:
     )
 
 
-def _messages_in(draft: Draft, outcome: Outcome) -> list[str]:
+def _fields_to_mend(draft: Draft, outcome: Outcome) -> dict[str, str]:
+    """Map the id of each field that the page's messages speak of to its name."""
     report = outcome.report or {"problems": [], "warnings": []}
     causes = [problem["message"] for problem in report["problems"]]
     of_files = [file.problem for file in draft.files.values()]
-    return list(filter(None, [outcome.problem, *causes, *report["warnings"], *of_files]))
+    messages = " ".join(filter(None, [outcome.problem, *causes, *report["warnings"], *of_files]))
+    named, embedder = fields_named(messages), draft.form.embedder.strip()
+    if "model" in named and embedder and embedder in messages:
+        named = {"embedder": FIELDS["embedder"]} | named
+    return named
 
 
 def routes(backend: Backend, server: ServerOptions) -> APIRouter:
@@ -180,7 +190,7 @@ def routes(backend: Backend, server: ServerOptions) -> APIRouter:
             draft=draft,
             form=draft.form,
             outcome=outcome,
-            named=fields_named(" ".join(_messages_in(draft, outcome))),
+            named=_fields_to_mend(draft, outcome),
             made=jobs_made_by(backend.database, draft_id),
             earlier=latest_jobs(backend.database),
             models=known_models(backend),

@@ -25,15 +25,18 @@ class Submission:
 def submit_form(
     backend: Backend, draft_id: str, form: JobForm, options: JobOptions, lookup: ModelLookup
 ) -> Submission:
-    sent = SentForm(draft_id, form.model_dump(), form.upload, form.examples_upload or None)
+    examples_id = form.examples_upload or None
     is_new = False
 
     def record(connection: Connection) -> None:
         nonlocal is_new
-        record_form(connection, key, sent)
+        record_form(
+            connection, key, SentForm(draft_id, form.model_dump(), form.upload, examples_id, list(warnings))
+        )
         is_new = True
 
-    with open_uploads(backend, sent.input_id, sent.examples_id, options) as source:
+    with open_uploads(backend, form.upload, examples_id, options) as source:
+        warnings = source.new_warnings()
         # By content, since a browser that goes back may send the same file again.
         hashes = [one.sha256 for one in (source, *source.examples.values())]
         key = f"form\n{draft_id}\n{digest([hashes, options.stored()]).hex()}"
@@ -43,7 +46,7 @@ def submit_form(
             backend,
             source,
             lookup.settle(options),
-            source.new_warnings(),
+            warnings,
             key,
             resolve=lookup.resolve,
             in_transaction=record,

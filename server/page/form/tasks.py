@@ -11,7 +11,7 @@ from typing import Any
 import tomli_w
 
 from ....jobs.labelling.label_lists import labels_in_text
-from ....jobs.labelling.task_files import options_of_task, parse_toml
+from ....jobs.labelling.task_files import TASK_KEYS, options_of_task, parse_toml, refuse_unknown
 from ....jobs.protocol.options import INTERNAL
 from ....storage.errors import Refused
 
@@ -25,13 +25,16 @@ def options_in(text: str) -> dict[str, Any]:
     task = _parse(text)
     if name := next((name for name in NOT_FROM_A_FORM if name in task), None):
         raise Refused(f"{PLACE} has `{name}`, which a job from this page cannot have. Remove that line.")
+    refuse_unknown(task, [key for key in TASK_KEYS if key not in NOT_FROM_A_FORM], PLACE)
     return options_of_task(task, None, PLACE)
 
 
 def text_of_files(files: Mapping[str, bytes]) -> str:
     """Make one text of a task's file and of the lists of labels and the schemas that it names."""
     texts = {name: _decode(name, data) for name, data in files.items()}
-    tasks = [name for name in texts if name.lower().endswith(".toml") or len(texts) == 1]
+    tasks = [name for name in texts if name.lower().endswith(".toml")]
+    if not tasks and len(texts) == 1:
+        tasks = [name for name in texts if name.lower().endswith((".json", ".txt"))]
     if len(tasks) != 1:
         raise Refused(f"for {PLACE}, choose one .toml file, together with any files that it names.")
     text = texts.pop(tasks[0])

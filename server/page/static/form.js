@@ -23,7 +23,8 @@ let unsent = 0;
 // The report is of the form as the server has it, so it is hidden while the form differs from that.
 function noteChange() {
   const now = JSON.stringify(typed());
-  document.getElementById("form-and-report").classList.toggle("changed", unsent > 0 || now !== JSON.stringify(onServer));
+  const lacksFile = unsent > 0 || fileInputs.some((input) => !input.validity.valid);
+  document.getElementById("form-and-report").classList.toggle("changed", lacksFile || now !== JSON.stringify(onServer));
   try {
     sessionStorage.setItem(location.pathname, now);
   } catch {} // it is full or turned off, and the server still has what was sent
@@ -53,6 +54,14 @@ function post(body, onProgress) {
   });
 }
 
+// Does it as typing would, so that the browser's Undo brings the old text back.
+function replaceText(field, text) {
+  field.focus();
+  field.select();
+  if (field.value && field.value !== text && document.activeElement === field) document.execCommand("insertText", false, text);
+  if (field.value !== text) field.value = text;
+}
+
 // Has the server keep the form and any files, and shows what it made of them. Returns whether that worked.
 async function keep(name, files, say) {
   const values = typed();
@@ -70,7 +79,10 @@ async function keep(name, files, say) {
     say(`It was not sent. ${cause}`, true);
     return false;
   }
-  if (name === "task_files") form.elements.task.value = values.task = response.getElementById("task").value;
+  if (name === "task_files") replaceText(form.elements.task, (values.task = response.getElementById("task").value));
+  // A file does not take over the encoding of the one that it replaces.
+  const encoding = form.elements[{ file: "encoding", examples: "examples_encoding" }[name]];
+  if (encoding) encoding.value = values[encoding.name] = response.getElementById(encoding.id).value;
   onServer = values;
   patchRegions("[data-kept]", response);
   for (const field of fields) field.classList.toggle("named", response.getElementById(field.id).matches(".named"));
@@ -95,6 +107,9 @@ function sendFiles(input, files) {
   function say(text, isBad = false) {
     line.textContent = text;
     line.classList.toggle("bad-text", isBad);
+    // The browser then holds every button back, or the job would be made of the file before this one.
+    input.setCustomValidity(isBad ? `${text} Choose a file again, or reload the page to go on without it.` : "");
+    noteChange();
   }
   if (!unsent) sending = Promise.resolve(true);
   if (files.reduce((bytes, file) => bytes + file.size, 0) > Number(form.dataset.maxUpload)) {
@@ -134,7 +149,7 @@ form.addEventListener("change", ({ target }) => {
   if (target.type === "file") {
     sendFiles(target, [...target.files]);
     target.value = "";
-  } else if ("rereads" in target.dataset && form.elements.upload.value) {
+  } else if ("rereads" in target.dataset && (form.elements.upload.value || form.elements.examples_upload.value)) {
     inTurn(() => keep("", [], () => {}));
   }
 });

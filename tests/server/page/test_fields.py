@@ -47,6 +47,9 @@ def test_a_line_may_describe_its_label():
         "loan": "",
         "other": "",
     }
+    assert read_labels('"Lost, stolen": it is gone\nlogin:') == {"Lost, stolen": "it is gone", "login": ""}
+    with pytest.raises(Refused, match="no brackets"):
+        read_labels("['card', 'login']")
     assert list(read_labels("Topic: card\nTopic: loan")) == ["Topic: card", "Topic: loan"]
     assert list(read_labels('"a: b"\n12:30')) == ["a: b", "12:30"]
 
@@ -76,6 +79,19 @@ EARLIER_JOBS = [
 def test_a_form_that_is_copied_from_a_job_gives_its_options(given):
     options = read_options(given).model_copy(update={"documents": False})
     assert form_of(options, {}).options("default", {}) == options
+
+
+def test_the_model_of_a_copied_pipeline_can_be_changed_in_its_field():
+    models = [{}, {"model": "other"}, {}]
+    phases = [{"name": f"p{number}", "template": "{{ x }}"} | own for number, own in enumerate(models)]
+    form = form_of(read_options({"model": "m", "phases": phases}), {})
+    changed = form.model_copy(update={"model": "new"}).options("q", {})
+    assert form.model == "m" and [one.model for one in changed.asking] == ["new", "other", "new"]
+
+
+def test_a_table_is_not_taken_for_a_task():
+    with pytest.raises(Refused, match=r"choose one \.toml file"):
+        text_of_files({"tickets.csv": b"text\na\n"})
 
 
 def test_a_copy_names_a_folder_by_its_alias_and_leaves_out_what_the_server_decides():

@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import httpx2
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -326,7 +327,7 @@ def test_a_check_lists_the_labels_of_the_examples_and_a_copy_asks_for_them_again
         write_csv(site.folder / "new.csv", messages(3, 1)), **ASK, examples=examples, gold="topic"
     )
     copy = Form(web, first)
-    fields = copy.fields | {"labels": ""}
+    fields = copy.fields
     assert "Choose that file under “Examples”" in copy.problem("submit", table(), **fields)
     checked = copy.send("check", {"examples": sent(site, messages(6), "other.csv")}, **fields)
     assert re.findall(r'<li class="label"[^>]*>(\w+)', checked) == ["card", "loan", "login"]
@@ -389,3 +390,49 @@ def test_a_download_has_the_format_of_the_input_and_the_name_of_the_job(site, we
     first, *_, last = (web.get(f"/jobs/{job}/download").text for job in by_name.values())
     assert [row["output"] for row in csv.DictReader(io.StringIO(first))] == ["SAY ROW 0", "SAY ROW 1"]
     assert len(read_rows(last)) == 1
+
+
+def test_a_file_does_not_take_over_the_encoding_of_another(site, web):
+    form, fields = Form(web), ASK | {"encoding": "cp1252", "gold": "topic"}
+    known = "text,topic\nä,Gebühr\nö,Prüfung\n"
+    files = {"file": ("old.csv", "text\nGrüße\n".encode("cp1252")), "examples": ("k.csv", known.encode())}
+    job = form.send("submit", files, **fields)
+    assert site.client.status(job)["options"]["labels"] == ["Gebühr", "Prüfung"]
+    job = form.send("submit", {"file": ("new.csv", "text\nGrüße\n".encode())}, **fields)
+    assert "encoding" not in site.client.status(job)["options"]
+    problem = form.problem("submit", {"examples": ("k.csv", known.encode("cp1252"))}, **ASK, gold="topic")
+    assert "“Encoding of examples”" in problem
+
+
+def test_a_jobs_page_has_the_warnings_of_a_form_that_was_never_checked(site, web):
+    trial = Form(web).send("try", {"file": ("in.csv", b"id,text\n1,a\n2,\n")}, **ASK)
+    whole = web.post(f"/jobs/{trial}/all-rows").headers["location"][6:26]
+    for job in (trial, whole):
+        assert "text is empty, and the row runs all the same" in text_of(web.get(f"/jobs/{job}"))
+
+
+def test_a_copy_has_only_the_labels_that_were_stated(site, web):
+    options = ASK | {"examples": messages(6), "gold": "topic"}
+    for labels, expected in ((None, ""), (["card", "loan"], "card\nloan")):
+        job = site.client.submit(messages(2), **options, labels=labels)
+        assert Form(web, job).fields["labels"] == expected
+
+
+def test_a_copy_has_the_max_tokens_of_the_last_retry(site, web):
+    job = Form(web).send("submit", table(2), **ASK, max_tokens="500")
+    work(site, fail=lambda _: True)
+    web.post(f"/jobs/{job}/retry", data={"max_tokens": 9})
+    assert Form(web, job).fields["max_tokens"] == "9"
+
+
+def test_the_columns_on_offer_are_not_those_of_a_sheet_of_notes_or_of_a_title(web):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me"])
+    book.active.append(["These are tickets."])
+    sheet = book.create_sheet("Data")
+    for row in (["Exported", "2026-03-01"], ["id", "text", "topic"], [1, "a", "b"]):
+        sheet.append(row)
+    book.save(saved := io.BytesIO())
+    form = Form(web)
+    assert "read_me" not in form.send("keep", {"file": ("in.xlsx", saved.getvalue())})
+    assert "{{ topic }}</button>" in form.send("keep", **ASK)

@@ -138,10 +138,30 @@ def test_a_file_is_read_as_soon_as_it_is_chosen(page):
     button(page, "{{ grösse_des_teils }}").click()
     expect(field(page, "Template")).to_have_value("Is it big? {{ grösse_des_teils }}")
     page.get_by_text("A task file, for").click()
+    field(page, "Task").fill("# typed")
     choose(page, "task.toml", b'model = "tiny"\r\nseed = 3\r\n', "Task file")
     expect(field(page, "Task")).to_have_value('model = "tiny"\nseed = 3\n')
+    page.keyboard.press("Control+z")
+    expect(field(page, "Task")).to_have_value("# typed")
+    page.keyboard.press("Control+Shift+z")
     button(page, "Submit").click()
     expect(page.locator("#options")).to_contain_text("cp1252")
+
+
+def test_a_file_that_replaces_another_brings_neither_its_encoding_nor_its_rows(page, new_jobs):
+    choose(page, "old.csv", "text\nGrüße\n".encode("cp1252"))
+    page.locator("#drop").get_by_role("link", name="Go to Encoding").click()
+    field(page, "Encoding").select_option("cp1252")
+    expect(button(page, "{{ text }}")).to_be_visible()
+    fill(page)
+    choose(page, "large.csv", b"x" * 1_100_000)
+    button(page, "Submit").click()
+    expect(field(page, "File")).to_be_focused()
+    choose(page, "new.csv", "text\nGrüße\n".encode())
+    expect(field(page, "Encoding")).to_have_value("")
+    button(page, "Submit").click()
+    expect(page.locator("h1")).to_contain_text("new.csv")
+    assert len(new_jobs()) == 1
 
 
 @pytest.mark.long

@@ -83,11 +83,29 @@ def test_an_example_with_one_empty_cell_counts_if_such_a_row_would_run(
     assert embedded.client.status(job)["cross_validation"][0]["examples"] == count
 
 
-def test_a_files_byte_order_mark_comes_before_the_jobs_encoding(embedded, models, head, tmp_path):
+def test_the_input_and_the_examples_each_have_their_own_encoding(embedded, models, head, tmp_path):
     (rows := tmp_path / "in.csv").write_text("id,text\n1,café\n", encoding="cp1252")
-    (known := tmp_path / "known.csv").write_text("id,text,topic\n1,thé,a\n2,né,b\n", encoding="utf-8-sig")
+    (known := tmp_path / "known.csv").write_text("id,text,topic\n1,thé,a\n2,né,b\n", encoding="utf-8")
     models.run(rows, **head | {"examples": known}, encoding="cp1252")
     assert {"café", "thé", "né"} <= set(models.embedded)
+    known.write_text("id,text,topic\n1,чай,a\n2,да,b\n", encoding="cp1251")
+    with pytest.raises(Refused, match="as in --examples-encoding cp1252"):
+        models.run(rows, **head | {"examples": known}, encoding="cp1252")
+    models.run(rows, **head | {"examples": known}, encoding="cp1252", examples_encoding="cp1251")
+    assert {"чай", "да"} <= set(models.embedded)
+
+
+def test_a_files_byte_order_mark_comes_before_the_jobs_encoding(embedded, models, head, tmp_path):
+    (rows := tmp_path / "in.csv").write_text("text,topic\nthé,a\nné,b\n", encoding="utf-8-sig")
+    models.run(rows, **head | {"examples": None}, encoding="cp1252")
+    assert {"thé", "né"} <= set(models.embedded)
+
+
+def test_a_later_file_of_examples_does_not_respell_a_label(embedded, head, tmp_path):
+    (first := tmp_path / "first.csv").write_text("text,topic\na,lost_card\nb,loan\n")
+    (later := tmp_path / "later.csv").write_text("text,topic\nc,Lost card\nd,Lost card\ne,New\n")
+    job = embedded.client.submit(messages(2), **head | {"examples": [first, later]}, template="{{ text }}")
+    assert embedded.client.status(job)["options"]["labels"] == ["New", "loan", "lost_card"]
 
 
 def test_what_each_example_repeats_counts_towards_being_few(embedded):

@@ -15,6 +15,7 @@ import pytest
 from batchline.jobs.chores import Chores
 from batchline.jobs.phases.kinds import PLANNERS
 from batchline.jobs.phases.planning import Planning
+from batchline.jobs.queue.lifecycle import failures_by_cause
 from batchline.storage.errors import Refused
 from tests.support.answering import Answerer, plan
 from tests.support.pipelines import prompt_of, shout, submit, work
@@ -355,3 +356,31 @@ def test_a_slow_query_holds_up_no_other_jobs_phases(embedded, monkeypatch):
     finally:
         stop.set()
         may_end.set()
+
+
+def test_a_submission_warns_of_empty_cells_that_a_prompt_will_show(embedded, caplog):
+    rows = [{"text": "a", "note": ""}, {"text": " ", "note": ""}, {"text": None, "note": ""}]
+    submit(embedded, rows, FIRST | {"skip_empty": True})
+    submit(embedded, rows, {"name": "kept", "sql": "FROM input WHERE text = 'a'"}, FIRST)
+    assert not caplog.messages
+    submit(embedded, rows, FIRST, SECOND)
+    [warning] = caplog.messages
+    assert ":2: text is empty" in warning and "(2 rows like this)" in warning
+
+
+def test_a_column_in_single_braces_is_warned_of(embedded, caplog):
+    submit(embedded, texts(2), FIRST, SECOND | {"template": "{{ text }} {first} {text} {other}"})
+    embedded.submit(texts(2), model="m", template="{{ text }} {id}")
+    in_a_phase, in_a_job = caplog.messages
+    assert in_a_phase.startswith("phase second: the template has {first}") and "write {{ id }}" in in_a_job
+
+
+def test_a_summary_says_what_its_counts_and_its_lines_are_of(embedded):
+    turned = {"name": "turned", "sql": "FROM first ORDER BY id DESC"}
+    job = submit(embedded, texts(3), FIRST, turned, SECOND)
+    work(embedded, fail=failing("b A T2"))
+    shown = embedded.cli("status", job).stdout
+    assert "5 of 6 rows succeeded, 1 failed, counted over all phases." in shown
+    with embedded.backend.database.read() as connection:
+        [cause] = failures_by_cause(connection, job)
+    assert cause.example.startswith("phase second, in the table turned, line 1:")

@@ -19,3 +19,12 @@ def test_phases_equal_the_same_steps_as_separate_jobs(embedded, tiny):
         row | {"judge": one["label"], "judge_confidence": pytest.approx(one["label_confidence"], abs=1e-5)}
         for row, one in zip(said, judged, strict=True)
     ]
+
+
+def test_failed_rows_are_warned_of_and_a_check_counts_the_samples_to_reuse(embedded, tiny, caplog):
+    rows = [{"text": "a"}, {"text": "a"}, {"text": "long " * 5000}]
+    phases = [{"name": "said", "template": "{{ text }}", "set": {"max_tokens": 2, "temperature": 1}}]
+    options = {"model": str(tiny()), "device": "cpu", "phases": phases, "reuse": True}
+    assert len(embedded.client.run(rows, **options, seed=1, progress=False)) == 2
+    assert "lacks the rows that failed (1)" in caplog.text
+    assert [embedded.client.check(rows, **options, seed=seed)["rows"]["reused"] for seed in (1, 2)] == [2, 0]
