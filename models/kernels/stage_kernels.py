@@ -109,7 +109,7 @@ class Kernels:
         kind, device, precision = type(kernel), self.device, self.precision
 
         def find_winner(contest: Contest) -> Candidate:
-            return timings_of(device).get(key_of(kind, shape, precision, contest)).winner(contest)
+            return timings_of(device).choose(key_of(kind, shape, precision, contest), contest)
 
         if (kind, shape) not in self.choices:
             self.choices[kind, shape] = Choice(kind.contests(shape, self), find_winner)

@@ -14,7 +14,7 @@ from batchline.models.kernels.choosing.timings import timings_of
 from batchline.models.kernels.cuda.matmul import experts, matrices, quantised, routing
 from batchline.models.kernels.plain.blocks import MixtureBlock
 from batchline.models.kernels.trials import made_up
-from batchline.models.operations import ExpertsShape, MatrixShape, Operation, Use
+from batchline.models.operations import ExpertsShape, Heads, MatrixShape, Operation, StateShape, Use
 from batchline.models.precision import Precision
 from batchline.models.quantised import Code, Encoding
 from batchline.models.step import Step
@@ -167,6 +167,31 @@ def test_a_contest_of_experts_finds_ours_and_grouped_mm_right(device, monkeypatc
     entry = replace(entry, contest=replace(entry.contest, size=5, candidates=candidates), key="experts-test")
     assert not hold_contests(device, precision, [entry])
     assert timings_of(device).get(entry.key).seconds.keys() == set(map(str, candidates))
+
+
+@pytest.mark.parametrize(
+    ("quantize", "use"),
+    [
+        (None, Use(Operation.ATTENTION, Heads(2, 1, 16, 0.25))),
+        ("int8", Use(Operation.LINEAR, MatrixShape(64, 128))),
+        (None, Use(Operation.EXPERTS, ExpertsShape(MatrixShape(64, 48), MatrixShape(48, 32), True))),
+        (None, Use(Operation.RECURRENCE, StateShape(32, 4, True, 1, 1, 16, 16, True))),
+    ],
+    ids=["attention", "linear", "experts", "recurrence"],
+)
+def test_every_contest_of_a_use_finds_a_right_candidate(device, monkeypatch, quantize, use):
+    choosing = "batchline.models.kernels.choosing"
+    for name, value in {"MOST_EXPERTS": 2, "CONTEXTS": (16, 32)}.items():
+        monkeypatch.setattr(f"{choosing}.workloads.{name}", value)
+    for name, value in {"ROUNDS": 1, "SECONDS": 0}.items():
+        monkeypatch.setattr(f"{choosing}.contests.{name}", value)
+    precision = Precision("float16", quantize)
+    entries = [
+        replace(one, contest=replace(one.contest, size=5 + number), key=f"small-{one.key}")
+        for number, one in enumerate(list_contests(device, precision, [use]))
+    ]
+    assert len(entries) > 1 and not hold_contests(device, precision, entries)
+    assert all(timings_of(device).get(one.key).seconds for one in entries)
 
 
 def load(device, folder):

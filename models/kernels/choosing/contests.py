@@ -1,7 +1,8 @@
 """Hold a stage's contests: check each candidate against the plain back end, and time the right ones."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -57,13 +58,15 @@ def hold_contests(
 ) -> dict[str, str]:
     """Hold those contests that have no winner in the cache. Say what is wrong with each back end that finds none.
 
-    Each contest has an even share of the time that is left, and always goes on until one candidate is right. If there
-    is one to hold, this takes a GPU's arena away, so no stage may be in that.
+    A contest may take twice its share of the time that is left, since later ones reuse what it compiles. It always goes
+    on until one candidate is right. If there is one to hold, this takes a GPU's arena away, so no stage may be in that.
     """
     timings = timings_of(device)
     due = [entry for entry in entries if not timings.get(entry.key).seconds]
     if not due:
         return {}
+    # Attention is by far the slowest to compile, so it goes last and gets the time that the others leave.
+    due.sort(key=lambda entry: entry.use.operation is Operation.ATTENTION)
     device.clear()
     deadline = time.monotonic() + SECONDS
     faults: dict[str, str] = {}
@@ -76,13 +79,15 @@ def hold_contests(
         if not judge or judge.use != entry.use:
             judge = _Judge(device, precision, entry.use)
         outcome = timings.get(entry.key)
-        now = time.monotonic()
+        known, now = dict(outcome.faults), time.monotonic()
         try:
-            judge.hold(entry.contest, outcome, until=now + (deadline - now) / (len(due) - done))
+            judge.hold(entry.contest, outcome, until=now + (deadline - now) * min(2 / (len(due) - done), 1))
         finally:  # so that a candidate which has broken the device is passed over by the next process
             timings.put(entry.key, outcome)
         if not outcome.seconds:
             faults[entry.backend.name] = outcome.faults[str(entry.contest.candidates[0])]
+            # If all fail, the machine may be at fault, as with a full disk. So the next load tries them again.
+            timings.put(entry.key, Outcome(faults=known))
     del judge
     device.clear()
     if progress:
@@ -112,9 +117,13 @@ class _Judge:
 
     def hold(self, contest: Contest, outcome: Outcome, until: float) -> None:
         """Fill in a contest's outcome."""
-        right = self._find_right(contest, outcome, until)
-        if right:
+        while not outcome.seconds and (checked := self._find_right(contest, outcome, until)):
             workload = self._tuned(contest.work, contest.size)
+            right: list[Candidate] = []
+            for candidate in checked:  # the whole size may need another compilation
+                with self._noting_failure(candidate, outcome, is_needed=not right):
+                    self._seconds(contest, candidate, workload)
+                    right.append(candidate)
             rounds = [[self._seconds(contest, one, workload) for one in right] for _ in range(ROUNDS)]
             outcome.seconds = {str(one): min(own) for one, *own in zip(right, *rounds, strict=True)}
             outcome.operations, outcome.bytes = workload.operations, workload.bytes
@@ -129,24 +138,29 @@ class _Judge:
                 continue
             if expected is None:
                 expected = self._plain(contest.work, size).call()
-            try:
+            with self._noting_failure(candidate, outcome, is_needed=not right):
                 workload = workload or self._tuned(contest.work, size)
                 self._insist(contest, candidate)
                 found = workload.call().clone()
                 fault = difference(found, expected, self.use, self._precision)
-            except Exception as error:  # a compiler or a library can raise anything
-                if out_of_memory(error) and not right:  # which says nothing of the candidate
-                    raise
-                outcome.faults[str(candidate)] = f"it failed with {summary_of(error, 200)}"
-                self._timer.wait()  # which raises if the device cannot go on
-                continue
-            if self._device.kind == "cpu" and not all(torch.equal(found, one) for one in right.values()):
-                fault = fault or "it does not give the same bits as the first"
-            if fault:
-                outcome.faults[str(candidate)] = fault
-            else:
-                right[candidate] = found
+                if self._device.kind == "cpu" and not all(torch.equal(found, one) for one in right.values()):
+                    fault = fault or "it does not give the same bits as the first"
+                if fault:
+                    outcome.faults[str(candidate)] = fault
+                else:
+                    right[candidate] = found
         return list(right)
+
+    @contextmanager
+    def _noting_failure(self, candidate: Candidate, outcome: Outcome, is_needed: bool) -> Iterator[None]:
+        """Note an error as a candidate's fault. It `is_needed` while no other is known to be right."""
+        try:
+            yield
+        except Exception as error:  # a compiler or a library can raise anything
+            if out_of_memory(error) and is_needed:  # which says nothing of the candidate
+                raise
+            outcome.faults[str(candidate)] = f"it failed with {summary_of(error, 200)}"
+            self._timer.wait()  # which raises if the device cannot go on
 
     def _seconds(self, contest: Contest, candidate: Candidate, workload: Workload) -> float:
         self._insist(contest, candidate)

@@ -31,9 +31,9 @@ class Outcome:
     bytes: float = 0
 
     def winner(self, contest: Contest) -> Candidate:
-        """Return the fastest right candidate, or the first if none has been timed."""
-        timed = [one for one in contest.candidates if str(one) in self.seconds] or contest.candidates[:1]
-        return min(timed, key=lambda one: self.seconds.get(str(one), 0) * (1 if one is timed[0] else MARGIN))
+        """Return the fastest right candidate. At least one must have been timed."""
+        timed = [one for one in contest.candidates if str(one) in self.seconds]
+        return min(timed, key=lambda one: self.seconds[str(one)] * (1 if one is timed[0] else MARGIN))
 
 
 class Timings:
@@ -49,6 +49,16 @@ class Timings:
             with suppress(OSError, ValueError, TypeError):
                 self._known[key] = Outcome(**json.loads((self._folder / key).read_bytes()))
         return self._known.get(key) or Outcome()
+
+    def choose(self, key: str, contest: Contest) -> Candidate:
+        """Return a contest's winner or, if it was never held, the first candidate that has failed in no other.
+
+        The check at each load runs shapes that are cut down, and so have had no contest.
+        """
+        if (outcome := self.get(key)).seconds:
+            return outcome.winner(contest)
+        failed = {name for other in self._known.values() for name in other.faults}
+        return min(contest.candidates, key=lambda one: str(one) in failed)
 
     def put(self, key: str, outcome: Outcome) -> None:
         self._known[key] = outcome
@@ -79,6 +89,6 @@ def _open(kind: str, place: torch.device, threads: int | None) -> Timings:
     versions = [one.version for one in metadata.distributions(name="triton")]
     facts = [card.name, card.multi_processor_count, torch.__version__, torch.version.cuda, versions]
     digest = hashlib.sha256(repr(facts).encode())
-    for source in sorted((Path(__file__).parents[1] / "cuda").rglob("*.py")):
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):  # the kernels, and all that judges them
         digest.update(source.read_bytes())
     return Timings(cache_folder("timings", digest.hexdigest()[:20]))

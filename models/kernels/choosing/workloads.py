@@ -44,7 +44,14 @@ class TimedTrial(Trial):
             Operation.EXPERTS: self._experts_work,
             Operation.RECURRENCE: self._recurrence_work,
         }[self._use.operation]
-        return make(self._use.shape)
+        work_of = make(self._use.shape)
+
+        def seeded(work: Work, size: int) -> Workload:
+            # Two trials must get the same numbers for this work, whatever else either has drawn before it.
+            self._generator.manual_seed(size)
+            return work_of(work, size)
+
+        return seeded
 
     def _linear_work(self, shape: MatrixShape) -> Workloads:
         if self._kernels.device.kind == "cpu":

@@ -111,6 +111,27 @@ def test_a_candidate_that_breaks_the_device_is_passed_over_by_the_next_process(c
     assert len(choose()[0].seconds) == 3 and SECOND not in candidates.ran
 
 
+def test_a_fault_of_the_machine_is_not_held_against_the_candidates(candidates, new_process):
+    candidates |= dict.fromkeys((FIRST, SECOND, THIRD, FOURTH), refuse)
+    assert "out of shared memory" in choose()[1]["Numba linear"]
+    candidates.clear()
+    new_process()
+    assert len(choose()[0].seconds) == 4
+
+
+def test_a_candidate_that_fails_only_as_it_is_timed_is_passed_over(candidates, monkeypatch):
+    monkeypatch.setattr(contests, "SECONDS", 0)
+    [entry] = list_contests(CPU, Precision(), [USE])
+    candidates[FIRST] = lambda out: refuse(out) if len(out) == entry.contest.size else out
+    assert list(choose()[0].seconds) == [str(SECOND)]
+
+
+def test_a_shape_that_was_never_timed_avoids_a_candidate_that_has_failed(candidates):
+    candidates[FIRST] = refuse
+    choose(Use(Operation.LINEAR, MatrixShape(200, 1600)))
+    assert blocking_in_a_step(candidates) == SECOND
+
+
 def test_a_damaged_cache_is_made_again(tmp_path, new_process):
     choose()
     [file] = tmp_path.iterdir()
@@ -142,4 +163,4 @@ def test_a_load_chooses_and_a_back_end_with_no_right_candidate_gives_way(tiny, c
         folder, requests, rank.run(folder, requests, faults={"Numba linear"} if all_wrong else set())
     )
     assert ("plain linear" in rank.backends) == all_wrong
-    assert all_wrong or candidates.ran.count(THIRD) > 1 + contests.ROUNDS
+    assert all_wrong or candidates.ran.count(THIRD) > 2 + contests.ROUNDS
