@@ -1,5 +1,7 @@
 """Run one job while its owner watches, for `batchline run` and for a session. Only the ranks import torch."""
 
+import re
+import shlex
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -167,9 +169,14 @@ def _close(worker: Worker) -> None:
 def _refuse_to_wait_in_vain(worker: Worker, status: JobStatus, resumed: bool) -> None:
     own = [one["reason"] for one in status["declined"] if one["worker"] == worker.options.id]
     if own and status["stuck"]:
+        advice = "Once that is mended, the same command goes on from its saved rows."
+        if engine := re.match(
+            r"the job began in the engine (.+?), and this worker runs in the engine", own[0]
+        ):
+            advice = f"If both have the same weights, add --engine-name {shlex.quote(engine[1])} to go on."
+        afresh = f"To start afresh, run `batchline cancel {status['id']}`."
         raise BatchlineError(
-            f"cannot {'resume' if resumed else 'finish'} {status['id']}: {own[0]}. The same command goes on from its "
-            f"saved rows. To start afresh, run `batchline cancel {status['id']}`."
+            f"cannot {'resume' if resumed else 'finish'} {status['id']}: {own[0]}. {advice} {afresh}"
         )
 
 

@@ -240,7 +240,7 @@ class Cases:
             whole("a named tool", self._chat(tool_choice=named, **one_call), "tool_calls"),
             Case(
                 "labels",
-                "a label is written and not scored, so it has no confidence, and --calibrate and --cascade are refused",
+                "a label is written and not scored, so it has no confidence for --calibrate or --cascade to use",
                 [chat(candidate_labels=LABELS)],
                 lambda one: "label_logprobs" in first_choice(one),
             ),

@@ -298,16 +298,23 @@ class RemoteEngine(EngineClient):
         dispatcher = self._dispatcher
         if route := dispatcher.routes.get(model.name):
             return route
+        self._refuse_unless_held(model)
         try:
-            server = await self._start_process(model)
+            server = self._started_as = await self._start_process(model)
+            self._refuse_unless_held(model)
         except Unloadable:
             await self._end_process()
             raise
-        self._started_as = server
         route = await self._find_route(self._connecting, server.started_for(model.name), model)
         dispatcher.connection, dispatcher.outage = self._connecting, None
         dispatcher.take_route(model.name, route)
         return route
+
+    def _refuse_unless_held(self, model: Checkpoint) -> None:
+        """Raise Unloadable if the command is known to start a server for another model, whatever the job's is."""
+        is_fixed = not self.options.takes_any_model
+        if is_fixed and self._started_as and (problem := self._started_as.why_not_held(model.name)):
+            raise Unloadable(f"{problem}, since --engine-command has no {{model}}", model, "worker")
 
     async def _start_process(self, model: Checkpoint) -> Server:
         """Run the command until its server is ready, and return what that is. Raises Unloadable if it never is."""

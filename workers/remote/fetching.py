@@ -47,8 +47,8 @@ class EngineFetcher(Fetcher):
     def lacks_embedder(self, name: str) -> bool:
         with suppress(ModelError):
             route = self.engine.meet(_stand_in(name), insists=False)
-            # With no route yet, a command will start a server for it.
-            if not route or route.server.card_of(name):
+            # A command gives no route. Its flags are for the model that answers, and seldom suit an embedder.
+            if route and route.server.card_of(name):
                 return False
         folder = tokenizer_folder(name, self.trusted)
         return bool(folder and embeds(folder))

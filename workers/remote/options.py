@@ -61,6 +61,18 @@ class RemoteOptions:
         return sorted(filter(None, {self.key, query, *arguments, *spelt}), key=len, reverse=True)
 
     @property
+    def takes_any_model(self) -> bool:
+        """Say whether a server is started on each job's model, and not on one that its command names."""
+        return "{model}" in (self.command or "")
+
+    @property
+    def stated_context(self) -> int | None:
+        """Read the context that a command gives vLLM, SGLang or llama.cpp, for plans that are made before it runs."""
+        flags = r"\s(?:--max[-_]model[-_]len|--context-length|--ctx-size|-c)[ =]+(\d{1,9})([kK]?)(?!\S)"
+        found = re.search(flags, self.command or "")
+        return int(found[1]) * {"": 1, "k": 1000, "K": 1024}[found[2]] if found else None
+
+    @property
     def identity(self) -> str:
         """Name what a job is pinned to in place of a precision. It is stored and shown, so it holds no secret."""
         if self.name:

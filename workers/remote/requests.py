@@ -54,7 +54,8 @@ def generating_call(
         body["reasoning_effort"] = task.reasoning_effort
     if task.max_tokens is not None:
         body["max_tokens"] = task.max_tokens
-    samples = sampling.n - drawn if sampling.temperature else 1  # servers refuse several greedy ones
+    # Servers refuse several greedy samples.
+    samples = sampling.n - drawn if sampling.temperature and not server.draws_one_sample else 1
     if samples > 1:
         body["n"] = samples
     if sampling.temperature:

@@ -68,12 +68,12 @@ def _other_engine(fetcher: Fetcher) -> "RemoteEngine | ServerReplicas | None":
 
 
 def _ask_server(fetcher: Fetcher, name: str) -> tuple[Path | None, int | None]:
-    """Return the tokenizer's folder and the context, as far as another engine's running server reveals them."""
+    """Return the tokenizer's folder and the context, as far as another engine's server or command reveals them."""
     engine = _other_engine(fetcher)
     model = Checkpoint(name, Path(), None, name, {}, None, dated=False)
     route = engine.meet(model, insists=False) if engine else None
     if not route:
-        return None, None
+        return None, engine.options.stated_context if engine else None
     card = route.server.card_of(route.model)
     return route.by_tokens.folder if route.by_tokens else None, card.max_model_len if card else None
 

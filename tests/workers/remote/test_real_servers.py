@@ -15,8 +15,10 @@ from batchline.jobs.settings import Settings
 from batchline.workers.checking.server_check import TimedRows, check_server
 from batchline.workers.remote.options import RemoteOptions
 from batchline.workers.remote.starting import start_remote
+from batchline.workers.texts.rulers import _ask_server
 from tests.support.conformance import OWN_SETTINGS, Reference, make_model, mismatches
 from tests.support.engines import TRANSFORMERS_SERVE, as_gguf, llama_server, serving
+from tests.support.learning import fake_embedder
 from tests.support.site import read_rows
 
 TICKETS = Path(__file__).parents[3] / "examples/tickets.csv"
@@ -76,6 +78,50 @@ def test_llama_cpp(ranks, tiny, tmp_path):
     others = ["penalties", "an ignored end", "labels after a prompt"]
     differing = [*ignored, *spaced_freely, *thinking, *others]
     assert found == dict.fromkeys(refused, "refused") | dict.fromkeys(differing, "differs")
+
+
+@pytest.fixture(scope="module")
+def namesakes(tmp_path_factory, tiny):
+    """Two files of one name, in folders of their own."""
+    folder = make_model(tmp_path_factory.mktemp("namesakes") / "model", tiny)
+    return [as_gguf(folder, tmp_path_factory.mktemp(name) / "model.gguf") for name in "ab"]
+
+
+def ask(site, model, *more, code=0):
+    rows = site.file([{"text": "Hello"}])
+    job = [rows, "--model", model, "--template", "{{ text }}", "--set", "max_tokens=2"]
+    return site.cli("run", *job, *more, code=code)
+
+
+def test_llama_cpp_is_known_by_its_whole_path_and_its_slots(embedded, namesakes):
+    held, other = namesakes
+    with serving(llama_server("--threads", 1, "--ctx-size", 1024, "--parallel", 2), held) as url:
+        samples = ["--set", "n=3", "--set", "temperature=1", "--set", 'guided_choice=["a", "b"]']
+        [row] = read_rows(ask(embedded, held, "--engine", url, *samples).stdout)
+        assert len(row["result"]["choices"]) == 3
+        assert f"holds only {held}" in ask(embedded, other, "--engine", url, code=1).stderr
+        engine, fetcher = start_remote(RemoteOptions(url=url), embedded.backend.settings)
+        with closing(engine):
+            assert _ask_server(fetcher, str(held))[1] == 512
+
+
+def test_a_command_with_a_model_of_its_own_answers_for_no_other(embedded, namesakes):
+    held, other = namesakes
+    command = llama_server("--threads", 1, "--ctx-size", 512).replace("{model}", str(held))
+    assert "holds only" in ask(embedded, other, "--engine-command", command, code=1).stderr
+    assert "result" in read_rows(ask(embedded, held, "--engine-command", command).stdout)[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "context"),
+    [("--max-model-len 512", 512), ("--context-length=4096", 4096), ("--max-model-len 2k", 2000), ("", None)],
+)
+def test_a_server_that_has_not_started_has_its_commands_context_and_no_embedder(tmp_path, flags, context):
+    options = RemoteOptions(command=f"serve {{model}} {{port}} {flags}")
+    engine, fetcher = start_remote(options, Settings(home=tmp_path))
+    with closing(engine):
+        assert _ask_server(fetcher, "m") == (None, context)
+        assert fetcher.lacks_embedder(str(fake_embedder(tmp_path / "embedder")))
 
 
 @pytest.fixture(scope="module")

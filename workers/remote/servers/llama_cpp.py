@@ -1,5 +1,6 @@
 """Describe llama.cpp's server. Its models' tokenizers are inside their files, so rows go to it as text."""
 
+import os
 from pathlib import PurePath
 from typing import Any
 
@@ -17,13 +18,20 @@ class LlamaCpp(Server):
     name = "llama.cpp"
     lists_all = has_own_defaults = takes_template_options = repeats_begun_answer = True
     most_stops = 64
+    draws_one_sample = True  # since it refuses more than it has slots
+    properties_path = "/../props"
     # It embeds only if it was started to, and may then still write nonsense.
     tasks_in_order = (Embed, Generate)
 
     def card_of(self, model: str) -> ModelCard | None:
         """Find a model by its name, or by its file's, which is all that some releases list."""
         named = (card for card in self.cards if PurePath(model).name == PurePath(card.id).name)
-        return super().card_of(model) or next(named, None)
+        return super().card_of(model) or next(
+            (one for one in named if not _is_other_file(model, one.root)), None
+        )
+
+    def _name_of(self, card: ModelCard) -> str:
+        return card.root if card.root and PurePath(card.root).name == card.id else card.id
 
     def check(self, sampling: Sampling, task: Generate) -> None:
         stated = stated_fields(sampling, task)
@@ -47,3 +55,13 @@ class LlamaCpp(Server):
 
     def label_grammar(self, labels: list[str]) -> tuple[str, Any]:
         return "choice", labels
+
+
+def _is_other_file(model: str, loaded: str | None) -> bool:
+    """Say whether a job's file is known not to be the server's, which in a container has another path."""
+    if not loaded or not os.path.isfile(model):
+        return False
+    if os.path.isabs(loaded):
+        return os.path.isfile(loaded) and not os.path.samefile(model, loaded)
+    ending = tuple(part for part in PurePath(os.path.normpath(loaded)).parts if part != "..")
+    return PurePath(model).parts[-len(ending) :] != ending

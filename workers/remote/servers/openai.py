@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
 from ....engine.requests import Request, Sampling, stated_fields
 from ....engine.requests.tasks import Classify, Embed, Generate
@@ -23,7 +23,10 @@ class ModelCard(BaseModel, frozen=True):
     owned_by: str | None = None  # where each known kind of server names itself
     root: str | None = None  # what it was loaded from
     parent: str | None = None  # if it is an adapter
-    max_model_len: int | None = None
+    max_model_len: int | None = Field(
+        None,
+        validation_alias=AliasChoices("max_model_len", AliasPath("meta", "n_ctx")),  # llama.cpp's
+    )
     aliases: tuple[str, ...] = ()
 
 
@@ -39,6 +42,9 @@ class Server:
     takes_template_options: ClassVar[bool] = False
     repeats_begun_answer: ClassVar[bool] = False  # in front of what it adds to a chat's last message
     most_stops: ClassVar[int] = 4  # the text is cut at the others afterwards
+    draws_one_sample: ClassVar[bool] = False  # in a call
+    # The route that says, as `model_path`, what it has loaded, if its list of models does not.
+    properties_path: ClassVar[str | None] = None
     tasks_in_order: ClassVar = (Generate, Embed, Classify)  # in which to try a model that may do any of them
     classify_path: ClassVar[str] = "/../classify"
 
@@ -51,7 +57,11 @@ class Server:
         """Say why a job for a model must be left alone. Some servers would answer it with whichever they hold."""
         if not self.lists_all or self.card_of(model):
             return None
-        return f"{self.name} holds only {', '.join(card.id[:200] for card in self.cards[:SHOWN_MODELS])}"
+        names = [self._name_of(card)[:200] for card in self.cards[:SHOWN_MODELS]]
+        return f"{self.name} holds only {', '.join(names)}"
+
+    def _name_of(self, card: ModelCard) -> str:
+        return card.id
 
     def started_for(self, model: str) -> Self:
         """Return this server as one that holds a model, which its command may have given another name."""
