@@ -11,7 +11,7 @@ import pytest
 
 from batchline.cli.main import main
 from batchline.jobs import Client
-from batchline.jobs.protocol.options import JobOptions
+from batchline.jobs.protocol.options import INTERNAL, JobOptions
 from batchline.jobs.settings import Settings
 from tests.support.site import read_rows
 
@@ -75,11 +75,8 @@ def test_the_reference_lists_the_flags_settings_and_methods_that_exist():
         shown = re.findall(r"(?:^|, )\**(\w+)", parameters)
         assert shown == list(inspect.signature(getattr(Client, name)).parameters)[1:]
     named = re.search(r"flags are: (.*?)\. ", PAGES["python.md"], re.DOTALL)[1]
-    assert set(re.findall(r"`(\w+)`", named)) == set(JobOptions.model_fields) - {
-        "blank",
-        "lesson",
-        "questions",
-    } | {"task"}
+    stated = set(JobOptions.model_fields) - {*INTERNAL, "questions"}
+    assert set(re.findall(r"`(\w+)`", named)) == stated | {"task"}
 
 
 @pytest.mark.quick
