@@ -10,7 +10,7 @@ from numba import prange
 from numba.core import types
 
 from ....step import PAGE
-from .formats import left_number_bytes, number_bytes, write, write_column, write_row
+from .formats import left_number_bytes, number_bytes, softmax_exp, write, write_column, write_row
 from .matmul import rms_factor
 from .simd import (
     LANES,
@@ -123,7 +123,7 @@ def _softmax(
     peak = max_lane(peaks)
     total = splat(0)
     for column in range(0, count, LANES):
-        weight = exp(load(scores + column * 4) - splat(peak))
+        weight = softmax_exp(cache, load(scores + column * 4) - splat(peak))
         write(cache, scores + column * left_number_bytes(cache), weight)
         total = total + weight
     if peak > state[PEAK, row] and state[TOTAL, row] > 0:

@@ -20,9 +20,11 @@ from .simd import (
     LANES,
     LINE,
     call,
+    emit_exp,
     emit_fma,
     emit_load,
     emit_max_lane,
+    emit_rough_exp,
     emit_splat,
     emit_store,
     emit_sum_lanes,
@@ -174,6 +176,12 @@ def number_bytes(_builder: Any, kind: Any) -> Any:
 def left_number_bytes(_builder: Any, kind: Any) -> Any:
     """Return the size of one number of a left matrix, as a constant."""
     return I64(4 if _is_float_on_left(kind) else 2)
+
+
+@instruction_by_dtype(vector, vector)
+def softmax_exp(builder: Any, kind: Any, x: Any) -> Any:
+    """Compute e**x for x <= 0, as finely as FLOAT or PAIR needs. bfloat16 itself rounds by one part in 256."""
+    return (emit_exp if kind is FLOAT else emit_rough_exp)(builder, x)
 
 
 @instruction_by_dtype(types.void, types.int64, vector)

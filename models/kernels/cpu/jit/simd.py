@@ -191,8 +191,7 @@ def where_bits(builder: Any, bits: Any, chosen: Any, other: Any) -> Any:
     return builder.select(builder.icmp_signed("!=", own, INTS(None)), chosen, other)
 
 
-@instruction(vector, vector)
-def exp(builder: Any, x: Any) -> Any:
+def emit_exp(builder: Any, x: Any) -> Any:
     """Compute e**x to float32 precision, and exactly zero below -80, which keeps slow denormals out of later sums."""
     tiny = builder.fcmp_ordered("<", x, _constant(-80))
     x = builder.select(builder.fcmp_ordered(">", x, _constant(80)), _constant(80), x)
@@ -205,9 +204,27 @@ def exp(builder: Any, x: Any) -> Any:
     series = _constant(1 / math.factorial(7))
     for degree in range(6, -1, -1):
         series = emit_fma(builder, series, rest, _constant(1 / math.factorial(degree)))
+    return builder.select(tiny, _constant(0), builder.fmul(series, _two_to_the(builder, shifted)))
+
+
+def emit_rough_exp(builder: Any, x: Any) -> Any:
+    """Compute e**x for x <= 0 as `emit_exp` does, but to one part in 9,000 and in fewer steps."""
+    shifted = emit_fma(builder, x, _constant(1 / math.log(2)), _constant(1.5 * 2**23))
+    rest = emit_fma(builder, x, _constant(1 / math.log(2)), builder.fsub(_constant(1.5 * 2**23), shifted))
+    series = _constant(0.0550087)
+    for factor in (0.2422111, 0.693283, 1.0):  # of the cubic that is nearest to 2**rest, from -0.5 to 0.5
+        series = emit_fma(builder, series, rest, _constant(factor))
+    tiny = builder.fcmp_ordered("<", x, _constant(-80))
+    return builder.select(tiny, _constant(0), builder.fmul(series, _two_to_the(builder, shifted)))
+
+
+def _two_to_the(builder: Any, shifted: Any) -> Any:
+    """Raise 2 to the integers that are in a vector's low bits."""
     exponent = builder.add(builder.bitcast(shifted, INTS), ints(127))
-    scale = builder.bitcast(builder.shl(exponent, ints(23)), FLOATS)
-    return builder.select(tiny, _constant(0), builder.fmul(series, scale))
+    return builder.bitcast(builder.shl(exponent, ints(23)), FLOATS)
+
+
+exp = instruction(vector, vector)(emit_exp)
 
 
 @instruction(types.int64, types.int64, types.int64)
