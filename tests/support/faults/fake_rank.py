@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from dataclasses import dataclass, field
 
 from made_up import made_up_scores, made_up_text, made_up_vector
@@ -26,6 +27,7 @@ KEYS = {
     "lacks",  # what this worker lacks, so that no model loads
     "crashes",  # the message of an error that loading a model raises
     "only_model",  # part of the name of the one model that "crashes" is for
+    "hangs_on",  # the name of a model whose first step never ends
 }
 LAYERS_IN_A_STAGE = 2
 
@@ -131,6 +133,8 @@ class FakeEngine:
             self.channel.send(ModelLoading(held.model.key))
             raise RuntimeError(FAULTS["crashes"])
         self.switch(held)
+        if FAULTS.get("hangs_on") == held.model.name:
+            time.sleep(1000)
         self.step(self.current)
 
     def urgency(self, held):

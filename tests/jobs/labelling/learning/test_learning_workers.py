@@ -49,8 +49,12 @@ def test_a_learning_cascade_comes_out_the_same_through_kills(site, fake_model, t
     options = {"model": str(fake_model("large")), "cascade": fake_embedder(tmp_path / "embedder"), "seed": 1}
     options |= {"template": "{{ text }}", "labels": list(TOPICS)}
     job = site.client.submit(rows, **options)
-    for step in ("embedding the rows", "teaching the cascade's head"):
-        worker = site.fake_worker(faults={"slow": 0.02})
+    # Each worker is held in its step, which would otherwise pass between two looks.
+    for step, faults in (
+        ("embedding the rows", {"slow": 0.3}),
+        ("teaching the cascade's head", {"hangs_on": options["model"]}),
+    ):
+        worker = site.fake_worker(faults=faults)
         until(lambda step=step: (site.client.status(job)["preparing"] or {}).get("step") == step)
         worker.send_signal(signal.SIGKILL)
         assert site.client.status(job)["cascade"] is None
