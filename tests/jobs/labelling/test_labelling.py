@@ -222,8 +222,11 @@ def test_a_cascade_keeps_its_bound_and_its_sample_through_kills(site, fake_model
     }
     path = table(site, 1500)
     job = site.client.submit(path, **options)
-    for moment in (lambda status: status["rows"]["succeeded"], lambda status: status["cascade"]):
-        worker = site.fake_worker(faults={"slow": 0.01})
+    for moment, hangs_after in (
+        (lambda status: status["rows"]["succeeded"], {small: 1000}),
+        (lambda status: status["cascade"], {large: 300}),  # which are the sample
+    ):
+        worker = site.fake_worker(faults={"hangs_after": hangs_after})
         until(lambda moment=moment: moment(site.client.status(job)))
         worker.send_signal(signal.SIGKILL)
         assert site.client.status(job)["status"] != "finished"

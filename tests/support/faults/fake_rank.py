@@ -4,6 +4,7 @@ It is a real process that speaks the real messages, and it meets the same faults
 up: a row's text is a hash of the model, the prompt and, if it is sampled, its seed.
 """
 
+import math
 import os
 import socket
 import sys
@@ -27,7 +28,7 @@ KEYS = {
     "lacks",  # what this worker lacks, so that no model loads
     "crashes",  # the message of an error that loading a model raises
     "only_model",  # part of the name of the one model that "crashes" is for
-    "hangs_on",  # the name of a model whose first step never ends
+    "hangs_after",  # by a model's name: the rows that it answers before its next step hangs
 }
 LAYERS_IN_A_STAGE = 2
 
@@ -45,6 +46,7 @@ class HeldModel:
     rows: dict = field(default_factory=dict)
     built: bool = False
     loaded: bool = False
+    answered: int = 0
 
 
 def prompt_tokens(request):
@@ -133,7 +135,7 @@ class FakeEngine:
             self.channel.send(ModelLoading(held.model.key))
             raise RuntimeError(FAULTS["crashes"])
         self.switch(held)
-        if FAULTS.get("hangs_on") == held.model.name:
+        if held.answered >= FAULTS.get("hangs_after", {}).get(held.model.name, math.inf):
             time.sleep(1000)
         self.step(self.current)
 
@@ -176,6 +178,7 @@ class FakeEngine:
                 generated += 1
             if not row.unread and row.generated == wanted:
                 results.append(answer(held.model, held.rows.pop(row.request.id)))
+        held.answered += len(results)
         disturb_step(tokens, last=True)
         self.channel.send(messages.Results(results, generated))
 

@@ -52,7 +52,7 @@ def test_a_learning_cascade_comes_out_the_same_through_kills(site, fake_model, t
     # Each worker is held in its step, which would otherwise pass between two looks.
     for step, faults in (
         ("embedding the rows", {"slow": 0.3}),
-        ("teaching the cascade's head", {"hangs_on": options["model"]}),
+        ("teaching the cascade's head", {"hangs_after": {options["model"]: 0}}),
     ):
         worker = site.fake_worker(faults=faults)
         until(lambda step=step: (site.client.status(job)["preparing"] or {}).get("step") == step)
