@@ -135,11 +135,19 @@ class Judge:
             answer = _corrected(answer, self._calibration.whole)
         gold = self.gold.read(given) if self.gold else None
         columns, labels = columns_of(given, self._options), self._examples.labels_of(given)
-        taught = labels[0] if len(labels) == 1 else None
-        # A --sample has every row that calibrates it, drawn or not, so there those count as examples.
-        if own := self._taught if len(labels) > 1 else self._options.sample and self._fitted_to:
-            taught = label if (label := own.read(given)) in own.labels else None
+        taught = self._example_label(given, labels)
         return JudgedRow(row.line, row.place, columns, gold, answer, held_out, taught, len(labels) > 1)
+
+    def _example_label(self, given: object, labels: list[str]) -> str | None:
+        """Return the label that the job learnt for a row, given those that examples gave to its text."""
+        if len(labels) > 1:  # they disagree, so only the row's own cell counts
+            column = self._taught
+        elif self._options.sample and self._fitted_to:
+            # A --sample has every row that calibrates it, drawn or not, so there those count as examples.
+            column = self._fitted_to
+        else:
+            return labels[0] if labels else None
+        return label if column and (label := column.read(given)) in column.labels else None
 
 
 def _corrected(answer: Labelled, correction: Correction) -> Labelled:

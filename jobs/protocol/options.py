@@ -316,12 +316,10 @@ def _learning_problem(options: JobOptions) -> str | None:
         return 'it is not clear which question the examples are for. In the task, give it its own gold = "COLUMN".'
     if taught and options.template is None:
         return "examples need a --template such as '{{ text }}', which makes their texts and the rows'."
-    if taught and (options.query or not options.model):
-        return (
-            "examples do not go with --query."
-            if options.query
-            else "examples need a --model to learn from them."
-        )
+    if taught and options.query:
+        return "examples do not go with --query."
+    if taught and not options.model:
+        return "examples need a --model to learn from them."
     if taught and (options.calibrate or any(question.calibrate for question in taught.values())):
         return "examples calibrate the labels themselves. Leave --calibrate out."
     if options.labels_by_vectors:

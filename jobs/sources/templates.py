@@ -28,8 +28,6 @@ MAX_NAME = 1000  # characters. No template uses a column with a longer name.
 
 # Control tokens are spelt with these: <|im_end|>, </s>, [INST].
 _MARK = re.compile(r"[<\[|]")
-
-
 _SINGLY_BRACED = re.compile(r"(?<!\{)\{ ?(\w{1,100}) ?\}(?!\})")
 
 

@@ -102,9 +102,8 @@ class _Collector:
         self.labels = question.labels or []  # which `finish` settles
         self._matcher = LabelMatcher(self.labels)
         self._columns: list[GoldColumn] = []  # of the file at hand. The first that is filled in counts
-        self._spellings = defaultdict[str, Counter[str]](
-            Counter
-        )  # of each label, in the first file that has it
+        # Of each label, in the first file that has it.
+        self._spellings = defaultdict[str, Counter[str]](Counter)
         self._first_file: dict[str, int] = {}
         self._first_of: dict[str, tuple[str, str]] = {}
         self._others = Sample[tuple[str, str]](MAX_EXAMPLES, 0)  # each a text and its label

@@ -193,7 +193,6 @@ def where_bits(builder: Any, bits: Any, chosen: Any, other: Any) -> Any:
 
 def emit_exp(builder: Any, x: Any) -> Any:
     """Compute e**x to float32 precision, and exactly zero below -80, which keeps slow denormals out of later sums."""
-    tiny = builder.fcmp_ordered("<", x, _constant(-80))
     x = builder.select(builder.fcmp_ordered(">", x, _constant(80)), _constant(80), x)
     # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits.
     shifted = emit_fma(builder, x, _constant(1 / math.log(2)), _constant(1.5 * 2**23))
@@ -204,7 +203,7 @@ def emit_exp(builder: Any, x: Any) -> Any:
     series = _constant(1 / math.factorial(7))
     for degree in range(6, -1, -1):
         series = emit_fma(builder, series, rest, _constant(1 / math.factorial(degree)))
-    return builder.select(tiny, _constant(0), builder.fmul(series, _two_to_the(builder, shifted)))
+    return _finish_exp(builder, x, shifted, series)
 
 
 def emit_rough_exp(builder: Any, x: Any) -> Any:
@@ -214,14 +213,16 @@ def emit_rough_exp(builder: Any, x: Any) -> Any:
     series = _constant(0.0550087)
     for factor in (0.2422111, 0.693283, 1.0):  # of the cubic that is nearest to 2**rest, from -0.5 to 0.5
         series = emit_fma(builder, series, rest, _constant(factor))
-    tiny = builder.fcmp_ordered("<", x, _constant(-80))
-    return builder.select(tiny, _constant(0), builder.fmul(series, _two_to_the(builder, shifted)))
+    return _finish_exp(builder, x, shifted, series)
 
 
-def _two_to_the(builder: Any, shifted: Any) -> Any:
-    """Raise 2 to the integers that are in a vector's low bits."""
+def _finish_exp(builder: Any, x: Any, shifted: Any, series: Any) -> Any:
+    """Multiply `series` by 2 to the integer in the low bits of `shifted`, or give zero where x is below -80."""
     exponent = builder.add(builder.bitcast(shifted, INTS), ints(127))
-    return builder.bitcast(builder.shl(exponent, ints(23)), FLOATS)
+    scale = builder.bitcast(builder.shl(exponent, ints(23)), FLOATS)
+    return builder.select(
+        builder.fcmp_ordered("<", x, _constant(-80)), _constant(0), builder.fmul(series, scale)
+    )
 
 
 exp = instruction(vector, vector)(emit_exp)
